@@ -1,0 +1,3 @@
+from msprof_cli.cli.main import main
+
+main(prog_name="msprof-cli")

@@ -1,0 +1,34 @@
+"""Replacing a file in one step, so that a failed or killed write leaves the earlier file whole."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msprof_cli.errors import OutputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, which takes its place if the block ends without an error."""
+    target = Path(os.path.realpath(path))
+    scratch = target.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        if target.exists():
+            shutil.copymode(target, scratch)
+        scratch.replace(target)
+    except OSError as error:
+        raise OutputError(
+            path,
+            f"it cannot be written ({error.strerror or error})",
+            "Check the folder and its free space. An earlier file of that name is unchanged.",
+        ) from error
+    finally:
+        with suppress(OSError):
+            scratch.unlink()

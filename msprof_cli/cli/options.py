@@ -1,0 +1,169 @@
+"""Options that commands share, as decorators."""
+
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from msprof_cli import limits
+from msprof_cli.cli.types import NUMBERS, Assignment, Pattern
+from msprof_cli.report import output
+
+if TYPE_CHECKING:
+    from msprof_cli.report.model import Report
+
+Callback = Callable[..., Any]
+Decorator = Callable[[Callback], Callback]
+
+# Whether a path exists is for the readers to say: a missing input is exit 3, not wrong usage.
+INPUT = click.Path(path_type=Path, readable=False)
+
+
+def _stacked(*decorators: Decorator) -> Decorator:
+    return lambda function: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), function)
+
+
+def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Decorator:
+    """Turn a function that returns a `Report` into a command body that prints it, writes it and exits with its status.
+
+    `endings` lists the report's own `documents`. With `folder`, an `-o` path with no known ending is passed to the
+    function as `folder`.
+    """
+    kinds = ", ".join([*output.ENDINGS, *endings]) + (", or a folder for the profile" if folder else "")
+
+    def decorate(function: Callable[..., "Report"]) -> Callback:
+        @functools.wraps(function)
+        def run(
+            *,
+            output_format: str,
+            outputs: Sequence[Path],
+            table: str | None,
+            top: int,
+            db: str | None,
+            labels: Sequence[tuple[str, str]],
+            raised_limits: Sequence[tuple[str, int]],
+            **arguments: Any,
+        ) -> None:
+            if folder:
+                folders = [path for path in outputs if path.suffix.lower() not in (*output.ENDINGS, *endings)]
+                if len(folders) > 1:
+                    raise click.UsageError("-o names more than one folder.")
+                arguments["folder"] = folders[0] if folders else None
+                outputs = [path for path in outputs if path not in folders]
+            for path in outputs:
+                output.check_ending(path, endings)
+                output.check_not_input(path, [value for value in arguments.values() if isinstance(value, Path)])
+            with limits.overridden(dict(raised_limits)):
+                report = function(**arguments)
+            for path in outputs:
+                output.write(report, path, table=table, top=top, labels=dict(labels))
+            if db:
+                from msprof_cli.report.database import append_to_url
+
+                append_to_url(report, db, dict(labels))
+            _show(report, output_format, table, top)
+            click.get_current_context().exit(report.exit_status)
+
+        return _stacked(
+            click.option(
+                "--format",
+                "output_format",
+                type=click.Choice(list(output.FORMATS), case_sensitive=False),
+                default="table",
+                help="What stdout gets (default: table).",
+            ),
+            click.option(
+                "-o",
+                "--output",
+                "outputs",
+                type=click.Path(path_type=Path, dir_okay=folder, readable=False),
+                multiple=True,
+                metavar="PATH",
+                help=f"Also write a file, chosen by its ending: {kinds}. Repeatable.",
+            ),
+            click.option("--table", metavar="NAME", help="Show this table alone; also the table for CSV and Parquet."),
+            click.option(
+                "--top",
+                type=click.IntRange(min=0),
+                default=output.DEFAULT_TOP,
+                metavar="N",
+                help=f"Rows a table in the terminal and Markdown; 0 for all (default: {output.DEFAULT_TOP}).",
+            ),
+            click.option("--db", metavar="URL", help="Append the run to this SQL database (a SQLAlchemy URL)."),
+            click.option("--label", "labels", type=Assignment(), multiple=True, help="Label the run in a database."),
+            limit_option,
+        )(run)
+
+    return decorate
+
+
+def _show(report: "Report", output_format: str, table: str | None, top: int) -> None:
+    from msprof_cli.report.formatting import printable
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    # A reader that has seen enough (`| head`) must not change the verdict.
+    with suppress(BrokenPipeError):
+        try:
+            output.show(report, output_format, table=table, top=top)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        for warning in report.warnings:
+            click.echo(f"{click.style('Warning:', fg='yellow')} {printable(warning)}", err=True)
+        for check in report.checks:
+            if check.status == "error":
+                click.echo(f"Error: {printable(check.message)}", err=True)
+
+
+limit_option = click.option(
+    "--limit",
+    "raised_limits",
+    type=Assignment(keys=list(limits.LIMITS), value=click.IntRange(min=1)),
+    multiple=True,
+    metavar="NAME=N",
+    help=f"Change a limit on input: {', '.join(limits.LIMITS)}.",
+)
+
+ranks_option = click.option("--ranks", type=NUMBERS, help="Only these ranks, such as 0,2-5.")
+steps_option = click.option("--steps", type=NUMBERS, help="Only these steps, by the capture's own numbers.")
+
+mark_options = _stacked(
+    click.option(
+        "--module-pattern",
+        type=Pattern(),
+        help="Only ranges that match are modules; a group in the pattern picks out the name.",
+    ),
+    click.option(
+        "--domain", "domains", multiple=True, metavar="NAME", help="Take modules from this NVTX or MSTX domain."
+    ),
+    click.option("--step-pattern", type=Pattern(), help="Ranges that match are steps; a group picks out the number."),
+)
+
+worker_options = _stacked(
+    click.option(
+        "-j",
+        "--jobs",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="Worker processes (default: what the job's cores and memory allow).",
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Read ranks on this Dask cluster."),
+    click.option("--scheduler-file", type=INPUT, metavar="FILE", help="The same, from Dask's scheduler file."),
+)
+
+profile_options = _stacked(
+    ranks_option,
+    steps_option,
+    click.option("--instances", is_flag=True, help="Keep sibling modules of one class apart, by call order."),
+    click.option("--depth", type=click.IntRange(min=1), metavar="N", help="Fold deeper modules into level N."),
+    mark_options,
+    worker_options,
+    click.option("--skip-bad-ranks", is_flag=True, help="Go on without ranks that cannot be read, and list them."),
+    click.option("--cache", type=click.Path(path_type=Path), metavar="DIR", help="Keep and reuse per-rank summaries."),
+)

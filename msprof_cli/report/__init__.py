@@ -1,0 +1,1 @@
+"""`Report`, and one writer per output format. Writers know no recipe."""

@@ -1,0 +1,165 @@
+"""The pieces from which a recipe lays out its report. All text is plain: each writer escapes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import pandas as pd
+
+Tone = Literal["plain", "good", "bad", "muted"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The answer, in a sentence."""
+
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Short labelled values."""
+
+    items: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Item:
+    headline: str
+    details: Sequence[str] = ()
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Items:
+    """A numbered list, such as findings."""
+
+    title: str
+    items: Sequence[Item]
+
+
+@dataclass(frozen=True)
+class Column:
+    """`key` names a column of the rows, and its ending gives the unit.
+
+    A `signed` column shows + or -, with growth as bad. A `bar` column is drawn instead of printed.
+    Text that is too long loses its start if `keep_end` is set (as suits a path), else its end.
+    """
+
+    key: str
+    label: str
+    signed: bool = False
+    bar: bool = False
+    keep_end: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows in their final order. `--top` cuts them unless `whole` is set.
+
+    With `depth`, the name of an integer column, the rows are a tree in pre-order and the first column is indented.
+    With `weight` too, `--top` keeps the rows that are heaviest in that column, and their ancestors.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    columns: Sequence[Column]
+    whole: bool = False
+    depth: str | None = None
+    weight: str | None = None
+    in_html: bool = True
+    """Unset it where a `TreeTable` shows the same rows better."""
+
+
+# The blocks below appear in HTML only.
+
+
+@dataclass(frozen=True)
+class Waterfall:
+    """From `start` to `end` by signed `parts`; each is a label and nanoseconds."""
+
+    title: str
+    start: tuple[str, float]
+    parts: Sequence[tuple[str, float]]
+    end: tuple[str, float]
+
+
+@dataclass(frozen=True)
+class Icicle:
+    """A tree in pre-order, with columns name, depth, size_ns (children included) and, for colour, diff_ns if any."""
+
+    title: str
+    rows: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class TreeTable:
+    """A sortable, searchable tree in pre-order, with a `depth` column and the name in the first of `columns`.
+
+    A row opens to the `details` whose `row` column holds its position.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    columns: Sequence[Column]
+    details: pd.DataFrame
+    detail_columns: Sequence[Column]
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """Long rows: `x` and `y` name the label columns."""
+
+    title: str
+    rows: pd.DataFrame
+    x: Column
+    y: Column
+    value: Column
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Events on lanes, with columns lane, position, label, link, tone and detail. Events that share a link are joined."""
+
+    title: str
+    rows: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Points on logarithmic axes, coloured by the `series` column. `diagonal` draws y = x."""
+
+    title: str
+    rows: pd.DataFrame
+    x: Column
+    y: Column
+    series: str | None = None
+    label: str | None = None
+    lines: bool = False
+    diagonal: bool = False
+
+
+Block = Verdict | Text | Facts | Items | Table | Waterfall | Icicle | TreeTable | HeatMap | Lanes | Plot
+
+
+def top_rows(table: Table, top: int) -> pd.DataFrame:
+    """The rows that `--top` keeps; 0 keeps all."""
+    rows = table.rows.reset_index(drop=True)
+    if table.whole or not top or len(rows) <= top:
+        return rows
+    if table.depth is None or table.weight is None:
+        return rows.head(top)
+    heaviest = set(rows[table.weight].abs().nlargest(top).index)
+    keep, wanted_depth = [], 0
+    for position, depth in reversed(list(enumerate(rows[table.depth]))):
+        if position in heaviest or depth < wanted_depth:
+            keep.append(position)
+            wanted_depth = depth
+    return rows.iloc[keep[::-1]]

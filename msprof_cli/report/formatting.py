@@ -1,0 +1,81 @@
+"""Numbers and names as people read them."""
+
+import re
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+Unit = Literal["ns", "percent", "ratio", "bytes", "plain"]
+
+MISSING = "-"
+_UNITS: dict[str, Unit] = {"ns": "ns", "share": "percent", "error": "percent", "ratio": "ratio", "bytes": "bytes"}
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def unit_of(key: str) -> Unit:
+    """A field's unit, from the last word of its name."""
+    return _UNITS.get(key.rsplit("_", 1)[-1], "plain")
+
+
+def is_missing(value: object) -> bool:
+    return value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and not np.isfinite(value))
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which would otherwise act on a terminal or break an XML file."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def duration(ns: float, *, signed: bool = False) -> str:
+    sign = "-" if ns < 0 else "+" if signed and ns else ""
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if abs(ns) >= size * 0.9995:
+            scaled = abs(ns) / size
+            return f"{sign}{scaled:.{2 if scaled < 9.995 else 1 if scaled < 99.95 else 0}f} {unit}"
+    return f"{sign}{abs(ns):.0f} ns" if round(ns) else "0"
+
+
+def percent(share: float, *, signed: bool = False) -> str:
+    return f"{share + 0.0:{'+' if signed else ''}.1%}"
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:.4g} {unit}"
+    return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spans(numbers: Any, most: int = 8) -> str:
+    """Whole numbers in short: 0-3, 7."""
+    ordered = np.unique(np.fromiter(numbers, dtype=np.int64))
+    runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1) if len(ordered) else []
+    shown = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most]]
+    return ", ".join(shown) + (", ..." if len(runs) > most else "")
+
+
+def format_value(key: str, value: Any, *, signed: bool = False) -> str:
+    if isinstance(value, list | tuple | np.ndarray):
+        return ", ".join(format_value(key, item) for item in value)
+    if is_missing(value):
+        return MISSING
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if not isinstance(value, int | float | np.number):
+        return printable(str(value))
+    number = float(value)
+    match unit_of(key):
+        case "ns":
+            return duration(number, signed=signed)
+        case "percent":
+            return percent(number, signed=signed)
+        case "ratio":
+            return f"{number:.2f}x"
+        case "bytes":
+            return size(number)
+    return str(int(value)) if number.is_integer() else f"{number:.4g}" if abs(number) < 1000 else f"{number:.0f}"

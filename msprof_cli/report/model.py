@@ -1,0 +1,56 @@
+"""What every recipe returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from msprof_cli.errors import GATE_FAILED, UNUSABLE_INPUT
+from msprof_cli.report.blocks import Block, Column, Facts, Table
+from msprof_cli.report.formatting import format_value
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Check:
+    """One verdict of a gate. `error` means that it could not be judged, which is never a pass."""
+
+    name: str
+    status: Literal["pass", "fail", "error"]
+    message: str
+
+
+@dataclass
+class Report:
+    """The result of a recipe.
+
+    A field's name gives its unit (see `formatting.unit_of`). Missing values are null, and a cell may hold a list.
+    The first table is the one that single-table formats write by default.
+    """
+
+    recipe: str
+    summary: dict[str, Any] = field(default_factory=dict)
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    inputs: list[Path] = field(default_factory=list)
+    """The files that were read. No output may replace one."""
+    view: Callable[["Report"], Sequence[Block]] | None = None
+    """Lays the report out for people: the terminal, Markdown and HTML."""
+    documents: dict[str, Callable[["Report"], str]] = field(default_factory=dict)
+    """Text formats that only this recipe has, by file ending."""
+
+    @property
+    def exit_status(self) -> int:
+        statuses = {check.status for check in self.checks}
+        return UNUSABLE_INPUT if "error" in statuses else GATE_FAILED if "fail" in statuses else 0
+
+    def blocks(self) -> Sequence[Block]:
+        if self.view:
+            return self.view(self)
+        facts = Facts([(key, format_value(key, value)) for key, value in self.summary.items()])
+        tables = [Table(name, rows, [Column(key, key) for key in rows.columns]) for name, rows in self.tables.items()]
+        return [facts, *tables]

@@ -1,0 +1,108 @@
+"""Choosing a writer by format or file ending. Writers are imported on use, since several are slow to load."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msprof_cli.atomic import replacing
+from msprof_cli.errors import UsageError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from msprof_cli.report.model import Report
+
+DEFAULT_TOP = 15
+ENDINGS = (".json", ".csv", ".md", ".xlsx", ".html", ".xml", ".parquet", ".db")
+FORMATS = {"table": "", "json": ".json", "csv": ".csv", "markdown": ".md"}
+
+
+def show(report: "Report", output_format: str, *, table: str | None = None, top: int = DEFAULT_TOP) -> None:
+    """Write the report to stdout."""
+    if output_format == "table":
+        from msprof_cli.report.terminal import print_report
+
+        print_report(report if table is None else _only(report, table), top)
+    else:
+        sys.stdout.writelines(_text(report, FORMATS[output_format], table, top))
+    sys.stdout.flush()
+
+
+def write(
+    report: "Report",
+    path: str | Path,
+    *,
+    table: str | None = None,
+    top: int = DEFAULT_TOP,
+    labels: Mapping[str, str] | None = None,
+) -> None:
+    """Write the report in the format that the ending of `path` names. A database is added to; others are replaced."""
+    path = Path(path)
+    ending = path.suffix.lower()
+    check_ending(path, report.documents)
+    check_not_input(path, report.inputs)
+    if ending == ".db":
+        from msprof_cli.report.database import append_to_file
+
+        append_to_file(report, path, labels or {})
+        return
+    with replacing(path) as scratch:
+        if ending == ".xlsx":
+            from msprof_cli.report.xlsx_writer import write_xlsx
+
+            write_xlsx(report, scratch)
+        elif ending == ".parquet":
+            from msprof_cli.report.parquet_writer import write_parquet
+
+            write_parquet(report, _chosen(report, table), scratch)
+        else:
+            with scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
+                file.writelines(_text(report, ending, table, top))
+
+
+def check_ending(path: Path, extra: Iterable[str] = ()) -> None:
+    known = (*ENDINGS, *extra)
+    if path.suffix.lower() not in known:
+        raise UsageError(f"{path}: the ending chooses the format, and must be one of {', '.join(known)}.")
+
+
+def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise UsageError(f"{path} is also an input, and inputs are never changed. Choose another output path.")
+
+
+def _text(report: "Report", ending: str, table: str | None, top: int) -> Iterable[str]:
+    match ending:
+        case ".json":
+            from msprof_cli.report.json_writer import render_json
+
+            return render_json(report)
+        case ".csv":
+            from msprof_cli.report.csv_writer import render_csv
+
+            return render_csv(_chosen(report, table))
+        case ".md":
+            from msprof_cli.report.markdown_writer import render_markdown
+
+            return render_markdown(report if table is None else _only(report, table), top)
+        case ".html":
+            from msprof_cli.report.html import render_html
+
+            return render_html(report)
+        case ".xml":
+            from msprof_cli.report.junit_writer import render_junit
+
+            return render_junit(report)
+    return [report.documents[ending](report)]
+
+
+def _chosen(report: "Report", table: str | None) -> "pd.DataFrame":
+    name = table or next(iter(report.tables), "")
+    if name not in report.tables:
+        raise UsageError(f"There is no table {name!r}. This report has: {', '.join(report.tables) or 'none'}.")
+    return report.tables[name]
+
+
+def _only(report: "Report", table: str) -> "Report":
+    return type(report)(report.recipe, tables={table: _chosen(report, table)})

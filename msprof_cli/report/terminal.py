@@ -1,0 +1,114 @@
+"""The report on a terminal, or as plain text in a pipe. Names never pass through rich's markup."""
+
+import pandas as pd
+from pandas.api.types import is_bool_dtype, is_numeric_dtype
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text as Styled
+
+from msprof_cli.report.blocks import Column, Facts, Items, Table, Text, Tone, Verdict, top_rows
+from msprof_cli.report.formatting import counted, format_value, is_missing, printable
+from msprof_cli.report.model import Report
+
+_STYLES: dict[Tone, str] = {"plain": "", "good": "green", "bad": "red", "muted": "dim"}
+_GAP = "  "
+_BAR_WIDTH = 8
+_NARROWEST = 8
+
+
+def print_report(report: Report, top: int) -> None:
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    started = False
+    for block in report.blocks():
+        match block:
+            case Verdict(text, tone):
+                lines = _wrap(console, "", text, f"bold {_STYLES[tone]}")
+            case Text(text, tone):
+                lines = _wrap(console, "", text, _STYLES[tone])
+            case Facts(items) if items:
+                width = max(cell_len(printable(label)) for label, _ in items) + len(_GAP)
+                lines = [
+                    line
+                    for label, value in items
+                    for line in _wrap(console, set_cell_size(printable(label), width), value, "")
+                ]
+            case Items(title, items) if items:
+                lines = _wrap(console, "", title, "bold")
+                for number, item in enumerate(items, 1):
+                    lines += _wrap(console, f"{number}. ", item.headline, _STYLES[item.tone])
+                    lines += [line for detail in item.details for line in _wrap(console, "   ", detail, "dim")]
+            case Table() if len(block.rows):
+                lines = _table(console, block, top)
+            case _:
+                continue
+        console.print(Styled("\n").join([Styled(), *lines] if started else lines))
+        started = True
+
+
+def _wrap(console: Console, lead: str, text: str, style: str) -> list[Styled]:
+    lines = Styled(printable(text), style).wrap(console, max(console.width - cell_len(lead), 20))
+    for line in lines:
+        line.rstrip()
+    return [Styled.assemble((" " * cell_len(lead) if n else lead, "dim"), line) for n, line in enumerate(lines)]
+
+
+def _table(console: Console, table: Table, top: int) -> list[Styled]:
+    rows = top_rows(table, top)
+    texts = [_cells(rows, column) for column in table.columns]
+    if table.depth:
+        texts[0] = [guide + name for guide, name in zip(_guides(rows[table.depth].tolist()), texts[0], strict=True)]
+    numeric = [is_numeric_dtype(rows[column.key]) and not is_bool_dtype(rows[column.key]) for column in table.columns]
+    labels = [printable(column.label) for column in table.columns]
+    widths = [max(map(cell_len, [label, *cells])) for label, cells in zip(labels, texts, strict=True)]
+    _shrink(widths, [n for n, fixed in enumerate(numeric) if not fixed], console.width - len(_GAP) * (len(widths) - 1))
+
+    lines = [Styled() for _ in range(len(rows) + 1)]
+    for column, label, cells, width, right in zip(table.columns, labels, texts, widths, numeric, strict=True):
+        styles = ["dim", *(_sign_style(value) if column.signed else "" for value in rows[column.key])]
+        for line, text, style in zip(lines, [label, *cells], styles, strict=True):
+            line.append(_fit(text, width, right=right and not column.bar, keep_end=column.keep_end), style)
+            line.append(_GAP)
+    for line in lines:
+        line.rstrip()
+    if hidden := len(table.rows) - len(rows):
+        lines.append(Styled(f"and {counted(hidden, 'more row')} (--top 0 shows all)", "dim"))
+    return [*_wrap(console, "", table.title, "bold"), *lines]
+
+
+def _cells(rows: pd.DataFrame, column: Column) -> list[str]:
+    if not column.bar:
+        return [format_value(column.key, value, signed=column.signed) for value in rows[column.key].tolist()]
+    values = rows[column.key].astype(float).fillna(0)
+    lengths = (values.abs() / (values.abs().max() or 1) * _BAR_WIDTH).round().astype(int)
+    return [("█" if value > 0 else "░") * length for value, length in zip(values, lengths, strict=True)]
+
+
+def _sign_style(value: float) -> str:
+    return "" if is_missing(value) or not value else _STYLES["bad" if value > 0 else "good"]
+
+
+def _guides(depths: list[int]) -> list[str]:
+    """The lines that draw a tree to the left of its rows."""
+    guides, continuing = [], set[int]()
+    for depth in reversed(depths):
+        trunk = "".join("│ " if level in continuing else "  " for level in range(1, depth))
+        guides.append(trunk + ("├ " if depth in continuing else "└ ") if depth else "")
+        continuing = {level for level in continuing if level < depth} | {depth}
+    return guides[::-1]
+
+
+def _shrink(widths: list[int], flexible: list[int], room: int) -> None:
+    """Cap the widest text columns until the table fits. Numbers are never cut."""
+    cap = min(max(widths), room)
+    while flexible and sum(widths) > room and cap >= _NARROWEST:
+        for position in flexible:
+            widths[position] = min(widths[position], cap)
+        cap -= 1
+
+
+def _fit(text: str, width: int, *, right: bool, keep_end: bool) -> str:
+    if cell_len(text) > width:
+        kept = set_cell_size(text[::-1] if keep_end else text, width - 1)
+        return "…" + kept[::-1] if keep_end else kept + "…"
+    padding = " " * (width - cell_len(text))
+    return padding + text if right else text + padding

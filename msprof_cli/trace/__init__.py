@@ -1,0 +1,1 @@
+"""The vendor-neutral model of one rank, and pure passes over it."""

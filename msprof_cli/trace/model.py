@@ -1,0 +1,120 @@
+"""One rank of a capture, in the same form for every vendor: columns, integer nanoseconds, names as categories."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+Ints = npt.NDArray[np.signedinteger[Any]]
+Mask = npt.NDArray[np.bool_]
+
+NO_TIME = -(2**62)
+NO_MODULE = "(no module)"
+OUTSIDE_STEPS = "(outside steps)"
+
+
+class Kind(IntEnum):
+    COMPUTE = 0
+    COMM = 1
+    COPY = 2
+
+
+class Origin(IntEnum):
+    """How a host range was recorded. What it means (module, step, op) is decided in `marks`."""
+
+    OP = 0
+    """An operator or a `record_function` scope."""
+    MODULE_CALL = 1
+    """An `nn.Module:` event."""
+    NVTX = 2
+    MSTX = 3
+
+
+TEXT = "category"
+# Each column's type, and its value where a format does not give it.
+WORK_COLUMNS: dict[str, tuple[Any, Any]] = {
+    "start": (np.int64, NO_TIME),
+    "end": (np.int64, NO_TIME),
+    "kind": (np.int8, Kind.COMPUTE),
+    "name": (TEXT, None),
+    "op_type": (TEXT, None),  # Ascend's stable name for a kernel.
+    "core": (TEXT, None),  # The unit that ran it, such as AI_CPU.
+    "input_dtypes": (TEXT, None),  # FLOAT;DT_BF16
+    "group": (TEXT, None),  # A collective's communicator.
+    "device": (np.int16, 0),
+    "thread": (np.int32, -1),  # The thread and time at which the framework launched it.
+    "launch": (np.int64, NO_TIME),
+    "issued": (np.int64, NO_TIME),  # When the host had handed it to the device.
+    "step": (np.int32, -1),  # The file's own Step Id.
+    "graph": (np.bool_, False),  # Part or all of a graph replay.
+    "early": (np.bool_, False),  # Demonstrably launched before recording began.
+}
+# Read on request, from Ascend files only. Shapes are as stored, less the quotes: 32,9216;4096,9216;4096
+SHAPE_COLUMNS = ("input_shapes", "input_formats", "output_shapes", "output_dtypes")
+RANGE_COLUMNS: dict[str, tuple[Any, Any]] = {
+    "start": (np.int64, NO_TIME),
+    "end": (np.int64, NO_TIME),
+    "thread": (np.int32, -1),
+    "label": (TEXT, None),
+    "origin": (np.int8, Origin.OP),
+    "domain": (TEXT, None),  # Null for the default domain.
+    "sequence": (np.int32, -1),  # Autograd's sequence number.
+    "backward": (np.bool_, False),  # The file says that this op is an autograd node.
+}
+# The starts of a forward op and of the autograd node that it made, where the file links them.
+LINK_COLUMNS: dict[str, tuple[Any, Any]] = {
+    "forward_thread": (np.int32, -1),
+    "forward_start": (np.int64, NO_TIME),
+    "thread": (np.int32, -1),
+    "start": (np.int64, NO_TIME),
+}
+# Host calls that block until the device has caught up.
+SYNC_COLUMNS: dict[str, tuple[Any, Any]] = {
+    "start": (np.int64, NO_TIME),
+    "end": (np.int64, NO_TIME),
+    "thread": (np.int32, -1),
+    "name": (TEXT, None),
+}
+
+
+def table(schema: dict[str, tuple[Any, Any]], **given: Any) -> pd.DataFrame:
+    """A table of the model. A column that is left out, or given as one number, takes no memory."""
+    length = len(given.get("start", ()))
+    columns = {}
+    for name, (kind, default) in schema.items():
+        values = given.pop(name, default)
+        if kind == TEXT:
+            columns[name] = constant_text(values, length) if values is None or isinstance(values, str) else values
+        else:
+            columns[name] = np.broadcast_to(np.asarray(values, kind), length)
+    return pd.DataFrame(columns | given, copy=False)
+
+
+def constant_text(text: str | None, length: int) -> "pd.Categorical[Any]":
+    codes = np.broadcast_to(np.int8(-1 if text is None else 0), length)
+    return pd.Categorical.from_codes(codes, pd.Index([] if text is None else [text], dtype=object), validate=False)
+
+
+@dataclass
+class Trace:
+    """`work` has a row for each piece of device work, once. Threads are small numbers, the same in every table."""
+
+    path: Path
+    format: str
+    rank: int | None
+    """As the file states it."""
+    work: pd.DataFrame
+    ranges: pd.DataFrame = field(default_factory=lambda: table(RANGE_COLUMNS))
+    links: pd.DataFrame = field(default_factory=lambda: table(LINK_COLUMNS))
+    syncs: pd.DataFrame = field(default_factory=lambda: table(SYNC_COLUMNS))
+    autograd_threads: frozenset[int] = frozenset()
+    """Threads that the file names as autograd's."""
+    process: int | None = None
+    device_name: str | None = None
+    version: str | None = None
+    simulated: bool = False
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,33 @@
+"""Helpers that tests share."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from msprof_cli.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+SAMPLES = ROOT / "samples"
+PUBLIC_DATA = ROOT.parent / "shared" / "data"
+
+
+def public(relative):
+    """A public capture. Those are kept beside the project, so the test is skipped where they are absent."""
+    if not PUBLIC_DATA.is_dir():
+        pytest.skip("the public captures in ../shared/data are absent", allow_module_level=True)
+    return PUBLIC_DATA / relative
+
+
+def run(*arguments, status=0):
+    """Run the command line in this process, and check its exit status."""
+    result = CliRunner().invoke(main, [str(a) for a in arguments], env={"MSPROF_CLI_DEBUG": "", "COLUMNS": "80"})
+    assert result.exit_code == status, result.output
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def report(*arguments, status=0):
+    """The JSON report of a command."""
+    return json.loads(run(*arguments, "--format", "json", status=status).stdout)
