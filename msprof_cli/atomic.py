@@ -16,6 +16,8 @@ def replacing(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     scratch = target.with_name(f".{secrets.token_hex(6)}.partial")
     try:
+        if target.exists() and not target.is_file():
+            raise OSError("it is not a regular file")  # A rename would do away with a pipe or a device.
         target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         with scratch.open("rb") as written:

@@ -126,7 +126,7 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class Lanes:
-    """Events on lanes, with columns lane, position, label, link, tone and detail. Events that share a link are joined."""
+    """Events on lanes, with columns lane, position, label, link, tone and detail. A shared link joins events."""
 
     title: str
     rows: pd.DataFrame

@@ -27,6 +27,12 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def shortened(text: str, longest: int, *, keep_end: bool = False) -> str:
+    if len(text) <= longest:
+        return text
+    return "…" + text[1 - longest :] if keep_end else text[: longest - 1] + "…"
+
+
 def duration(ns: float, *, signed: bool = False) -> str:
     sign = "-" if ns < 0 else "+" if signed and ns else ""
     for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):

@@ -1,5 +1,6 @@
 """The JSON contract. One row a line keeps a stored report readable in a diff."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from os import PathLike
@@ -31,7 +32,11 @@ _ENCODER = msgspec.json.Encoder(enc_hook=_plain)
 
 def to_json(value: object) -> str:
     """Compact JSON, with null for every missing or infinite number."""
-    return _ENCODER.encode(value).decode()
+    try:
+        return _ENCODER.encode(value).decode()
+    except UnicodeEncodeError:  # A file's name need not be valid UTF-8.
+        text = json.dumps(value, default=_plain, ensure_ascii=False).encode(errors="replace")
+        return _ENCODER.encode(json.loads(text)).decode()
 
 
 def records(rows: pd.DataFrame) -> list[dict[str, Any]]:

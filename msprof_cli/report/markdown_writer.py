@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pandas.api.types import is_numeric_dtype
 
 from msprof_cli.report.blocks import Facts, Items, Table, Text, Verdict, top_rows
-from msprof_cli.report.formatting import counted, format_value, printable
+from msprof_cli.report.formatting import counted, format_value, printable, shortened
 from msprof_cli.report.model import Report
 
 _LONGEST_CELL = 160
@@ -26,7 +26,7 @@ def _table(table: Table, top: int) -> Iterator[str]:
     yield "|" + "|".join("--:" if is_numeric_dtype(rows[column.key]) else "---" for column in columns) + "|"
     for row in rows.to_dict("records"):
         texts = [format_value(column.key, row[column.key], signed=column.signed) for column in columns]
-        cells = [_escape(text if len(text) <= _LONGEST_CELL else text[:_LONGEST_CELL] + "…") for text in texts]
+        cells = [_escape(shortened(text, _LONGEST_CELL)) for text in texts]
         indent = "&emsp;" * row[table.depth] if table.depth else ""
         yield f"| {indent}" + " | ".join(cells) + " |"
     if hidden := len(table.rows) - len(rows):

@@ -1,5 +1,7 @@
 """The report on a terminal, or as plain text in a pipe. Names never pass through rich's markup."""
 
+import sys
+
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 from rich.cells import cell_len, set_cell_size
@@ -41,7 +43,10 @@ def print_report(report: Report, top: int) -> None:
                 lines = _table(console, block, top)
             case _:
                 continue
-        console.print(Styled("\n").join([Styled(), *lines] if started else lines))
+        # On a closed pipe rich itself would exit with 1, which means a failed gate.
+        with console.capture() as rendered:
+            console.print(Styled("\n").join([Styled(), *lines] if started else lines))
+        sys.stdout.write(rendered.get())
         started = True
 
 

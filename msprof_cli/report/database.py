@@ -1,0 +1,183 @@
+"""Appending a report to a SQL database: one row for the run, its labels, and each table's rows."""
+
+import re
+import uuid
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import sqlalchemy as sa
+
+from msprof_cli import __version__
+from msprof_cli.errors import InputError, OutputError
+from msprof_cli.report.connection import PREFIX, describe, file_url, parse_url, transaction
+from msprof_cli.report.formatting import is_missing, printable
+from msprof_cli.report.json_writer import to_json
+from msprof_cli.report.model import Report
+
+VERSION = 1
+
+_FIXED = sa.MetaData()
+_RUN_ID = sa.String(32)
+SCHEMA = sa.Table(f"{PREFIX}schema", _FIXED, sa.Column("version", sa.Integer, nullable=False))
+RUNS = sa.Table(
+    f"{PREFIX}runs",
+    _FIXED,
+    sa.Column("run_id", _RUN_ID, primary_key=True),
+    sa.Column("created_at", sa.DateTime, nullable=False),  # UTC
+    sa.Column("recipe", sa.Text, nullable=False),
+    sa.Column("tool_version", sa.Text, nullable=False),
+    sa.Column("exit_status", sa.Integer, nullable=False),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("summary", "warnings", "checks")),  # JSON
+)
+LABELS = sa.Table(
+    f"{PREFIX}labels",
+    _FIXED,
+    sa.Column("run_id", _RUN_ID, sa.ForeignKey(RUNS.c.run_id, ondelete="CASCADE"), nullable=False, index=True),
+    sa.Column("key", sa.Text, nullable=False),
+    sa.Column("value", sa.Text, nullable=False),
+)
+
+_OWN_COLUMNS = ("run_id", "row_index")
+_LONGEST_NAME = 63  # PostgreSQL's
+_ROWS_AT_ONCE = 10_000
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+# Each type can hold the values of those before it.
+_TYPES: dict[type, Any] = {bool: sa.Boolean, int: sa.BigInteger, float: sa.Double, str: sa.Text}
+_KINDS = {"boolean": bool, "integer": int, "floating": float, "mixed-integer-float": float, "empty": None}
+
+
+def append_to_file(report: Report, path: Path, labels: Mapping[str, str]) -> None:
+    _append(report, file_url(path), labels)
+
+
+def append_to_url(report: Report, url: str, labels: Mapping[str, str]) -> None:
+    _append(report, parse_url(url), labels)
+
+
+def has_schema(connection: sa.Connection) -> bool:
+    """Whether any run was stored here. A newer schema is refused."""
+    if not sa.inspect(connection).has_table(SCHEMA.name):
+        return False
+    version = connection.scalar(sa.select(sa.func.max(SCHEMA.c.version)))
+    if version != VERSION:
+        cause = f"its schema has version {version}, and msprof-cli {__version__} knows only version {VERSION}"
+        raise InputError(describe(connection.engine.url), cause, "Upgrade msprof-cli.")
+    return True
+
+
+def stored_table(connection: sa.Connection, recipe: str, name: str) -> sa.Table | None:
+    """The table that holds all runs' rows of one of a recipe's tables, if there is one yet."""
+    if not sa.inspect(connection).has_table(stored := _table_name(recipe, name)):
+        return None
+    return sa.Table(stored, sa.MetaData(), autoload_with=connection, resolve_fks=False)
+
+
+def _append(report: Report, url: sa.URL, labels: Mapping[str, str]) -> None:
+    run_id = uuid.uuid4().hex
+    with transaction(url, writing=True) as connection:
+        if not has_schema(connection):
+            _FIXED.create_all(connection)
+            connection.execute(SCHEMA.insert().values(version=VERSION))
+        connection.execute(
+            RUNS.insert().values(
+                run_id=run_id,
+                created_at=datetime.now(UTC).replace(tzinfo=None),
+                recipe=report.recipe,
+                tool_version=__version__,
+                exit_status=report.exit_status,
+                summary=to_json(report.summary),
+                warnings=to_json(report.warnings),
+                checks=to_json([asdict(check) for check in report.checks]),
+            )
+        )
+        for key, value in labels.items():
+            connection.execute(LABELS.insert().values(run_id=run_id, key=_text(key), value=_text(value)))
+        for name, rows in report.tables.items():
+            if len(rows):
+                _append_rows(connection, report.recipe, name, rows, run_id)
+
+
+def _append_rows(connection: sa.Connection, recipe: str, name: str, rows: pd.DataFrame, run_id: str) -> None:
+    columns = {_identifier(str(key)): rows[key] for key in rows}
+    # A column of nothing but nulls shows no type, and waits for a run that fills it.
+    kinds = {key: kind for key, values in columns.items() if (kind := _kind_of(values))}
+    table = stored_table(connection, recipe, name)
+    if table is None:
+        table = _create(connection, _table_name(recipe, name), kinds)
+    else:
+        kinds = {key: _make_room(connection, table, key, kind) for key, kind in kinds.items()}
+    typed = [sa.column(key, _TYPES[kind]) for key, kind in kinds.items()]
+    insert = sa.table(table.name, *map(sa.column, _OWN_COLUMNS), *typed).insert()
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        span = range(first, min(first + _ROWS_AT_ONCE, len(rows)))
+        values = [_converted(columns[key].iloc[first : span.stop], kind) for key, kind in kinds.items()]
+        batch = zip([run_id] * len(span), span, *values, strict=True)
+        connection.execute(insert, [dict(zip((*_OWN_COLUMNS, *kinds), row, strict=True)) for row in batch])
+
+
+def _create(connection: sa.Connection, name: str, kinds: Mapping[str, type]) -> sa.Table:
+    table = sa.Table(
+        name,
+        sa.MetaData(),
+        sa.Column("run_id", _RUN_ID, sa.ForeignKey(RUNS.c.run_id, ondelete="CASCADE"), primary_key=True),
+        sa.Column("row_index", sa.Integer, primary_key=True, autoincrement=False),
+        *(sa.Column(key, _TYPES[kind]) for key, kind in kinds.items()),
+    )
+    table.create(connection)
+    return table
+
+
+def _make_room(connection: sa.Connection, table: sa.Table, key: str, kind: type) -> type:
+    """Add or widen a column so that it can hold `kind`, and return the kind that it now has."""
+    dialect = connection.dialect
+    name, column = map(dialect.identifier_preparer.quote, (table.name, key))
+    sql_type = _TYPES[kind]().compile(dialect)
+    if key not in table.c:
+        connection.exec_driver_sql(f"ALTER TABLE {name} ADD {column} {sql_type}")
+        return kind
+    order, stored = list(_TYPES), table.c[key].type.python_type
+    if stored in order[order.index(kind) :]:
+        return stored
+    if dialect.name == "postgresql":
+        value = f"{column}::int" if stored is bool else column
+        connection.exec_driver_sql(f"ALTER TABLE {name} ALTER {column} TYPE {sql_type} USING {value}::{sql_type}")
+    elif dialect.name != "sqlite":  # There, any column holds any value.
+        cause = f"the run was not stored, since {table.name}.{key} cannot hold its values"
+        raise OutputError(describe(connection.engine.url), cause, f"Change that column's type to {sql_type}.")
+    return kind
+
+
+def _kind_of(values: "pd.Series[Any]") -> type | None:
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        values = values.astype(object)
+    # An empty column of floats is also how pandas holds text that is all missing.
+    return _KINDS.get(pd.api.types.infer_dtype(values, skipna=True), str) if values.notna().any() else None
+
+
+def _converted(values: "pd.Series[Any]", kind: type) -> list[Any]:
+    convert = _text if kind is str else kind
+    return [None if is_missing(value) else convert(value) for value in values.tolist()]
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple | dict | np.ndarray):
+        return to_json(value)
+    return _UNSTORABLE.sub(lambda found: printable(found[0]), str(value))
+
+
+def _table_name(recipe: str, name: str) -> str:
+    return _identifier(f"{PREFIX}{recipe}__{name}".replace("-", "_").replace(" ", "_"))
+
+
+def _identifier(name: str) -> str:
+    """A name that every database takes as it is. One that has to change gets a checksum, to keep it distinct."""
+    if re.fullmatch(r"[a-z_][a-z0-9_]*", name) and len(name) <= _LONGEST_NAME and name not in _OWN_COLUMNS:
+        return name
+    plain = re.sub(r"[^a-z0-9]+", "_", name.lower())[: _LONGEST_NAME - 9]
+    return f"{plain}_{zlib.crc32(name.encode(errors='replace')):08x}"

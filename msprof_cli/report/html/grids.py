@@ -1,0 +1,64 @@
+"""Tables and trees as data for page.js: each cell's text and, for numbers, the value to sort by."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from msprof_cli.report.blocks import Column, Table, TreeTable, top_rows
+from msprof_cli.report.formatting import format_value, printable, shortened, unit_of
+from msprof_cli.report.html.widget import Widget, left_out
+
+_LONGEST_CELL = 400
+_DETAILS_A_ROW = 8
+_NUMERIC = ("integer", "floating", "mixed-integer-float")
+
+
+def table(block: Table, most: int) -> Widget:
+    rows = top_rows(replace(block, whole=False), most)
+    data = _grid(rows, block.columns) | {"whole": block.whole}
+    if block.depth:
+        data["depths"] = rows[block.depth].tolist()
+    return Widget("grid", data, left_out(len(rows), len(block.rows), "rows"))
+
+
+def tree_table(block: TreeTable, most: int) -> Widget:
+    rows = heaviest_branches(block.rows, _weights(block.rows, block.columns), most)
+    details = block.details[block.details["row"].isin(rows.index)].reset_index(drop=True)
+    kept = _weights(details, block.detail_columns).nlargest(most * _DETAILS_A_ROW).index.sort_values()
+    details = details.loc[kept]
+    data = _grid(rows, block.columns) | {
+        "depths": rows["depth"].tolist(),
+        "details": _grid(details, block.detail_columns) | {"owners": rows.index.get_indexer(pd.Index(details["row"]))},
+    }
+    note = left_out(len(rows), len(block.rows), "rows, the largest")
+    return Widget("grid", data, note + left_out(len(details), len(block.details), "rows of detail, the largest"))
+
+
+def heaviest_branches(tree: pd.DataFrame, weights: "pd.Series[float]", most: int) -> pd.DataFrame:
+    """The heaviest rows of a tree and their ancestors, indexed by their positions in it."""
+    return top_rows(Table("", tree.assign(weight=weights.to_numpy()), [], depth="depth", weight="weight"), most)
+
+
+def _weights(rows: pd.DataFrame, columns: Sequence[Column]) -> "pd.Series[float]":
+    """Each row's largest time."""
+    times = sorted({column.key for column in columns if unit_of(column.key) == "ns"})
+    return rows[times].fillna(0).astype(float).abs().max(axis=1).fillna(0)
+
+
+def _grid(rows: pd.DataFrame, columns: Sequence[Column]) -> dict[str, Any]:
+    return {"count": len(rows), "columns": [_column(rows[column.key], column) for column in columns]}
+
+
+def _column(values: "pd.Series[Any]", column: Column) -> dict[str, Any]:
+    texts = (format_value(column.key, value, signed=column.signed) for value in values.tolist())
+    numeric = pd.api.types.infer_dtype(values, skipna=True) in _NUMERIC
+    return {
+        "label": printable(column.label),
+        "signed": column.signed,
+        "bar": column.bar and numeric,
+        "keepEnd": column.keep_end,
+        "texts": [shortened(text, _LONGEST_CELL, keep_end=column.keep_end) for text in texts],
+        "numbers": values.tolist() if numeric else None,
+    }

@@ -1,0 +1,187 @@
+// Draws the page's tables and charts from their embedded data. Names only ever become text nodes.
+(() => {
+  "use strict";
+
+  const FIRST_ROWS = 15;
+  const FIRST_TREE_ROWS = 60;
+  const MORE_ROWS = 200;
+  const LONG_TEXT = 40;
+
+  function element(tag, properties = {}, ...children) {
+    const made = Object.assign(document.createElement(tag), properties);
+    made.append(...children);
+    return made;
+  }
+
+  function cell(column, row) {
+    const text = column.texts[row];
+    if (!column.numbers) {
+      // In a path, the last name matters most.
+      const cut = column.keepEnd ? text.lastIndexOf("/") + 1 : 0;
+      const folder = element("span", { className: "folder" }, text.slice(0, cut));
+      const name = element("span", { className: "name" }, text.slice(cut));
+      return element("td", { className: text.length > LONG_TEXT ? "long" : "" }, folder, name);
+    }
+    const value = column.numbers[row];
+    const tone = column.signed && value ? (value > 0 ? "bad" : "good") : "";
+    if (!column.bar) return element("td", { className: `number ${tone}` }, text);
+    column.largest ??= Math.max(...column.numbers.map(Math.abs)) || 1;
+    const bar = element("div");
+    bar.style.width = `${(100 * Math.abs(value)) / column.largest}%`;
+    return element("td", { className: `bar ${tone}`, title: text }, bar);
+  }
+
+  const cells = (data, row) => data.columns.map((column) => cell(column, row));
+  const heading = (column, content) => element("th", { className: column.numbers && !column.bar ? "number" : "" }, content);
+  const rowText = (data, row) => data.columns.map((column) => column.texts[row]).join(" ");
+
+  /** A table with search and sorting. Its rows may form a tree, and may open to details. */
+  class Grid {
+    constructor(host, data) {
+      this.data = data;
+      this.query = "";
+      this.shown = data.depths || data.whole ? MORE_ROWS : FIRST_ROWS;
+      this.buildTree();
+      this.headings = data.columns.map((column) => this.sortingHeading(column));
+      this.body = element("tbody");
+      this.more = element("button", { className: "more", onclick: () => this.draw(this.shown + MORE_ROWS) });
+      if (data.count > FIRST_ROWS / 2 || data.details) host.append(this.searchBox());
+      const table = element("table", {}, element("thead", {}, element("tr", {}, ...this.headings)), this.body);
+      host.append(element("div", { className: "scroll" }, table), this.more);
+      this.draw();
+    }
+
+    buildTree() {
+      const { count, depths, details } = this.data;
+      this.nodes = Array.from({ length: count }, (_, row) => ({ row, depth: depths?.[row] ?? 0, children: [], details: [] }));
+      this.root = { depth: -1, children: [] };
+      const trail = [this.root];
+      for (const node of this.nodes) {
+        while (trail.at(-1).depth >= node.depth) trail.pop();
+        trail.at(-1).children.push(node);
+        trail.push(node);
+      }
+      details?.owners.forEach((owner, row) => this.nodes[owner].details.push(row));
+      // Start with as many levels as fit.
+      const firstHidden = this.nodes.map((node) => node.depth).sort((a, b) => a - b)[FIRST_TREE_ROWS] ?? Infinity;
+      for (const node of this.nodes) node.folded = node.depth >= Math.max(firstHidden - 1, 1);
+    }
+
+    searchBox() {
+      const box = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search this table" });
+      box.oninput = () => {
+        this.query = box.value.trim().toLowerCase();
+        this.draw();
+      };
+      return box;
+    }
+
+    sortingHeading(column) {
+      const made = heading(column, element("button", {}, column.label));
+      made.onclick = () => {
+        const descending = made.ariaSort ? made.ariaSort === "ascending" : Boolean(column.numbers);
+        for (const other of this.headings) other.removeAttribute("aria-sort");
+        made.setAttribute("aria-sort", descending ? "descending" : "ascending");
+        this.sort(column, descending ? -1 : 1);
+      };
+      return made;
+    }
+
+    /** Siblings are sorted among themselves, with missing numbers last. */
+    sort({ numbers, texts }, sign) {
+      const collator = new Intl.Collator(undefined, { numeric: true });
+      const compare = numbers
+        ? (a, b) => (numbers[a] === null) - (numbers[b] === null) || sign * (numbers[a] - numbers[b])
+        : (a, b) => sign * collator.compare(texts[a], texts[b]);
+      for (const node of [this.root, ...this.nodes]) node.children.sort((a, b) => compare(a.row, b.row));
+      this.draw();
+    }
+
+    matches(node) {
+      node.text ??= [rowText(this.data, node.row), ...node.details.map((row) => rowText(this.data.details, row))]
+        .join(" ")
+        .toLowerCase();
+      return node.text.includes(this.query);
+    }
+
+    /** A search shows what matches, in a row or its details, under its ancestors. */
+    visible(parent) {
+      return parent.children.flatMap((node) => {
+        const below = node.folded && !this.query ? [] : this.visible(node);
+        return !this.query || below.length || this.matches(node) ? [node, ...below] : [];
+      });
+    }
+
+    draw(shown = this.shown) {
+      this.shown = shown;
+      const nodes = this.visible(this.root);
+      this.body.replaceChildren(...nodes.slice(0, shown).map((node) => this.line(node)));
+      if (!nodes.length) this.body.append(this.wideLine("empty", "Nothing matches."));
+      this.more.hidden = nodes.length <= shown;
+      this.more.textContent = `Show more (${(nodes.length - shown).toLocaleString("en")} left)`;
+    }
+
+    line(node) {
+      const line = element("tr", { className: "row" }, ...cells(this.data, node.row));
+      if (this.data.depths) {
+        line.firstChild.prepend(this.caret(node));
+        line.firstChild.style.paddingLeft = `${4 + 14 * node.depth}px`;
+      }
+      if (!node.details.length) return line;
+      const details = this.wideLine("details");
+      const show = (open) => {
+        node.open = open;
+        line.setAttribute("aria-expanded", open);
+        details.hidden = !open;
+        details.firstChild.replaceChildren(open ? this.detailTable(node) : "");
+      };
+      line.tabIndex = 0;
+      line.onclick = () => show(!node.open);
+      line.onkeydown = (event) => event.key === "Enter" && event.target === line && show(!node.open);
+      show(Boolean(node.open));
+      const both = document.createDocumentFragment();
+      both.append(line, details);
+      return both;
+    }
+
+    caret(node) {
+      if (!node.children.length || this.query) return element("span", { className: "caret" });
+      const toggle = (event) => {
+        event.stopPropagation();
+        node.folded = !node.folded;
+        this.draw();
+      };
+      const ariaLabel = node.folded ? "Unfold" : "Fold";
+      return element("button", { className: "caret", ariaLabel, onclick: toggle }, node.folded ? "▸" : "▾");
+    }
+
+    detailTable(node) {
+      const { details } = this.data;
+      const head = element("tr", {}, ...details.columns.map((column) => heading(column, column.label)));
+      return element("table", {}, head, ...node.details.map((row) => element("tr", {}, ...cells(details, row))));
+    }
+
+    wideLine(className, ...content) {
+      return element("tr", { className }, element("td", { colSpan: this.data.columns.length }, ...content));
+    }
+  }
+
+  const widgets = (kind) =>
+    [...document.querySelectorAll(`section.${kind}`)].map((section) => [
+      section.querySelector(".widget"),
+      JSON.parse(section.querySelector("script").textContent),
+    ]);
+
+  for (const [host, data] of widgets("grid")) new Grid(host, data);
+
+  // The charting library loads last, so the text and tables are there at once.
+  const charts = widgets("chart");
+  for (const [host, figure] of charts) host.style.height = `${figure.layout.height}px`;
+  addEventListener("DOMContentLoaded", async () => {
+    for (const [host, { data, layout }] of charts) {
+      await new Promise((resume) => setTimeout(resume));
+      await Plotly.newPlot(host, data, layout, { responsive: true, displayModeBar: false });
+    }
+    document.body.dataset.drawn = "true";
+  });
+})();

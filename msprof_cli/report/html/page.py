@@ -1,0 +1,86 @@
+"""Putting blocks on a page. Text is rendered here; tables and charts are embedded as data for page.js to draw."""
+
+from collections.abc import Callable, Iterator
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from msprof_cli import __version__
+from msprof_cli.report import blocks
+from msprof_cli.report.formatting import printable, shortened
+from msprof_cli.report.html import charts, grids
+from msprof_cli.report.html.widget import Widget
+from msprof_cli.report.json_writer import to_json
+from msprof_cli.report.model import Report
+
+# With the charting library's 5 MB, this keeps a page under 10 MB.
+_DATA_BYTES = 3_500_000
+_MOST_ITEMS = 50
+_LONGEST_TEXT = 1000
+
+# How each block is drawn, and with at most how many rows.
+_WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
+    blocks.Table: (grids.table, 2048),
+    blocks.TreeTable: (grids.tree_table, 2048),
+    blocks.Waterfall: (charts.waterfall, 32),
+    blocks.Icicle: (charts.icicle, 512),
+    blocks.HeatMap: (charts.heat_map, 65_536),
+    blocks.Lanes: (charts.lanes, 2048),
+    blocks.Plot: (charts.plot, 4096),
+}
+
+
+def render_html(report: Report) -> Iterator[str]:
+    shown = [block for block in report.blocks() if not _is_left_out(block)]
+    room = _DATA_BYTES // max(sum(type(block) in _WIDGETS for block in shown), 1)
+    sections = [_section(block, room) for block in shown]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["text"] = lambda value: shortened(printable(str(value)), _LONGEST_TEXT)
+    return environment.get_template("page.html").generate(
+        recipe=report.recipe,
+        version=__version__,
+        warnings=report.warnings,
+        sections=sections,
+        most_items=_MOST_ITEMS,
+        style=_asset("page.css"),
+        scripts=[_asset("page.js"), *([_plotly()] if any(s["kind"] == "chart" for s in sections) else [])],
+    )
+
+
+def _is_left_out(block: blocks.Block) -> bool:
+    if isinstance(block, blocks.Facts | blocks.Items):
+        return not block.items
+    if isinstance(block, blocks.Verdict | blocks.Text | blocks.Waterfall):
+        return False
+    return block.rows.empty or (isinstance(block, blocks.Table) and not block.in_html)
+
+
+def _section(block: blocks.Block, room: int) -> dict[str, Any]:
+    if type(block) not in _WIDGETS:
+        return {"kind": type(block).__name__.lower(), "block": block}
+    draw, most = _WIDGETS[type(block)]
+    while True:
+        widget = draw(block, most)
+        # Only a "<" could end the script element that holds the data.
+        data = to_json(widget.data).replace("<", r"\u003c")
+        if len(data.encode()) <= room or most == 1:
+            return {"kind": widget.kind, "block": block, "data": Markup(data), "note": widget.note}
+        most //= 2
+
+
+def _asset(name: str) -> Markup:
+    return Markup(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+
+
+def _plotly() -> Markup:
+    from plotly.offline import get_plotlyjs
+
+    return Markup(get_plotlyjs())

@@ -1,0 +1,14 @@
+"""What page.js draws."""
+
+from typing import Any, Literal, NamedTuple
+
+
+class Widget(NamedTuple):
+    kind: Literal["grid", "chart"]
+    data: dict[str, Any]
+    note: str = ""
+    """What was left out to keep the page small."""
+
+
+def left_out(shown: int, total: int, what: str) -> str:
+    return f"This page holds {shown:,} of {total:,} {what}. " if shown < total else ""

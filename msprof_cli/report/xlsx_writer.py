@@ -1,0 +1,147 @@
+"""A workbook: a summary sheet, then a sheet for each table."""
+
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from openpyxl import Workbook
+from openpyxl.cell import WriteOnlyCell
+from openpyxl.formatting.rule import ColorScaleRule
+from openpyxl.styles import Alignment, Font, PatternFill
+from openpyxl.utils import get_column_letter
+
+from msprof_cli.report.blocks import Verdict
+from msprof_cli.report.formatting import Unit, is_missing, printable, shortened, unit_of
+from msprof_cli.report.json_writer import to_json
+from msprof_cli.report.model import Report
+
+# Excel's limits. Its cell length counts UTF-16 units, of which a character may take two.
+SHEET_ROWS = 1_048_576
+_CELL_UNITS = 32_767
+_NAME_LENGTH = 31
+_RESERVED_NAME = "history"
+
+_NUMBER_FORMATS: dict[Unit, str] = {"ns": "#,##0", "bytes": "#,##0", "percent": "0.0%", "ratio": '0.00"x"'}
+_ROWS_FOR_WIDTH = 200
+_WIDEST = 70
+
+
+def write_xlsx(report: Report, path: Path) -> None:
+    with workbook(path) as book:
+        _add_summary(book, report)
+        for name, rows in report.tables.items():
+            add_table(book, name, rows)
+
+
+@contextmanager
+def workbook(path: Path) -> Iterator[Workbook]:
+    """A workbook that is saved when the block ends."""
+    book, packed = Workbook(write_only=True), io.BytesIO()
+    try:
+        yield book
+        book.save(packed)
+    finally:
+        # Sheets stream to temporary files. Left open on a full disk, they would print tracebacks at exit.
+        for sheet in book:
+            with suppress(Exception):
+                sheet.close()  # type: ignore[attr-defined]
+            with suppress(Exception):
+                sheet._writer.close()  # type: ignore[attr-defined]
+    path.write_bytes(packed.getbuffer())
+
+
+def add_table(book: Workbook, name: str, rows: pd.DataFrame) -> None:
+    """A table that is too long for one sheet goes on in further ones."""
+    for first in range(0, max(len(rows), 1), SHEET_ROWS - 1):
+        _add_sheet(book, name, rows.iloc[first : first + SHEET_ROWS - 1])
+
+
+def _add_summary(book: Workbook, report: Report) -> None:
+    sheet = _new_sheet(book, "summary", ["field", "value"], [32, _WIDEST])
+    entries = [
+        ("recipe", report.recipe),
+        *(("verdict", block.text) for block in report.blocks() if isinstance(block, Verdict)),
+        *_flattened(report.summary),
+        *((f"check: {check.name}", f"{check.status}: {check.message}") for check in report.checks),
+        *(("warning", warning) for warning in report.warnings),
+    ]
+    for key, value in entries[: SHEET_ROWS - 1]:
+        shown = _cell(sheet, value, _NUMBER_FORMATS.get(unit_of(key)))
+        shown.alignment = Alignment(horizontal="left", vertical="top", wrap_text=True)
+        sheet.append([_cell(sheet, key), shown])
+
+
+def _flattened(summary: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in summary.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _add_sheet(book: Workbook, name: str, rows: pd.DataFrame) -> None:
+    keys = [str(key) for key in rows.columns]
+    sheet = _new_sheet(book, name, keys, _column_widths(rows))
+    formats = [_NUMBER_FORMATS.get(unit_of(key)) for key in keys]
+    if keys:
+        sheet.auto_filter.ref = f"A1:{get_column_letter(len(keys))}{len(rows) + 1}"
+    for number, key in enumerate(keys, 1):
+        if unit_of(key) == "ratio" and len(rows):
+            letter = get_column_letter(number)
+            scale = ColorScaleRule("num", 0.5, "8FD19E", "num", 1, "FFFFFF", "num", 2, "F1948A")  # type: ignore[no-untyped-call, unused-ignore]
+            sheet.conditional_formatting.add(f"{letter}2:{letter}{len(rows) + 1}", scale)
+    for row in zip(*(rows[key].tolist() for key in rows), strict=True):
+        sheet.append([_cell(sheet, value, number_format) for value, number_format in zip(row, formats, strict=True)])
+
+
+def _column_widths(rows: pd.DataFrame) -> list[int]:
+    def width(value: object) -> int:
+        return 12 if isinstance(value, float) else len(str(value))
+
+    sample = rows.head(_ROWS_FOR_WIDTH)
+    return [min(max(map(width, [key, *sample[key].tolist()])) + 4, _WIDEST) for key in rows]
+
+
+def _new_sheet(book: Workbook, name: str, header: Iterable[str], widths: Iterable[int]) -> Any:
+    sheet = book.create_sheet(_sheet_name(name, book.sheetnames))
+    sheet.freeze_panes = "A2"
+    for number, width in enumerate(widths, 1):
+        sheet.column_dimensions[get_column_letter(number)].width = width
+    cells = [_cell(sheet, key) for key in header]
+    for heading in cells:
+        heading.font, heading.fill = Font(bold=True, color="FFFFFF"), PatternFill("solid", fgColor="2F4562")
+    sheet.append(cells)
+    return sheet
+
+
+def _sheet_name(wanted: str, existing: Iterable[str]) -> str:
+    taken = {_RESERVED_NAME, *(name.lower() for name in existing)}
+    base = re.sub(r"[\[\]:*?/\\']", "_", printable(wanted)) or "table"
+    endings = itertools.chain([""], (f" ({number})" for number in itertools.count(2)))
+    names = (base[: _NAME_LENGTH - len(ending)] + ending for ending in endings)
+    return next(name for name in names if name.lower() not in taken)
+
+
+def _cell(sheet: Any, value: Any, number_format: str | None = None) -> Any:
+    """A cell in which a number is a number, and text is never a formula."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if is_missing(value):
+        return WriteOnlyCell(sheet)
+    if isinstance(value, int | float):
+        made = WriteOnlyCell(sheet, value)  # type: ignore[arg-type, unused-ignore]
+        if number_format:
+            made.number_format = number_format
+        return made
+    if isinstance(value, list | tuple | np.ndarray):
+        value = ", ".join(map(str, value))
+    text = printable(to_json(value) if isinstance(value, dict) else str(value))
+    made = WriteOnlyCell(sheet, shortened(text, _CELL_UNITS if text.isascii() else _CELL_UNITS // 2))
+    made.data_type = "s"
+    return made
