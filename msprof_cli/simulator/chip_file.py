@@ -1,0 +1,150 @@
+"""Reading and writing chip files."""
+
+import difflib
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from msprof_cli.errors import InputError, UsageError
+from msprof_cli.readers.files import read_toml
+from msprof_cli.simulator.chip import BOUNDS, FAMILIES, SECTIONS, Chip, Figure
+from msprof_cli.simulator.cost.correction import Correction
+
+VERSION = 1
+_FOLDER = Path(__file__).with_name("chips")
+_ALIASES = {"910c": "a3", "910_93": "a3"}
+_REMEDY = "Correct the chip file; docs/simulate.md describes its format."
+
+
+def shipped_chips() -> list[str]:
+    """Files whose names start with an underscore hold what several chips share."""
+    return sorted(path.stem for path in _FOLDER.glob("[!_]*.toml"))
+
+
+def _shipped(name: str) -> Path | None:
+    wanted = name.strip().lower().removeprefix("ascend").strip()
+    return next((path for path in _FOLDER.glob("*.toml") if path.stem.lower() == _ALIASES.get(wanted, wanted)), None)
+
+
+def chip_path(chip: str | Path) -> Path:
+    """The file behind a chip's name or path."""
+    path = Path(chip)
+    if (shipped := _shipped(str(chip))) and not shipped.name.startswith("_"):
+        return shipped
+    if path.suffix or len(path.parts) > 1 or path.is_file():
+        return path
+    raise UsageError(f"There is no chip {str(chip)!r}. Give one of {', '.join(shipped_chips())}, or a chip file.")
+
+
+def load_chip(chip: str | Path) -> Chip:
+    """A shipped chip by its name, or a chip file by its path."""
+    return _ChipFile(chip_path(chip)).chip()
+
+
+class _ChipFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def fault(self, cause: str) -> InputError:
+        return InputError(self.path, cause, _REMEDY)
+
+    def table(self, value: object, where: str, keys: Collection[str] | None = None) -> dict[str, Any]:
+        """A table with its keys in lower case."""
+        if not isinstance(value, dict):
+            raise self.fault(f"{where} must be a table")
+        lowered = {key.strip().lower(): item for key, item in value.items()}
+        if len(lowered) < len(value):
+            raise self.fault(f"{where} has two keys that differ only in letter case")
+        for key in lowered:
+            if keys is not None and key not in keys:
+                close = difflib.get_close_matches(key, keys, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(keys)}"
+                raise self.fault(f"{where} has the unknown key {key!r} ({hint})")
+        return lowered
+
+    def text(self, value: object, where: str) -> str:
+        if not isinstance(value, str) or not value.strip():
+            raise self.fault(f"{where} must be text in quotes")
+        return value.strip()
+
+    def chip(self) -> Chip:
+        raw = read_toml(self.path)
+        self.check_version(self.table(raw, "the file").get("version"))
+        top = self.table(raw, "the file", ["version", "name", "family", "base", "sources", "correction", *SECTIONS])
+        base = self.base(top["base"]) if "base" in top else Chip("", "", {})
+        family = self.text(top["family"], "family").upper() if "family" in top else base.family
+        if family not in FAMILIES:
+            raise self.fault(f"it needs a `base` chip, or a `family` that is one of {', '.join(FAMILIES)}")
+        sources = self.table(top.get("sources", {}), "[sources]")
+        figures = {
+            f"{section}.{key}": self.figure(f"{section}.{key}", entry, sources)
+            for section, keys in SECTIONS.items()
+            for key, entry in self.table(top.get(section, {}), f"[{section}]", keys).items()
+        }
+        corrections = self.table(top.get("correction", {}), "[correction]")
+        return Chip(
+            self.text(top.get("name", self.path.stem), "name"),
+            family,
+            {**base.figures, **figures},
+            {kind: self.correction(kind, entry) for kind, entry in corrections.items()},
+        )
+
+    def check_version(self, version: object) -> None:
+        if type(version) is int and version > VERSION:
+            cause = f"it is a version {version} chip file, and this release reads up to version {VERSION}"
+            raise InputError(self.path, cause, "Upgrade msprof-cli.")
+        if type(version) is not int or version < 1:
+            raise self.fault(f"it must start with `version = {VERSION}`")
+
+    def base(self, name: object) -> Chip:
+        path = _shipped(self.text(name, "base"))
+        if path is None:
+            raise self.fault(f"base is {name!r}, which is not one of {', '.join(shipped_chips())}")
+        return _ChipFile(path).chip()
+
+    def figure(self, name: str, entry: object, sources: dict[str, Any]) -> Figure:
+        parts = self.table(entry, name, ["value", "source"]) if isinstance(entry, dict) else {"value": entry}
+        value, (least, most, whole) = parts.get("value"), BOUNDS[name]
+        if not isinstance(value, int | float) or isinstance(value, bool):
+            raise self.fault(f"{name} must be a number, without quotes or a unit, but is {value!r}")
+        if not least <= value <= most or (whole and value % 1):
+            kind = "whole number" if whole else "number"
+            raise self.fault(f"{name} must be a {kind} from {least:g} to {most:,.10g}, but is {value}")
+        source = self.text(parts.get("source", self.path.name), f"the source of {name}")
+        return Figure(float(value), self.text(sources.get(source.lower(), source), f"sources.{source}"))
+
+    def correction(self, kind: str, entry: object) -> Correction:
+        parts = self.table(entry, f"correction {kind!r}", ["scales", "points"])
+        try:
+            scales, points = (np.array(parts.get(key), dtype=float) for key in ("scales", "points"))
+            if all(
+                rows.shape[1:] == (4,) and np.isfinite(rows).all() and (rows[:, :3] > 0).all()
+                for rows in (scales, points)
+            ):
+                return Correction(scales, points)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise self.fault(f"correction {kind!r} needs scales and points: rows of four numbers, the first three positive")
+
+
+def _quoted(text: str) -> str:
+    return json.dumps("".join(letter if letter.isprintable() else " " for letter in text), ensure_ascii=False)
+
+
+def render_chip(chip: Chip) -> str:
+    """A chip file that stands alone, so that later changes to the shipped chips do not move it."""
+    sources = {text: f"s{at}" for at, text in enumerate(dict.fromkeys(f.source for f in chip.figures.values()), 1)}
+    lines = [f"version = {VERSION}", f"name = {_quoted(chip.name)}", f"family = {_quoted(chip.family)}"]
+    lines += ["", "[sources]", *(f"{key} = {_quoted(text)}" for text, key in sources.items())]
+    for section, keys in SECTIONS.items():
+        present = {key: chip.figures[f"{section}.{key}"] for key in keys if f"{section}.{key}" in chip.figures}
+        lines += ["", f"[{section}]"] if present else []
+        lines += [f'{key} = {{ value = {f.value:.7g}, source = "{sources[f.source]}" }}' for key, f in present.items()]
+    for kind, correction in chip.corrections.items():
+        lines += ["", f"[correction.{_quoted(kind)}]"]
+        for key, rows in (("scales", correction.scales), ("points", correction.points)):
+            lines += [f"{key} = [", *(f"  [{', '.join(f'{number:.9g}' for number in row)}]," for row in rows), "]"]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""Links, the ibverbs transport and collectives."""

@@ -1,0 +1,52 @@
+"""The cost formulas of HCCL's collective algorithms."""
+
+import math
+from typing import NamedTuple
+
+from msprof_cli.errors import UsageError
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
+ALGORITHMS = ("mesh", "ring", "rhd", "nhr", "pairwise")
+
+
+class Effort(NamedTuple):
+    """Steps in a row, and the multiples of the whole buffer that pass over one link and that are reduced."""
+
+    steps: int
+    sent: float
+    reduced: float = 0
+
+
+def check_algorithm(op: str, algorithm: str) -> None:
+    if (op == "all_to_all") != (algorithm == "pairwise"):
+        raise UsageError(f"{op} cannot use {algorithm}: all_to_all uses pairwise, and nothing else does.")
+
+
+def effort(op: str, algorithm: str, ranks: int) -> Effort:
+    check_algorithm(op, algorithm)
+    others, doublings = (ranks - 1) / ranks, math.ceil(math.log2(ranks))
+    if algorithm == "pairwise":
+        return Effort(ranks - 1, others)
+    if op == "broadcast" and algorithm in ("ring", "rhd"):
+        steps = ranks - 1 if algorithm == "ring" else doublings
+        return Effort(steps, steps)
+    half = {
+        "mesh": Effort(1, 1 / ranks, others),
+        "ring": Effort(ranks - 1, others, others),
+        "nhr": Effort(doublings, others, others),
+        # Ranks beyond a power of two first fold into a partner. HCCL gives the formula for AllReduce; this is half.
+        "rhd": Effort(doublings, others, others) if ranks.bit_count() == 1 else _uneven_rhd(doublings),
+    }[algorithm]
+    repeats = 2 if op in ("all_reduce", "broadcast") else 1
+    return Effort(repeats * half.steps, repeats * half.sent, half.reduced if "reduce" in op else 0)
+
+
+def _uneven_rhd(doublings: int) -> Effort:
+    volume = 2 - 2.0 ** (1 - doublings)
+    return Effort(doublings, volume, volume)
+
+
+def bus_factor(op: str, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines it."""
+    others = (ranks - 1) / ranks
+    return {"all_reduce": 2 * others, "broadcast": 1.0}.get(op, others)

@@ -1,0 +1,176 @@
+"""Communication between the ranks of a job, which fill one server after another."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msprof_cli.errors import UsageError
+from msprof_cli.simulator.chip import Chip
+from msprof_cli.simulator.comm.algorithms import Effort, check_algorithm, effort
+from msprof_cli.simulator.comm.link import WAIT_FOR_PEERS, Link, SubTask
+from msprof_cli.simulator.comm.requests import QueuePairs
+from msprof_cli.simulator.kernel import DTYPES
+
+# HCCL_BUFFSIZE: a longer collective goes through the staging buffer in several rounds.
+_STAGING_BYTES = 200 << 20
+
+
+class Exchange(NamedTuple):
+    """One communication call: a collective, `send` or `recv`."""
+
+    op: str
+    group: str
+    """tp, dp, or the `next` or `previous` pipeline stage."""
+    elements: int
+    """Of the whole buffer, or of one entry of a batch."""
+    dtype: str
+    blocks_compute: bool = True
+    entries: int = 1
+
+    @property
+    def size_bytes(self) -> int:
+        return self.elements * DTYPES[self.dtype].width
+
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.op in ("send", "recv")
+
+
+class SlowLink(NamedTuple):
+    ranks: tuple[int, int]
+    factor: float
+
+
+class Leg(NamedTuple):
+    """One level of a call, among `width` ranks that are `stride` apart in the group."""
+
+    algorithm: str
+    link: Link
+    width: int
+    stride: int
+    link_bytes: int
+    duration_ns: int
+
+    def peers(self, index: int) -> list[int]:
+        """A mesh sends to all at once. Traffic of the other algorithms is shown on the link to the next rank."""
+        place = index // self.stride % self.width
+        places = range(1, self.width if self.algorithm == "mesh" else 2)
+        return [index + ((place + ahead) % self.width - place) * self.stride for ahead in places]
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a call goes through one group, from the moment when all its ranks are ready."""
+
+    exchange: Exchange
+    members: tuple[int, ...]
+    setup_ns: int
+    legs: tuple[Leg, ...]
+    slow_link: SlowLink | None
+
+    def _link(self, leg: Leg, index: int, peer: int) -> Link:
+        if self.slow_link and {self.members[index], self.members[peer]} == set(self.slow_link.ranks):
+            return leg.link.slowed(self.slow_link.factor)
+        return leg.link
+
+    def _delay_ns(self, leg: Leg) -> int:
+        """What the slow link adds to a leg: every rank needs the data that crosses it."""
+        ends = (
+            [self.members.index(rank) for rank in self.slow_link.ranks if rank in self.members]
+            if self.slow_link
+            else []
+        )
+        links = [leg.link, *(self._link(leg, index, peer) for index in ends for peer in leg.peers(index))]
+        times = [link.transfer_ns(leg.link_bytes, self.exchange.entries) for link in links]
+        return max(times) - times[0]
+
+    @property
+    def is_slowed(self) -> bool:
+        return any(map(self._delay_ns, self.legs))
+
+    @property
+    def duration_ns(self) -> int:
+        return self.setup_ns + sum(leg.duration_ns + self._delay_ns(leg) for leg in self.legs)
+
+    @property
+    def algorithm(self) -> str:
+        return "-".join(leg.algorithm.upper() for leg in self.legs)
+
+    def tasks(self, rank: int) -> list[SubTask]:
+        """One rank's sub-tasks. Peers are indexes into the group, and each has a plane of its own."""
+        index, clock, plane = self.members.index(rank), self.setup_ns, 0
+        tasks = [WAIT_FOR_PEERS._replace(peer=self.legs[0].peers(index)[0])]
+        if self.exchange.op == "recv":
+            return [*tasks, SubTask("Notify_Wait", 0, self.duration_ns, peer=1 - index)]
+        for leg in self.legs:
+            for peer in leg.peers(index):
+                plane += not self.exchange.is_point_to_point
+                sending = self._link(leg, index, peer).transfer(
+                    leg.link_bytes, self.exchange.entries, at_ns=clock, reduces="reduce" in self.exchange.op
+                )
+                tasks += [task._replace(peer=peer, plane=plane) for task in sending]
+            clock += leg.duration_ns + self._delay_ns(leg)
+        sent = max(task.end_ns for task in tasks)
+        return [*tasks, SubTask("Notify_Wait", sent, clock)] if sent < clock else tasks
+
+
+@dataclass(frozen=True)
+class Fabric:
+    chip: Chip
+    devices_per_server: int | None = None
+    algorithm: str | None = None
+    """For the outermost level that a group spans. By default a mesh inside a server, and NHR between servers."""
+    queue_pairs: QueuePairs = field(default_factory=QueuePairs)
+    slow_link: SlowLink | None = None
+
+    @property
+    def server_size(self) -> int:
+        return self.devices_per_server or int(self.chip["server.devices"])
+
+    def route(self, exchange: Exchange, members: tuple[int, ...]) -> Route:
+        # Where servers hold unequal parts of the group, the inner level is the largest that divides them all.
+        inner = math.gcd(*Counter(rank // self.server_size for rank in members).values())
+        outer = len(members) // inner
+        if exchange.is_point_to_point:
+            link = Link.of(self.chip, "network" if outer > 1 else "server", self.queue_pairs)
+            leg = Leg(
+                "pairwise", link, 2, 1, exchange.size_bytes, link.transfer_ns(exchange.size_bytes, exchange.entries)
+            )
+            return Route(exchange, members, 0, (leg,), self.slow_link)
+        setup_ns, legs = self.chip.ns("collective.fixed_us"), []
+        if inner > 1:
+            legs.append(self._inner_leg(exchange, inner, outer))
+        if outer > 1:
+            legs.append(self._outer_leg(exchange, inner, outer))
+            setup_ns += round(2 * exchange.size_bytes / self.chip["collective.copy_gb_per_s"])
+        return Route(exchange, members, setup_ns, tuple(legs), self.slow_link)
+
+    def _inner_leg(self, exchange: Exchange, inner: int, outer: int) -> Leg:
+        pairwise = exchange.op == "all_to_all"
+        algorithm = (self.algorithm if outer == 1 else None) or ("pairwise" if pairwise else "mesh")
+        link = Link.of(self.chip, "server")
+        if algorithm == "mesh":
+            # Behind a switch, the peers share one lane.
+            link = link.slowed(max(1, (inner - 1) / self.chip["server.lanes"]))
+        size = exchange.size_bytes / (outer if pairwise else 1)
+        return Leg(algorithm, link, inner, 1, *self._spend(link, effort(exchange.op, algorithm, inner), size))
+
+    def _outer_leg(self, exchange: Exchange, inner: int, outer: int) -> Leg:
+        algorithm = self.algorithm or ("pairwise" if exchange.op == "all_to_all" else "nhr")
+        check_algorithm(exchange.op, algorithm)
+        if algorithm == "mesh":
+            raise UsageError(f"A mesh serves inside a server of {self.server_size} devices. Use ring, rhd or nhr.")
+        link = Link.of(self.chip, "network", self.queue_pairs)
+        if algorithm == "pairwise":
+            work, size = Effort(inner * (outer - 1), (outer - 1) / outer), float(exchange.size_bytes)
+        else:
+            work, size = effort(exchange.op, algorithm, outer), exchange.size_bytes / inner
+        return Leg(algorithm, link, outer, inner, *self._spend(link, work, size))
+
+    def _spend(self, link: Link, work: Effort, size: float) -> tuple[int, int]:
+        """The bytes that cross one link, and the time of the leg."""
+        steps = work.steps * math.ceil(size / _STAGING_BYTES)
+        sent = max(1, round(work.sent * size))
+        reducing = work.reduced * size / self.chip["collective.reduce_gb_per_s"]
+        return sent, max(steps * link.transfer_ns(-(-sent // steps)), link.transfer_ns(sent)) + round(reducing)

@@ -1,0 +1,103 @@
+"""A link between two devices, and the tasks and time of a transfer over it."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+from msprof_cli.simulator.chip import Chip
+from msprof_cli.simulator.comm.requests import QueuePairs, WorkRequest, cut, split_over_queue_pairs
+
+LARGEST_SDMA_BYTES = 4 << 30
+NOTIFY_BYTES = 4
+_SERVER_LINKS = {"A2": "HCCS", "A3": "HCCS_SW", "310P": "PCIE", "950": "UB", "GPU": "NVLINK"}
+
+
+class Moment(IntEnum):
+    """What a sub-task's time counts from."""
+
+    START = 0
+    """This rank reached the call."""
+    READY = 1
+    """Every rank has reached it."""
+
+
+class SubTask(NamedTuple):
+    """Times count from when every rank is ready, but for the start of a wait `since` this rank's own start."""
+
+    name: str
+    start_ns: int
+    end_ns: int
+    size_bytes: int = 0
+    link: str | None = None
+    rdma_type: str | None = None
+    qp: int | None = None
+    since: Moment = Moment.READY
+    peer: int | None = None
+    plane: int = 0
+
+
+WAIT_FOR_PEERS = SubTask("Notify_Wait", 0, 0, since=Moment.START)
+
+
+@dataclass(frozen=True)
+class Link:
+    kind: str
+    bytes_per_ns: float
+    latency_ns: int
+    issue_ns: int
+    """The time to queue one request, which limits the rate of small ones."""
+    gap_ns: int
+    """The time that the wire stands idle for each request."""
+    queue_pairs: QueuePairs
+
+    @classmethod
+    def of(cls, chip: Chip, section: Literal["server", "network"], queue_pairs: QueuePairs | None = None) -> "Link":
+        return cls(
+            "ROCE" if section == "network" else _SERVER_LINKS[chip.family],
+            chip[f"{section}.gb_per_s"] * chip[f"{section}.efficiency"],
+            chip.ns(f"{section}.latency_us"),
+            max(1, chip.ns(f"{section}.issue_us")),
+            chip.ns(f"{section}.gap_us"),
+            queue_pairs or QueuePairs(),
+        )
+
+    @property
+    def is_rdma(self) -> bool:
+        return self.kind == "ROCE"
+
+    def slowed(self, factor: float) -> "Link":
+        return replace(self, bytes_per_ns=self.bytes_per_ns / factor)
+
+    def requests(self, size_bytes: int) -> list[WorkRequest]:
+        if self.is_rdma:
+            return split_over_queue_pairs(cut(WorkRequest(size_bytes)), self.queue_pairs)
+        return cut(WorkRequest(size_bytes), LARGEST_SDMA_BYTES)
+
+    def _wire_ns(self, request: WorkRequest) -> int:
+        return max(self.issue_ns, self.gap_ns + round(request.length / self.bytes_per_ns))
+
+    def transfer_ns(self, size_bytes: int, entries: int = 1) -> int:
+        """A batch of `entries` blocks, then a notify on each queue pair. All queue pairs share the one wire."""
+        requests = self.requests(size_bytes)
+        notifies = len({request.qp for request in requests})
+        return entries * sum(map(self._wire_ns, requests)) + notifies * self.issue_ns + self.latency_ns
+
+    def transfer(self, size_bytes: int, entries: int = 1, *, at_ns: int = 0, reduces: bool = False) -> list[SubTask]:
+        """The sender's tasks. An RDMASend only queues its request: the wire's time shows in the wait after it."""
+        requests, tasks, clock = self.requests(size_bytes), [], at_ns
+        for request in requests * entries:
+            if self.is_rdma:
+                end = clock + self.issue_ns
+                tasks.append(
+                    SubTask("RDMASend", clock, end, request.length, self.kind, "RDMA_SEND_PAYLOAD", request.qp)
+                )
+            else:
+                end = clock + self._wire_ns(request)
+                tasks.append(SubTask("Reduce_Inline" if reduces else "Memcpy", clock, end, request.length, self.kind))
+            clock = end
+        for qp in sorted({request.qp for request in requests}):
+            end = clock + self.issue_ns
+            notify = SubTask("RDMASend", clock, end, NOTIFY_BYTES, self.kind, "RDMA_SEND_NOTIFY", qp)
+            tasks.append(notify if self.is_rdma else SubTask("Notify_Record", clock, end))
+            clock = end
+        return [*tasks, SubTask("Notify_Wait", clock, at_ns + self.transfer_ns(size_bytes, entries))]

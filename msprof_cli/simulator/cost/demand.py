@@ -1,0 +1,161 @@
+"""What a kernel asks of any chip, from its type and shapes: arithmetic and bytes."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msprof_cli.simulator.kernel import Kernel, Tensor
+
+
+class Demand(NamedTuple):
+    family: str
+    """Which roofline applies: matmul, attention or vector."""
+    kind: str
+    """Kernels of one kind share a fitted correction."""
+    dtype: str
+    flops: float
+    moved_bytes: float
+    sizes: tuple[int, int, int]
+    """Where the kernel lies among those of its kind: M, N and K for a matmul."""
+
+
+Rule = Callable[[Kernel], Demand | None]
+_TILE = 16
+
+
+def _bytes(*tensors: Tensor) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _untiled(tensor: Tensor) -> tuple[int, ...]:
+    """The FRACTAL_NZ format stores a matrix as (columns / 16, rows / 16, 16, 16), or 32 columns wide in 8 bits."""
+    shape = tensor.shape
+    if len(shape) < 4 or shape[-2] != _TILE or shape[-1] not in (_TILE // 2, _TILE, 2 * _TILE):
+        return shape
+    return (*shape[:-4], shape[-3] * shape[-2], shape[-4] * shape[-1])
+
+
+def _matmul_sizes(shapes: list[tuple[int, ...]], *, slack: int) -> tuple[int, int, int, int] | None:
+    """Batch, M, N and K. Stored shapes show no transposes, so each operand is tried both ways against the output.
+
+    Sides may disagree by the padding of a tiled format, which is less than `slack`.
+    """
+    left, right, out = shapes
+    if min(map(len, shapes)) < 2:
+        return None
+    m, n = out[-2:]
+    for rows, k in (left[-2:], left[:-3:-1]):
+        for depth, columns in (right[-2:], right[:-3:-1]):
+            if max(abs(rows - m), abs(columns - n), abs(depth - k)) < slack:
+                return math.prod(out[:-2]), min(m, rows), min(n, columns), min(k, depth)
+    return None
+
+
+def matmul(kernel: Kernel) -> Demand | None:
+    if len(kernel.inputs) < 2:
+        return None
+    tensors = (*kernel.inputs[:2], kernel.outputs[0])
+    stored, untiled = [tensor.shape for tensor in tensors], [_untiled(tensor) for tensor in tensors]
+    found = _matmul_sizes(stored, slack=1) if "Batch" in kernel.op_type or untiled == stored else None
+    if found is None and untiled != stored:
+        found = _matmul_sizes(untiled, slack=2 * _TILE)
+    if found is None:
+        return None
+    batch, m, n, k = found
+    kind = "matmul" if batch == 1 else "batched matmul"
+    return Demand("matmul", kind, tensors[0].dtype, 2.0 * batch * m * n * k, _bytes(*tensors), (batch * m, n, k))
+
+
+def grouped_matmul(kernel: Kernel) -> Demand | None:
+    """Each row meets one expert's weights. In the weights' gradient, the experts are the output."""
+    tensors = (*kernel.inputs[:2], kernel.outputs[0])
+    rows = [tensor for tensor in tensors if len(tensor.shape) == 2]
+    stacks = [tensor for tensor in tensors if len(tensor.shape) > 2]
+    if len(rows) != 2 or len(stacks) != 1:
+        return None
+    experts, (tokens, k), n = stacks[0].shape[0], rows[0].shape, rows[1].shape[1]
+    if rows[1].shape[0] != tokens or stacks[0].elements != experts * k * n:
+        return None
+    moved = _bytes(*rows) + stacks[0].nbytes * min(1, tokens / experts)
+    return Demand("matmul", "grouped matmul", tensors[0].dtype, 2.0 * tokens * n * k, moved, (tokens, n, k))
+
+
+def attention(matmuls: int) -> Rule:
+    """Flash attention does `matmuls` products of each query with each key: 2 forward and 5 backward."""
+
+    def rule(kernel: Kernel) -> Demand | None:
+        # The layout is not stored, but the softmax statistics are always (batch, heads, queries, 8).
+        extras = (*kernel.outputs, *kernel.inputs[3:])
+        statistics = [t.shape for t in extras if len(t.shape) == 4 and t.shape[3] == 8 and t.dtype == "fp32"]
+        if len(kernel.inputs) < 3 or not statistics:
+            return None
+        query, key, queries = kernel.inputs[0], kernel.inputs[1], statistics[0][2]
+        if len(key.shape) != len(query.shape) or queries not in query.shape[:-1]:
+            return None
+        keys = max(side for side, own in zip(key.shape[:-1], query.shape, strict=False) if own == queries)
+        masked = any(t.dtype in ("bool", "uint8") and len(t.shape) > 1 for t in kernel.inputs[3:])
+        # A mask is taken to be causal, which skips half of the products.
+        flops = 2.0 * matmuls * query.elements * keys * (0.5 if masked and keys == queries else 1)
+        sizes = (queries, keys, query.elements // queries)
+        return Demand("attention", kernel.op_type, query.dtype, flops, _bytes(*kernel.inputs, *kernel.outputs), sizes)
+
+    return rule
+
+
+def vector(*, reads: float = 1, writes: float = 1, flops_per_output: float = 0) -> Rule:
+    """A kernel that takes as long as `reads` passes over its inputs and `writes` over its outputs."""
+
+    def rule(kernel: Kernel) -> Demand:
+        moved = reads * _bytes(*kernel.inputs) + writes * _bytes(*kernel.outputs)
+        out = kernel.outputs[0]
+        return Demand(
+            "vector", kernel.op_type, out.dtype, flops_per_output * out.elements, moved, (max(1, int(moved)), 1, 1)
+        )
+
+    return rule
+
+
+def _each(op_types: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(op_types.lower().split(), rule)
+
+
+RULES: dict[str, Rule] = {
+    **_each("MatMul MatMulV2 MatMulV3 BatchMatMul BatchMatMulV2 BatchMatMulV3 QuantBatchMatmulV3", matmul),
+    **_each("GroupedMatmul", grouped_matmul),
+    **_each("FlashAttentionScore", attention(2)),
+    **_each("FlashAttentionScoreGrad", attention(5)),
+    **_each(
+        """Abs AccumulateNV2 Add AddN Adds ApplyAdamW ApplyAdamWV2 ArgMaxV2 ArgMaxWithValue Axpy AxpyV2 BroadcastTo Cast
+        Concat ConcatD Div DropOutDoMask Equal Exp FastGelu Gelu GeluGrad GeluV2 Greater GreaterEqual Less LessEqual Log
+        LogicalAnd LogicalNot LogicalOr MaskedFill Maximum Minimum Mul Muls Neg NotEqual Pack Pow Pows RealDiv
+        Reciprocal ReduceMax ReduceMean ReduceSum Relu ReluGrad Rsqrt Select SelectV2 Sigmoid SplitV SplitVD Sqrt Square
+        Sub SwiGlu Swish SwishGrad Tanh Tile TransData Transpose MoeInitRouting MoeFinalizeRouting""",
+        vector(),
+    ),
+    **_each("TensorMove", vector(reads=0.5, writes=0.5)),
+    **_each("Fill OnesLike ZerosLike EmbeddingDenseGradV2", vector(reads=0)),
+    # These read only what they write.
+    **_each("AsStrided GatherV2 GatherV3 Index Slice StridedSlice", vector(reads=0, writes=3)),
+    **_each(
+        """AddLayerNorm AddRmsNorm LayerNorm LayerNormV3 LayerNormV4 LogSoftmaxGrad LogSoftmaxV2 LpNormV2 RmsNorm
+        RotaryMul RotaryPositionEmbedding RotaryPositionEmbeddingGrad SoftmaxGrad SoftmaxV2 SwiGluGrad
+        MoeGatingTopKSoftmax""",
+        vector(reads=1.5, writes=1.25),
+    ),
+    **_each("Cos Sin LayerNormGradV3 RmsNormGrad", vector(reads=3, writes=3)),
+    # Ten Philox rounds for every four values, and a logarithm for each.
+    **_each("SimThreadExponential", vector(reads=0, flops_per_output=40)),
+}
+
+
+def demand_of(kernel: Kernel) -> Demand | None:
+    """None if there is no rule for the kernel's type, or its shapes do not fit the rule."""
+    rule = RULES.get(kernel.op_type.lower())
+    if rule is None or not kernel.outputs:
+        return None
+    demand = rule(kernel)
+    if demand is None or min(demand.sizes) < 1:
+        return None
+    # The two 16-bit floats run alike, so what is measured for one holds for the other.
+    precision = "16-bit" if demand.dtype in ("bf16", "fp16") else demand.dtype
+    return demand._replace(kind=f"{demand.kind.lower()} {precision}")

@@ -1,0 +1,1 @@
+"""Single operators, with their checks, values and kernels."""

@@ -1,0 +1,62 @@
+"""Running jobs and writing their profiles."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from msprof_cli.errors import UsageError
+from msprof_cli.simulator.workload.job import Job
+from msprof_cli.simulator.workload.timeline import Stretch, simulate
+from msprof_cli.simulator.workload.truth import Truth
+from msprof_cli.simulator.writers.ascend import AscendWriter
+from msprof_cli.simulator.writers.chrome import ChromeWriter
+from msprof_cli.simulator.writers.folder import SIDES, TRUTH_FILE, check_folder, filling
+from msprof_cli.simulator.writers.nsys import NsysWriter
+
+
+class Writer(Protocol):
+    def write(self, stretch: Stretch) -> None: ...
+
+
+@dataclass(frozen=True)
+class Destination:
+    """`folder` gets the vendor's own format, and `chrome` gets Chrome traces."""
+
+    folder: Path | None = None
+    chrome: Path | None = None
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.folder and self.chrome:
+            folder, chrome = self.folder.resolve(), self.chrome.resolve()
+            if folder.is_relative_to(chrome) or chrome.is_relative_to(folder):
+                raise UsageError("-o and --chrome need separate folders, or readers would find each rank twice.")
+        for folder in self.folders:
+            check_folder(folder, overwrite=self.overwrite)
+
+    @property
+    def folders(self) -> list[Path]:
+        return [folder for folder in (self.folder, self.chrome) if folder]
+
+
+def run_jobs(jobs: Sequence[Job], destination: Destination) -> list[Truth]:
+    """Run one job, or a baseline and a candidate, which get a folder each."""
+    truths = [Truth(job) for job in jobs]
+    with ExitStack() as stack:
+        scratches = {folder: stack.enter_context(filling(folder)) for folder in destination.folders}
+        for job, truth, side in zip(jobs, truths, SIDES if len(jobs) > 1 else [""], strict=True):
+            writers: list[Writer] = []
+            for folder, scratch in scratches.items():
+                (scratch / side).mkdir(exist_ok=True)
+                native = AscendWriter if job.chip.is_ascend else NsysWriter
+                writers.append((ChromeWriter if folder == destination.chrome else native)(job, scratch / side))
+            for stretch in simulate(job):
+                truth.add(stretch)
+                for writer in writers:
+                    writer.write(stretch)
+            for scratch in scratches.values():
+                (scratch / side / TRUTH_FILE).write_text(json.dumps(truth.document(), indent=1) + "\n")
+    return truths

@@ -1,0 +1,1 @@
+"""A job as the host records it, and its course in time on every rank."""

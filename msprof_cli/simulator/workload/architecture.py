@@ -1,0 +1,141 @@
+"""The sizes of a transformer, from a preset or a Hugging Face config.json."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msprof_cli.errors import InputError, UsageError
+from msprof_cli.readers.files import read_text, reading
+
+_LARGEST_SIZE = 1 << 24
+_REMEDY = "Give the config.json of a decoder-only Hugging Face model, or a preset."
+
+
+class Architecture(NamedTuple):
+    family: str
+    """The start of its class names."""
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    intermediate: int
+    vocabulary: int
+    experts: int = 0
+    active_experts: int = 0
+    expert_intermediate: int = 0
+    shared_intermediate: int = 0
+    dense_layers: int = 0
+    """The first layers of an MoE model may have a plain MLP."""
+
+
+PRESETS = {
+    "tiny": Architecture("Llama", 2, 512, 8, 8, 64, 2048, 8192),
+    "llama3-8b": Architecture("Llama", 32, 4096, 32, 8, 128, 14336, 128256),
+    "llama3-70b": Architecture("Llama", 80, 8192, 64, 8, 128, 28672, 128256),
+    "qwen3-0.6b": Architecture("Qwen3", 28, 1024, 16, 8, 128, 3072, 151936),
+    "qwen3-8b": Architecture("Qwen3", 36, 4096, 32, 8, 128, 12288, 151936),
+    "qwen3-30b-a3b": Architecture("Qwen3Moe", 48, 2048, 32, 4, 128, 6144, 151936, 128, 8, 768),
+    "mixtral-8x7b": Architecture("Mixtral", 32, 4096, 32, 8, 128, 14336, 32000, 8, 2, 14336),
+}
+
+
+def config_path(model: str | Path) -> Path | None:
+    """The file behind `model`; None for a preset."""
+    path = Path(model)
+    if str(model).strip().lower() in PRESETS:
+        return None
+    if path.is_dir():
+        return path / "config.json"
+    if path.exists() or path.suffix.lower() == ".json":
+        return path
+    raise UsageError(f"There is no model {str(model)!r}. Give one of {', '.join(PRESETS)}, or a config.json.")
+
+
+def load_architecture(model: str | Path) -> tuple[Architecture, list[str]]:
+    """The architecture, and warnings about what it leaves out."""
+    path = config_path(model)
+    if path is None:
+        return PRESETS[str(model).strip().lower()], []
+    config = _Config(path)
+    return config.architecture(), config.warnings()
+
+
+class _Config:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with reading(path):
+                top = json.loads(read_text(path, "settings-bytes"))
+        except ValueError as error:
+            raise InputError(path, f"it is not valid JSON: {error}", _REMEDY) from error
+        if not isinstance(top, dict):
+            raise InputError(path, "it is not a JSON object", _REMEDY)
+        top = _lowered(top)
+        # A multimodal model keeps its language model one level down.
+        self.inner = isinstance(top.get("text_config"), dict)
+        self.values = top | _lowered(top["text_config"]) if self.inner else top
+
+    def size(self, *keys: str, default: int | None = None) -> int:
+        """The first of `keys` that is given; families spell them differently."""
+        key = next((key for key in keys if key in self.values), None)
+        if key is None:
+            if default is None:
+                raise InputError(self.path, f"it has no {keys[0]}", _REMEDY)
+            return default
+        value, least = self.values[key], 0 if default == 0 else 1
+        if type(value) not in (int, float) or not least <= value <= _LARGEST_SIZE or value % 1:
+            cause = f"{key} must be a whole number from {least} to {_LARGEST_SIZE:,}, but is {value!r}"
+            raise InputError(self.path, cause, "Correct that value; a number has no quotes.")
+        return int(value)
+
+    def family(self) -> str:
+        classes = self.values.get("architectures")
+        name = classes[0] if isinstance(classes, list) and classes else str(self.values.get("model_type", "")).title()
+        return re.sub(r"For[A-Z]\w*$|(LMHead)?Model$|[\W_]", "", str(name))[:60] or "Transformer"
+
+    def architecture(self) -> Architecture:
+        hidden, heads = self.size("hidden_size", "n_embd", "d_model"), self.size("num_attention_heads", "n_head")
+        experts = self.size("num_experts", "num_local_experts", "n_routed_experts", default=0)
+        usual = 4 * hidden if "n_embd" in self.values else self.size("moe_intermediate_size", default=0) or None
+        intermediate = self.size("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner", default=usual)
+        expert_size = self.size("moe_intermediate_size", default=intermediate)
+        found = Architecture(
+            self.family(),
+            self.size("num_hidden_layers", "num_layers", "n_layer"),
+            hidden,
+            heads,
+            self.size("num_key_value_heads", "multi_query_group_num", default=heads),
+            self.size("head_dim", "v_head_dim", default=None if hidden % heads else hidden // heads),
+            intermediate,
+            self.size("vocab_size", "padded_vocab_size"),
+            experts,
+            self.size("num_experts_per_tok", "moe_topk") if experts else 0,
+            expert_size,
+            self.size("shared_expert_intermediate_size", default=0)
+            or self.size("n_shared_experts", default=0) * expert_size,
+            self.size("first_k_dense_replace", default=0),
+        )
+        if heads % found.kv_heads:
+            raise InputError(self.path, "num_key_value_heads does not divide num_attention_heads", _REMEDY)
+        if found.active_experts > experts:
+            raise InputError(self.path, f"num_experts_per_tok is more than its {experts} experts", _REMEDY)
+        return found
+
+    def warnings(self) -> list[str]:
+        left_out = {
+            "all but the language model": self.inner,
+            "latent attention": "kv_lora_rank" in self.values,
+            "quantisation": "quantization_config" in self.values,
+            "sliding windows": "sliding_window" in self.values and self.values.get("use_sliding_window", True),
+            "the encoder": self.values.get("is_encoder_decoder"),
+        }
+        names = [name for name, present in left_out.items() if present]
+        return (
+            [f"{self.path} is simulated as a plain Llama-style decoder. Left out: {', '.join(names)}."] if names else []
+        )
+
+
+def _lowered(values: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in values.items() if value is not None}

@@ -1,0 +1,106 @@
+"""The framework calls of a transformer, each with its kernels and its gradient."""
+
+from msprof_cli.simulator.kernel import Kernel, Tensor
+from msprof_cli.simulator.workload.program import Call, Gradient
+
+Step = tuple[Call, Gradient]
+
+
+def call(op: str, op_type: str, inputs: list[Tensor], outputs: list[Tensor], leaf: str = "") -> Call:
+    return Call(op, f"aclnn{leaf or op_type}", [Kernel(op_type, tuple(inputs), tuple(outputs))])
+
+
+def resized(tensor: Tensor, *shape: int) -> Tensor:
+    return Tensor(shape, tensor.dtype)
+
+
+def linear(x: Tensor, width: int) -> Step:
+    rows, depth = x.shape
+    weight, y = resized(x, width, depth), resized(x, rows, width)
+    gradients = [call("aten::mm", "MatMulV2", [y, b], [c], "Mm") for b, c in ((weight, x), (x, weight))]
+    return call("aten::linear", "MatMulV2", [x, weight], [y], "Matmul"), Gradient("MmBackward0", gradients)
+
+
+def grouped_linear(x: Tensor, width: int, experts: int) -> Step:
+    rows, depth = x.shape
+    weights, y = resized(x, experts, depth, width), resized(x, rows, width)
+    forward, *gradients = (
+        call("aten::_grouped_mm", "GroupedMatmul", [a, b], [c])
+        for a, b, c in ((x, weights, y), (y, weights, x), (x, y, weights))
+    )
+    return forward, Gradient("GroupedMmBackward0", gradients)
+
+
+def embedding(x: Tensor, vocabulary: int) -> Step:
+    table, ids = resized(x, vocabulary, x.shape[1]), Tensor(x.shape[:1], "int32")
+    gradient = call(
+        "aten::embedding_dense_backward", "EmbeddingDenseGradV2", [x, ids], [table], "EmbeddingDenseBackward"
+    )
+    forward = call("aten::embedding", "GatherV2", [table, ids], [x], "Embedding")
+    return forward, Gradient("EmbeddingBackward0", [gradient])
+
+
+def rms_norm(x: Tensor) -> Step:
+    scale, spread = resized(x, x.shape[-1]), Tensor((x.shape[0], 1), "fp32")
+    gradient = call("aten::_fused_rms_norm_backward", "RmsNormGrad", [x, x, spread, scale], [x, scale])
+    return call("aten::rms_norm", "RmsNorm", [x, scale], [x, spread]), Gradient("FusedRmsNormBackward0", [gradient])
+
+
+def add(x: Tensor) -> Step:
+    adding = call("aten::add", "Add", [x, x], [x])
+    return adding, Gradient("AddBackward0", [adding])
+
+
+def rotary(x: Tensor, head_size: int) -> Step:
+    angles = resized(x, x.shape[0], head_size)
+    gradient = call("fused::rotary_embedding_backward", "RotaryPositionEmbeddingGrad", [x, angles, angles], [x])
+    forward = call("fused::rotary_embedding", "RotaryPositionEmbedding", [x, angles, angles], [x])
+    return forward, Gradient("RotaryEmbeddingBackward0", [gradient])
+
+
+def attention(query: Tensor, key: Tensor, heads: int) -> Step:
+    """Tensors are (position, batch, width)."""
+    queries, batch, _ = query.shape
+    statistics = Tensor((batch, heads, queries, 8), "fp32")
+    inputs = [query, key, key, *([Tensor((min(queries, 2048),) * 2, "bool")] if queries > 1 else [])]
+    op = "aten::scaled_dot_product_attention"
+    gradient = call(f"{op}_backward", "FlashAttentionScoreGrad", [*inputs, query, query, statistics], [query, key, key])
+    forward = call(op, "FlashAttentionScore", inputs, [statistics, statistics, query])
+    return forward, Gradient("ScaledDotProductFlashAttentionBackward0", [gradient])
+
+
+def swiglu(y: Tensor) -> Step:
+    x = resized(y, y.shape[0], 2 * y.shape[1])
+    gradient = call("fused::silu_and_mul_backward", "SwiGluGrad", [y, x], [x])
+    return call("fused::silu_and_mul", "SwiGlu", [x], [y]), Gradient("SiluAndMulBackward0", [gradient])
+
+
+def top_k(scores: Tensor, k: int) -> Step:
+    chosen = resized(scores, scores.shape[0], k)
+    gradient = call("aten::_softmax_backward_data", "SoftmaxGrad", [scores, scores], [scores], "SoftmaxBackward")
+    forward = call("fused::topk_softmax", "MoeGatingTopKSoftmax", [scores], [chosen, Tensor(chosen.shape, "int32")])
+    return forward, Gradient("TopkSoftmaxBackward0", [gradient])
+
+
+def routing(x: Tensor, routed: Tensor) -> tuple[Step, Step]:
+    """To the experts and back. Each is the other's gradient."""
+    there = call("fused::moe_permute", "MoeInitRouting", [x], [routed])
+    back = call("fused::moe_unpermute", "MoeFinalizeRouting", [routed], [x])
+    return (there, Gradient("MoePermuteBackward0", [back])), (back, Gradient("MoeUnpermuteBackward0", [there]))
+
+
+def cross_entropy(logits: Tensor) -> Step:
+    gradient = call(
+        "aten::_log_softmax_backward_data", "LogSoftmaxGrad", [logits, logits], [logits], "LogSoftmaxBackward"
+    )
+    forward = call("aten::log_softmax", "LogSoftmaxV2", [logits], [logits], "LogSoftmax")
+    return forward, Gradient("LogSoftmaxBackward0", [gradient])
+
+
+def arg_max(logits: Tensor) -> Call:
+    return call("aten::argmax", "ArgMaxV2", [logits], [Tensor(logits.shape[:1], "int32")], "ArgMax")
+
+
+def adam(parameters: int) -> Call:
+    state = Tensor((parameters,), "fp32")
+    return call("aten::_fused_adamw_", "ApplyAdamWV2", [state] * 4, [state] * 3)

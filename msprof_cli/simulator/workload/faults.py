@@ -1,0 +1,87 @@
+"""Faults that can be planted in a job."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from msprof_cli.errors import UsageError
+from msprof_cli.simulator.comm.fabric import SlowLink
+from msprof_cli.simulator.cost.demand import demand_of
+from msprof_cli.simulator.kernel import Kernel
+from msprof_cli.simulator.workload.program import Program
+from msprof_cli.trace.model import NO_MODULE, Mask
+
+
+class SlowModule(NamedTuple):
+    name: str
+    factor: float
+
+
+class LateRank(NamedTuple):
+    """Its host starts every step late, as if its data loader stalled."""
+
+    rank: int
+    delay_ns: int
+
+
+@dataclass(frozen=True)
+class Faults:
+    """A module is named by its class or by the end of its path. A fault in it is on every rank, and in its children."""
+
+    slow_module: SlowModule | None = None
+    late_rank: LateRank | None = None
+    slow_link: SlowLink | None = None
+    ai_cpu: str | None = None
+
+    def described(self, programs: list[Program]) -> list[dict[str, Any]]:
+        found: list[dict[str, Any]] = []
+        if slow := self.slow_module:
+            found.append({"kind": "slow_module", "paths": paths_inside(slow.name, programs), "factor": slow.factor})
+        if late := self.late_rank:
+            found.append({"kind": "late_rank", "ranks": [late.rank], "delay_ns": late.delay_ns})
+        if link := self.slow_link:
+            found.append({"kind": "slow_link", "ranks": sorted(link.ranks), "factor": link.factor})
+        if self.ai_cpu:
+            moved = (p.launches["path"][p.launches["work"].isin(_on_ai_cpu(p))] for p in programs)
+            found.append({"kind": "ai_cpu", "paths": sorted(set[str]().union(*moved))})
+        return found
+
+
+def _on_ai_cpu(program: Program) -> list[int]:
+    return [at for at, work in enumerate(program.works) if isinstance(work, Kernel) and work.on_ai_cpu]
+
+
+def _holds(name: str, path: str) -> bool:
+    return f"/{name.strip('/ ').lower()}/" in f"/{path.lower()}/"
+
+
+def paths_inside(name: str, programs: list[Program]) -> list[str]:
+    paths = sorted({path for program in programs for path in program.launches["path"].unique()} - {NO_MODULE})
+    if not (inside := [path for path in paths if _holds(name, path)]):
+        known = sorted({module for path in paths for module in path.split("/")})
+        raise UsageError(f"The model has no module {name!r}. It has: {', '.join(known)}.")
+    return inside
+
+
+def launches_inside(name: str, program: Program) -> Mask:
+    paths = program.launches["path"]
+    return paths.isin([path for path in paths.unique() if _holds(name, path)]).to_numpy()
+
+
+def fall_back_to_ai_cpu(name: str, programs: list[Program]) -> list[Program]:
+    """Move the module's vector kernels to the AI CPU."""
+    paths_inside(name, programs)
+    changed = []
+    for program in programs:
+        works, positions = list(program.works), program.launches["work"].to_numpy().copy()
+        inside = launches_inside(name, program)
+        for position in np.unique(positions[inside]):
+            work = works[position]
+            if isinstance(work, Kernel) and (demand := demand_of(work)) and demand.family == "vector":
+                positions[inside & (positions == position)] = len(works)
+                works.append(work._replace(on_ai_cpu=True))
+        changed.append(replace(program, works=works, launches=program.launches.assign(work=positions)))
+    if not any(map(_on_ai_cpu, changed)):
+        raise UsageError(f"{name} has no vector kernel to move to the AI CPU. Try RMSNorm or RotaryEmbedding.")
+    return changed

@@ -1,0 +1,90 @@
+"""A job: the program of each stage, on a fabric, with the cost of every launch."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from msprof_cli.errors import UsageError
+from msprof_cli.simulator.chip import Chip
+from msprof_cli.simulator.comm.fabric import Exchange, Fabric, Route
+from msprof_cli.simulator.cost.correction import Floats
+from msprof_cli.simulator.cost.roofline import kernel_ns
+from msprof_cli.simulator.kernel import Kernel
+from msprof_cli.simulator.workload.faults import Faults, launches_inside
+from msprof_cli.simulator.workload.layout import Layout
+from msprof_cli.simulator.workload.program import Program
+from msprof_cli.trace.model import Ints
+
+# A planted fault, not a model of the AI CPU.
+AI_CPU_FIXED_NS, AI_CPU_SLOWDOWN = 50_000, 10
+STREAMS = {"compute": 2, "tp": 4, "dp": 5, "next": 6, "previous": 7}
+
+
+@dataclass(frozen=True)
+class Job:
+    fabric: Fabric
+    programs: list[Program]
+    """One for each pipeline stage."""
+    layout: Layout = field(default_factory=Layout)
+    steps: int = 1
+    noise: float = 0
+    seed: int = 0
+    faults: Faults = field(default_factory=Faults)
+
+    @property
+    def chip(self) -> Chip:
+        return self.fabric.chip
+
+    @cached_property
+    def stages(self) -> list["Stage"]:
+        stages = [Stage(self, program, self.layout.ranks_of(at)) for at, program in enumerate(self.programs)]
+        link = self.fabric.slow_link
+        if link and not any(route.is_slowed for stage in stages for route in stage.routes.values()):
+            raise UsageError(
+                f"Nothing is sent directly between ranks {link.ranks[0]} and {link.ranks[1]}, so that link cannot be "
+                "slow. Choose two ranks of one group in one server, or a rank and its counterpart in the next server."
+            )
+        return stages
+
+    def device(self, rank: int) -> int:
+        return rank % self.fabric.server_size if rank else 0
+
+
+class Stage:
+    """What is the same in every step for the ranks of one stage."""
+
+    def __init__(self, job: Job, program: Program, ranks: range) -> None:
+        self.program, self.ranks, self._layout = program, ranks, job.layout
+        self.work: Ints = program.launches["work"].to_numpy(np.int64)
+        self.exchanges = {at: work for at, work in enumerate(program.works) if isinstance(work, Exchange)}
+        """By position among the program's works."""
+        self.is_exchange = np.isin(self.work, list(self.exchanges))
+        self.groups = sorted({exchange.group for exchange in self.exchanges.values()})
+        streams = [STREAMS[work.group if isinstance(work, Exchange) else "compute"] for work in program.works]
+        self.stream: Ints = np.array(streams, np.int64)[self.work]
+        self.routes = {
+            (at, members): job.fabric.route(exchange, members)
+            for at, exchange in self.exchanges.items()
+            for members in {job.layout.members(exchange.group, rank) for rank in ranks}
+        }
+        durations = {key: route.duration_ns for key, route in self.routes.items()}
+        self.exchange_ns = {
+            at: np.array([durations[at, job.layout.members(exchange.group, rank)] for rank in ranks])
+            for at, exchange in self.exchanges.items()
+        }
+        self.kernel_ns = self._kernel_costs(job)
+
+    def route(self, position: int, rank: int) -> Route:
+        return self.routes[position, self._layout.members(self.exchanges[position].group, rank)]
+
+    def _kernel_costs(self, job: Job) -> Floats:
+        costs = np.zeros(len(self.program.works))
+        for at, work in enumerate(self.program.works):
+            if isinstance(work, Kernel):
+                cost = kernel_ns(job.chip, work)
+                costs[at] = AI_CPU_FIXED_NS + AI_CPU_SLOWDOWN * cost if work.on_ai_cpu else cost
+        costs = costs[self.work]
+        if slow := job.faults.slow_module:
+            costs[launches_inside(slow.name, self.program)] *= slow.factor
+        return costs

@@ -1,0 +1,186 @@
+"""One step of one pipeline stage, as the host runs it: nested ranges, and the device work that they launch."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import pandas as pd
+
+from msprof_cli.simulator.chip import Chip
+from msprof_cli.simulator.comm.fabric import Exchange
+from msprof_cli.simulator.kernel import Kernel
+from msprof_cli.trace.model import NO_MODULE
+
+Work = Kernel | Exchange
+MAIN_THREAD, AUTOGRAD_THREAD, QUEUE_THREAD = range(3)
+# Ranges never share an instant with their neighbours, since exporters test containment strictly.
+_EDGE_NS = 400
+_MODULE_NS = 2000
+_WAKE_NS = 1000
+
+
+class Span(IntEnum):
+    STEP = 0
+    MODULE = 1
+    OP = 2
+    NODE = 3
+    """An autograd node. It has the sequence number of its forward op."""
+    SYNC = 4
+
+
+class CollectiveNames(NamedTuple):
+    op: str
+    hccl_leaf: str
+    hcom: str
+    nccl_leaf: str
+    nccl_kernel: str
+
+
+COLLECTIVE_NAMES = {
+    op: CollectiveNames(*names.split())
+    for op, names in {
+        "all_reduce": "c10d::allreduce_ HcclAllreduce allReduce nccl:all_reduce AllReduce_Sum_RING_LL",
+        "all_gather": "c10d::_allgather_base_ HcclAllgatherBase allGather nccl:_all_gather_base AllGather_RING_LL",
+        "reduce_scatter": "c10d::_reduce_scatter_base_ HcclReduceScatterBase reduceScatter "
+        "nccl:_reduce_scatter_base ReduceScatter_Sum_RING_LL",
+        "broadcast": "c10d::broadcast_ HcclBroadcast broadcast nccl:broadcast Broadcast_RING_LL",
+        "all_to_all": "c10d::alltoall_base_ HcclAlltoAll alltoall nccl:all_to_all SendRecv",
+        "send": "c10d::send HcclSend send nccl:send SendRecv",
+        "recv": "c10d::recv_ HcclRecv receive nccl:recv SendRecv",
+    }.items()
+}
+
+
+class Call(NamedTuple):
+    """A framework op, the backend call inside it, and what that launches."""
+
+    op: str
+    leaf: str
+    work: Sequence[Work]
+
+
+class Gradient(NamedTuple):
+    """The autograd node that an op leaves behind."""
+
+    node: str
+    calls: Sequence[Call]
+
+
+def communicate(exchange: Exchange) -> Call:
+    names = COLLECTIVE_NAMES[exchange.op]
+    return Call(names.op, names.hccl_leaf, [exchange])
+
+
+@dataclass(frozen=True)
+class Program:
+    """Times are nanoseconds from the start of the step, were the host never to wait."""
+
+    spans: pd.DataFrame
+    """kind, name, start, end, thread, sequence, and a module's instance number."""
+    launches: pd.DataFrame
+    """work and span (positions), phase, path, the call's start and end, and the driver's dispatch and issued."""
+    works: list[Work]
+    sync_ns: int
+    """Where the host waits for the device, at the end of the step."""
+    sequences: int
+
+
+class _Taped(NamedTuple):
+    gradient: Gradient
+    sequence: int
+    path: str
+
+
+class Recorder:
+    """Builds a `Program` from code that reads like the model's own."""
+
+    def __init__(self, chip: Chip, *, training: bool = False) -> None:
+        self._ascend, self._training = chip.is_ascend, training
+        self._op_ns, self._launch_ns = chip.ns("host.op_us"), chip.ns("host.launch_us")
+        self._clock = self._issued = self._sequences = 0
+        self._thread, self._phase = MAIN_THREAD, "forward"
+        self._modules: list[str] = []
+        self._instances: Counter[str] = Counter()
+        self._spans: list[list[object]] = [[Span.STEP, "ProfilerStep#", 0, 0, MAIN_THREAD, -1, -1]]
+        self._launches: list[tuple[object, ...]] = []
+        self._works: dict[Work, int] = {}
+        self._tape: list[_Taped] = []
+
+    @contextmanager
+    def span(self, name: str, kind: Span = Span.OP, sequence: int = -1, instance: int = -1) -> Iterator[int]:
+        self._clock += _EDGE_NS
+        row: list[object] = [kind, name, self._clock, 0, self._thread, sequence, instance]
+        self._spans.append(row)
+        yield len(self._spans) - 1
+        self._clock += _EDGE_NS
+        row[3] = self._clock
+
+    @contextmanager
+    def module(self, name: str) -> Iterator[None]:
+        if not self._modules:
+            self._instances.clear()
+        self._modules.append(name)
+        self._instances[name] += 1
+        self._clock += _MODULE_NS
+        with self.span(name, Span.MODULE, instance=self._instances[name] - 1):
+            yield
+        self._modules.pop()
+
+    def run(self, call: Call, gradient: Gradient | None = None) -> None:
+        path, sequence = "/".join(self._modules) or NO_MODULE, -1
+        if gradient and self._training:
+            sequence, self._sequences = self._sequences, self._sequences + 1
+            self._tape.append(_Taped(gradient, sequence, path))
+        self._call(call, path, sequence)
+
+    def after_backward(self, call: Call) -> None:
+        """Run `call` from a gradient hook, once the backward pass has come back to this point."""
+        self._tape.append(_Taped(Gradient("torch::autograd::AccumulateGrad", [call]), -1, NO_MODULE))
+
+    def take_tape(self) -> list[_Taped]:
+        tape, self._tape = self._tape, []
+        return tape
+
+    def backward(self, tape: Sequence[_Taped]) -> None:
+        self._thread, self._phase = AUTOGRAD_THREAD, "backward"
+        for (node, calls), sequence, path in reversed(tape):
+            with self.span(f"autograd::engine::evaluate_function: {node}"), self.span(node, Span.NODE, sequence):
+                for call in calls:
+                    self._call(call, path)
+        self._thread, self._phase = MAIN_THREAD, "forward"
+
+    def _call(self, call: Call, path: str, sequence: int = -1) -> None:
+        leaf = call.leaf if self._ascend else ""
+        if not self._ascend and call.work and isinstance(call.work[0], Exchange):
+            leaf = COLLECTIVE_NAMES[call.work[0].op].nccl_leaf
+        with self.span(call.op, sequence=sequence) as outer:
+            self._clock += self._op_ns
+            with self.span(leaf) if leaf else nullcontext(outer) as owner:
+                for work in call.work:
+                    self._launch(work, owner, path)
+
+    def _launch(self, work: Work, span: int, path: str) -> None:
+        start = self._clock + _EDGE_NS
+        if self._ascend:
+            # The calling thread only queues the launch; the task queue's own thread makes it.
+            self._clock = start + _WAKE_NS
+            dispatch = max(self._clock + _WAKE_NS, self._issued + _EDGE_NS)
+        else:
+            self._clock, dispatch = start + self._launch_ns, start
+        self._issued = dispatch + self._launch_ns
+        position = self._works.setdefault(work, len(self._works))
+        self._launches.append((position, span, self._phase, path, start, self._clock, dispatch, self._issued))
+
+    def finish(self) -> Program:
+        with self.span("synchronize", Span.SYNC):
+            sync_ns = self._clock
+        self._spans[0][3] = self._clock + _EDGE_NS
+        spans = pd.DataFrame(self._spans, columns=["kind", "name", "start", "end", "thread", "sequence", "instance"])
+        launches = pd.DataFrame(
+            self._launches, columns=["work", "span", "phase", "path", "start", "end", "dispatch", "issued"]
+        )
+        launches["thread"] = spans["thread"].to_numpy()[launches["span"].to_numpy(int)]
+        return Program(spans, launches, list(self._works), sync_ns, self._sequences)

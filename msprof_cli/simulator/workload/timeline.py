@@ -1,0 +1,171 @@
+"""When everything happens: the host runs ahead of the device, streams run in order, and ranks wait for each other.
+
+All ranks begin a step together, once the last has ended the one before. So steps do not depend on each other, and many
+are worked out at once: arrays are (step, rank of the stage, launch).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import numpy.typing as npt
+
+from msprof_cli.errors import UsageError
+from msprof_cli.simulator.cost.correction import Floats
+from msprof_cli.simulator.workload.job import Job, Stage
+from msprof_cli.trace.model import Ints
+
+FIRST_STEP_NS = 1_000_000
+_BETWEEN_STEPS_NS = 5000
+_BETWEEN_KERNELS_NS = 1000
+_START_SPREAD_NS = 100_000
+_LONGEST_NS = 10**17
+# The launches held at once, which bounds the memory.
+_LAUNCHES_A_RANK, _LAUNCHES_IN_ALL = 60_000, 3_000_000
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some consecutive steps of one rank. Arrays have a row for each step; times count from the capture's start."""
+
+    rank: int
+    stage: Stage
+    steps: Ints
+    begin: Ints
+    pace: Floats
+    """The step's noise: a factor on the host's and the device's times."""
+    delay: Ints
+    stall: Ints
+    start: Ints
+    end: Ints
+    ready: Ints
+    """For an exchange, when its last rank arrived."""
+
+    def driver_times(self, offsets: npt.ArrayLike) -> Ints:
+        """When a thread that never waits for the device passes these points of the program."""
+        offsets = np.asarray(offsets, np.int64)
+        return self.begin + (offsets * self.pace).astype(np.int64) + self.delay * (offsets > 0)
+
+    def host_times(self, offsets: npt.ArrayLike) -> Ints:
+        return self.driver_times(offsets) + self.stall * (np.asarray(offsets) > self.stage.program.sync_ns)  # type: ignore[no-any-return]
+
+    def numbered(self, positions: npt.ArrayLike, per_step: int) -> Ints:
+        """Ids that run on from step to step."""
+        return self.steps * per_step + np.asarray(positions, np.int64)
+
+
+class _Streams:
+    """The devices of one stage, moving through the program until they must meet another stage."""
+
+    def __init__(self, job: Job, stage: Stage, pace: Floats, random: np.random.Generator) -> None:
+        self.stage, self._layout, self._pace = stage, job.layout, pace
+        shape = (len(pace), len(stage.ranks), len(stage.work))
+        self.delay = (np.abs(random.standard_normal(shape[:2])) * job.noise * _START_SPREAD_NS).astype(np.int64)
+        if (late := job.faults.late_rank) and late.rank in stage.ranks:
+            self.delay[:, stage.ranks.index(late.rank)] += late.delay_ns
+        self._issued = (stage.program.launches["issued"].to_numpy(np.int64) * pace).astype(np.int64)
+        durations = stage.kernel_ns * pace[:, None] * _jitter(random, job.noise, shape)
+        self._durations = np.maximum(1, np.rint(durations)).astype(np.int64)
+        self.start, self.end, self.ready = (np.zeros(shape, np.int64) for _ in range(3))
+        self._free = {stream: np.zeros(shape[:2], np.int64) for stream in ("compute", *stage.groups)}
+        self._exchanges = iter(np.flatnonzero(stage.is_exchange).tolist())
+        self._at = 0
+        self.waits_for: str | None = None
+
+    def advance(self) -> None:
+        """Run to the next call to a neighbouring stage, or to the end."""
+        for at in self._exchanges:
+            self._run_kernels(at)
+            group = self.stage.exchanges[int(self.stage.work[at])].group
+            earliest = np.maximum(
+                np.maximum(self._free["compute"], self._free[group]), self._issued[:, at, None] + self.delay
+            )
+            self.start[..., at] = earliest + _BETWEEN_KERNELS_NS
+            if group not in ("tp", "dp"):
+                self.waits_for = group
+                return
+            grid = self.arrival.reshape(-1, self._layout.dp, self._layout.tp)
+            last = grid.max(axis=2 if group == "tp" else 1, keepdims=True)
+            self.complete(np.broadcast_to(last, grid.shape).reshape(earliest.shape))
+        self._run_kernels(len(self.stage.work))
+        self.waits_for = None
+
+    @property
+    def arrival(self) -> Ints:
+        return self.start[..., self._at]
+
+    def complete(self, ready: Ints) -> None:
+        position = int(self.stage.work[self._at])
+        exchange = self.stage.exchanges[position]
+        end = ready + (self.stage.exchange_ns[position] * self._pace).astype(np.int64)
+        self.ready[..., self._at], self.end[..., self._at], self._free[exchange.group] = ready, end, end
+        if exchange.blocks_compute:
+            self._free["compute"] = end
+        self._at += 1
+
+    def _run_kernels(self, stop: int) -> None:
+        """Each kernel starts once it is issued and the one before has ended: a running maximum, with no loop."""
+        if stop == self._at:
+            return
+        part, self._at = slice(self._at, stop), stop
+        slots = self._durations[..., part] + _BETWEEN_KERNELS_NS
+        busy = slots.cumsum(axis=-1)
+        idle = np.maximum.accumulate(self._issued[:, None, part] + self.delay[..., None] - (busy - slots), axis=-1)
+        self.end[..., part] = busy + np.maximum(idle, self._free["compute"][..., None])
+        self.start[..., part] = self.end[..., part] - self._durations[..., part]
+        self._free["compute"] = self.end[..., stop - 1]
+
+    def stall(self) -> Ints:
+        """How long the host waits for the device at the end of the step."""
+        waiting_from = (self.stage.program.sync_ns * self._pace).astype(np.int64) + self.delay
+        return np.maximum(0, self.end.max(axis=-1, initial=0) - waiting_from)  # type: ignore[no-any-return]
+
+    def step_ns(self) -> Ints:
+        host_ns = (self.stage.program.spans["end"].iloc[0] * self._pace).astype(np.int64)
+        return (host_ns + self.delay + self.stall()).max(axis=1)  # type: ignore[no-any-return]
+
+
+def _jitter(random: np.random.Generator, noise: float, shape: tuple[int, ...]) -> Floats:
+    return np.exp(noise * np.clip(random.standard_normal(shape), -3, 3))
+
+
+def _run_together(stages: list[_Streams]) -> None:
+    for stage in stages:
+        stage.advance()
+    while any(stage.waits_for for stage in stages):
+        earlier, later = next(pair for pair in pairwise(stages) if [s.waits_for for s in pair] == ["next", "previous"])
+        ready = np.maximum(earlier.arrival, later.arrival)
+        for stage in (earlier, later):
+            stage.complete(ready)
+            stage.advance()
+
+
+def _check_length(job: Job) -> None:
+    serial_ns = sum(
+        stage.kernel_ns.sum() + sum(float(ns.max()) * (stage.work == at).sum() for at, ns in stage.exchange_ns.items())
+        for stage in job.stages
+    )
+    if serial_ns * job.steps > _LONGEST_NS:
+        raise UsageError("This job would run for years, beyond what a profile's clock holds. Make it smaller.")
+
+
+def simulate(job: Job) -> Iterator[Stretch]:
+    """Every rank's first steps, then every rank's next steps, and so on."""
+    _check_length(job)
+    random, clock = np.random.default_rng(job.seed), FIRST_STEP_NS
+    launches = max(1, *(len(stage.work) for stage in job.stages))
+    at_once = max(1, min(_LAUNCHES_A_RANK, _LAUNCHES_IN_ALL // job.layout.ranks) // launches)
+    for first in range(0, job.steps, at_once):
+        steps = np.arange(first, min(first + at_once, job.steps))[:, None]
+        pace = _jitter(random, job.noise, steps.shape)
+        stages = [_Streams(job, stage, pace, random) for stage in job.stages]
+        _run_together(stages)
+        lengths = np.max([stage.step_ns() for stage in stages], axis=0) + _BETWEEN_STEPS_NS
+        begin = (clock + lengths.cumsum() - lengths)[:, None]
+        clock += int(lengths.sum())
+        for streams in stages:
+            stall = streams.stall()
+            for at, rank in enumerate(streams.stage.ranks):
+                times = (begin + values[:, at] for values in (streams.start, streams.end, streams.ready))
+                yield Stretch(rank, streams.stage, steps, begin, pace, streams.delay[:, [at]], stall[:, [at]], *times)

@@ -1,0 +1,1 @@
+"""Writing a simulated job in the formats of real profilers."""

@@ -1,0 +1,100 @@
+"""Filling a SQLite file in bulk: SQLAlchemy defines the tables, and whole columns go in through Arrow."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import adbc_driver_manager
+import adbc_driver_sqlite
+import numpy as np
+import pyarrow as pa
+import sqlalchemy as sa
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.schema import CreateIndex, CreateTable, ExecutableDDLElement
+
+from msprof_cli import __version__
+from msprof_cli.trace.model import Ints
+
+SIMULATED = ("SIMULATED", f"msprof-cli {__version__}")
+_TYPES: dict[str, Any] = {"": sa.INTEGER, "TEXT": sa.TEXT, "NUMERIC": sa.NUMERIC, "REAL": sa.REAL, "KEY": sa.INTEGER}
+
+
+def define(metadata: sa.MetaData, name: str, columns: str) -> sa.Table:
+    """A table from a list such as `id:KEY value:TEXT size`. A column with no type is an integer."""
+    parts = (column.partition(":") for column in columns.split())
+    return sa.Table(
+        name, metadata, *(sa.Column(key, _TYPES[kind], primary_key=kind == "KEY") for key, _, kind in parts)
+    )
+
+
+@cache
+def _creation(table: sa.Table) -> list[str]:
+    indexes = (CreateIndex(index, if_not_exists=True) for index in table.indexes)
+    statements: list[ExecutableDDLElement] = [CreateTable(table, if_not_exists=True), *indexes]
+    return [str(ddl.compile(dialect=sqlite.dialect())) for ddl in statements]
+
+
+class Strings:
+    """A table of strings, in which each has one id."""
+
+    def __init__(self, first_id: int = 0) -> None:
+        self._first_id = first_id
+        self.ids: dict[str, int] = {}
+
+    def __getitem__(self, text: str) -> int:
+        return self.ids.setdefault(text, self._first_id + len(self.ids))
+
+    def of(self, texts: Iterable[str]) -> Ints:
+        return np.array([self[text] for text in texts], np.int64)
+
+
+class Tables:
+    """Use `appending`. As in real files, a table exists only once it has a row."""
+
+    def __init__(self, connection: adbc_driver_manager.AdbcConnection) -> None:
+        self._connection = connection
+
+    def execute(self, sql: str) -> None:
+        with adbc_driver_manager.AdbcStatement(self._connection) as statement:
+            statement.set_sql_query(sql)
+            statement.execute_update()
+
+    def insert(self, table: sa.Table, **columns: Any) -> None:
+        """Numbers broadcast against each other, and masked ones are NULL. Text is a list or an Arrow array."""
+        numbers = {name: values for name, values in columns.items() if not isinstance(values, list | pa.Array)}
+        shape = np.broadcast_shapes(*map(np.shape, numbers.values()))
+        if not shape:
+            shape = (next((len(values) for name, values in columns.items() if name not in numbers), 1),)
+        if 0 in shape:
+            return
+        for name, values in numbers.items():
+            nulls = np.broadcast_to(values.mask, shape).ravel() if np.ma.is_masked(values) else None
+            columns[name] = pa.array(np.broadcast_to(np.asarray(values, np.int64), shape).ravel(), mask=nulls)
+        for ddl in _creation(table):
+            self.execute(ddl)
+        with adbc_driver_manager.AdbcStatement(self._connection) as statement:
+            statement.set_options(
+                **{"adbc.ingest.target_table": table.name, "adbc.ingest.mode": "adbc.ingest.mode.append"}
+            )
+            statement.bind_stream(pa.table(columns).__arrow_c_stream__())
+            statement.execute_update()
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[Tables]:
+    try:
+        with (
+            adbc_driver_sqlite.connect(path.absolute().as_uri()) as database,
+            adbc_driver_manager.AdbcConnection(database) as connection,
+        ):
+            tables = Tables(connection)
+            # The file is a scratch copy until the whole profile is done, so it needs no journal.
+            tables.execute("PRAGMA journal_mode = OFF")
+            tables.execute("PRAGMA synchronous = OFF")
+            connection.set_autocommit(False)
+            yield tables
+            connection.commit()
+    except (adbc_driver_manager.OperationalError, adbc_driver_manager.InternalError) as error:
+        raise OSError(str(error)) from error

@@ -1,0 +1,92 @@
+"""What each vendor's profiler would call the simulated work, and the ids of its processes."""
+
+import zlib
+from typing import NamedTuple
+
+from msprof_cli.simulator.comm.fabric import Exchange
+from msprof_cli.simulator.cost.demand import demand_of
+from msprof_cli.simulator.kernel import Kernel
+from msprof_cli.simulator.workload.layout import Communicator
+from msprof_cli.simulator.workload.program import COLLECTIVE_NAMES, Program, Work
+from msprof_cli.trace.model import Ints
+
+# 2026-01-01 00:00:00 UTC. A fixed date keeps the same seed giving the same content.
+EPOCH_NS = 1_767_225_600 * 10**9
+_FIRST_PID, _THREAD_SPACING = 4000, 100_000
+_CUDA_KERNELS = {
+    "MatMulV2": "cutlass_tensorop_gemm",
+    "GroupedMatmul": "fused_moe_kernel",
+    "FlashAttentionScore": "flash_fwd_kernel",
+    "FlashAttentionScoreGrad": "flash_bwd_dq_dk_dv_loop_kernel",
+    "RmsNorm": "rms_norm_kernel",
+    "RmsNormGrad": "rms_norm_backward_kernel",
+    "RotaryPositionEmbedding": "rotary_embedding_kernel",
+    "RotaryPositionEmbeddingGrad": "rotary_embedding_backward_kernel",
+    "SwiGlu": "act_and_mul_kernel",
+    "SwiGluGrad": "act_and_mul_backward_kernel",
+    "GatherV2": "indexSelectLargeIndex",
+    "EmbeddingDenseGradV2": "embedding_backward_feature_kernel",
+    "MoeGatingTopKSoftmax": "topkGatingSoftmax",
+    "MoeInitRouting": "moe_permute_kernel",
+    "MoeFinalizeRouting": "moe_unpermute_kernel",
+    "LogSoftmaxV2": "cunn_SoftMaxForward",
+    "LogSoftmaxGrad": "cunn_SoftMaxBackward",
+    "SoftmaxGrad": "cunn_SoftMaxBackward",
+    "ArgMaxV2": "reduce_kernel",
+    "ApplyAdamWV2": "multi_tensor_apply_kernel",
+}
+
+
+class Unit(NamedTuple):
+    core: str
+    task_type: str
+
+
+def process_id(rank: int) -> int:
+    return _FIRST_PID + rank
+
+
+def thread_ids(rank: int, threads: Ints | int) -> Ints | int:
+    """As on Linux, the main thread's id is the process's."""
+    return process_id(rank) + threads * _THREAD_SPACING
+
+
+def unit_of(kernel: Kernel) -> Unit:
+    demand = demand_of(kernel)
+    if kernel.on_ai_cpu:
+        return Unit("AI_CPU", "KERNEL_AICPU")
+    if demand is None or demand.family == "vector":
+        return Unit("AI_VECTOR_CORE", "KERNEL_AIVEC")
+    return Unit("AI_CORE", "KERNEL_AICORE") if demand.kind.startswith("matmul") else Unit("MIX_AIC", "MIX_AIC")
+
+
+def cuda_name(work: Work) -> str:
+    if isinstance(work, Exchange):
+        return f"ncclDevKernel_{COLLECTIVE_NAMES[work.op].nccl_kernel}"
+    return _CUDA_KERNELS.get(work.op_type, "vectorized_elementwise_kernel")
+
+
+def ascend_name(work: Work, leaf: str) -> str:
+    """A collective's full name also has its group and number."""
+    if isinstance(work, Exchange):
+        return f"hcom_{COLLECTIVE_NAMES[work.op].hcom}_"
+    return f"{leaf}_{work.op_type}{'AiCpu' if work.on_ai_cpu else ''}_{work.op_type}"
+
+
+def leaves(program: Program) -> list[str]:
+    """The innermost op around each launch."""
+    return list(program.spans["name"].to_numpy()[program.launches["span"].to_numpy(int)])
+
+
+def launch_names(program: Program, *, ascend: bool) -> list[str]:
+    works = (program.works[at] for at in program.launches["work"])
+    return [ascend_name(w, leaf) if ascend else cuda_name(w) for w, leaf in zip(works, leaves(program), strict=True)]
+
+
+def group_name(communicator: Communicator) -> str:
+    return f"group_name_{communicator.number}"
+
+
+def group_digits(communicator: Communicator) -> str:
+    """Three digits of a hash of the group's name, which HCCL puts in the name of each call."""
+    return f"{zlib.crc32(group_name(communicator).encode()) % 1000:03}"

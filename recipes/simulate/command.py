@@ -1,0 +1,76 @@
+"""The `simulate` commands. Each option's default is that of the function behind the command."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from msprof_cli.cli.options import Callback, Decorator, report_options
+
+from . import types
+
+if TYPE_CHECKING:
+    from msprof_cli.report.model import Report
+
+_CHIPS = "910B1, 910B2, 910B3, 910B4, A3, 310P3, 950PR, A100, H100, H20"
+_PRESETS = "tiny, llama3-8b, llama3-70b, qwen3-0.6b, qwen3-8b, qwen3-30b-a3b, mixtral-8x7b"
+
+chip_option = click.option("--chip", required=True, metavar="CHIP", help=f"{_CHIPS}, or a chip file.")
+
+
+def _count(*names: str, most: int, text: str, least: int = 1) -> Decorator:
+    return click.option(*names, type=click.IntRange(least, most), metavar="N", help=text)
+
+
+def _choice(name: str, choices: str, text: str) -> Decorator:
+    return click.option(name, type=click.Choice(choices.split(), case_sensitive=False), help=text)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def profile_outputs(function: Callback) -> Callback:
+    folder = click.Path(path_type=Path, readable=False)
+    function = report_options(folder=True)(function)
+    function = click.option("--overwrite", is_flag=True, help="Replace an earlier simulated profile.")(function)
+    return click.option("--chrome", type=folder, metavar="DIR", help="Write Chrome traces to this folder.")(function)
+
+
+@click.group()
+def command() -> None:
+    """Reference costs and traces, without the hardware.
+
+    Times are estimates with a measured error; `simulate check` gives the error on your own kernels.
+    """
+
+
+@command.command()
+@chip_option
+@click.option("--model", help=f"A Hugging Face config.json, or a preset: {_PRESETS} (default: qwen3-8b).")
+@_choice("--mode", "inference decode training", "A whole prompt (the default), one new token, or a training step.")
+@_count("--layers", most=8192, text="Layers (default: the model's).")
+@_count("--batch", most=1 << 16, text="Sequences in a microbatch (default: 1).")
+@_count("--sequence", "--seq", most=1 << 21, text="Tokens in a sequence (default: 2048).")
+@_count("--microbatches", most=1024, text="Microbatches in a step (default: 1).")
+@_count("--steps", most=10**7, text="Steps (default: 3).")
+@_count("--tp", most=1024, text="Tensor-parallel size (default: 2).")
+@_count("--dp", most=16384, text="Data-parallel size (default: 1).")
+@_count("--pp", most=1024, text="Pipeline stages (default: 1).")
+@_choice("--dtype", "bf16 fp16 fp32", "Default: bf16, or fp16 on a chip without it.")
+@click.option("--noise", type=types.NOISE, help="Relative spread of steps, and of kernels in them (default: 0.01).")
+@_count("--seed", least=0, most=2**64 - 1, text="The same seed gives the same content (default: 0).")
+@click.option("--slow-module", type=types.SLOW_MODULE, help="Plant a module whose kernels are slower (default: 5x).")
+@click.option("--late-rank", type=types.LATE_RANK, help="Plant a rank that starts each step late (default: 20ms).")
+@click.option("--slow-link", type=types.SLOW_LINK, help="Plant a slow link between two ranks (default: 5x).")
+@click.option("--ai-cpu", metavar="NAME", help="Plant a module whose vector kernels fall back to the AI CPU.")
+@click.option("--baseline", metavar="CHIP", help="Write a pair: DIR/baseline on this chip, and DIR/candidate.")
+@profile_outputs
+def model(**options: Any) -> "Report":
+    """Simulate a transformer job, and write its profile with -o DIR.
+
+    An Ascend chip gives a folder for each rank, a GPU gives DIR/gpu.sqlite, and DIR/truth.json has the right answers.
+    """
+    from .model import simulate_model
+
+    return simulate_model(**_given(options))

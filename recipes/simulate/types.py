@@ -1,0 +1,94 @@
+"""Types of the simulator's option values."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+_NUMBER = r"(\d{1,15}(?:\.\d{1,9})?)"
+_LARGEST_BYTES = 1 << 40
+_LARGEST_FACTOR = 1000
+_LONGEST_DELAY_NS = 600 * 10**9
+_MOST_SIZES = 200
+_MOST_SIDES, _MOST_ELEMENTS = 32, 1 << 44
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """A value that `parse` makes from text, or refuses with a ValueError."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any], example: str) -> None:
+        self.name, self._parse, self._example = name, parse, example
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value.strip())
+        except ValueError:
+            self.fail(f"{value!r} is not {self._example}.", param, ctx)
+
+
+def _groups(pattern: str, text: str) -> tuple[Any, ...]:
+    if not (found := re.fullmatch(pattern, text.strip(), re.IGNORECASE)):
+        raise ValueError(text)
+    return found.groups()
+
+
+def _within(number: float, least: float, most: float) -> Any:
+    if not least <= number <= most:
+        raise ValueError(number)
+    return number
+
+
+def _size(text: str) -> int:
+    """As in nccl-tests, K, M and G are powers of 1024."""
+    number, unit = _groups(rf"{_NUMBER}\s*(?:([kmg])i?)?b?", text)
+    return int(_within(round(float(number) * 1024 ** " kmg".index((unit or " ").lower())), 1, _LARGEST_BYTES))
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    sizes: set[int] = set()
+    for part in text.split(","):
+        first, _, last = part.partition(":")
+        least, most = _size(first), _size(last or first)
+        sizes.update(least << doublings for doublings in range((_within(most, least, most) // least).bit_length()))
+    _within(len(sizes), 1, _MOST_SIZES)
+    return tuple(sorted(sizes))
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sides = [side for side in re.split(r"[,x*\s]+", text.lower().strip("()[]")) if side]
+    shape, elements = tuple(int(_groups(r"(\d+)", side)[0]) for side in sides), 1
+    for side in shape:
+        elements = _within(elements * max(side, 1), 1, _MOST_ELEMENTS)
+    _within(len(shape), 0, _MOST_SIDES)
+    return shape
+
+
+def _factor(text: str | None, default: float) -> float:
+    return default if text is None else float(_within(float(text), 1.001, _LARGEST_FACTOR))
+
+
+def _slow_module(text: str) -> tuple[str, float]:
+    name, factor = _groups(rf"([^=]+?)\s*(?:=\s*{_NUMBER}x?)?", text)
+    return name, _factor(factor, 5)
+
+
+def _slow_link(text: str) -> tuple[tuple[int, int], float]:
+    first, second, factor = _groups(rf"(\d+)\s*[-,:]\s*(\d+)\s*(?:=\s*{_NUMBER}x?)?", text)
+    return (int(first), int(second)), _factor(factor, 5)
+
+
+def _late_rank(text: str) -> tuple[int, int]:
+    rank, delay, unit = _groups(rf"(\d+)\s*(?:=\s*{_NUMBER}\s*(us|ms|s))?", text)
+    delay_ns = float(delay or 20) * {"us": 1e3, "ms": 1e6, "s": 1e9}[(unit or "ms").lower()]
+    return int(rank), round(_within(delay_ns, 1, _LONGEST_DELAY_NS))
+
+
+_FACTORS = f"with a factor above 1 and up to {_LARGEST_FACTOR}"
+SIZE = Parsed("size", _size, "a size from 1 byte to 1024G, such as 512K")
+SIZES = Parsed("sizes", _sizes, "a list of sizes from 1 byte to 1024G, such as 4K,1M or 4K:64M (doubling)")
+SHAPE = Parsed("shape", _shape, "a shape such as 4096,1024, of at most 2^44 elements")
+SLOW_MODULE = Parsed("name[=factor]", _slow_module, f"a module such as RMSNorm or RMSNorm=5, {_FACTORS}")
+SLOW_LINK = Parsed("a-b[=factor]", _slow_link, f"two ranks such as 0-1 or 0-1=5, {_FACTORS}")
+LATE_RANK = Parsed("rank[=delay]", _late_rank, "a rank such as 1 or 1=20ms, with a delay in us, ms or s of up to 600 s")
+NOISE = Parsed("share", lambda text: _within(float(text), 0, 0.5), "a number from 0 to 0.5")
