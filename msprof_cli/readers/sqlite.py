@@ -4,7 +4,9 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,11 +20,16 @@ import pyarrow as pa
 from msprof_cli import limits
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, reading
+from msprof_cli.trace.model import NO_TIME
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 _BATCH_ROWS = 1 << 16
+_PARALLEL_FROM_BYTES = 32 << 20
+_SCAN_THREADS = 4
 
 Columns = dict[str, npt.NDArray[Any]]
+# A NumPy type, or a function that converts each batch.
+Keep = type | Callable[[npt.NDArray[np.int64]], npt.NDArray[Any]]
 
 
 def integer(column: str, missing: int = -1) -> str:
@@ -30,16 +37,27 @@ def integer(column: str, missing: int = -1) -> str:
     return f"ifnull(CAST({column} AS INT),{missing})"
 
 
+def time(column: str) -> tuple[str, Keep]:
+    return integer(column, NO_TIME), np.int64
+
+
+def key(column: str) -> tuple[str, Keep]:
+    return integer(column), narrowed
+
+
 class Database:
     """Use `open_database`. Each scan has its own connection, so scans may run in parallel threads."""
 
     def __init__(self, path: Path, uri: str, connection: sqlite3.Connection) -> None:
         self.path, self._uri, self._connection = path, uri, connection
+        self._abandoned = False
+        self._lock = threading.Lock()
         self.tables = {name for (name,) in self.rows("SELECT name FROM sqlite_master WHERE type = 'table'")}
 
     def rows(self, query: str, *parameters: object) -> list[Any]:
         """The rows of a small query, as tuples."""
-        return self._connection.execute(query, parameters).fetchall()
+        with self._lock:
+            return self._connection.execute(query, parameters).fetchall()
 
     def columns(self, table: str) -> set[str]:
         return {name for (name,) in self.rows("SELECT name FROM pragma_table_info(?)", table)}
@@ -65,20 +83,42 @@ class Database:
             count = 0
             with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
                 for batch in reader:
+                    if self._abandoned:
+                        raise InterruptedError
                     count += batch.num_rows
                     limits.enforce("rows", count, self.path)
                     yield batch
 
-    def scan(self, table: str, columns: Mapping[str, tuple[str, npt.DTypeLike]], where: str = "1") -> Columns:
-        """Integer columns, each given as its SQL and the type to keep it in. A missing table has no rows."""
-        parts: dict[str, list[npt.NDArray[Any]]] = {name: [np.empty(0, kind)] for name, (_, kind) in columns.items()}
+    def scan(self, table: str, columns: Mapping[str, tuple[str, Keep]], where: str = "1") -> Columns:
+        """Integer columns, each given as its SQL and how to keep it. A missing table has no rows."""
+        keepers = {name: _keeper(keep) for name, (_, keep) in columns.items()}
+        parts = {name: [keep(np.empty(0, np.int64))] for name, keep in keepers.items()}
         if table in self.tables:
-            for batch in self.batches(
-                f"SELECT {', '.join(sql for sql, _ in columns.values())} FROM {table} WHERE {where}"
-            ):
-                for (name, (_, kind)), values in zip(columns.items(), batch.columns, strict=True):
-                    parts[name].append(values.to_numpy().astype(kind))
+            query = f"SELECT {', '.join(sql for sql, _ in columns.values())} FROM {table} WHERE {where}"
+            for batch in self.batches(query):
+                for (name, keep), values in zip(keepers.items(), batch.columns, strict=True):
+                    parts[name].append(keep(values.to_numpy()))
         return {name: np.concatenate(parts.pop(name)) for name in columns}
+
+    def together(self, *scans: Callable[[], Any]) -> list[Any]:
+        """The results of independent scans, which run side by side where the file is large enough to gain."""
+        if self.path.stat().st_size < _PARALLEL_FROM_BYTES:
+            return [scan() for scan in scans]
+        with ThreadPoolExecutor(_SCAN_THREADS) as pool:
+            try:
+                return [future.result() for future in [pool.submit(scan) for scan in scans]]
+            except BaseException:
+                self._abandoned = True
+                raise
+
+
+def _keeper(keep: Keep) -> Callable[[npt.NDArray[np.int64]], npt.NDArray[Any]]:
+    return (lambda values: values.astype(keep)) if isinstance(keep, type) else keep
+
+
+def narrowed(ids: npt.NDArray[np.int64]) -> npt.NDArray[Any]:
+    """Ids in 32 bits where they fit, as they nearly always do."""
+    return ids.astype(np.int32 if -(2**31) <= ids.min(initial=0) and ids.max(initial=0) < 2**31 else np.int64)
 
 
 @contextmanager

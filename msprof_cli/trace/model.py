@@ -64,6 +64,7 @@ RANGE_COLUMNS: dict[str, tuple[Any, Any]] = {
     "domain": (TEXT, None),  # Null for the default domain.
     "sequence": (np.int32, -1),  # Autograd's sequence number.
     "backward": (np.bool_, False),  # The file says that this op is an autograd node.
+    "input_dtypes": (TEXT, None),
 }
 # The starts of a forward op and of the autograd node that it made, where the file links them.
 LINK_COLUMNS: dict[str, tuple[Any, Any]] = {
@@ -114,6 +115,8 @@ class Trace:
     autograd_threads: frozenset[int] = frozenset()
     """Threads that the file names as autograd's."""
     process: int | None = None
+    place: int = 0
+    """Among the processes of its file, in rank order."""
     device_name: str | None = None
     version: str | None = None
     simulated: bool = False

@@ -1,0 +1,99 @@
+"""What the Ascend formats share."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.trace.arrays import Names, codes_of, find, names, rows_where, subset, take, texts_of, where_text
+from msprof_cli.trace.categories import ascend_op_type, collective_of
+from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, Ints, Kind, Origin, table
+from msprof_cli.trace.nesting import Nest
+from msprof_cli.trace.timeline import Busy
+
+COLLECTIVE_CORES = ("HCCL", "COMMUNICATION")
+WAITING_CALL = re.compile(r"aclrtSynchronize\w*|aclrtMemcpy")
+_COLLECTIVE_NAME = re.compile(r"(.*?[A-Za-z])_+(\d+)_-?\d+(?:_\d+)?")
+
+
+def collective_names(calls: Names) -> tuple[Names, Names]:
+    """Split hcom_allReduce__865_2_1 into a name that is the same in every call, and the end of the group's hash."""
+    parts = [(text, _COLLECTIVE_NAME.fullmatch(text.partition("@")[0])) for text in texts_of(calls)]
+    stems = names([f"{found[1]}_" if found else text for text, found in parts], codes_of(calls))
+    return stems, names([found[2] if found else None for _, found in parts], codes_of(calls))
+
+
+def finished_work(work: pd.DataFrame) -> pd.DataFrame:
+    """Fill in the op types that Level0 lacks, and count a collective once where HCCL runs it as a kernel."""
+    stated, name = codes_of(work["op_type"]), codes_of(work["name"])
+    if ((stated < 0) & (work["kind"] == Kind.COMPUTE).to_numpy()).any():
+        texts = texts_of(work["op_type"])
+        guessed = np.where(name < 0, -1, name.astype(np.int32) + len(texts))
+        op_types = names([*texts, *map(ascend_op_type, texts_of(work["name"]))], np.where(stated < 0, guessed, stated))
+        work = work.assign(op_type=op_types)
+
+    kind = work["kind"].to_numpy()
+    carrier = where_text(work["name"], _carries_collective) | where_text(work["core"], COLLECTIVE_CORES.__contains__)
+    carrier &= kind == Kind.COMPUTE
+    if not carrier.any():
+        return work
+    collectives = work[(kind == Kind.COMM) & (work["start"] > NO_TIME) & (work["end"] >= work["start"])]
+    collectives = collectives.sort_values("start")
+    busy = Busy(collectives["start"].to_numpy(), collectives["end"].to_numpy())
+    counted = carrier & (busy.between(work["start"].to_numpy(), work["end"].to_numpy()) > 0)
+    return subset(work.assign(kind=np.where(carrier, np.int8(Kind.COMM), kind)), ~counted)
+
+
+def _carries_collective(kernel: str) -> bool:
+    is_hccl = collective_of(kernel) is not None or kernel.lower().startswith(("hccl", "hcom"))
+    return kernel.endswith("AivKernel") or (kernel.endswith("AicpuKernel") and is_hccl)
+
+
+def through_queue(queue: pd.DataFrame, thread: Ints, time: Ints) -> tuple[Ints, Ints]:
+    """Where the framework asked for each runtime call: the Enqueue paired with the Dequeue around the call.
+
+    `queue` has start, end, thread, link and is_dequeue. A call outside any Dequeue was made directly.
+    """
+    is_dequeue = queue["is_dequeue"].to_numpy()
+    dequeues = Nest(queue, is_dequeue & (queue["thread"] >= 0).to_numpy())
+    link = take(queue["link"].to_numpy(), take(dequeues.rows, dequeues.innermost(thread, time)))
+    enqueue = find(np.where(is_dequeue, -1, queue["link"].to_numpy()), link)
+    queued = enqueue >= 0
+    return (
+        np.where(queued, take(queue["thread"].to_numpy(), enqueue), thread),
+        np.where(queued, take(queue["start"].to_numpy(), enqueue), time),
+    )
+
+
+def marks_on_calling_threads(
+    marks: pd.DataFrame, work: pd.DataFrame, call_thread: Ints, call_start: Ints
+) -> pd.DataFrame:
+    """MSTX ranges as the model has them.
+
+    A range that was given a stream is stamped on the task queue's thread, around runtime calls rather than ops. It is
+    moved to span the launches of the work that those calls issued.
+    """
+    start, end, thread = (marks[name].to_numpy() for name in ("start", "end", "thread"))
+    launch_thread, launch = work["thread"].to_numpy(), work["launch"].to_numpy()
+    queue_threads = set(pd.unique(call_thread)) & set(pd.unique(thread)) - set(pd.unique(launch_thread))
+    if queue_threads:
+        # Outer ranges go first, so that they stay outer where the move makes two ranges equal.
+        marks = marks.iloc[np.lexsort((-end, start))]
+        start, end, thread = (marks[name].to_numpy(copy=True) for name in ("start", "end", "thread"))
+    for queue_thread in queue_threads:
+        issued = rows_where((call_thread == queue_thread) & (launch_thread >= 0))
+        issued = issued[np.argsort(call_start[issued], kind="stable")]
+        moved = rows_where(thread == queue_thread)
+        first = np.searchsorted(call_start[issued], start[moved])
+        past = np.searchsorted(call_start[issued], np.where(end[moved] == NO_TIME, -NO_TIME, end[moved]))
+        moved, first, last = moved[first < past], issued[first[first < past]], issued[past[first < past] - 1]
+        thread[moved], start[moved], end[moved] = launch_thread[first], launch[first], launch[last] + 1
+    return table(
+        RANGE_COLUMNS,
+        start=start,
+        end=end,
+        thread=thread,
+        origin=Origin.MSTX,
+        label=marks["label"].array,
+        domain=marks["domain"].array,
+    )

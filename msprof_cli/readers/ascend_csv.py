@@ -1,0 +1,185 @@
+"""Ascend kernel tables (kernel_details.csv, op_summary*.csv), as exported or as a spreadsheet saves them again."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.ascend import COLLECTIVE_CORES, collective_names, finished_work
+from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes
+from msprof_cli.readers.microseconds import parse_microseconds
+from msprof_cli.readers.options import ReadOptions
+from msprof_cli.trace.arrays import Names, codes_of, concat, names, texts_of, where_text
+from msprof_cli.trace.model import NO_TIME, SHAPE_COLUMNS, WORK_COLUMNS, Ints, Kind, Trace, table
+
+FORMAT = "ascend-csv"
+# Headings without case, spaces or punctuation: torch_npu's, then msprof's.
+_HEADINGS = {
+    "name": ("name", "opname"),
+    "start": ("starttimeus", "taskstarttimeus"),
+    "duration": ("durationus", "taskdurationus"),
+    "op_type": ("type", "optype"),
+    "core": ("acceleratorcore", "tasktype"),
+    "step": ("stepid",),
+    "device": ("deviceid",),
+    "input_dtypes": ("inputdatatypes",),
+    "input_shapes": ("inputshapes",),
+    "input_formats": ("inputformats",),
+    "output_shapes": ("outputshapes",),
+    "output_dtypes": ("outputdatatypes",),
+}
+_REQUIRED = {"name": "Name", "start": "Start Time(us)", "duration": "Duration(us)"}
+_HEADER_WITHIN_BYTES = 1 << 16
+_USE_ORIGINAL = "Use the file as the profiler wrote it, or import its columns as text before you save it."
+
+
+class Header(NamedTuple):
+    line: int
+    separator: str
+    columns: dict[str, int]
+    width: int
+
+
+def find_header(head: str) -> Header | None:
+    """The line and separator that give the most known headings, if they give any two."""
+    best = None
+    for line, text in enumerate(re.split(r"\r\n|\r|\n", head)[:50]):
+        for separator in ",;\t|":
+            cells = [re.sub(r"[^a-z]", "", cell.lower()) for cell in text.split(separator)]
+            columns = {
+                name: cells.index(spelling)
+                for name, spellings in _HEADINGS.items()
+                for spelling in spellings
+                if spelling in cells
+            }
+            if len(columns) > (len(best.columns) if best else 1):
+                best = Header(line, separator, columns, len(cells))
+    return best
+
+
+def is_kernel_table(head: str) -> bool:
+    """The profiler's other tables (operators, tasks, memory) share some headings, but not these."""
+    header = find_header(head)
+    return header is not None and {*_REQUIRED, "core"} <= header.columns.keys()
+
+
+def read_ascend_csv(path: Path, options: ReadOptions, slices: Sequence[Path] = ()) -> Iterator[Trace]:
+    warnings: list[str] = []
+    work = concat([read_kernel_table(part, options, warnings) for part in (path, *slices)])
+    yield Trace(path, FORMAT, None, finished_work(with_plain_collective_names(work)), warnings=warnings)
+
+
+def with_plain_collective_names(work: pd.DataFrame) -> pd.DataFrame:
+    is_collective, own = (work["kind"] == Kind.COMM).to_numpy(), texts_of(work["name"])
+    stems, groups = collective_names(names(own, np.where(is_collective, codes_of(work["name"]), -1)))
+    rows = np.where(codes_of(stems) >= 0, codes_of(stems).astype(np.int32) + len(own), codes_of(work["name"]))
+    return work.assign(name=names([*own, *texts_of(stems)], rows), group=groups)
+
+
+def read_kernel_table(path: Path, options: ReadOptions, warnings: list[str]) -> pd.DataFrame:
+    """The model's work, with collectives still under the names of their calls."""
+    cells, separator = _read_cells(path, options)
+    start = _times(path, cells["start"], "Start Time(us)", separator)
+    duration = _times(path, cells["duration"], "Duration(us)", separator)
+    _check_resolution(path, cells["start"], start, duration, warnings)
+    texts = {name: _names(cells[name]) for name in cells.columns.difference(["start", "duration", "step", "device"])}
+    is_collective = where_text(texts["name"], lambda name: name.lower().startswith("hcom_"))
+    is_collective |= where_text(texts["core"], lambda core: core.upper() in COLLECTIVE_CORES)
+    is_collective &= ~where_text(texts["name"], lambda name: name.endswith(("AivKernel", "AicpuKernel")))
+    return table(
+        WORK_COLUMNS,
+        start=start,
+        end=np.where(duration == NO_TIME, NO_TIME, start + duration),
+        kind=np.where(is_collective, Kind.COMM, Kind.COMPUTE),
+        step=_whole_numbers(cells["step"], -1),
+        device=_whole_numbers(cells["device"], 0),
+        **texts,
+    )
+
+
+def _read_cells(path: Path, options: ReadOptions) -> tuple[pd.DataFrame, str]:
+    data = read_bytes(path)
+    header = find_header(decode(data[:_HEADER_WITHIN_BYTES]))
+    if missing := [title for name, title in _REQUIRED.items() if header is None or name not in header.columns]:
+        remedy = "Pass kernel_details.csv or op_summary*.csv with its header row, saved as UTF-8."
+        raise InputError(path, f"it has no column {', '.join(missing)}", remedy)
+    assert header is not None
+    wanted = [name for name in _HEADINGS if options.shapes or name not in SHAPE_COLUMNS]
+    present = {header.columns[name]: name for name in wanted if name in header.columns}
+    text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace")
+    try:
+        last_line = decode(data[-_HEADER_WITHIN_BYTES:]).rpartition("\n")[2].rpartition("\r")[2]
+        if (
+            header.separator in last_line
+            and len(next(csv.reader([last_line], delimiter=header.separator))) < header.width
+        ):
+            raise InputError(path, "it is cut short in its last row", COPY_AGAIN)
+        for _ in range(header.line):
+            text.readline()
+        cells = pd.read_csv(
+            text, sep=header.separator, usecols=list(present), dtype=str, na_filter=False, index_col=False
+        )
+    except (ValueError, csv.Error) as error:
+        raise InputError(path, f"it is not a readable table ({str(error).strip()})", COPY_AGAIN) from error
+    cells.columns = pd.Index([present[position] for position in sorted(present)])
+    cells = cells.reindex(columns=wanted, fill_value="").fillna("").apply(lambda column: column.astype(str).str.strip())
+    return cells[(cells["name"] != "") | (cells["start"] != "") | (cells["duration"] != "")], header.separator
+
+
+def _names(cells: "pd.Series[str]") -> Names:
+    codes, distinct = pd.factorize(cells)
+    return names([None if text.upper() in ("", "N/A") else text.strip('"') for text in distinct], codes)
+
+
+def _whole_numbers(cells: "pd.Series[str]", missing: int) -> Ints:
+    codes, distinct = pd.factorize(cells)
+    found = [re.fullmatch(r"(\d{1,9})([.,]0*)?", text) for text in distinct]
+    return np.array([int(number[1]) if number else missing for number in found], np.int32)[codes]
+
+
+def _times(path: Path, cells: "pd.Series[str]", title: str, separator: str) -> Ints:
+    texts = pa.array(cells.to_numpy(object), pa.string())
+
+    def any_like(pattern: str) -> bool:
+        return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
+
+    if any_like(r"[^0-9.eE+-]"):
+        texts = pc.replace_substring_regex(texts, "^=|[\"' \u00a0\u202f\u2019]", "")
+    if any_like(","):
+        # A comma is a decimal mark where it cannot be one that groups thousands.
+        if any_like(r"\.\d+,|,(\d{0,2}|\d{4,})([eE].*)?$|(^-?0|\d{4}),") or (separator == ";" and not any_like(r"\.")):
+            texts = pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
+        elif any_like(r"\.|,\d+,"):
+            texts = pc.replace_substring(texts, ",", "")
+        else:
+            example = next(text for text in cells if "," in text)
+            raise InputError(path, f"in {title} {example!r}, the comma may mark decimals or thousands", _USE_ORIGINAL)
+    times = parse_microseconds(texts)
+    if len(times) and (times == NO_TIME).all():
+        raise InputError(path, f"{title} holds no times, but text such as {cells.iloc[0][:40]!r}", _USE_ORIGINAL)
+    return times
+
+
+def _check_resolution(path: Path, cells: "pd.Series[str]", start: Ints, duration: Ints, warnings: list[str]) -> None:
+    """A spreadsheet keeps 15 digits of a number, or as few as it shows. These times have 19."""
+    known = start[start != NO_TIME]
+    if not len(known) or known.max() < 10**17:
+        return
+    rounded = cells[cells.str.fullmatch(r"\d([.,]\d{0,13})?[eE]\+?\d+")]
+    if len(rounded) * 2 > len(cells):
+        cause = f"its start times were rounded to scientific notation, such as {rounded.iloc[0]}, by a spreadsheet"
+        raise InputError(path, cause, _USE_ORIGINAL)
+    coarse = len(known) > 3 and not (known % 1000).any() and (duration[duration != NO_TIME] % 1000).any()
+    if coarse or cells.str.contains("e", case=False, regex=False).any():
+        warnings.append(
+            "The start times in the kernel table were rounded, as a spreadsheet does. Kernel times are exact, but the "
+            "split of wall time is approximate."
+        )

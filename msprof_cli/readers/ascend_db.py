@@ -1,0 +1,154 @@
+"""Ascend profile databases: torch_npu's, or the bare one that msprof writes. Columns are probed, not versions."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.readers.ascend import collective_names, finished_work, marks_on_calling_threads
+from msprof_cli.readers.ascend_db_host import Host
+from msprof_cli.readers.options import ReadOptions
+from msprof_cli.readers.sqlite import Columns, Database, key, open_database, time
+from msprof_cli.readers.strings import Strings
+from msprof_cli.trace.arrays import concat, find, renamed, rows_where, take
+from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Trace, constant_text, table
+
+FORMAT = "ascend-db"
+_NO_MODEL = 0xFFFFFFFF
+_DETAILS = {"op_type": "opType", "core": "taskType", "input_dtypes": "inputDataTypes"}
+_SHAPES = {
+    "input_shapes": "inputShapes",
+    "input_formats": "inputFormats",
+    "output_shapes": "outputShapes",
+    "output_dtypes": "outputDataTypes",
+}
+
+
+def stated_rank(database: Database) -> int | None:
+    if "rankId" not in database.columns("RANK_DEVICE_MAP"):
+        return None
+    ranks = database.rows("SELECT DISTINCT CAST(rankId AS INT) FROM RANK_DEVICE_MAP")
+    return next((rank for (rank,) in ranks if rank is not None and 0 <= rank < 2**31), None)
+
+
+def read_ascend_db(path: Path, options: ReadOptions) -> Iterator[Trace]:
+    with open_database(path) as database:
+        strings = Strings(database, "STRING_IDS")
+        host = Host(database, strings)
+        ops, work, connections, calls, marks = database.together(
+            host.read_ops,
+            partial(_read_work, database, strings, options),
+            host.read_connections,
+            host.read_calls,
+            host.read_marks,
+        )
+        connection, op_list = work.pop("connection").to_numpy(), ops.pop("list").to_numpy()
+        calls = host.with_calls_for(calls, connection)
+        call = find(calls["connection"].to_numpy(), connection)
+        call_thread = take(calls["thread"].to_numpy(), call)
+        call_start = take(calls["start"].to_numpy(), call, NO_TIME)
+        # A replayed kernel points at the launch that was made when its graph was captured.
+        work["issued"] = take(calls["end"].to_numpy(), np.where(work["graph"], -1, call), NO_TIME)
+        syncs = host.syncs(calls)
+        del calls, call
+
+        owner, links = host.follow_connections(ops, op_list, connections, connection)
+        del connections, op_list, connection
+        work["thread"], work["launch"] = host.launch_sites(ops, owner, call_thread, call_start)
+        work["issued"] = np.where((work["issued"] == NO_TIME) & ~work["graph"], work["launch"], work["issued"])
+        ranges = concat([ops, marks_on_calling_threads(marks, work, call_thread, call_start), host.read_steps(ops)])
+        metadata = _metadata(database)
+        trace = Trace(
+            path,
+            FORMAT,
+            stated_rank(database),
+            finished_work(work),
+            ranges,
+            links,
+            syncs,
+            device_name=_device_name(database),
+            version=metadata.get("SCHEMA_VERSION"),
+            simulated="SIMULATED" in metadata,
+        )
+        del ops, marks, owner, work, ranges, call_thread, call_start
+    yield trace
+
+
+def _read_work(database: Database, strings: Strings, options: ReadOptions) -> pd.DataFrame:
+    """A kernel is a task that has an info row. Wrappers and the sub-tasks of collectives have none."""
+    database.require("TASK", "startNs", "endNs", "connectionId", "globalTaskId")
+    database.require("COMPUTE_TASK_INFO", "name", "globalTaskId")
+    is_copy = f"taskType IN {strings.ids_like('MEMCPY*', 'MEMSET*')}" if "taskType" in database.columns("TASK") else "0"
+    model = database.optional("TASK", "modelId")
+    tasks = database.scan(
+        "TASK",
+        {
+            "start": time("startNs"),
+            "end": time("endNs"),
+            "connection": key("connectionId"),
+            "id": key("globalTaskId"),
+            "device": (database.optional("TASK", "deviceId", 0), np.int16),
+            "flags": (f"ifnull({is_copy}, 0) + 2 * ({model} NOT IN (-1, {_NO_MODEL}))", np.int8),
+        },
+    )
+    details = _DETAILS | (_SHAPES if options.shapes else {})
+    optional = {name: key(database.optional("COMPUTE_TASK_INFO", column)) for name, column in details.items()}
+    infos = database.scan("COMPUTE_TASK_INFO", {"id": key("globalTaskId"), "name": key("name")} | optional)
+    info = find(infos.pop("id"), tasks["id"])
+    rows = rows_where(info >= 0)
+    texts = {name: renamed(strings.names(infos.pop(name)[info[rows]]), _unquoted) for name in list(infos)}
+    kernels = _of_tasks(tasks, rows, **texts)
+    if len(rows) and np.bincount(info[rows]).max() > 1:
+        kernels["graph"] = kernels["graph"] | (np.bincount(info[rows])[info[rows]] > 1)
+
+    absent = dict.fromkeys(_SHAPES if options.shapes else ())
+    collectives = _read_collectives(database, strings, int(tasks["device"][0]) if len(info) else 0)
+    rows = rows_where((info < 0) & (tasks["flags"] & 1 > 0))
+    if len(rows) and len(collectives):
+        database.require("COMMUNICATION_TASK_INFO", "globalTaskId")
+        sub_tasks = database.scan("COMMUNICATION_TASK_INFO", {"id": key("globalTaskId")})["id"]
+        rows = rows[find(sub_tasks, tasks["id"][rows]) < 0]
+        rows = rows[find(collectives["connection"].to_numpy(), tasks["connection"][rows]) < 0]
+    others = [collectives, _of_tasks(tasks, rows, kind=Kind.COPY, name="MEMCPY_ASYNC")]
+    others = [rows.assign(**{name: constant_text(None, len(rows)) for name in absent}) for rows in others]
+    return concat([kernels, *others])
+
+
+def _unquoted(text: str) -> str:
+    return text.strip('"')
+
+
+def _of_tasks(tasks: Columns, rows: Ints, **more: object) -> pd.DataFrame:
+    columns = {name: tasks[name][rows] for name in ("start", "end", "device", "connection")}
+    return table(WORK_COLUMNS, **columns, graph=tasks["flags"][rows] & 2 > 0, **more)
+
+
+def _read_collectives(database: Database, strings: Strings, device: int) -> pd.DataFrame:
+    name = "COMMUNICATION_OP"
+    database.require(name, "opName", "startNs", "endNs", "connectionId")
+    rows = database.scan(
+        name,
+        {
+            "start": time("startNs"),
+            "end": time("endNs"),
+            "connection": key("connectionId"),
+            "name": key("opName"),
+            "group": key(database.optional(name, "groupName")),
+            "device": (database.optional(name, "deviceId", device), np.int16),
+        },
+    )
+    texts = {"name": collective_names(strings.names(rows["name"]))[0], "group": strings.names(rows["group"])}
+    return table(WORK_COLUMNS, **(rows | texts), kind=Kind.COMM)
+
+
+def _metadata(database: Database) -> dict[str, str]:
+    if not {"name", "value"} <= database.columns("META_DATA"):
+        return {}
+    return dict(database.rows("SELECT name, CAST(value AS TEXT) FROM META_DATA"))
+
+
+def _device_name(database: Database) -> str | None:
+    rows = database.rows("SELECT CAST(name AS TEXT) FROM NPU_INFO") if "name" in database.columns("NPU_INFO") else []
+    return rows[0][0] if rows else None

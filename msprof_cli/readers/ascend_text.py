@@ -1,0 +1,126 @@
+"""Ascend text exports: trace_view.json for the host and the links, with kernel_details.csv for the kernels."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.readers.ascend import WAITING_CALL, finished_work, marks_on_calling_threads, through_queue
+from msprof_cli.readers.ascend_csv import read_kernel_table, with_plain_collective_names
+from msprof_cli.readers.events import Events
+from msprof_cli.readers.kineto import backward_links, op_ranges
+from msprof_cli.readers.options import ReadOptions
+from msprof_cli.trace.arrays import codes_of, concat, find, joined_names, renamed, subset, take, where_text
+from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Trace, constant_text, table
+
+FORMAT = "ascend-text"
+_DEVICE_TRACK = "Ascend Hardware"
+_KERNEL_TASK = re.compile(r"AI_?(CORE|CPU|VECTOR_CORE)|MIX_AI[CV]|DSA_SQE|KERNEL_\w+|DVPP")
+# The two files round a start differently, and a spreadsheet moves it by up to 10 us.
+_SAME_START_NS = 10_000
+
+
+def is_ascend(events: Events) -> bool:
+    return any(thread.process_name in (_DEVICE_TRACK, "CANN") for thread in events.threads)
+
+
+def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, options: ReadOptions) -> Trace:
+    tracks = [thread.process_name for thread in events.threads]
+    # One host thread appears on several tracks, under the same tid.
+    host_thread = pd.factorize(np.array([thread.tid for thread in events.threads], object))[0].astype(np.int32)
+    track = events.spans["thread"].to_numpy()
+    spans = events.spans.assign(thread=host_thread[track])
+    flows = events.flows.assign(**{end: host_thread[events.flows[end]] for end in ("from_thread", "to_thread")})
+
+    def on(*wanted: str) -> Mask:
+        found: Mask = np.isin(np.array(tracks, object), wanted)[track]
+        return found
+
+    def having(*categories: str) -> Mask:
+        return where_text(spans["cat"], categories.__contains__)
+
+    warnings: list[str] = []
+    tasks = _device_tasks(spans, on(_DEVICE_TRACK), on("HCCL", "Communication"))
+    work = _as_work(tasks)
+    task = np.arange(len(tasks), dtype=np.int32)
+    if kernel_table:
+        listed = read_kernel_table(kernel_table, options, warnings)
+        copies = (tasks["kind"] == Kind.COPY).to_numpy()
+        task = np.concatenate([_same_task(listed, tasks), task[copies]])
+        extra = {name: constant_text(None, int(copies.sum())) for name in listed.columns.difference(work.columns)}
+        device = listed["device"].iloc[0] if len(listed) else np.int16(0)
+        work = concat([listed, subset(work, copies).assign(device=device, **extra)])
+
+    calls = subset(spans, on("CANN"))
+    call = find(calls["link"].to_numpy(), take(tasks["link"].to_numpy(), task))
+    call_thread, call_start = take(calls["thread"].to_numpy(), call), take(calls["start"].to_numpy(), call, NO_TIME)
+    queue = subset(spans.assign(is_dequeue=having("dequeue")), having("enqueue", "dequeue"))
+    thread, launch = _launch_sites(
+        flows, take(tasks["start"].to_numpy(), task), *through_queue(queue, call_thread, call_start), call_thread
+    )
+    graph = take(tasks["in_model"].to_numpy(), task, False)
+    issued = np.where(graph, NO_TIME, np.where(call >= 0, take(calls["end"].to_numpy(), call), launch))
+    work = work.assign(thread=thread, launch=launch, issued=issued, graph=graph)
+
+    is_mark = ~on(_DEVICE_TRACK, "HCCL", "Communication", "CANN") & (codes_of(spans["detail"]) >= 0)
+    is_op = having("cpu_op", "python_function")
+    marks = subset(spans, is_mark & ~is_op).rename(columns={"name": "label", "detail": "domain"})
+    ranges = concat([op_ranges(subset(spans, is_op)), marks_on_calling_threads(marks, work, call_thread, call_start)])
+    work = finished_work(with_plain_collective_names(work))
+    return Trace(path, FORMAT, None, work, ranges, backward_links(flows), _syncs(calls), warnings=warnings)
+
+
+def _device_tasks(spans: pd.DataFrame, on_device: Mask, on_collective_track: Mask) -> pd.DataFrame:
+    """Kernels, collectives and copies, without events or the sub-tasks of collectives."""
+    is_collective = on_collective_track & where_text(spans["name"], lambda name: name.lower().startswith("hcom"))
+    in_collective = find(spans["link"].to_numpy()[is_collective], spans["link"].to_numpy()) >= 0
+    is_copy = where_text(spans["name"], lambda name: name.startswith(("MEMCPY", "MEMSET")))
+    is_kernel = where_text(spans["detail"], _KERNEL_TASK.fullmatch)
+    kind = np.select([is_collective, is_copy], [Kind.COMM, Kind.COPY], Kind.COMPUTE).astype(np.int8)
+    keep = is_collective | (on_device & ~in_collective & (is_copy | is_kernel))
+    return subset(spans.assign(kind=kind), keep)
+
+
+def _as_work(tasks: pd.DataFrame) -> pd.DataFrame:
+    columns = {name: tasks[name].to_numpy() for name in ("start", "end", "kind")}
+    return table(WORK_COLUMNS, **columns, name=tasks["name"].array, core=tasks["detail"].array)
+
+
+def _same_task(listed: pd.DataFrame, tasks: pd.DataFrame) -> Ints:
+    """For each row of the kernel table, the task of that name whose start is nearest."""
+    name = codes_of(joined_names([listed["name"], tasks["name"]]))
+    left = pd.DataFrame({"name": name[: len(listed)], "start": listed["start"], "row": np.arange(len(listed))})
+    right = pd.DataFrame({"name": name[len(listed) :], "start": tasks["start"], "task": np.arange(len(tasks))})
+    nearest = pd.merge_asof(
+        left.sort_values("start"),
+        right.sort_values("start"),
+        on="start",
+        by="name",
+        direction="nearest",
+    ).sort_values("row")
+    task = nearest["task"].fillna(-1).to_numpy(np.int32, copy=True)
+    apart = np.abs(take(tasks["start"].to_numpy(), task) - listed["start"].to_numpy())
+    task[(apart > _SAME_START_NS) & (listed["kind"] != Kind.COMM).to_numpy()] = -1
+    return task
+
+
+def _launch_sites(
+    flows: pd.DataFrame, task_start: Ints, queued_thread: Ints, queued_time: Ints, call_thread: Ints
+) -> tuple[Ints, Ints]:
+    """The Enqueue's instant where the queue gives it, since that is exact; else the start of the flow's op."""
+    flows = flows[flows["cat"] == "async_npu"]
+    flow = find(flows["to_start"].to_numpy(), task_start)
+    flow_thread = take(flows["from_thread"].to_numpy(), flow)
+    by_flow = (flow >= 0) & (queued_thread != flow_thread) & (queued_thread == call_thread)
+    return (
+        np.where(by_flow, flow_thread, queued_thread),
+        np.where(by_flow, take(flows["from_start"].to_numpy(), flow), queued_time),
+    )
+
+
+def _syncs(calls: pd.DataFrame) -> pd.DataFrame:
+    name = renamed(calls["name"], lambda text: text.rpartition("@")[2])
+    waits = where_text(name, WAITING_CALL.fullmatch)
+    columns = {column: calls[column].to_numpy()[waits] for column in ("start", "end", "thread")}
+    return table(SYNC_COLUMNS, **columns, name=name[waits])

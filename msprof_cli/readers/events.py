@@ -1,0 +1,146 @@
+"""The events of a Chrome trace as columns, for the Kineto and Ascend readers alike."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from msprof_cli.readers.chrome import ChromeTrace, timestamps
+from msprof_cli.trace.arrays import Names, concat, names
+from msprof_cli.trace.model import NO_TIME, Ints
+
+_NULL = msgspec.Raw(b"null")
+_FLOWS = frozenset({"fwdbwd", "async_npu"})
+_UNUSED = frozenset({"gpu_user_annotation", "overhead", "Trace"})
+MODULE_PREFIX = "nn.Module: "
+_Numbering = dict[tuple[object, object], int]
+
+
+class _Arguments(msgspec.Struct, gc=False):
+    name: Any = None
+    device: Any = None
+    correlation: Any = None
+    connection_id: Any = None
+    correlation_id: Any = None
+    domain: Any = None
+    sequence: Any = msgspec.field(default=None, name="Sequence number")
+    forward_thread: Any = msgspec.field(default=None, name="Fwd thread id")
+    input_types: Any = msgspec.field(default=None, name="Input type")
+    task_type: Any = msgspec.field(default=None, name="Task Type")
+    model: Any = msgspec.field(default=None, name="Model Id")
+    group: Any = msgspec.field(default=None, name="Process Group Name")
+
+
+_NO_ARGUMENTS = _Arguments()
+
+
+class _Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str | None = None
+    name: str | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: msgspec.Raw = _NULL
+    dur: float | str | None = None
+    id: int | str | None = None
+    args: _Arguments | None = None
+
+
+class Thread(NamedTuple):
+    tid: str
+    name: str
+    process_name: str
+
+
+@dataclass(frozen=True)
+class Events:
+    spans: pd.DataFrame
+    """Complete events. `link` is the correlation or connection id, and `detail` one text that depends on the kind."""
+    flows: pd.DataFrame
+    """A row for each flow, with the thread and time of its `from_` and `to_` ends."""
+    threads: list[Thread]
+    """What the numbers in the `thread` columns stand for."""
+
+
+def read_events(trace: ChromeTrace) -> Events:
+    threads: _Numbering = defaultdict(count().__next__)
+    spans, ends = [_spans([], threads)], [_flow_ends([], threads)]
+    process_names, thread_names = {}, {}
+    for batch in trace.batches(_Event):
+        spans.append(_spans([event for event in batch if event.ph == "X" and _is_used(event)], threads))
+        ends.append(_flow_ends([event for event in batch if event.cat in _FLOWS and event.ph in ("s", "f")], threads))
+        for event in batch:
+            if event.ph == "M" and event.args:
+                if event.name == "process_name":
+                    process_names[str(event.pid)] = str(event.args.name)
+                elif event.name == "thread_name":
+                    thread_names[str(event.pid), str(event.tid)] = str(event.args.name)
+    described = [
+        Thread(str(tid), thread_names.get((str(pid), str(tid)), ""), process_names.get(str(pid), ""))
+        for pid, tid in threads
+    ]
+    return Events(concat(spans), _pair_flows(concat(ends)), described)
+
+
+def _is_used(event: _Event) -> bool:
+    if event.cat == "python_function":
+        return (event.name or "").startswith(MODULE_PREFIX)
+    return event.cat not in _UNUSED
+
+
+def _texts(values: list[Any]) -> Names:
+    codes, distinct = pd.factorize(np.fromiter(values, object, len(values)))
+    return names([str(value) for value in distinct], codes)
+
+
+def _integers(values: list[Any]) -> Ints:
+    """-1 for whatever is not a whole number."""
+    whole = [value if type(value) is int and -1 <= value < 2**63 else -1 for value in values]
+    return np.array(whole, np.int64)
+
+
+def _place(events: list[_Event], threads: _Numbering) -> dict[str, Any]:
+    return {
+        "cat": _texts([event.cat for event in events]),
+        "thread": np.array([threads[event.pid, event.tid] for event in events], np.int32),
+        "start": timestamps([event.ts for event in events]),
+    }
+
+
+def _spans(events: list[_Event], threads: _Numbering) -> pd.DataFrame:
+    columns = _place(events, threads)
+    arguments = [event.args or _NO_ARGUMENTS for event in events]
+    microseconds = pd.to_numeric(np.array([event.dur for event in events], object), errors="coerce").astype(float)
+    timed = np.abs(microseconds) < 1e15
+    duration = np.rint(np.where(timed, microseconds, 0) * 1000).astype(np.int64)
+    links = [a.correlation if a.correlation is not None else a.connection_id or a.correlation_id for a in arguments]
+    details = [a.task_type or a.domain or a.group or a.input_types for a in arguments]
+    details = [detail[0] if type(detail) is list and detail else detail for detail in details]
+    columns |= {
+        "end": np.where(timed & (columns["start"] != NO_TIME), columns["start"] + duration, NO_TIME),
+        "name": _texts([event.name for event in events]),
+        "link": _integers(links),
+        "detail": _texts([detail if type(detail) is str else None for detail in details]),
+        "device": _integers([a.device for a in arguments]).astype(np.int16),
+        "sequence": _integers([a.sequence for a in arguments]).astype(np.int32),
+        "backward": np.array([type(a.forward_thread) is int and a.forward_thread > 0 for a in arguments], np.bool_),
+        "in_model": np.array([a.model not in (None, -1, 0xFFFFFFFF) for a in arguments], np.bool_),
+    }
+    return pd.DataFrame(columns, copy=False)
+
+
+def _flow_ends(events: list[_Event], threads: _Numbering) -> pd.DataFrame:
+    ids = [int(e.id) if type(e.id) is str and e.id.isdecimal() and len(e.id) < 20 else e.id for e in events]
+    opens = np.array([event.ph == "s" for event in events], np.bool_)
+    return pd.DataFrame(_place(events, threads) | {"id": _integers(ids), "opens": opens}, copy=False)
+
+
+def _pair_flows(ends: pd.DataFrame) -> pd.DataFrame:
+    # An id that is used twice does not say which start goes with which end.
+    ends = ends[ends["id"] >= 0].drop_duplicates().drop_duplicates(["cat", "id", "opens"], keep=False)
+    opening, closing = (ends[ends["opens"] == opens].set_index(["cat", "id"]) for opens in (True, False))
+    return opening.add_prefix("from_").join(closing.add_prefix("to_"), how="inner").reset_index()

@@ -1,0 +1,76 @@
+"""PyTorch profiler (Kineto) traces, from NVIDIA and AMD GPUs."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.readers.chrome import ChromeTrace
+from msprof_cli.readers.events import Events
+from msprof_cli.readers.gpu import join_launches
+from msprof_cli.trace.arrays import subset, where_text
+from msprof_cli.trace.model import LINK_COLUMNS, RANGE_COLUMNS, Kind, Mask, Origin, Trace, table
+
+FORMAT = "kineto"
+# Traces from 2021 use the second spelling of each.
+_KERNELS = ("kernel",)
+_COPIES = ("gpu_memcpy", "memcpy", "gpu_memset", "memset")
+_CALLS = ("cuda_runtime", "runtime", "cuda_driver")
+_OPS = ("cpu_op", "operator", "user_annotation")
+_MODULES = ("python_function",)
+
+
+def kineto_trace(file: ChromeTrace, events: Events) -> Trace:
+    spans = events.spans.rename(columns={"link": "correlation"})
+
+    def having(*categories: str) -> Mask:
+        return where_text(spans["cat"], lambda category: category.lower() in categories)
+
+    kind = np.where(having(*_COPIES), Kind.COPY, Kind.COMPUTE).astype(np.int8)
+    on_device = subset(spans.assign(kind=kind, graph=False), having(*_KERNELS, *_COPIES))
+    work, syncs = join_launches(on_device.assign(device=on_device["device"].clip(0)), subset(spans, having(*_CALLS)))
+    work["group"] = on_device["detail"].array
+
+    header = file.header
+    rank = header.distributed_info.get("rank") if isinstance(header.distributed_info, dict) else None
+    return Trace(
+        file.path,
+        FORMAT,
+        rank if type(rank) is int and 0 <= rank < 2**31 else None,
+        work,
+        op_ranges(subset(spans, having(*_OPS, *_MODULES))),
+        backward_links(events.flows),
+        syncs,
+        autograd_threads=frozenset(n for n, thread in enumerate(events.threads) if "pt_autograd" in thread.name),
+        device_name=_device_name(header.device_properties, work),
+        simulated=bool(header.simulated),
+    )
+
+
+def op_ranges(spans: pd.DataFrame) -> pd.DataFrame:
+    """PyTorch's own events, which torch_npu writes in the same way."""
+    is_module = where_text(spans["cat"], lambda category: category in _MODULES)
+    return table(
+        RANGE_COLUMNS,
+        **{name: spans[name].to_numpy() for name in ("start", "end", "thread", "sequence", "backward")},
+        label=spans["name"].array,
+        origin=np.where(is_module, Origin.MODULE_CALL, Origin.OP),
+        input_dtypes=spans["detail"].array,
+    )
+
+
+def backward_links(flows: pd.DataFrame) -> pd.DataFrame:
+    flows = flows[flows["cat"] == "fwdbwd"]
+    return table(
+        LINK_COLUMNS,
+        forward_thread=flows["from_thread"].to_numpy(),
+        forward_start=flows["from_start"].to_numpy(),
+        thread=flows["to_thread"].to_numpy(),
+        start=flows["to_start"].to_numpy(),
+    )
+
+
+def _device_name(properties: Any, work: pd.DataFrame) -> str | None:
+    devices = [device for device in properties if isinstance(device, dict)] if isinstance(properties, list) else []
+    used = [device for device in devices if len(work) and device.get("id") == work["device"].iloc[0]] or devices
+    return str(used[0].get("name") or "") or None if used else None

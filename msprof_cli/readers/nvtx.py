@@ -1,0 +1,88 @@
+"""The NVTX ranges of an Nsight Systems export. Each op range has its own text, so texts are cut in Arrow."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from msprof_cli.readers.sqlite import Database, integer
+from msprof_cli.readers.strings import Threads
+from msprof_cli.trace.arrays import Names, concat, names
+from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, Ints, Mask, Origin, table
+
+TABLE = "NVTX_EVENTS"
+PROCESS_SHIFT = 24
+_RANGE_TYPES = "59, 60, 70, 71"
+_DOMAIN_CREATED = 75
+
+
+def read_ranges(database: Database, threads: Threads) -> pd.DataFrame:
+    """The ranges of every process in the file."""
+    if TABLE not in database.tables:
+        return table(RANGE_COLUMNS)
+    database.require(TABLE, "start", "end", "eventType", "text", "globalTid")
+    text = "text"
+    if "textId" in database.columns(TABLE):
+        text = "ifnull(text, (SELECT value FROM StringIds WHERE id = textId))"
+    domain = database.optional(TABLE, "domainId", 0)
+    query = (
+        f"SELECT {integer('start', NO_TIME)}, {integer('end', NO_TIME)}, {integer('globalTid')}, {domain}, "
+        f"CAST(ifnull({text}, '') AS BLOB) FROM {TABLE} WHERE eventType IN ({_RANGE_TYPES})"
+    )
+    domains = _Domains(database, f"SELECT {integer('globalTid')}, {domain}, CAST({text} AS TEXT) FROM {TABLE}")
+    parts = [table(RANGE_COLUMNS)]
+    for batch in database.batches(query):
+        if batch.num_rows:
+            start, end, thread_id, domain_id = (column.to_numpy() for column in batch.columns[:4])
+            label, sequence, is_op = _split_labels(batch.column(4))
+            parts.append(
+                table(
+                    RANGE_COLUMNS,
+                    start=start,
+                    end=end,
+                    thread=threads.number(thread_id),
+                    label=label,
+                    origin=np.where(is_op, Origin.OP, Origin.NVTX),
+                    domain=domains.names(thread_id >> PROCESS_SHIFT, domain_id),
+                    sequence=sequence,
+                )
+            )
+    return concat(parts)
+
+
+class _Domains:
+    """Domain names by process and id. They cost a scan of their own, so that waits until one is needed."""
+
+    def __init__(self, database: Database, query: str) -> None:
+        self._database, self._query = database, f"{query} WHERE eventType = {_DOMAIN_CREATED}"
+        self._names: dict[tuple[int, int], str] | None = None
+
+    def names(self, process: Ints, domain: Ints) -> Names | None:
+        if not domain.any():
+            return None
+        if self._names is None:
+            created = self._database.rows(self._query)
+            self._names = {(thread >> PROCESS_SHIFT, number): name for thread, number, name in created}
+        codes, pairs = pd.factorize(pd.MultiIndex.from_arrays([process, domain]))
+        # A slice of a capture can lack the row that names a domain.
+        return names([self._names.get(pair) or f"#{pair[1]}" if pair[1] else None for pair in pairs], codes)
+
+
+def _split_labels(texts: pa.Array) -> tuple[Names, Ints, Mask]:
+    """Cut `aten::addmm, seq = 45, op_id = 99, sizes = ...` into the name and the sequence number."""
+    head = texts
+    for field in (b", op_id = ", b", sizes = ", b", input_op_ids = "):
+        head = pc.list_element(pc.split_pattern(head, field, max_splits=1), 0)
+    parts = pc.split_pattern(head, b", seq = ", max_splits=1)
+    labels = pc.list_element(parts, 0)
+
+    sequence = np.full(len(texts), -1, np.int32)
+    has_sequence = pc.list_value_length(parts).to_numpy() == 2
+    digits = pc.list_element(parts.filter(has_sequence), 1).view(pa.string())
+    sound = pc.and_(pc.ascii_is_decimal(digits), pc.less(pc.binary_length(digits), 10))
+    sequence[has_sequence] = pc.if_else(sound, digits, "-1").cast(pa.int32()).to_numpy()
+
+    distinct = labels.dictionary_encode()
+    decoded = [label.decode(errors="replace") or "(unnamed)" for label in distinct.dictionary.to_pylist()]
+    is_op = pc.binary_length(labels).to_numpy() < pc.binary_length(texts).to_numpy()
+    return names(decoded, distinct.indices.to_numpy()), sequence, is_op

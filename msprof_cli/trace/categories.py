@@ -1,0 +1,96 @@
+"""What a kernel does, by the rules in categories.toml."""
+
+import re
+import tomllib
+from functools import cache, lru_cache
+from importlib.resources import files
+from typing import Any
+
+from msprof_cli.trace.model import Kind
+
+COMMUNICATION = "communication"
+COPY = "copy"
+OTHER = "other"
+
+_DTYPES = {
+    "float": "fp32",
+    "float32": "fp32",
+    "float16": "fp16",
+    "half": "fp16",
+    "bf16": "bf16",
+    "bfloat16": "bf16",
+    "double": "fp64",
+    "int8": "int8",
+    "signed char": "int8",
+}
+_NOISE = re.compile(r"^void |\(anonymous namespace\)::|<unnamed>::|^std::enable_if<.*?>::type ")
+
+
+@cache
+def _rules() -> dict[str, Any]:
+    def compiled(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: compiled(item) for key, item in value.items()}
+        return re.compile(value.replace("\n", ""))
+
+    return dict(compiled(tomllib.loads(files(__package__).joinpath("categories.toml").read_text("utf-8"))))
+
+
+def _first_rule(section: str, text: str) -> str | None:
+    lowered = text.lower()
+    return next((name for name, pattern in _rules()[section].items() if pattern.search(lowered)), None)
+
+
+def category_names() -> list[str]:
+    return [*_rules()["categories"], COMMUNICATION, COPY, OTHER]
+
+
+@lru_cache(maxsize=1 << 16)
+def function_name(kernel: str) -> str:
+    """A GPU kernel's name without its return type, template arguments and parameters."""
+    plain = _NOISE.sub("", kernel)
+    # CUTLASS launches everything through a few entry points, and names the real kernel in the first argument.
+    plain = re.sub(r"^cutlass\w*::(?:Kernel2?|device_kernel)<", "", plain)
+    return re.split(r"[<>(]", plain, maxsplit=1)[0].strip()[:400] or kernel[:400]
+
+
+def ascend_op_type(kernel: str) -> str:
+    """The op type in names such as aclnnMm_MatMulCommon_MatMulV2, trans_TransData_3 and Conv2D1."""
+    parts = [part for part in kernel.split("_") if part and not part.isdigit()] or [kernel]
+    if kernel.startswith(("aclnn", "trans_")) or parts[-1] == "MemSet":
+        return parts[-1]
+    return re.sub(r"(?<![V\d])\d+$", "", kernel) or kernel
+
+
+def is_communication(kernel: str) -> bool:
+    name = function_name(kernel).lower()
+    return bool(_rules()["communication"].search(name)) and not _rules()["fused_communication"].search(name)
+
+
+def collective_of(kernel: str) -> str | None:
+    """The collective that a communication kernel's name states, such as all_reduce."""
+    return _first_rule("collectives", function_name(kernel))
+
+
+@lru_cache(maxsize=1 << 16)
+def category_of(kernel: str, kind: int = Kind.COMPUTE, op_type: str | None = None, op: str | None = None) -> str:
+    """On Ascend the op type decides. The launching op is the last resort."""
+    if kind != Kind.COMPUTE:
+        return COMMUNICATION if kind == Kind.COMM else COPY
+    if op_type:
+        category = _first_rule("categories", op_type[:400])
+    else:
+        signature = kernel[:2000]
+        category = _first_rule("categories", function_name(kernel)) or _first_rule("categories", signature)
+        if category == "elementwise":
+            category = _first_rule("inside_elementwise", signature) or category
+    return category or (_first_rule("categories", op[:400]) if op and "::" in op else None) or OTHER
+
+
+@lru_cache(maxsize=1 << 16)
+def dtype_of(kernel: str, input_dtypes: str | None) -> str | None:
+    """The type of the first operand as recorded, else as the kernel's name gives it."""
+    if not input_dtypes:
+        return _first_rule("dtypes", kernel[:400])
+    first = input_dtypes.split(";")[0].strip().lower().removeprefix("dt_").removeprefix("c10::")
+    return "fp8" if "float8" in first else _DTYPES.get(first)

@@ -1,0 +1,147 @@
+"""What each host range means: a module, a step, an op, or nothing to us. Each distinct label is looked at once."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.trace.arrays import codes_of, group, texts_of
+from msprof_cli.trace.model import Ints, Mask, Origin
+
+DEFAULT_DOMAIN = "default"
+_ENGINE = "autograd::engine::evaluate_function: "
+_STEP = re.compile(r"(?:ProfilerStep|step|iter|iteration)[ _#:=-]*(\d{1,9})", re.IGNORECASE)
+_NODE = re.compile(r"\w+Backward\d*|torch::autograd::\w+")
+_OP = re.compile(r"(?:_\w*|[a-z]\w*)::[\w.]+")
+_MODULE_SCOPE = re.compile(r"(?:nn\.)?Module: (.+)", re.DOTALL)
+_MODULE_DICT = re.compile(r"""\{\s*["']Module["']\s*:\s*["']([^"']+)""")
+_LIBRARY_DOMAIN = re.compile(
+    r"nccl|rccl|cu(blas|dnn|fft|file|sparse|solver|tensor|rand|b$)|cccl|thrust|mpi|tensorrt|myelin|uc[xc]|n?v?shmem"
+    r"|nixl|dali|python|gil|#",
+    re.IGNORECASE,
+)
+_LIBRARY_LABEL = re.compile(r"nccl[A-Z:]|cublas|cudnn[A-Z]|MPI_|cub::|thrust::|nvte_|FSDP::|\{")
+_COUNTER = re.compile(r"(?<=\S)(?:[ _#-]+\d+|\[\d+\]|(?:(?<=[Ll]ayer)|(?<=[Bb]lock))\d+)$")
+_ATTRIBUTE_PATH = re.compile(r"[A-Za-z_]\w*(?:\.\w+|\[\d+\])+")
+_INDEX = re.compile(r"(?:^|\.)\d+(?=\.|$)|\[\d+\]")
+
+
+class Role(IntEnum):
+    NONE = 0
+    OP = 1
+    FRAMEWORK_OP = 2
+    """An op of a registered namespace, such as aten::linear, rather than a scope or a backend's own call."""
+    NODE = 3
+    """An autograd node, such as AddmmBackward0."""
+    ENGINE = 4
+    """The autograd engine's wrapper around a node and its hooks."""
+    MODULE = 5
+    STEP = 6
+
+
+@dataclass(frozen=True)
+class MarkOptions:
+    module_pattern: str | None = None
+    step_pattern: str | None = None
+    domains: tuple[str, ...] = ()
+
+
+class Meaning(NamedTuple):
+    role: Role
+    text: str = ""
+    """A module's label, an op's name, or a step's number."""
+    marker: str = ""
+    """The kind of mark, in words."""
+
+
+@dataclass(frozen=True)
+class Marks:
+    meanings: list[Meaning]
+    meaning: Ints
+    """For each range, its place in `meanings`."""
+    role: Ints
+    other_domains: list[str]
+    """MSTX domains with ranges that were not taken as modules."""
+
+    def having(self, *roles: Role) -> Mask:
+        wanted: Mask = np.isin(np.arange(len(Role)), roles)[self.role]
+        return wanted
+
+    def markers(self) -> list[str]:
+        return sorted({meaning.marker for meaning in self.meanings if meaning.marker})
+
+
+_MODULE_EVENTS = "nn.Module events"
+
+
+def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
+    columns = codes_of(ranges["label"]), ranges["origin"].to_numpy(), codes_of(ranges["domain"])
+    meaning, first = group(*columns)
+    labels, domains = [*texts_of(ranges["label"]), ""], [*texts_of(ranges["domain"]), DEFAULT_DOMAIN]
+    distinct = [
+        (labels[label], Origin(origin), domains[domain])
+        for label, origin, domain in zip(*(column[first].tolist() for column in columns), strict=True)
+    ]
+    meanings = [_meaning(*key, options) for key in distinct]
+    if any(m.role == Role.MODULE and m.marker != _MODULE_EVENTS for m in meanings):
+        # Marks that the user asked for win; with both, each module would lie inside its own twin.
+        meanings = [m._replace(role=Role.NONE) if m.marker == _MODULE_EVENTS else m for m in meanings]
+    role = np.array([m.role for m in meanings], np.int8)[meaning]
+    role[ranges["backward"].to_numpy() & ((role == Role.OP) | (role == Role.FRAMEWORK_OP))] = Role.NODE
+    unused = {
+        domain
+        for (_, origin, domain), m in zip(distinct, meanings, strict=True)
+        if origin == Origin.MSTX and m.role == Role.NONE
+    }
+    return Marks(meanings, meaning, role, sorted(unused - {"communication"}))
+
+
+def _meaning(label: str, origin: Origin, domain: str, options: MarkOptions) -> Meaning:
+    if not label:
+        return Meaning(Role.NONE)
+    if step := re.search(options.step_pattern, label) if options.step_pattern else _STEP.fullmatch(label):
+        return Meaning(Role.STEP, (step[1] or "") if step.groups() else "", "step markers")
+    if module := _as_module(label, origin, domain, options):
+        return module
+    if label.startswith(_ENGINE):
+        return Meaning(Role.ENGINE, label.removeprefix(_ENGINE), "autograd nodes")
+    if origin == Origin.OP and _NODE.fullmatch(label):
+        return Meaning(Role.NODE, label, "autograd nodes")
+    if _OP.fullmatch(label) and not _LIBRARY_LABEL.match(label):
+        return Meaning(Role.FRAMEWORK_OP, label, "ops")
+    return Meaning(Role.OP, label) if origin == Origin.OP and not _STEP.fullmatch(label) else Meaning(Role.NONE)
+
+
+def _as_module(label: str, origin: Origin, domain: str, options: MarkOptions) -> Meaning | None:
+    in_domain = domain.casefold() in [name.casefold() for name in options.domains]
+    if options.domains and not (in_domain and origin in (Origin.NVTX, Origin.MSTX)):
+        return None
+    if options.module_pattern:
+        found = re.search(options.module_pattern, label)
+        name = found and ((found[1] if found.groups() else None) or label)
+        return Meaning(Role.MODULE, name, "ranges that match --module-pattern") if name else None
+    if origin == Origin.MODULE_CALL:
+        return Meaning(Role.MODULE, re.sub(r"^nn\.Module: |_\d+$", "", label), _MODULE_EVENTS)
+    if found := _MODULE_SCOPE.fullmatch(label):
+        return Meaning(Role.MODULE, found[1], "record_function marks")
+    if found := _MODULE_DICT.match(label):
+        # vLLM follows each call with an empty range that only reports the outputs.
+        return Meaning(Role.NONE) if "'Outputs':" in label else Meaning(Role.MODULE, found[1], "dict labels")
+    if origin == Origin.MSTX and (in_domain or domain.casefold() == "module"):
+        return Meaning(Role.MODULE, label, "MSTX ranges")
+    is_ours = not (_LIBRARY_DOMAIN.match(domain) or _LIBRARY_LABEL.match(label) or _OP.fullmatch(label))
+    if origin == Origin.NVTX and (in_domain or is_ours) and not label.startswith((_ENGINE, "ProfilerStep#")):
+        return Meaning(Role.MODULE, label, "NVTX ranges")
+    return None
+
+
+def module_name(label: str, parent_label: str | None) -> str:
+    """A module's own name: no counter or layer index, and of an attribute path only what its parent's lacks."""
+    if not _ATTRIBUTE_PATH.fullmatch(label):
+        return _COUNTER.sub("", label)
+    if parent_label and label.startswith((f"{parent_label}.", f"{parent_label}[")):
+        label = label.removeprefix(parent_label)
+    return _INDEX.sub("", label).lstrip(".") or "(item)"

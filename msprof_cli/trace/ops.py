@@ -1,0 +1,44 @@
+"""The ops that launched each piece of work."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from msprof_cli.trace.arrays import Names, names, rows_where, take
+from msprof_cli.trace.marks import Marks, Role
+from msprof_cli.trace.model import Ints, Trace
+from msprof_cli.trace.nesting import Nest
+
+# Real ops nest a dozen deep. The bound keeps a damaged file from taking quadratic time.
+_MOST_LEVELS = 64
+
+
+@dataclass(frozen=True)
+class Ops:
+    """Rows of the trace's ranges, or -1."""
+
+    outer: Ints
+    """The op that the module called, such as aten::linear. It has the same name on every vendor."""
+    inner: Ints
+    """The innermost op, such as aten::addmm or aclnnAddmm."""
+
+
+def find_ops(trace: Trace, marks: Marks, module_start: Ints) -> Ops:
+    nest = Nest(trace.ranges, marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE))
+    inner = nest.innermost(trace.work["thread"].to_numpy(), trace.work["launch"].to_numpy())
+    role = marks.role[nest.rows]
+    outer = inner.copy()
+    settled = np.zeros(len(inner), np.bool_)
+    climbing = rows_where(inner >= 0)
+    op = inner[climbing]
+    for _ in range(_MOST_LEVELS):
+        # An op around the module, such as a custom op that calls whole layers, is not the module's own.
+        better = (role[op] == Role.FRAMEWORK_OP) & (~settled[climbing] | (nest.start[op] >= module_start[climbing]))
+        outer[climbing[better]], settled[climbing[better]] = op[better], True
+        further = (role[op] < Role.NODE) & (nest.parent[op] >= 0)
+        climbing, op = climbing[further], nest.parent[op[further]]
+    return Ops(take(nest.rows, outer), take(nest.rows, inner))
+
+
+def op_names(marks: Marks, rows: Ints) -> Names:
+    return names([meaning.text for meaning in marks.meanings], take(marks.meaning, rows))

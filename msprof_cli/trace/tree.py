@@ -1,0 +1,63 @@
+"""The tree of module paths. Modules are numbered, and a parent's number is below its children's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from msprof_cli.trace.model import NO_MODULE, OUTSIDE_STEPS, Ints
+
+ROOT = -1
+NO_MODULE_ID = 0
+OUTSIDE_ID = 1
+FIRST_MODULE_ID = 2
+
+
+@dataclass
+class Tree:
+    names: list[str] = field(default_factory=lambda: [NO_MODULE, OUTSIDE_STEPS])
+    paths: list[str] = field(default_factory=lambda: [NO_MODULE, OUTSIDE_STEPS])
+    parents: list[int] = field(default_factory=lambda: [ROOT, ROOT])
+    depths: list[int] = field(default_factory=lambda: [0, 0])
+    children: dict[int, list[int]] = field(default_factory=lambda: {ROOT: []})
+    """In order of first call, without the two reserved paths."""
+    ids: dict[str, int] = field(default_factory=lambda: {NO_MODULE: NO_MODULE_ID, OUTSIDE_STEPS: OUTSIDE_ID})
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def path_under(self, parent: int, name: str) -> str:
+        return name if parent == ROOT else f"{self.paths[parent]}/{name}"
+
+    def add(self, parent: int, name: str) -> int:
+        """The number of a parent's child of that name, which is made if it is new."""
+        path = self.path_under(parent, name)
+        if path not in self.ids:
+            self.ids[path] = len(self)
+            self.children.setdefault(parent, []).append(len(self))
+            self.names.append(name)
+            self.paths.append(path)
+            self.parents.append(parent)
+            self.depths.append(0 if parent == ROOT else self.depths[parent] + 1)
+        return self.ids[path]
+
+    def absorb(self, other: "Tree", levels: int | None = None) -> Ints:
+        """Add another tree's modules, folding those below `levels` into their ancestors. Returns their new numbers."""
+        numbers: list[int] = []
+        for name, parent, depth in zip(other.names, other.parents, other.depths, strict=True):
+            above = ROOT if parent == ROOT else numbers[parent]
+            numbers.append(above if levels is not None and depth >= levels else self.add(above, name))
+        return np.array(numbers, np.int32)
+
+    def lineage(self, module: int) -> Iterator[int]:
+        """A module, then its ancestors."""
+        while module != ROOT:
+            yield module
+            module = self.parents[module]
+
+    def preorder(self) -> list[int]:
+        order, pending = [], self.children[ROOT][::-1]
+        while pending:
+            order.append(module := pending.pop())
+            pending += self.children.get(module, [])[::-1]
+        return [*order, NO_MODULE_ID, OUTSIDE_ID]
