@@ -1,0 +1,1 @@
+"""Readers of communication dumps. Each turns one rank's files into a `trace.calls.Dump`."""

@@ -1,0 +1,240 @@
+"""HCCL calls from an Ascend database or communication.json. Peers and links are given as indexes into the group."""
+
+import re
+from contextlib import suppress
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.ascend_db import stated_rank
+from msprof_cli.readers.calls.kernels import calls_in, traces_in
+from msprof_cli.readers.calls.values import as_count, as_dict, as_ranks, as_text, parse_json, read_json
+from msprof_cli.readers.sqlite import Database, open_database
+from msprof_cli.readers.strings import Strings
+from msprof_cli.report.formatting import counted
+from msprof_cli.trace.calls import DEFAULT_GROUP, MOST_RANKS, NONE, Call, Dump, Link, call_table, op_of, rank_or_none
+
+_NAME = re.compile(r"(.*?[A-Za-z])_+\d+_(-?\d{1,18})(?:_\d+)?")
+_RANK_FILE = re.compile(r"(?:profiler_info|ascend_pytorch_profiler)_(\d{1,6})\.(?:json|db)")
+_TASKS = "COMMUNICATION_TASK_INFO"
+_LATEST_NS = 2**62
+
+
+def rank_beside(path: Path) -> int | None:
+    """The rank in this file's name, or in that of the profiler_info file in its capture's folder."""
+    if found := _RANK_FILE.fullmatch(path.name):
+        return int(found[1])
+    for folder in path.absolute().parents[:2]:
+        ranks = [found[1] for file in folder.glob("profiler_info_*.json") if (found := _RANK_FILE.fullmatch(file.name))]
+        if len(ranks) == 1:
+            return int(ranks[0])
+    return None
+
+
+def group_hash(name: str) -> str:
+    """What HCCL calls a group where it does not give the name."""
+    high = low = 0
+    for character in name:
+        high, low = (high * 29 + ord(character)) % 2**32, (low * 131 + ord(character)) % 2**32
+    return str(high << 32 | low)
+
+
+def _call(name: str, group: str | None, start: int, end: int) -> Call:
+    found = _NAME.fullmatch(name.partition("@")[0])
+    api = found[1] if found else name
+    sequence = as_count(found[2]) if found else NONE
+    return Call(name, api, op_of(api), group or DEFAULT_GROUP, sequence=sequence, start=start, end=end)
+
+
+def _finish(dump: Dump, calls: list[Call], groups: Any) -> Dump:
+    """`groups` is `parallel_group_info`."""
+    dump.members = {
+        name: ranks for name, info in as_dict(groups).items() if (ranks := as_ranks(as_dict(info).get("global_ranks")))
+    }
+    names = {group_hash(name): name for name in dump.members}
+    timed = sorted((call for call in calls if 0 <= call.start <= call.end < _LATEST_NS), key=lambda call: call.start)
+    if lost := len(calls) - len(timed):
+        dump.warnings.append(f"{dump.files[0]}: left out {counted(lost, 'call')} with impossible times.")
+    for call in timed:
+        call.group = names.get(call.group or "", call.group)
+    dump.links = [link._replace(group=names.get(link.group, link.group)) for link in dump.links]
+    dump.calls = call_table(timed)
+    return dump
+
+
+def _groups_beside(path: Path, dump: Dump) -> Any:
+    for folder in path.absolute().parents[:2]:
+        if (file := folder / "profiler_metadata.json").is_file():
+            dump.files.append(file)
+            with suppress(InputError):
+                return as_dict(read_json(file)).get("parallel_group_info")
+    return None
+
+
+def read_database(path: Path) -> Dump:
+    with open_database(path) as database:
+        if "STRING_IDS" not in database.tables:
+            raise InputError(path, "it is not an Ascend profile database", "Pass the file that the profiler exported.")
+        rank, strings = stated_rank(database), Strings(database, "STRING_IDS")
+        dump = Dump([path], rank if rank_or_none(rank) != NONE else rank_beside(path), call_table([]))
+        has_metadata = {"name", "value"} <= database.columns("META_DATA")
+        metadata = dict(database.rows("SELECT name, CAST(value AS TEXT) FROM META_DATA")) if has_metadata else {}
+        calls = _operations(database, strings)
+        if calls and {"opId", "srcRank", "dstRank"} <= database.columns(_TASKS):
+            _peers(database, calls, dump)
+            dump.links = _links(database, calls)
+    dump.simulated = "SIMULATED" in metadata
+    groups = _groups_beside(path, dump)
+    with suppress(InputError):
+        groups = parse_json(path, metadata.get("parallel_group_info") or "")
+    if calls:
+        _place(path, list(calls.values()), dump)
+    return _finish(dump, list(calls.values()), groups)
+
+
+def _operations(database: Database, strings: Strings) -> dict[int, Call]:
+    table = "COMMUNICATION_OP"
+    if table not in database.tables:
+        return {}
+    database.require(table, "opName", "startNs", "endNs", "opId")
+    columns = ("opId", "opName", "groupName", "startNs", "endNs", "count", "dataType")
+    rows = database.scan(table, {name: (database.optional(table, name), np.int64) for name in columns})
+    names, groups = (strings.texts(rows[name].tolist()) for name in ("opName", "groupName"))
+    dtypes = _enum(database, "ENUM_HCCL_DATA_TYPE")
+    calls = {}
+    for name, group, key, _, _, start, end, count, dtype in zip(
+        names, groups, *(rows[column].tolist() for column in columns), strict=True
+    ):
+        call = calls[key] = _call(name or "?", group, start, end)
+        if (
+            call.op not in ("all_to_all", "send_recv")
+            and count > 0
+            and not call.api.endswith(("gatherV", "GatherV", "catterV"))
+        ):
+            call.shape, call.dtype = f"[{count}]", dtypes.get(dtype)
+    return calls
+
+
+def _enum(database: Database, table: str) -> dict[int, str]:
+    if not {"id", "name"} <= database.columns(table):
+        return {}
+    return dict(database.rows(f"SELECT id, CAST(name AS TEXT) FROM {table} WHERE name NOT IN ('N/A', 'INVALID_TYPE')"))
+
+
+def _peers(database: Database, calls: dict[int, Call], dump: Dump) -> None:
+    """`srcRank` is the rank's own side, even on a receive."""
+    query = f"""SELECT opId, min(srcRank), min(dstRank), max(dstRank) FROM {_TASKS}
+        WHERE srcRank != dstRank AND srcRank BETWEEN 0 AND {MOST_RANKS} AND dstRank BETWEEN 0 AND {MOST_RANKS}
+        GROUP BY opId"""
+    for key, own, lowest, highest in database.rows(query):
+        if call := calls.get(key):
+            dump.own_index[call.group or ""] = rank_or_none(own)
+            if call.op in ("send", "recv", "send_recv") and lowest == highest:
+                call.peer = rank_or_none(lowest)
+
+
+def _links(database: Database, calls: dict[int, Call]) -> list[Link]:
+    if "TASK" not in database.tables or not {"globalTaskId", "size"} <= database.columns(_TASKS):
+        return []
+    media = _enum(database, "ENUM_HCCL_LINK_TYPE")
+    query = f"""SELECT opId, srcRank, dstRank, {database.optional(_TASKS, "linkType")}, count(*), total(size),
+            total(endNs - startNs)
+        FROM TASK JOIN {_TASKS} USING (globalTaskId) WHERE size > 0 AND srcRank != dstRank AND endNs > startNs
+        GROUP BY 1, 2, 3, 4, CAST(size AS INT)"""
+    return _summed(
+        [
+            _link(calls[key].group, source, target, media.get(medium), transfers, size, time)
+            for key, source, target, medium, transfers, size, time in database.rows(query)
+            if key in calls
+        ]
+    )
+
+
+def _link(
+    group: str | None, source: Any, target: Any, medium: str | None, count: int, size: float, ns: float
+) -> Link | None:
+    ends = rank_or_none(source), rank_or_none(target)
+    if NONE in ends or source == target or not (1 <= size < _LATEST_NS and 1 <= ns < _LATEST_NS):
+        return None
+    return Link(group or DEFAULT_GROUP, *ends, medium or "link", count, int(size), int(ns))
+
+
+def _summed(links: list[Link | None]) -> list[Link]:
+    """Transfers within a factor of two in size are taken together."""
+    totals: dict[tuple[object, ...], Link] = {}
+    for link in filter(None, links):
+        key = (*link[:4], (link.size_bytes // link.transfers).bit_length())
+        if before := totals.get(key):
+            link = link._replace(
+                transfers=link.transfers + before.transfers,
+                size_bytes=link.size_bytes + before.size_bytes,
+                time_ns=link.time_ns + before.time_ns,
+            )
+        totals[key] = link
+    return list(totals.values())
+
+
+def _place(path: Path, calls: list[Call], dump: Dump) -> None:
+    """Give each call the step and module in which it was launched."""
+    try:
+        placed = {call.start: call for trace in traces_in(path) for call in calls_in(trace)}
+    except InputError as error:
+        dump.warnings.append(f"{path}: steps and modules are not known, because {error.cause}.")
+        return
+    for call in calls:
+        if same := placed.get(call.start):
+            call.step, call.module = same.step, same.module
+
+
+def _nanoseconds(value: Any, unit_ns: int) -> int:
+    is_time = type(value) in (int, float) and 0 <= value < _LATEST_NS / unit_ns and isfinite(value)
+    return int(value) * unit_ns + round(value % 1 * unit_ns) if is_time else -_LATEST_NS
+
+
+def _entries(content: Any) -> list[tuple[int, str, dict[str, Any]]]:
+    """The step, name and record of each operation in communication.json or communication_matrix.json."""
+    return [
+        (as_count(step.removeprefix("step")), name, as_dict(record))
+        for step, kinds in as_dict(content).items()
+        for operations in as_dict(kinds).values()
+        for name, record in as_dict(operations).items()
+        if "total" not in name.lower()
+    ]
+
+
+def read_communication_json(path: Path) -> Dump:
+    content = read_json(path)
+    if type(content) is not dict:
+        raise InputError(path, "it does not hold steps of communication", "Pass the file that the profiler exported.")
+    dump, calls = Dump([path], rank_beside(path), call_table([])), []
+    for step, name, record in _entries(content):
+        times = as_dict(record.get("Communication Time Info"))
+        start = _nanoseconds(times.get("Start Timestamp(us)"), 1000)
+        calls.append(
+            _call(name, name.partition("@")[2], start, start + _nanoseconds(times.get("Elapse Time(ms)"), 10**6))
+        )
+        calls[-1].step = step
+    if (matrix := path.with_name("communication_matrix.json")).is_file():
+        dump.files.append(matrix)
+        try:
+            dump.links = _matrix_links(read_json(matrix))
+        except InputError as error:
+            dump.warnings.append(f"Left out {matrix}: {error.cause}.")
+    return _finish(dump, calls, _groups_beside(path, dump))
+
+
+def _matrix_links(content: Any) -> list[Link]:
+    links = {}
+    for step, name, record in _entries(content):
+        for ends, figures in ((ends, as_dict(figures)) for ends, figures in record.items()):
+            source, _, target = ends.partition("-")
+            size = _nanoseconds(figures.get("Transit Size(MB)"), 10**6)
+            time = _nanoseconds(figures.get("Transit Time(ms)"), 10**6)
+            medium = as_text(figures.get("Transport Type"))
+            # One operation can be listed as both the fastest and the slowest.
+            key = step, ends, as_text(figures.get("Op Name")) or name
+            links[key] = _link(name.partition("@")[2], as_count(source), as_count(target), medium, 1, size, time)
+    return _summed(list(links.values()))

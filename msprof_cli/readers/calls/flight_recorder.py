@@ -1,0 +1,158 @@
+"""PyTorch Flight Recorder dumps, as a pickle or as JSON. Peers are given as indexes into the group."""
+
+import re
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.calls.plain_pickle import load_plain
+from msprof_cli.readers.calls.values import (
+    as_count,
+    as_dict,
+    as_list,
+    as_ranks,
+    as_text,
+    frame_text,
+    read_json,
+    shapes_text,
+    site_text,
+)
+from msprof_cli.readers.files import decode, read_head
+from msprof_cli.report.formatting import counted
+from msprof_cli.trace.calls import NONE, P2P_OPS, Call, Dump, State, call_table, op_of, rank_or_none
+
+WORLD = "0"
+_DEEPEST_FRAME = 200
+_NAME = re.compile(r"(?:(\w+):)?(.*?)(?: (\d{1,7})(?:->|<-)(\d{1,7}))?", re.DOTALL)
+
+
+class _Entry(msgspec.Struct, gc=False):
+    profiling_name: str
+    process_group: tuple[str, str]
+    record_id: int = 0
+    pg_id: int = NONE
+    collective_seq_id: int | None = None
+    seq_id: int | None = None  # Its name before PyTorch 2.4.
+    state: str | None = None
+    retired: bool = False
+    # A pickle can share one huge list between all entries, so these are read only in part.
+    input_sizes: Any = None
+    output_sizes: Any = None
+    input_dtypes: Any = None
+    output_dtypes: Any = None
+    frames: Any = None
+
+
+def read_flight_recorder(path: Path, rank: int | None) -> Dump:
+    is_json = decode(read_head(path, 64)).lstrip().startswith(("{", "["))
+    content = as_dict(read_json(path) if is_json else load_plain(path))
+    if type(content.get("entries", [] if "pg_config" in content else None)) is not list:
+        raise InputError(path, "it has no list of Flight Recorder entries", "Pass the files that PyTorch dumped.")
+    entries = _entries(content.get("entries", []))
+    backends = {_parse_name(entry.profiling_name)[0] for entry in entries}
+    members = {name: as_ranks(as_dict(group).get("ranks")) for name, group in as_dict(content.get("pg_config")).items()}
+    # gloo gives its one item no name. It lists every rank for as long as there is no other group.
+    nameless = members.pop("", None)
+    dump = Dump(
+        [path],
+        rank,
+        call_table(_calls(entries)),
+        members={name: ranks for name, ranks in members.items() if ranks and type(name) is str},
+        backend="gloo" if backends == {"gloo"} or (nameless is not None and not entries) else None,
+        from_start=not entries or entries[0].record_id == 0,
+    )
+    dump.world_size = len(members.get(WORLD) or (nameless if nameless and nameless[-1] == len(nameless) - 1 else ()))
+    if dump.backend != "gloo":  # gloo's counters take in calls that it does not log.
+        dump.progress = _progress(as_dict(content.get("pg_status")), entries, list(dump.members))
+        dump.from_start &= bool(entries) or not dump.progress
+    if lost := len(content.get("entries", [])) - len(entries):
+        dump.warnings.append(f"{path}: left out {counted(lost, 'record')} that could not be read.")
+    return dump
+
+
+def _entries(raw: list[Any]) -> list[_Entry]:
+    entries = []
+    for item in raw:
+        try:
+            entries.append(msgspec.convert(item, _Entry))
+        except msgspec.ValidationError:
+            continue
+    return sorted(entries, key=lambda entry: entry.record_id)
+
+
+@lru_cache(maxsize=4096)
+def _parse_name(name: str) -> tuple[str | None, str, str, int]:
+    """The backend, API, op and peer in `nccl:send 0->3`."""
+    found = _NAME.fullmatch(name)
+    assert found  # Every part of the pattern is optional.
+    return found[1], found[2], op_of(found[2]), rank_or_none(int(found[4])) if found[4] else NONE
+
+
+def _calls(entries: list[_Entry]) -> list[Call]:
+    calls: list[Call] = []
+    batch: list[Call] = []
+    for entry in entries:
+        backend, api, op, peer = _parse_name(entry.profiling_name)
+        group, state = entry.process_group[0], _state(entry, backend)
+        if api == "coalesced":  # It closes a batch, and alone tells how the batch ended.
+            for call in batch:
+                call.state = state if call.group == group and call.state != State.FINISHED else call.state
+            batch = []
+            continue
+        sizes, dtypes = (
+            (entry.output_sizes, entry.output_dtypes) if op == "scatter" else (entry.input_sizes, entry.input_dtypes)
+        )
+        sequence = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
+        call = Call(
+            entry.profiling_name,
+            api,
+            op,
+            group,
+            sequence=NONE if op in P2P_OPS else as_count(sequence),
+            peer=peer,
+            shape=None if op in ("all_to_all", "barrier") else shapes_text(sizes),
+            dtype=as_text(dtypes[0]) if as_list(dtypes) and op != "barrier" else None,
+            site=_site(entry.frames) if entry.frames else None,
+            state=state,
+            blocking=False,
+        )
+        calls.append(call)
+        if batch and (batch[-1].group, batch[-1].sequence) != (group, call.sequence):
+            batch = []
+        batch.append(call)
+    return calls
+
+
+def _state(entry: _Entry, backend: str | None) -> State:
+    if entry.state == "completed":
+        return State.FINISHED
+    # gloo retires a call that timed out just like one that finished.
+    return State.UNKNOWN if entry.retired and backend == "gloo" else State.UNFINISHED
+
+
+def _site(frames: object) -> str | None:
+    return site_text(
+        frame_text(as_text(frame.get("filename")) or "<", as_count(frame.get("line")), as_text(frame.get("name")) or "")
+        for frame in map(as_dict, as_list(frames)[:_DEEPEST_FRAME])
+    )
+
+
+def _progress(status: dict[Any, Any], entries: list[_Entry], groups: list[str]) -> dict[str, tuple[int, int]]:
+    """`pg_status` goes by the rank's own numbers for its groups, which only entries tie to names.
+
+    Both count up as groups are made, so where the two lists are as long as each other they can be laid side by side.
+    """
+    by_id = {as_count(key): as_dict(value) for key, value in status.items()}
+    names = {entry.pg_id: entry.process_group[0] for entry in entries}
+    if len(by_id) == len(groups) and NONE not in map(as_count, groups):
+        in_order = dict(zip(sorted(by_id), sorted(groups, key=int), strict=True))
+        if names.items() <= in_order.items():
+            names = in_order
+    return {
+        names[key]: (as_count(value.get("last_enqueued_collective")), as_count(value.get("last_completed_collective")))
+        for key, value in by_id.items()
+        if key in names
+    }

@@ -1,0 +1,204 @@
+"""msprobe dumps: `step<S>/rank<R>/` holds dump.json, construct.json (modules) and stack.json (call sites)."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.calls import msprobe_values as values
+from msprof_cli.readers.calls.msprobe_arguments import BATCH, Record, RecordReader, api_of
+from msprof_cli.readers.calls.values import as_dict, as_list, as_text, frame_text, parse_json, read_json, site_text
+from msprof_cli.readers.files import read_text
+from msprof_cli.report.formatting import counted
+from msprof_cli.trace.calls import Call, Dump, Onset, call_table
+
+_FAMILIES = ("Distributed.", "MintDistributed.")
+_FRAME = re.compile(r"File (.*?), line (\d{1,9}), in ([^,]*)")
+_MODULE = re.compile(r"(?:Module|Cell)\.(.+)\.(?:forward|backward)\.\d+")
+_FLAWS = ("NaN", "Infinity", '"nan"', 'inf"')
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The same rank's files in a baseline run, by step."""
+
+    files: Mapping[int, Path]
+    tolerance: float
+
+
+@dataclass
+class _Step:
+    number: int
+    records: dict[str, Record]
+    may_overflow: bool
+    parents: dict[str, Any] = field(default_factory=dict)
+    stacks: list[list[str]] = field(default_factory=list)
+    """The names that share each stack, in the order in which the stacks were first met."""
+    sites: dict[str, str | None] = field(default_factory=dict)
+    calls: dict[str, list[Call]] = field(default_factory=dict)
+
+    def module(self, name: str) -> str | None:
+        parent = self.parents.get(name)
+        if parent is None:
+            return None
+        return _module_name(as_text(parent[0] if type(parent) is list and parent else parent))
+
+    def onset(self, name: str, first_call: int, *, own: bool, detail: str) -> Onset:
+        names = list(self.records)
+        earlier = sum(len(self.calls.get(other, ())) for other in names[: names.index(name)])
+        return Onset(self.number, name, self.module(name), self.sites.get(name), first_call + earlier, own, detail)
+
+
+def read_msprobe(rank: int, files: Mapping[int, Path], reference: Reference) -> Dump:
+    """One rank, from its dump.json of each step. A step that cannot be read is a warning if another can."""
+    dump = Dump([], rank, call_table([]))
+    reader = RecordReader(rank)
+    calls: list[Call] = []
+    errors, order_before = [], list[str]()
+    for number, path in sorted(files.items()):
+        try:
+            step = _read_step(number, path, dump)
+        except InputError as error:
+            errors.append(error)
+            continue
+        _restore_order(step, order_before)
+        _read_calls(step, reader)
+        if step.may_overflow and not dump.overflow and (origin := values.overflow_origin(step.records, step.calls)):
+            dump.overflow = step.onset(origin.name, len(calls), own=origin.own, detail=origin.what)
+        if number in reference.files:
+            _compare(step, reference, dump, len(calls))
+        calls += [call for record in step.calls.values() for call in record]
+        dump.records[number], order_before = len(step.records), list(step.calls)
+    if len(errors) == len(files):
+        raise errors[0]
+    dump.warnings += [f"Left out {error.source}: {error.cause}." for error in errors]
+    dump.calls, dump.members = call_table(calls), reader.members
+    return dump
+
+
+def _read_records(path: Path, dump: Dump) -> tuple[dict[str, Record], bool]:
+    text = read_text(path)
+    data = as_dict(parse_json(path, text)).get("data")
+    if type(data) is not dict:
+        raise InputError(path, 'it has no "data" object', "Pass the dump.json that msprobe wrote.")
+    records = {name: record for name, record in data.items() if type(record) is dict and "." in name}
+    if lost := [name for name in data if name not in records]:
+        dump.warnings.append(f"{path}: left out {counted(len(lost), 'record')} that could not be read ({lost[0]!r}).")
+    dump.files.append(path)
+    return records, any(flaw in text for flaw in _FLAWS)
+
+
+def _read_step(number: int, path: Path, dump: Dump) -> _Step:
+    step = _Step(number, *_read_records(path, dump))
+    step.parents = _companion(path.with_name("construct.json"), dump)
+    for key, value in _companion(path.with_name("stack.json"), dump).items():
+        entry = as_list(value)
+        shared = len(entry) == 2 and type(entry[0]) is list
+        names, frames = (entry[0], as_list(entry[1])) if shared else ([key], entry)
+        step.stacks.append([name for name in names if type(name) is str])
+        site = site_text(_frame(frame) for frame in frames if type(frame) is str)
+        step.sites.update(dict.fromkeys(step.stacks[-1], site))
+    return step
+
+
+def _companion(path: Path, dump: Dump) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    dump.files.append(path)
+    try:
+        return as_dict(read_json(path))
+    except InputError as error:
+        dump.warnings.append(f"Left out {path}: {error.cause}.")
+        return {}
+
+
+@lru_cache(maxsize=1 << 14)
+def _frame(text: str) -> str | None:
+    found = _FRAME.match(text)
+    return frame_text(found[1], int(found[2]), found[3]) if found else None
+
+
+@lru_cache(maxsize=1 << 14)
+def _module_name(name: str | None) -> str | None:
+    found = _MODULE.fullmatch(name or "")
+    return found[1] if found else name
+
+
+def _is_call(name: str, record: Record) -> bool:
+    # An inner `isend` or `irecv` can leave an output under the name of a call that this step never made.
+    made = "input_args" in record or "input_kwargs" in record or "output" not in record
+    return made and name.startswith(_FAMILIES) and not name.endswith(".backward")
+
+
+def _read_calls(step: _Step, reader: RecordReader) -> None:
+    names = [name for name, record in step.records.items() if _is_call(name, record)]
+    has_inner_receives = any(".recv." in name or BATCH in name for name in names)
+    for name in names:
+        step.calls[name] = reader.calls(name, step.records[name], has_inner_receives=has_inner_receives)
+        for call in step.calls[name]:
+            call.step, call.module, call.site = step.number, step.module(name), step.sites.get(name)
+
+
+def _restore_order(step: _Step, order_before: Sequence[str]) -> None:
+    """Put back the one `isend` and the one `irecv` that msprobe can file too early.
+
+    `send`, `recv` and batches use those two inside, and the inner call writes its output under the name of the last
+    direct one, which at the start of a step is the last of the step before. So a record of that name can stand just
+    after the first such carrier instead of where it was made.
+    """
+    for api, carrier in (("isend", "send"), ("irecv", "recv")):
+        stale = next((name for name in reversed(order_before) if api_of(name) == api), None)
+        if stale is None or stale not in step.records:
+            continue
+        names = list(step.records)
+        calls = [name for name in names[: names.index(stale)] if name.startswith(_FAMILIES)]
+        if not {carrier, BATCH} & {api_of(name) for name in calls[-2:]}:
+            continue
+        places = {name: place for place, name in enumerate(names)}
+        after = [places[name] for name in _made_before(stale, step, order_before) if name in places]
+        if after and max(after) > places[stale]:
+            names.insert(max(after), names.pop(places[stale]))
+            step.records = {name: step.records[name] for name in names}
+
+
+def _made_before(name: str, step: _Step, order_before: Sequence[str]) -> list[str]:
+    earlier = list(order_before[: order_before.index(name)])
+    same_api = [other for other in earlier if api_of(other) == api_of(name)]
+    for position, stack in enumerate(step.stacks):
+        if stack[:1] == [name]:
+            return same_api + [other[0] for other in step.stacks[:position] if other and other[0] in step.records]
+    return earlier  # It was made in a loop, or there are no stacks: only the step before can tell.
+
+
+def _compare(step: _Step, reference: Reference, dump: Dump, first_call: int) -> None:
+    """Give each call its precision index, and note the first record of any kind that is beyond the tolerance."""
+    try:
+        baseline = _Step(step.number, *_read_records(reference.files[step.number], dump))
+    except InputError as error:
+        dump.warnings.append(f"Left out the baseline's {error.source}: {error.cause}.")
+        return
+    _read_calls(baseline, RecordReader(dump.rank or 0))
+    for name, record in step.records.items():
+        calls, theirs = step.calls.get(name, []), baseline.calls.get(name, [])
+        if name not in baseline.records or (not calls and (dump.divergence or name.startswith(_FAMILIES))):
+            continue
+        dump.compared = True
+        if calls and calls[0].api == BATCH:
+            for call, other in zip(calls, theirs, strict=False):
+                call.precision_index = (
+                    values.summary_distance(call.sent, other.sent) if call.shape == other.shape else 1
+                )
+            inputs = outputs = values.worst([call.precision_index for call in calls])
+        else:
+            inputs, outputs = values.record_distances(name, record, baseline.records[name], calls)
+            if calls and theirs and calls[0].api == "irecv":  # Either run's output may have been overwritten.
+                outputs = values.summary_distance(calls[0].received, theirs[0].received)
+            for call in calls:
+                call.precision_index = values.worst([inputs, outputs])
+        if not dump.divergence and (index := values.worst([inputs, outputs])) > reference.tolerance:
+            at_input = inputs > reference.tolerance
+            detail = f"{'input' if at_input else 'output'} (precision index {index:.3g})"
+            dump.divergence = step.onset(name, first_call, own=at_input or not calls, detail=detail)

@@ -1,0 +1,212 @@
+"""One msprobe record of a `torch.distributed` API, as calls."""
+
+import logging
+import zlib
+from collections.abc import Iterator, Sequence
+from math import inf, isnan, nan, sqrt
+from typing import Any, NamedTuple
+
+from msprof_cli.readers.calls.values import as_count, as_dict, as_list, as_ranks, as_text, shape_text
+from msprof_cli.trace.calls import (
+    ANY_SOURCE,
+    DEFAULT_GROUP,
+    NO_SUMMARY,
+    NONE,
+    ROOT_RECEIVES,
+    ROOT_SENDS,
+    Call,
+    State,
+    Summary,
+    op_of,
+    rank_or_none,
+)
+
+log = logging.getLogger(__name__)
+Record = dict[str, Any]
+BATCH = "batch_isend_irecv"
+
+
+class _Api(NamedTuple):
+    parameters: list[str]
+    sends: str | None
+    receives: str | None
+
+
+def _apis(names: str, parameters: str, sends: str | None, receives: str | None) -> dict[str, _Api]:
+    return dict.fromkeys(names.split(), _Api(parameters.split(), sends, receives))
+
+
+_APIS = {
+    **_apis("send isend", "tensor dst group tag group_dst", "tensor", None),
+    **_apis("recv irecv", "tensor src group tag group_src", None, "tensor"),
+    **_apis("broadcast", "tensor src group async_op group_src", "tensor", "tensor"),
+    **_apis("scatter", "tensor scatter_list src group async_op group_src", "scatter_list", "tensor"),
+    **_apis("reduce", "tensor dst op group async_op group_dst", "tensor", "tensor"),
+    **_apis("gather", "tensor gather_list dst group async_op group_dst", "tensor", "gather_list"),
+    **_apis("all_reduce", "tensor op group async_op", "tensor", "tensor"),
+    **_apis("all_gather", "tensor_list tensor group async_op", "tensor", "tensor_list"),
+    **_apis(
+        "all_gather_into_tensor _all_gather_base all_gather_single",
+        "output_tensor input_tensor group async_op",
+        "input_tensor",
+        "output_tensor",
+    ),
+    **_apis("reduce_scatter", "output input_list op group async_op", "input_list", "output"),
+    **_apis(
+        "reduce_scatter_tensor _reduce_scatter_base reduce_scatter_single",
+        "output input op group async_op",
+        "input",
+        "output",
+    ),
+    **_apis(
+        "all_to_all", "output_tensor_list input_tensor_list group async_op", "input_tensor_list", "output_tensor_list"
+    ),
+    **_apis("all_to_all_single", "output input output_split_sizes input_split_sizes group async_op", "input", "output"),
+    **_apis("barrier", "group async_op", None, None),
+}
+
+
+def api_of(name: str) -> str:
+    """`isend` in `Distributed.isend.0.forward`."""
+    if "." not in name:
+        raise ValueError(f"{name!r} is not the name of an msprobe record")
+    return name.split(".", 2)[1]
+
+
+def group_id(ranks: Sequence[int]) -> str:
+    return f"{zlib.crc32(str(list(ranks)).encode()):08x}"
+
+
+def _number(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return nan
+    return inf if isnan(number) else number
+
+
+def summary_of(value: Any) -> Summary:
+    """Of a tensor, or of a list of tensors taken together."""
+    if type(value) is dict:
+        get = value.get
+        return _number(get("Max")), _number(get("Min")), _number(get("Mean")), _number(get("Norm"))
+    parts = [summary for summary in map(summary_of, map(as_dict, as_list(value))) if not isnan(summary[0])]
+    if not parts:
+        return NO_SUMMARY
+    highs, lows, means, norms = zip(*parts, strict=True)
+    return max(highs), min(lows), sum(means) / len(means), sqrt(sum(norm * norm for norm in norms))
+
+
+def _scalar(value: Any) -> Any:
+    return value.get("value") if type(value) is dict else value
+
+
+def _describe(call: Call, value: Any) -> None:
+    if type(value) is list:
+        tensors = [as_dict(item) for item in value]
+        call.shape = " ".join(dict.fromkeys(shape_text(tensor.get("shape")) or "?" for tensor in tensors)) or None
+        value = tensors[0] if tensors else None
+    elif type(value) is dict:
+        call.shape = shape_text(value.get("shape"))
+    call.dtype = as_text(as_dict(value).get("dtype"))
+
+
+class RecordReader:
+    """Turns one rank's records into calls, and notes the groups that they name."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.members: dict[str, tuple[int, ...]] = {}
+
+    def calls(self, name: str, record: Record, *, has_inner_receives: bool) -> list[Call]:
+        api = api_of(name)
+        positional, keywords = as_list(record.get("input_args")), as_dict(record.get("input_kwargs"))
+        state = State.FINISHED if "output" in record else State.UNFINISHED
+        if api == BATCH:
+            return list(_batch(name, positional[0] if positional else keywords.get("p2p_op_list"), state))
+        if api not in _APIS:
+            given = [value for value in (*positional, *keywords.values()) if "group_ranks" in as_dict(value)]
+            return [Call(name, api, api, self._group(name, given[0]) if given else None, state=state, blocking=False)]
+
+        spec = _APIS[api]
+        before = dict(zip(spec.parameters, positional, strict=False)) | keywords
+        output = as_list(record.get("output"))
+        # `recv` and batches use `irecv` inside, and that inner call, which has four or five arguments, can
+        # overwrite the output of the last direct one.
+        intact = len(output) == len(before) and not (api == "irecv" and has_inner_receives and len(output) >= 4)
+        after = dict(zip(before, output, strict=True)) if intact else {}
+        call = Call(name, api, op_of(api), self._group(name, before.get("group")), state=state)
+        call.blocking = api not in ("isend", "irecv") and not _scalar(before.get("async_op"))
+        if "op" in spec.parameters:
+            call.reduce_op = _reduce_op(before.get("op"))
+        if "dst" in spec.parameters or "src" in spec.parameters:
+            self._address(call, before, "dst" if "dst" in spec.parameters else "src")
+        self._payload(call, before.get(spec.sends or ""), after.get(spec.receives or ""))
+        if call.op == "all_to_all" and (api == "all_to_all" or before.get("input_split_sizes")):
+            call.shape = None
+        return [call]
+
+    def _group(self, name: str, value: Any) -> str | None:
+        if value is None:
+            log.debug("%s names no group, so it is on the default one", name)
+            return DEFAULT_GROUP
+        key = as_text(as_dict(value).get("group_id"))
+        if key in self.members:
+            return key
+        ranks = as_ranks(as_dict(value).get("group_ranks"))
+        if not ranks:
+            log.debug("the group of %s has no ranks", name)
+            return key
+        if key is None:
+            log.debug("the group of %s has no id", name)
+            key = group_id(ranks)
+        self.members[key] = ranks
+        return key
+
+    def _address(self, call: Call, arguments: Record, word: str) -> None:
+        rank, index = _scalar(arguments.get(word)), _scalar(arguments.get(f"group_{word}"))
+        if rank is None and rank_or_none(index) != NONE:
+            members = self.members.get(call.group or "", ())
+            rank = index if call.group == DEFAULT_GROUP else members[index] if index < len(members) else NONE
+        if call.op not in ("send", "recv"):
+            call.root = 0 if rank is None and call.op in ("scatter", "gather") else rank_or_none(rank)
+            return
+        call.peer = ANY_SOURCE if rank is None and call.op == "recv" else rank_or_none(rank)
+        call.tag = as_count(_scalar(arguments.get("tag")), 0)
+        if call.peer == NONE:
+            log.debug("%s names no peer", call.name)
+
+    def _payload(self, call: Call, sent: Any, received: Any) -> None:
+        _describe(call, received if call.op in ("recv", "scatter") else sent)
+        is_root = call.root == self.rank
+        # Elsewhere the buffer holds whatever happened to be in it.
+        if sent is not None and (is_root or call.op not in ROOT_SENDS):
+            call.sent = summary_of(sent)
+        if received is not None and (is_root or call.op not in ROOT_RECEIVES):
+            call.received = summary_of(received)
+        if is_root and call.op in ("scatter", "gather"):
+            pieces = as_list(sent if call.op == "scatter" else received)
+            call.pieces = [number for piece in pieces for number in summary_of(piece)]
+        if call.api == "all_gather" and len({shape_text(as_dict(part).get("shape")) for part in as_list(received)}) > 1:
+            call.shape = None  # NCCL and HCCL can gather tensors of different sizes.
+
+
+def _reduce_op(value: Any) -> str | None:
+    if value is None:
+        return "SUM"
+    word = (as_text(_scalar(value)) or "").rpartition(".")[2]
+    return word.upper() if word.isidentifier() else None
+
+
+def _batch(name: str, items: Any, state: State) -> Iterator[Call]:
+    for item in map(as_dict, as_list(items)):
+        op, peer = op_of(as_text(item.get("op")) or ""), rank_or_none(item.get("peer"))
+        if op not in ("send", "recv") or peer == NONE:
+            log.debug("an item of %s has no op or no peer", name)
+            continue
+        group = as_text(item.get("group_id")) or DEFAULT_GROUP
+        call = Call(name, BATCH, op, group, peer=peer, tag=as_count(item.get("tag"), 0), state=state, blocking=False)
+        _describe(call, item.get("tensor"))
+        if op == "send":  # A batch is recorded before its receives have been waited for.
+            call.sent = summary_of(item.get("tensor"))
+        yield call

@@ -1,0 +1,90 @@
+"""Checked values from loosely typed dumps."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.files import COPY_AGAIN, read_text, reading
+from msprof_cli.trace.calls import NONE, rank_or_none
+
+_MOST_FRAMES = 24
+_MOST_SHAPES = 16
+_LIBRARY = re.compile(r"(^|/)(torch|torch_npu|msprobe|mindspore)/|^<|(^|/)(threading|runpy|contextlib)\.py$")
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(path, read_text(path))
+
+
+def parse_json(path: Path, text: str) -> Any:
+    try:
+        with reading(path):
+            try:
+                return msgspec.json.decode(text)
+            except msgspec.DecodeError:
+                # Only the slower parser takes the bare NaN and Infinity that dumps hold. Half a surrogate pair
+                # would pass it too, and no writer could encode that.
+                return json.loads(re.sub(r"\\u[dD][89a-fA-F]", r"\\u00", text))
+    except ValueError as error:
+        raise InputError(path, f"it is not valid JSON: {error}", COPY_AGAIN) from error
+
+
+def as_dict(value: object) -> dict[Any, Any]:
+    return value if type(value) is dict else {}
+
+
+def as_list(value: object) -> list[Any]:
+    return value if type(value) is list else []
+
+
+def as_text(value: object) -> str | None:
+    return value if type(value) is str else None
+
+
+def as_count(value: object, missing: int = NONE) -> int:
+    """A whole number that fits a column. Some dumps write theirs as text."""
+    if type(value) is str and re.fullmatch(r"[0-9]{1,18}", value):
+        return int(value)
+    return value if type(value) is int and 0 <= value < 2**62 else missing
+
+
+def as_ranks(value: object) -> tuple[int, ...]:
+    """A list of ranks, or the text of one. Empty if it is neither, or has been cut short with `...`."""
+    if type(value) is str:
+        return _ranks_in(value)
+    ranks = tuple(map(rank_or_none, as_list(value)))
+    return () if NONE in ranks or len(set(ranks)) < len(ranks) else ranks
+
+
+@lru_cache(maxsize=1024)
+def _ranks_in(text: str) -> tuple[int, ...]:
+    return as_ranks([as_count(part.strip()) for part in text.strip("[] ").split(",")])
+
+
+def shape_text(shape: object) -> str | None:
+    if type(shape) is not list and type(shape) is not tuple:
+        return None
+    sizes = shape[:_MOST_SHAPES]
+    return str(list(sizes)) if all(type(size) is int and abs(size) < 2**63 for size in sizes) else None
+
+
+def shapes_text(shapes: object) -> str | None:
+    return " ".join(shape_text(shape) or "?" for shape in as_list(shapes)[:_MOST_SHAPES]) or None
+
+
+@lru_cache(maxsize=1 << 14)
+def frame_text(file: str, line: int, function: str) -> str | None:
+    """None for a frame of the framework itself. Folders are dropped, since they differ between hosts."""
+    file = file.replace("\\", "/")
+    return None if _LIBRARY.search(file) else f"{file.rpartition('/')[2]}:{line} in {function}".replace("\n", " ")
+
+
+def site_text(frames: Iterable[str | None]) -> str | None:
+    return "\n".join(islice(filter(None, frames), _MOST_FRAMES)) or None

@@ -1,0 +1,193 @@
+"""Communication calls, in the same form for every kind of dump, so that one matcher serves them all."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import lru_cache
+from math import nan
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from msprof_cli.trace.model import NO_TIME
+
+NONE = -1
+"""No step, peer, root or sequence number."""
+ANY_SOURCE = -2
+MOST_RANKS = 1 << 20
+DEFAULT_GROUP = "default"
+
+SEND, RECEIVE, SEND_RECEIVE = "send", "receive", "send_receive"
+P2P_OPS = ("send", "recv", "send_recv")
+ROOT_SENDS = ("broadcast", "scatter")
+ROOT_RECEIVES = ("reduce", "gather")
+ROOTED_OPS = ROOT_SENDS + ROOT_RECEIVES
+
+# Looked for in this order, in a name less its punctuation and case.
+_OP_WORDS = (
+    ("barrier", "barrier"),
+    ("sendrecv", "send_recv"),
+    ("reducescatter", "reduce_scatter"),
+    ("allreduce", "all_reduce"),
+    ("allgather", "all_gather"),
+    ("alltoall", "all_to_all"),
+    ("broadcast", "broadcast"),
+    ("scatter", "scatter"),
+    ("gather", "gather"),
+    ("reduce", "reduce"),
+    ("send", "send"),
+    ("recv", "recv"),
+    ("receive", "recv"),
+)
+
+Summary = tuple[float, float, float, float]
+"""A tensor's Max, Min, Mean and Norm. NaN stands for a figure that is not known, so a NaN in a tensor reads Inf."""
+NO_SUMMARY: Summary = (nan, nan, nan, nan)
+STATISTICS = ("max", "min", "mean", "norm")
+
+
+class State(IntEnum):
+    FINISHED = 0
+    UNFINISHED = 1
+    UNKNOWN = 2
+    """The dump looks the same whether the call finished or timed out."""
+
+
+@lru_cache(maxsize=4096)
+def op_of(api: str) -> str:
+    """What an API does on the wire: `all_gather` for `_allgather_base`. An unknown API stands for itself."""
+    letters = re.sub("[^a-z]", "", api.lower())
+    return next((op for word, op in _OP_WORDS if word in letters), api)
+
+
+def kind_of(api: str) -> str:
+    return "p2p" if op_of(api) in P2P_OPS else "collective"
+
+
+def opposite(direction: str) -> str:
+    return {SEND: RECEIVE, RECEIVE: SEND}.get(direction, direction)
+
+
+def rank_or_none(value: object) -> int:
+    return value if type(value) is int and 0 <= value < MOST_RANKS else NONE
+
+
+class Call(msgspec.Struct, gc=False):
+    """One call, or one item of a batch."""
+
+    name: str
+    api: str
+    op: str
+    group: str | None = None
+    step: int = NONE
+    sequence: int = NONE
+    """The backend's own count of the group's collectives."""
+    peer: int = NONE
+    root: int = NONE
+    tag: int = 0
+    reduce_op: str | None = None
+    shape: str | None = None
+    """Given only where it must be the same on every member."""
+    dtype: str | None = None
+    module: str | None = None
+    site: str | None = None
+    """The user's frames, innermost first, one a line: `train.py:167 in sync_loss`."""
+    state: int = State.FINISHED
+    blocking: bool = True
+    start: int = NO_TIME
+    end: int = NO_TIME
+    precision_index: float = nan
+    pieces: list[float] | None = None
+    """At the root of a scatter or gather, each member's summary in turn."""
+    sent: Summary = NO_SUMMARY
+    received: Summary = NO_SUMMARY
+
+
+_TEXT = pa.dictionary(pa.int32(), pa.string())
+_COLUMN_TYPES = {
+    **dict.fromkeys(("name", "api", "op", "group", "reduce_op", "shape", "dtype", "module", "site"), _TEXT),
+    **dict.fromkeys(("step", "sequence", "tag", "start", "end"), pa.int64()),
+    "peer": pa.int32(),
+    "root": pa.int32(),
+    "state": pa.int8(),
+    "blocking": pa.bool_(),
+    "precision_index": pa.float64(),
+    "pieces": pa.list_(pa.float64()),
+}
+
+
+def call_table(calls: Sequence[Call]) -> pa.Table:
+    """Calls as columns. A summary becomes four, such as `sent_max`."""
+    fields = Call.__struct_fields__
+    transposed = list(zip(*map(msgspec.structs.astuple, calls), strict=True)) or [()] * len(fields)
+    columns = {}
+    for name, values in zip(fields, transposed, strict=True):
+        if name in _COLUMN_TYPES:
+            columns[name] = pa.array(values, _COLUMN_TYPES[name])
+        else:
+            known = values.count(NO_SUMMARY) < len(values)
+            summaries = np.array(values, float) if known else np.full((len(values), len(STATISTICS)), nan)
+            columns |= {f"{name}_{statistic}": summaries[:, n] for n, statistic in enumerate(STATISTICS)}
+    return pa.table(columns)
+
+
+class Onset(NamedTuple):
+    """A record at which values went wrong on one rank: they became NaN or Inf, or parted from the baseline's."""
+
+    step: int
+    name: str
+    module: str | None
+    site: str | None
+    next_call: int
+    """The position of this call, or of the first one after this op, among the rank's calls."""
+    own: bool
+    """It arose here, as opposed to having arrived from elsewhere."""
+    detail: str
+
+
+class Link(NamedTuple):
+    """Transfers of about one size between two members of a group, by their indexes in it."""
+
+    group: str
+    source: int
+    target: int
+    medium: str
+    transfers: int
+    size_bytes: int
+    time_ns: int
+
+
+@dataclass
+class Dump:
+    """One rank's calls, in the order in which it made them, and what else its dump tells."""
+
+    files: list[Path]
+    rank: int | None
+    calls: pa.Table
+    members: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The global ranks of each group that the dump spells out, in the order in which the groups were made."""
+    own_index: dict[str, int] = field(default_factory=dict)
+    """This rank's index in groups whose members are not spelled out."""
+    progress: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The last sequence number that was enqueued, and the last that finished, on each group."""
+    possible_groups: dict[str, list[str]] = field(default_factory=dict)
+    """For a stand-in name among the calls' groups, the groups that it may be."""
+    records: dict[int, int] = field(default_factory=dict)
+    """How many records of any kind each dumped step has."""
+    process: int | None = None
+    """Its place in a file that holds several."""
+    world_size: int = 0
+    backend: str | None = None
+    from_start: bool = True
+    """Unset when early calls have been dropped from the log."""
+    overflow: Onset | None = None
+    divergence: Onset | None = None
+    compared: bool = False
+    """A baseline was given, and has a record in common with this rank's."""
+    links: list[Link] = field(default_factory=list)
+    simulated: bool = False
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,176 @@
+"""Exchanges whose members did not make the same call."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from msprof_cli.trace.calls import NONE
+
+from .findings import MOST_CANDIDATES, Finding
+from .job import Array, first_rows, number_rows
+from .pairing import EXACT, Exchanges
+from .precedent import Precedents, site_codes
+from .wording import api_text, call_text, ranks_text, sentence
+
+_ARGUMENTS = {"root": "root", "reduce_op": "reduce op", "dtype": "dtype", "shape": "shape"}
+_LOOK_AHEAD = 8
+UNDECIDED = " The dumps cannot tell which side is wrong."
+
+
+class Disagreements:
+    def __init__(self, exchanges: Exchanges, precedents: Precedents) -> None:
+        self.exchanges, self.job, self.precedents = exchanges, exchanges.job, precedents
+        job = self.job
+        self.codes = {"op": np.where(job["p2p"], NONE, job["op"]), **{name: job[name] for name in _ARGUMENTS}}
+        self.differs = {name: exchanges.varies(codes) for name, codes in self.codes.items()}
+        self.differs["site"] = np.zeros(len(exchanges.size), bool)
+        self.sites = [] if job.source.timed else [site_codes(job, depth) for depth in (1, 2, None)]
+        self.sites = [np.where(job["p2p"], NONE, sites) for sites in self.sites]
+        self.misplaced = [self._misplaced(sites) for sites in self.sites]
+        for misplaced in self.misplaced:
+            self.differs["site"] |= misplaced
+        sure = exchanges.reduce(np.maximum, exchanges.certainty) == EXACT
+        self.disputed: Array = np.logical_or.reduce(list(self.differs.values())) & sure
+
+    @cached_property
+    def _next(self) -> Array:
+        """The same rank's next call in the same stream."""
+        lanes = number_rows(self.exchanges.stream, self.job["rank"])
+        order = np.argsort(lanes, kind="stable")
+        following = np.full(len(lanes), NONE)
+        following[order[:-1]] = np.where(lanes[order[1:]] == lanes[order[:-1]], order[1:], NONE)
+        return following
+
+    def _misplaced(self, sites: Array) -> Array:
+        """Exchanges made from different lines, where that is not just how the program is written.
+
+        `if rank == 0: ... else: ...` is common. So the lines must be ones from which whole groups call elsewhere,
+        or one rank's line must be the one from which another makes its next call.
+        """
+        exchanges, job = self.exchanges, self.job
+        varies = exchanges.varies(sites)
+        if not varies.any():
+            return varies
+        shared = np.zeros(sites.max() + 2, bool)
+        shared[sites[(~varies & (exchanges.size > 1))[exchanges.of_row]]] = True
+        all_shared = exchanges.varies(np.where(shared[sites], sites, NONE))
+        following = np.where(self._next >= 0, sites[self._next], NONE)
+        # The root and the rest often call from two lines, and trade them when the root moves on.
+        moves = job["rooted"] & ((job["root"] == NONE) | (job["root"] != job["root"][self._next]))
+        rows = np.flatnonzero(varies[exchanges.of_row] & (sites >= 0))
+        here = exchanges.of_row[rows] * len(shared)
+        shifts = (following[rows] >= 0) & (following[rows] != sites[rows]) & ~moves[rows]
+        shifts &= np.isin(here + following[rows], here + sites[rows])
+        misplaced: Array = all_shared | (np.bincount(exchanges.of_row[rows[shifts]], minlength=len(varies)) > 0)
+        return misplaced
+
+    def findings(self) -> list[Finding]:
+        """The first dispute in each stream. After a slip in the order the rest of it is noise; otherwise it is not."""
+        exchanges = self.exchanges
+        disputed = np.flatnonzero(self.disputed)
+        streams = exchanges.stream[exchanges.first_row[disputed]]
+        kinds = number_rows(streams, *(differs[disputed] for differs in self.differs.values()))
+        return [self._diagnose(exchange) for exchange in np.sort(disputed[first_rows(kinds)])[:MOST_CANDIDATES]]
+
+    def _diagnose(self, exchange: int) -> Finding:
+        job, rows = self.job, self.exchanges.rows(exchange)
+        fields = [name for name in self.codes if self.differs[name][exchange]]
+        sites = [sites for sites, found in zip(self.sites, self.misplaced, strict=True) if found[exchange]][:1]
+        telling = self.codes["op"] if "op" in fields else sites[0] if sites else self.codes[fields[0]]
+        camps: dict[int, list[int]] = defaultdict(list)
+        for row in rows[telling[rows] >= 0].tolist():
+            camps[telling[row]].append(row)
+        right, certain = self._right_camp(list(camps.values()))
+        wrong = [row for camp in camps.values() if camp is not right for row in camp]
+        kind, what = self._slip(wrong[0], right[0], fields, sites) or self._argument(wrong[0], right[0], fields)
+        others = ranks_text(job["rank"][right])
+        culprits = job["rank"][wrong if certain else wrong + right].tolist()
+        message = sentence(what.format(wrong=ranks_text(job["rank"][wrong]), right=others))
+        finding = Finding(kind, sorted(set(culprits)), message + ("" if certain else UNDECIDED), certain=certain)
+        if certain and len(right) <= len(wrong):
+            finding.details.append(f"No vote can decide, but other steps or groups agree with {others}.")
+        return finding.at(job, wrong[0])
+
+    def _right_camp(self, camps: list[list[int]]) -> tuple[list[int], bool]:
+        most = max(map(len, camps))
+        largest = [camp for camp in camps if len(camp) == most][:_LOOK_AHEAD]
+        if len(largest) == 1:
+            return largest[0], True
+        rows, ignored = [camp[0] for camp in largest], self.disputed[self.exchanges.of_row]
+        odd = self.precedents.strays(rows, ignored)
+        if odd and len(odd) == len(rows) - 1:
+            return next(camp for camp in largest if camp[0] not in odd), True
+        usual = [self._usual_arguments(row, ignored) for row in rows]
+        return largest[usual.index(max(usual))], usual.count(max(usual)) == 1 and sorted(usual)[-2] == 0
+
+    def _usual_arguments(self, row: int, ignored: Array) -> int:
+        """How often the call's line is called with its arguments without dispute; 0 where lines are not known."""
+        job = self.job
+        alike = ~ignored & (job["site"] >= 0)
+        for name in ("site", "op", "shape", "dtype", "reduce_op"):
+            alike &= job[name] == job[name][row]
+        return int(alike.sum())
+
+    def _ahead(self, row: int) -> list[int]:
+        rows = [row]
+        while len(rows) <= _LOOK_AHEAD and self._next[rows[-1]] >= 0:
+            rows.append(int(self._next[rows[-1]]))
+        return rows
+
+    def _slip(self, wrong: int, right: int, fields: Sequence[str], sites: list[Array]) -> tuple[str, str] | None:
+        """A skipped, added or moved call, from what each side went on to do."""
+        job = self.job
+        if wrong_group := other_group(self.exchanges, wrong):
+            return "group_mismatch", "{wrong} " + _plain(wrong_group)
+        columns = [self.codes[name] for name in fields] + sites
+        ours, theirs = ([tuple(codes[row] for codes in columns) for row in self._ahead(at)] for at in (wrong, right))
+        did, due = _plain(call_text(job, wrong)), _plain(call_text(job, right))
+        in_place = len(ours) == len(theirs) and ours[1:] == theirs[1:]
+        same_call = "op" not in fields and not sites
+        if in_place and same_call:
+            return None
+        early, late = ours[0] in theirs[1:], theirs[0] in ours[1:]
+        if early and late and sorted(ours[: len(theirs)]) == sorted(theirs[: len(ours)]):
+            return "call_order", f"{{wrong}} made its calls in another order: {did} where {{right}} called {due}."
+        if early and not in_place and (len(ours) > 1 or not same_call):
+            return "skipped_call", f"{{wrong}} skipped {due}, so its {did} met that call of {{right}}."
+        if late and not in_place and not same_call:
+            return "extra_call", f"{{wrong}} made an extra call, {did}, which met {due} of {{right}}."
+        if any(self.precedents.same_call(wrong, row) for row in self.precedents.usual_next(right)) and not same_call:
+            return "call_order", f"{{wrong}} called {did} too early: it skipped or put off {due}, where {{right}} were."
+        if same_call:
+            return None
+        return (
+            "op_mismatch" if "op" in fields else "call_order",
+            f"{{wrong}} called {did} where {{right}} called {due}.",
+        )
+
+    def _argument(self, wrong: int, right: int, fields: Sequence[str]) -> tuple[str, str]:
+        job, name = self.job, fields[0]
+        ours, theirs = (job["root"][row] if name == "root" else job.text(name, row) for row in (wrong, right))
+        verb = "used" if api_text(job, wrong) == api_text(job, right) else f"{api_text(job, right)} has"
+        passed = _plain(f"passed {_ARGUMENTS[name]} {ours} to {call_text(job, wrong)}")
+        whose = "{right}" if verb == "used" else "{right}'s"
+        return f"{name}_mismatch", f"{{wrong}} {passed}, but {whose} {_plain(f'{verb} {theirs}')}."
+
+
+def _plain(text: str) -> str:
+    """Text from a dump, made safe for `str.format`."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def other_group(exchanges: Exchanges, row: int) -> str | None:
+    """The words for it, if other ranks make this call from the same line on another group, and wait in it."""
+    job = exchanges.job
+    if job["site"][row] < 0 or job["p2p"][row]:
+        return None
+    alike = (job["site"] == job["site"][row]) & (job["op"] == job["op"][row]) & (job.scope == job.scope[row])
+    alike &= (job["group"] != job["group"][row]) & (exchanges.size < exchanges.wanted)[exchanges.of_row]
+    for exchange in np.unique(exchanges.of_row[alike])[:MOST_CANDIDATES]:
+        if job["rank"][row] in exchanges.lacking(exchange):
+            rows = exchanges.rows(exchange)
+            others, due = ranks_text(job["rank"][rows]), job.group_of(rows[0]).label
+            return f"called {call_text(job, row)}, but {others} made that call on {due}."
+    return None

@@ -1,0 +1,60 @@
+"""The graph of exchanges, for Graphviz."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from msprof_cli.report.formatting import printable
+from msprof_cli.report.model import Report
+
+from .view import verdict
+
+# Beyond this Graphviz takes minutes, and nobody can read the picture.
+_MOST_CALLS = 2000
+
+
+def _quoted(*lines: object) -> str:
+    texts = (printable(str(line)) for line in lines if isinstance(line, str))
+    return (
+        '"' + r"\n".join(text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for text in texts) + '"'
+    )
+
+
+def render_dot(report: Report) -> str:
+    calls, title = report.tables["calls"], [verdict(report)]
+    if len(calls) > _MOST_CALLS:
+        calls = calls.iloc[report.tables["window"]["row"].sort_values()]
+        title.append(f"Only {len(calls):,} of {report.summary['calls']:,} calls are drawn.")
+    header = (
+        f"digraph exchanges {{\n  label={_quoted(*title)}; labelloc=t; newrank=true;\n  node [shape=box, fontsize=10];"
+    )
+    return "\n".join([header, *_ranks(calls, report.tables["window"]), *_exchanges(calls), "}\n"])
+
+
+def _ranks(calls: pd.DataFrame, window: pd.DataFrame) -> Iterator[str]:
+    blamed = set(window["row"][window["status"] == "blamed"])
+    for rank, own in calls.groupby("rank"):
+        yield f'  subgraph cluster_{rank} {{\n    label="rank {rank}";'
+        for row, call in zip(own.index, own.to_dict("records"), strict=True):
+            unmatched = ", style=dashed" if pd.isna(call["exchange"]) else ""
+            style = ', style=filled, fillcolor="#f6c6cb"' if row in blamed else unmatched
+            step = None if pd.isna(call["step"]) else f"step {call['step']}"
+            label = _quoted(call["name"], step, call["module"], call["site"], call["reason"])
+            yield f"    c{row} [label={label}{style}];"
+        if len(own) > 1:
+            yield f"    {' -> '.join(f'c{row}' for row in own.index)} [color=gray, weight=8];"
+        yield "  }"
+
+
+def _exchanges(calls: pd.DataFrame) -> Iterator[str]:
+    """A message is an arrow. A collective is a hub, with an arrow in from each sender and out to each receiver."""
+    for exchange, members in calls.dropna(subset="exchange").groupby("exchange"):
+        directions = dict(zip(members.index, members["direction"], strict=True))
+        if sorted(directions.values()) == ["receive", "send"]:
+            receiver, sender = sorted(directions, key=directions.__getitem__)
+            yield f"  c{sender} -> c{receiver} [color=blue, constraint=false];"
+            continue
+        yield f"  x{exchange} [shape=ellipse, label={_quoted(members['api'].iloc[0], members['group_ranks'].iloc[0])}];"
+        for row, direction in directions.items():
+            arrow = {"send": "forward", "receive": "back"}.get(direction, "both")
+            yield f"  c{row} -> x{exchange} [color=blue, dir={arrow}];"

@@ -1,0 +1,207 @@
+"""All the ranks of one kind of dump in one table, with each group's members worked out."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+import pyarrow as pa
+
+from msprof_cli.readers.calls.discover import FLIGHT_RECORDER, MSPROBE, Source
+from msprof_cli.readers.calls.flight_recorder import WORLD
+from msprof_cli.readers.calls.msprobe_arguments import group_id
+from msprof_cli.report.formatting import spans
+from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, P2P_OPS, ROOTED_OPS, Dump
+
+Array = npt.NDArray[Any]
+# How many ranks beyond the last one seen a default group is looked for by its id.
+_HIDDEN_RANKS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    name: str
+    members: Array
+    """Global ranks, in the group's own order."""
+    stated: bool
+    """Unset where the members are only those ranks that were seen to use it."""
+
+    @cached_property
+    def label(self) -> str:
+        return f"[{spans(self.members, 4)}]"
+
+
+@dataclass
+class Job:
+    """Rows go by rank, and within a rank in the order of the calls. `job["op"]` is a column, as codes if it is text."""
+
+    source: Source
+    dumps: dict[int, Dump]
+    calls: pd.DataFrame
+    left_out: frozenset[int] = frozenset()
+    """Ranks that have a dump, but were not chosen."""
+    groups: list[Group] = field(default_factory=list)
+    world_size: int = 0
+    warnings: list[str] = field(default_factory=list)
+    _columns: dict[str, Array] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.calls)
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._columns:
+            column = self.calls[name]
+            self._columns[name] = (column.cat.codes if column.dtype == "category" else column).to_numpy()
+        return self._columns[name]
+
+    def __setitem__(self, name: str, values: Array) -> None:
+        self._columns[name] = values
+
+    def text(self, name: str, row: int) -> str | None:
+        code = self[name][row]
+        return None if code < 0 else str(self.calls[name].cat.categories[code])
+
+    def is_op(self, *ops: str) -> Array:
+        return np.append(self.calls["op"].cat.categories.isin(ops), False)[self["op"]]
+
+    def rows_of(self, rank: int) -> range:
+        first, end = np.searchsorted(self["rank"], np.array([rank, rank + 1], self["rank"].dtype))
+        return range(first, end)
+
+    def group_of(self, row: int) -> Group:
+        group: Group = self.groups[self["group"][row]]
+        return group
+
+    def step_of(self, row: int) -> int | None:
+        return None if self["step"][row] == NONE else int(self["step"][row])
+
+    @property
+    def scope(self) -> Array:
+        """Calls pair only within one scope. msprobe counts afresh in each step."""
+        return self["step"] if self.source == MSPROBE else np.broadcast_to(0, len(self))
+
+    @property
+    def absent(self) -> list[int]:
+        return sorted(set(range(self.world_size)) - self.dumps.keys())
+
+
+def number_rows(*columns: Array) -> Array:
+    """A number from 0 for each distinct row of these integer columns, in the order of first appearance."""
+    numbers = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        codes, distinct = pd.factorize(column)
+        if len(distinct) > 1:
+            numbers = pd.factorize(numbers * len(distinct) + codes)[0]
+    return numbers
+
+
+def count_within(numbers: Array) -> Array:
+    """Each row's position among the rows that have its number."""
+    return pd.Series(numbers).groupby(numbers, sort=False).cumcount().to_numpy()
+
+
+def first_rows(numbers: Array) -> Array:
+    return np.unique(numbers, return_index=True)[1]
+
+
+def assemble(source: Source, dumps: Mapping[int, Dump], steps: frozenset[int] | None, left_out: frozenset[int]) -> Job:
+    dumps = dict(sorted(dumps.items()))
+    tables = [dump.calls for dump in dumps.values()]
+    calls = pa.concat_tables(tables).unify_dictionaries().to_pandas()
+    calls["rank"] = np.repeat(np.array(list(dumps), np.int32), [len(table) for table in tables])
+    for dump in dumps.values():
+        dump.calls = dump.calls.schema.empty_table()  # One copy is enough.
+    if steps is not None and source != FLIGHT_RECORDER:
+        calls = calls[calls["step"].isin(steps)].reset_index(drop=True)
+    job = Job(source, dumps, calls, left_out)
+    job["p2p"] = job.is_op(*P2P_OPS)
+    job["rooted"] = job.is_op(*ROOTED_OPS)
+    return job
+
+
+def resolve_groups(job: Job) -> None:
+    """Number the groups, and make every peer and root a global rank."""
+    stated = _stated_members(job)
+    job.world_size = _world_size(job, stated)
+    world = tuple(range(job.world_size))
+    pairs = number_rows(job["rank"], job["group"])
+    rows = first_rows(pairs)
+    names = [*map(str, job.calls["group"].cat.categories), None]
+    uses = [(int(rank), names[code]) for rank, code in zip(job["rank"][rows], job["group"][rows], strict=True)]
+    default = _default_name(job, stated, world)
+    world_names = {default, WORLD} if job.source == FLIGHT_RECORDER else {default}
+
+    numbers: dict[tuple[str, int], int] = {}
+    users: dict[int, list[int]] = defaultdict(list)
+    members: list[tuple[int, ...]] = []
+    codes = np.full(len(uses), NONE)
+    for position, (rank, name) in enumerate(uses):
+        if name is None:
+            continue
+        name = default if name == DEFAULT_GROUP else name
+        own = job.dumps[rank].members.get(name)
+        choices = stated.get(name, [])
+        variant = next((n for n, ranks in enumerate(choices) if (ranks == own if own else rank in ranks)), NONE)
+        if (name, variant) not in numbers:
+            numbers[name, variant] = len(members)
+            members.append(choices[variant] if variant != NONE else world if name in world_names else ())
+        codes[position] = numbers[name, variant]
+        users[numbers[name, variant]].append(rank)
+    job.groups = [
+        Group(name, np.array(members[number] or users[number]), stated=bool(members[number]))
+        for (name, _), number in numbers.items()
+    ]
+    job["group"] = codes[pairs]
+    if job.source != MSPROBE:
+        for column in ("peer", "root"):
+            job[column] = _as_global(job, job[column])
+
+
+def _stated_members(job: Job) -> dict[str, list[tuple[int, ...]]]:
+    """Ranks can give one name to different groups, so a name has a list of them."""
+    stated: dict[str, dict[tuple[int, ...], None]] = defaultdict(dict)
+    for dump in job.dumps.values():
+        for name, members in dump.members.items():
+            stated[name][members] = None
+    return {name: list(variants) for name, variants in stated.items()}
+
+
+def _world_size(job: Job, stated: Mapping[str, Sequence[tuple[int, ...]]]) -> int:
+    size = 1 + max([*job.dumps, *job.left_out, *(max(ranks) for variants in stated.values() for ranks in variants)])
+    size = max(size, *(dump.world_size for dump in job.dumps.values()))
+    # An item of a batch gives only its group's id, which may be that of a world larger than what was captured.
+    if job.source == MSPROBE and (unknown := set(job.calls["group"].cat.categories) - {*stated, DEFAULT_GROUP}):
+        larger = range(size, size + _HIDDEN_RANKS) if size < _HIDDEN_RANKS**2 else ()
+        return next((count for count in larger if group_id(range(count)) in unknown), size)
+    return size
+
+
+def _default_name(job: Job, stated: Mapping[str, Sequence[tuple[int, ...]]], world: tuple[int, ...]) -> str:
+    """In msprobe dumps, naming no group and naming the group of all ranks are the same."""
+    if job.source != MSPROBE:
+        return DEFAULT_GROUP
+    names = [name for name, variants in stated.items() if world in variants]
+    return names[0] if len(names) == 1 else group_id(world)
+
+
+def ranks_by_index(job: Job, group: Group) -> dict[int, int]:
+    if group.stated:
+        return dict(enumerate(group.members.tolist()))
+    told = {job.dumps[rank].own_index.get(group.name, NONE): rank for rank in group.members.tolist()}
+    if all(index == rank for index, rank in told.items()):
+        return {rank: rank for rank in range(job.world_size)}
+    return {index: rank for index, rank in told.items() if index != NONE}
+
+
+def _as_global(job: Job, indexes: Array) -> Array:
+    rows = np.flatnonzero((indexes >= 0) & (job["group"] >= 0))
+    numbers = number_rows(job["group"][rows], indexes[rows])
+    firsts = rows[first_rows(numbers)]
+    lookups = {code: ranks_by_index(job, job.groups[code]) for code in set(job["group"][firsts].tolist())}
+    result = indexes.copy()
+    result[rows] = np.array([lookups[job["group"][row]].get(indexes[row], NONE) for row in firsts], int)[numbers]
+    return result

@@ -1,0 +1,81 @@
+"""Ranks that were lost, where no dump shows a call waiting for them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from msprof_cli.readers.calls.discover import MSPROBE
+
+from .findings import Finding
+from .job import Job
+from .precedent import Precedents
+from .wording import call_text, ranks_text, sentence
+
+
+def died_quietly(job: Job) -> list[Finding]:
+    """Ranks whose last msprobe dump is empty, in a step that others wrote out."""
+    if job.source != MSPROBE:
+        return []
+    written = {step for dump in job.dumps.values() for step, count in dump.records.items() if count}
+    deaths = defaultdict(list)
+    for rank, dump in job.dumps.items():
+        last = max(dump.records, default=None)
+        if last in written and not dump.records[last] and any(dump.records.values()):
+            deaths[last].append(rank)
+    if not deaths:
+        return []
+    step = min(deaths)
+    message = f"{ranks_text(deaths[step])} died: its dump of this step is empty, and it has no later one."
+    return [Finding("dead_rank", deaths[step], sentence(message), step)]
+
+
+def _unseen(job: Job) -> dict[int, int]:
+    """gloo names no members. Returns how many each group seems to lack, beside those that play the same part."""
+    if any(dump.backend != "gloo" for dump in job.dumps.values()):
+        return {}
+    parts = defaultdict(list)
+    for number, group in enumerate(job.groups):
+        rows = job.rows_of(group.members[0])
+        own = np.flatnonzero(job["group"][rows.start : rows.stop] == number)
+        if not group.stated:
+            parts[own[0], job["op"][rows.start + own[0]], job["site"][rows.start + own[0]]].append(number)
+    sizes = [len(group.members) for group in job.groups]
+    lacking = {
+        number: max(sizes[other] for other in part) - sizes[number] for part in parts.values() for number in part
+    }
+    return {number: count for number, count in lacking.items() if count}
+
+
+def _lost(job: Job) -> list[int]:
+    """The ranks without a dump, taking in the last one if only a group that is one short tells of it."""
+    if job.absent or job.left_out:
+        lost = job.absent if not job.left_out and len(job.absent) < len(job.dumps) else []
+        return lost if all(dump.backend == "gloo" for dump in job.dumps.values()) else []
+    return [job.world_size] if set(_unseen(job).values()) == {1} else []
+
+
+def unseen_ranks(job: Job, idle: Sequence[int]) -> list[int]:
+    """The lost ranks, if the ranks that seem to have stopped may be waiting for them in their last call."""
+    lost, short = _lost(job), _unseen(job)
+    for rank in idle:
+        if not job.rows_of(rank):
+            return []
+        group = job.group_of(job.rows_of(rank)[-1])
+        if group.stated and not np.isin(lost, group.members).any() and len(group.members) < job.world_size:
+            return []
+        if not group.stated and short and job["group"][job.rows_of(rank)[-1]] not in short and len(idle) == 1:
+            return []
+    return lost
+
+
+def cut_short(job: Job, precedents: Precedents) -> list[Finding]:
+    """gloo does not log that a call failed. But one did if a rank left no dump and all others stop in mid-step."""
+    lost = _lost(job)
+    if not lost or not all(dump.from_start and precedents.cut_short(rank) for rank, dump in job.dumps.items()):
+        return []
+    row = len(job) - 1
+    message = f"{ranks_text(lost)} left no dump, and the other ranks stop in mid-step, at {call_text(job, row)}."
+    finding = Finding("missing_rank", lost, sentence(message)).at(job, row)
+    finding.details.append("gloo does not log that a call failed: this is inferred from where the logs stop.")
+    return [finding]

@@ -1,0 +1,148 @@
+"""The report's tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.trace.calls import NONE, RECEIVE, ROOT_RECEIVES, ROOT_SENDS, SEND, SEND_RECEIVE, State
+
+from .analysis import Analysis
+from .findings import Finding
+from .job import Array, Job, first_rows, number_rows
+from .pairing import CERTAINTIES, Exchanges
+from .summaries import is_flawed
+from .wording import innermost
+
+MOST_PARTNERS = 16
+_OVERFLOW_LEVELS = ("none", "medium", "high", "critical")
+_STATES = ("finished", "unfinished", "unknown")
+_FINDING_COLUMNS = ("kind", "ranks", "step", "message", "certain", "call", "module", "site", "details", "consequences")
+
+
+def _texts(codes: Array, texts: Sequence[str | None]) -> "pd.Categorical[Any]":
+    """`texts` may repeat, and a code of -1 is null."""
+    numbers, distinct = pd.factorize(np.array([*texts, None], object))
+    return pd.Categorical.from_codes(numbers[codes], pd.Index(distinct, dtype=object))
+
+
+def _whole(values: Array, known: Array) -> pd.arrays.IntegerArray:
+    return pd.arrays.IntegerArray(values.astype(np.int64), ~known)
+
+
+def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
+    columns = {
+        name: pd.Series([getattr(finding, name) for finding in findings], dtype=object) for name in _FINDING_COLUMNS
+    }
+    return pd.DataFrame(columns).astype({"step": "Int64", "certain": bool})
+
+
+def _directions(job: Job) -> "pd.Categorical[Any]":
+    is_root, has_root = job["root"] == job["rank"], job["root"] >= 0
+    outward, inward = job.is_op(*ROOT_SENDS) & has_root, job.is_op(*ROOT_RECEIVES) & has_root
+    sends = job.is_op("send") | (outward & is_root) | (inward & ~is_root)
+    receives = job.is_op("recv") | (outward & ~is_root) | (inward & is_root)
+    return _texts(np.select([sends, receives], [0, 1], 2), (SEND, RECEIVE, SEND_RECEIVE))
+
+
+def _overflow_levels(job: Job) -> Array:
+    sent, received = is_flawed(job, "sent"), is_flawed(job, "received")
+    known = ~(np.isnan(job["sent_max"]) & np.isnan(job["received_max"]))
+    passed_on = sent & (received | np.isnan(job["received_max"]))
+    return np.select([passed_on, received, sent, known], [2, 3, 1, 0], NONE)
+
+
+def _sole_partners(exchanges: Exchanges) -> Array:
+    """The row of a call's one partner: the other of two, or the root of a rooted collective."""
+    job, nodes, rows = exchanges.job, exchanges.of_row, np.arange(len(exchanges.job))
+    is_root = job["root"] == job["rank"]
+    root = exchanges.reduce(np.maximum, np.where(is_root, rows, NONE))[nodes]
+    other = exchanges.reduce(np.add, rows)[nodes] - rows
+    return np.where(exchanges.size[nodes] == 2, other, np.where(is_root | ~job["rooted"], NONE, root))
+
+
+def _worst_of_partners(exchanges: Exchanges, sole: Array, values: Array) -> Array:
+    """`values` are negative where unknown."""
+    nodes = exchanges.of_row
+    worst = exchanges.reduce(np.maximum, values)[nodes]
+    is_worst = values == worst
+    alone = np.bincount(nodes, is_worst)[nodes] == 1
+    second = exchanges.reduce(np.maximum, np.where(is_worst, NONE, values))[nodes]
+    return np.where(sole >= 0, values[sole], np.where(is_worst & alone, second, worst))
+
+
+def _partners(exchanges: Exchanges, sole: Array) -> Array:
+    """Equal lists are one object, and a list is cut at `MOST_PARTNERS`: else their size is the ranks' square."""
+    job, nodes = exchanges.job, exchanges.of_row
+    checksum = exchanges.reduce(np.add, pd.util.hash_array(job["rank"]) >> 24)[nodes].astype(np.int64)
+    numbers = number_rows(job["rank"], np.where(sole >= 0, -1 - job["rank"][sole], checksum))
+    lists = np.empty(numbers.max(initial=-1) + 1, object)
+    for number, row in enumerate(first_rows(numbers).tolist()):
+        rows = [sole[row]] if sole[row] >= 0 else exchanges.with_row(row)[: MOST_PARTNERS + 1].tolist()
+        lists[number] = job["rank"][[other for other in rows if other != row][:MOST_PARTNERS]].tolist()
+    return lists[numbers]
+
+
+def calls_table(analysis: Analysis) -> pd.DataFrame:
+    job, exchanges, timing = analysis.job, analysis.exchanges, analysis.timing
+    nodes = exchanges.of_row
+    matched = (exchanges.size > 1)[nodes]
+    sole, levels = _sole_partners(exchanges), _overflow_levels(job)
+    partner_index = _worst_of_partners(exchanges, sole, np.nan_to_num(job["precision_index"], nan=NONE))
+    nothing = np.zeros(len(job), np.int64)
+    times = (timing.duration, timing.wait, timing.transfer) if timing else (nothing,) * 3
+    timed = np.full(len(job), timing is not None)
+    columns = {
+        "exchange": _whole(exchange_ids(exchanges)[nodes], matched),
+        "step": _whole(job["step"], job["step"] != NONE),
+        "rank": job["rank"],
+        "name": job.calls["name"],
+        "api": job.calls["api"],
+        "direction": _directions(job),
+        "kind": _texts(job["p2p"].astype(int), ("collective", "p2p")),
+        "group": _texts(job["group"], [group.name for group in job.groups]),
+        "group_ranks": _texts(job["group"], [group.label for group in job.groups]),
+        "peer": _whole(job["peer"], job["peer"] >= 0),
+        "root": _whole(job["root"], job["root"] >= 0),
+        "shape": job.calls["shape"],
+        "dtype": job.calls["dtype"],
+        "module": job.calls["module"],
+        "site": _texts(job["site"], [innermost(site) for site in job.calls["site"].cat.categories]),
+        "state": _texts(job["state"], _STATES),
+        "pairing": _texts(
+            np.where(matched, exchanges.reduce(np.maximum, exchanges.certainty)[nodes], NONE), CERTAINTIES
+        ),
+        "reason": _texts(nodes, analysis.absences.reasons()),
+        "partners": _partners(exchanges, sole),
+        "partner_count": np.where(sole >= 0, 1, exchanges.size[nodes] - 1),
+        "partner_name": _texts(np.where(sole >= 0, job["name"][sole], NONE), list(job.calls["name"].cat.categories)),
+        "overflow_level": _texts(levels, _OVERFLOW_LEVELS),
+        "partner_overflow_level": _texts(_worst_of_partners(exchanges, sole, levels), _OVERFLOW_LEVELS),
+        "precision_index": job["precision_index"],
+        "partner_precision_index": np.where(partner_index >= 0, partner_index, np.nan),
+        "duration_ns": _whole(times[0], timed),
+        "wait_ns": _whole(times[1], timed & matched),
+        "transfer_ns": _whole(times[2], timed & matched),
+    }
+    return pd.DataFrame(columns, copy=False)
+
+
+def exchange_ids(exchanges: Exchanges) -> Array:
+    """The ids that users see count only exchanges of two or more calls."""
+    ids: Array = np.cumsum(exchanges.size > 1) - 1
+    return ids
+
+
+def ranks_table(analysis: Analysis) -> pd.DataFrame:
+    job, exchanges, timing = analysis.job, analysis.exchanges, analysis.timing
+    matched = (exchanges.size > 1)[exchanges.of_row]
+    columns = {"calls": np.ones(len(job), int), "unmatched": ~matched, "unfinished": job["state"] == State.UNFINISHED}
+    if timing:
+        columns |= {"wait_ns": timing.wait, "transfer_ns": timing.transfer * matched, "late_ns": timing.lateness}
+    sums = pd.DataFrame(columns).groupby(job["rank"]).sum().reindex(list(job.dumps), fill_value=0).astype("Int64")
+    for name in ("wait_ns", "transfer_ns", "late_ns"):
+        sums[name] = (
+            sums[name].where(sums["calls"] > sums["unmatched"]) if timing else pd.array([None] * len(sums), "Int64")
+        )
+    return sums.rename_axis("rank").reset_index()

@@ -1,0 +1,190 @@
+"""Waiting and transfer, and the rank that is late again and again.
+
+The members of an exchange end at about the same moment, so the one with the shortest call came last, and its time is
+the transfer. Only durations are compared: clocks differ between hosts.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.calls.activity import Activity, read_activity
+from msprof_cli.readers.calls.discover import KINETO
+from msprof_cli.report.formatting import counted, duration, percent
+from msprof_cli.trace.calls import NONE
+
+from .findings import Finding
+from .job import Array, number_rows
+from .pairing import Exchanges
+from .wording import call_text, ranks_text
+
+# A delay counts if it is this many times the usual scatter between ranks, which is taken to be at least a few
+# microseconds on devices, and a time slice where the calls run on host threads.
+_ABOVE_NOISE = 3
+_LEAST_NOISE_NS, _LEAST_HOST_NOISE_NS = 5_000, 3_000_000
+# The share of a step that a rank must lose: a large one in a few steps, or a small one in nearly all of many.
+_LARGE_SHARE, _SMALL_SHARE, _MANY = 0.1, 0.02, 5
+_MOST_NAMED = 4
+
+
+@dataclass
+class Timing:
+    exchanges: Exchanges
+
+    @cached_property
+    def duration(self) -> Array:
+        times: Array = self.exchanges.job["end"] - self.exchanges.job["start"]
+        return times
+
+    @cached_property
+    def transfer(self) -> Array:
+        return self.exchanges.reduce(np.minimum, self.duration)[self.exchanges.of_row]
+
+    @cached_property
+    def wait(self) -> Array:
+        waits: Array = self.duration - self.transfer
+        return waits
+
+    @cached_property
+    def _by_duration(self) -> Array:
+        return np.lexsort((self.duration, self.exchanges.of_row))
+
+    def _nth_shortest(self, place: Array) -> Array:
+        exchanges = self.exchanges
+        times: Array = self.duration[self._by_duration[exchanges.starts + np.clip(place, 0, exchanges.size - 1)]]
+        return times
+
+    @cached_property
+    def lateness(self) -> Array:
+        """How long after the typical member each call began. A pipeline's stages wait for each other by design."""
+        typical = self._nth_shortest(self.exchanges.size // 2)[self.exchanges.of_row]
+        return np.where(self.exchanges.job["p2p"], 0, np.maximum(typical - self.duration, 0))
+
+    @cached_property
+    def noise(self) -> float:
+        """The usual scatter of the members' ends, less their clocks' offsets, or of all but the last one's starts."""
+        exchanges, job = self.exchanges, self.exchanges.job
+        joint = (exchanges.size > 1) & ~(job["p2p"] | job["rooted"])[exchanges.first_row]
+        skew = pd.Series(job["end"] - job["end"][exchanges.first_row][exchanges.of_row])
+        skew -= skew.groupby(number_rows(exchanges.stream, job["rank"])).transform("median")
+        ends = exchanges.reduce(np.maximum, skew.to_numpy()) - exchanges.reduce(np.minimum, skew.to_numpy())
+        starts = self._nth_shortest(exchanges.size - 1) - self._nth_shortest(exchanges.size // 2)
+        on_host = any(dump.backend == "gloo" for dump in job.dumps.values())
+        least = _LEAST_HOST_NOISE_NS if on_host else _LEAST_NOISE_NS
+        return max(least, *(float(np.median(scatter[joint])) for scatter in (ends, starts))) if joint.any() else least
+
+
+def late_ranks(timing: Timing) -> list[Finding]:
+    """A rank that is late only because it waited for another is not named."""
+    job = timing.exchanges.job
+    if not len(job):
+        return []
+    late = np.where(timing.lateness > _ABOVE_NOISE * timing.noise, timing.lateness, 0)
+    has_steps = len(np.unique(job["step"][job["step"] != NONE])) > 1
+    calls = pd.DataFrame({name: job[name] for name in ("rank", "start", "end")})
+    # With no steps to repeat, each stretch that ends in a joint call stands for one.
+    joint = (timing.exchanges.size > 1)[timing.exchanges.of_row] & ~job["p2p"]
+    calls["period"] = job["step"] if has_steps else np.cumsum(joint) - joint
+    calls["late"], calls["wait"] = late, np.where(timing.wait > _ABOVE_NOISE * timing.noise, timing.wait, 0)
+    periods = calls[calls["period"] != NONE].groupby(["rank", "period"], as_index=False)
+    table = periods.agg(start=("start", "min"), end=("end", "max"), late=("late", "sum"), wait=("wait", "sum"))
+    table = _with_lengths(table) if has_steps else _without_inherited(table)
+    found = [
+        finding
+        for rank in table["rank"][table["own"]].unique().tolist()
+        if (finding := _judge(timing, rank, table, late, has_steps=has_steps))
+    ]
+    found.sort(key=lambda finding: -late[job["rank"] == finding.ranks[0]].sum())
+    for finding in found[:_MOST_NAMED]:
+        finding.details += _meanwhile(timing, finding.ranks[0], late)
+    if len(found) > _MOST_NAMED:
+        rest = ranks_text(finding.ranks[0] for finding in found[_MOST_NAMED:])
+        found[_MOST_NAMED - 1].details.append(f"Late by less: {rest}.")
+    return found[:_MOST_NAMED]
+
+
+def _with_lengths(table: pd.DataFrame) -> pd.DataFrame:
+    since_last = table.groupby("rank")["end"].diff()
+    usual = since_last.groupby(table["rank"]).transform("median")
+    table["length"] = since_last.fillna(usual).fillna(table["end"] - table["start"]).clip(lower=table["late"])
+    table["own"] = (table["late"] > 2 * table["wait"]) & (table["late"] >= _SMALL_SHARE * table["length"])
+    return table
+
+
+def _without_inherited(table: pd.DataFrame) -> pd.DataFrame:
+    table = _with_lengths(table)
+    totals = table.groupby("rank")[["late", "wait"]].transform("sum")
+    table["own"] &= totals["late"] > 2 * totals["wait"]
+    return table
+
+
+def _judge(timing: Timing, rank: int, table: pd.DataFrame, late: Array, *, has_steps: bool) -> Finding | None:
+    own = table[table["rank"] == rank]
+    times = own[own["own"]]
+    large = int((times["late"] >= _LARGE_SHARE * times["length"]).sum())
+    share = times["late"].sum() / max(own["length"].sum(), 1)
+    if has_steps:
+        by_others = table[(table["rank"] != rank) & table["own"] & (table["late"] >= times["late"].median() / 2)]
+        stands_out = large >= 3 and large >= 3 * by_others.groupby("rank").size().to_numpy().max(initial=0)
+        repeats = (large >= 2 and 2 * large > len(own)) or stands_out or len(times) >= max(_MANY, 0.8 * len(own))
+    else:
+        # One long wait at the start, as ranks enter the capture, is not a habit.
+        rest = (times["late"].sum() - times["late"].max()) / max(own["length"].sum(), 1)
+        repeats = len(times) >= 3 and rest >= _LARGE_SHARE / 2 and share >= _LARGE_SHARE
+    if not repeats:
+        return None
+    job = timing.exchanges.job
+    rows = np.flatnonzero((job["rank"] == rank) & (late > 0))
+    row = rows[late[rows] >= np.median(late[rows])][0]
+    how_often = f"{len(times)} of {counted(len(own), 'step' if has_steps else 'call')}"
+    by = duration(float(np.median(pd.Series(late[rows]).groupby(job["step"][rows] if has_steps else rows).max())))
+    finding = Finding("late_rank", [rank], f"Rank {rank} is late in {how_often}, by about {by} each time.").at(job, row)
+    peers = np.isin(timing.exchanges.of_row, timing.exchanges.of_row[rows]) & (job["rank"] != rank)
+    waiting, total = timing.wait[peers].sum(), timing.duration[peers].sum()
+    finding.consequences.append(
+        f"Its partners ({ranks_text(job['rank'][peers])}) wait for it in {call_text(job, row)}: "
+        f"{percent(waiting / max(total, 1))} of their time in those calls is waiting, and the rest is transfer."
+    )
+    return finding
+
+
+def _activity_before(timing: Timing, rows: Array) -> Activity:
+    """Between each of one rank's calls and the end of the call before it."""
+    job = timing.exchanges.job
+    rows = np.sort(rows)
+    ends = np.maximum.accumulate(job["start"][rows])
+    starts = np.clip(job["end"][rows - 1], np.append(job["end"][rows[0] - 1], ends[:-1]), ends)
+    dump = job.dumps[job["rank"][rows[0]]]
+    return read_activity(dump.files[0], dump.process, starts, ends, is_kineto=job.source == KINETO)
+
+
+def _meanwhile(timing: Timing, rank: int, late: Array) -> list[str]:
+    """What the rank spent more time on, before the calls that it was late for, than a rank that waited."""
+    exchanges, job = timing.exchanges, timing.exchanges.job
+    follows = np.append(False, job["rank"][1:] == job["rank"][:-1])
+    rows = np.flatnonzero((job["rank"] == rank) & (late > 0) & follows)
+    peers = np.flatnonzero(np.isin(exchanges.of_row, exchanges.of_row[rows]) & (job["rank"] != rank) & follows)
+    if not len(peers):
+        return []
+    peers = peers[job["rank"][peers] == np.bincount(job["rank"][peers], timing.wait[peers]).argmax()]
+    rows = rows[np.isin(exchanges.of_row[rows], exchanges.of_row[peers])]
+    if not len(rows):
+        return []
+    try:
+        ours, theirs = _activity_before(timing, rows), _activity_before(timing, peers)
+    except InputError:
+        return []  # communication.json comes without a timeline.
+    lost = late[rows].sum() / 2
+    device = {name: time - theirs.device.get(name, 0) for name, time in ours.device.items()}
+    if sum(ours.device.values()) - sum(theirs.device.values()) >= lost:
+        names = sorted(device, key=device.__getitem__, reverse=True)[:3]
+        return [f"Meanwhile its device was computing for longer than others', most of all in {', '.join(names)}."]
+    longer = [name for name, time in ours.host.items() if time - theirs.host.get(name, 0) >= lost]
+    if innermost := sorted(longer, key=ours.host.__getitem__)[:3]:
+        return [f"Meanwhile its host was in {', within '.join(innermost)}."]
+    return [
+        "Meanwhile its device was idle and its host was in no recorded op: look at data loading and other host work."
+    ]

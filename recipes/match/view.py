@@ -1,0 +1,155 @@
+"""The verdict, the findings, and the ranks side by side where they first part."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Lanes, Table, Text, Verdict
+from msprof_cli.report.formatting import counted, spans
+from msprof_cli.report.model import Report
+
+from .wording import ranks_text
+
+_SIDE_BY_SIDE = 4
+_NEAR = range(-2, 2)
+_MOST_CONSEQUENCES = 8
+_MARKS = {"blamed": "> ", "unfinished": "? ", "disputed": "! ", "flawed": "* "}
+_LEGEND = {"blamed": "at fault", "unfinished": "never finished", "disputed": "members disagree", "flawed": "NaN or Inf"}
+_TONES = {"blamed": "bad", "ok": "plain", "unmatched": "muted"}
+_HEADLINES = {
+    "dead_rank": "died",
+    "missing_rank": "left no dump, and the job stopped for it",
+    "never_joined": "never joined a call that others wait in",
+    "stalled": "stalled, and others wait",
+    "deadlock": "wait for each other",
+    "hang": "hang in one call",
+    "skipped_call": "skipped a call",
+    "extra_call": "made an extra call",
+    "call_order": "made calls in another order",
+    "op_mismatch": "made another call than the rest",
+    "group_mismatch": "used another group",
+    "peer_mismatch": "named another peer or tag",
+    "root_mismatch": "named another root",
+    "reduce_op_mismatch": "used another reduce op",
+    "dtype_mismatch": "passed another dtype",
+    "shape_mismatch": "passed another shape",
+    "payload_mismatch": "saw a payload change on the way",
+    "overflow": "produced NaN or Inf first",
+    "divergence": "parted from the baseline first",
+    "late_rank": "kept the others waiting, again and again",
+    "slow_link": "had a slow link",
+}
+
+
+def verdict(report: Report) -> str:
+    summary, findings = report.summary, report.tables["findings"]
+    if not len(findings):
+        if not summary["exchanges"]:
+            return "No fault found, but no call could be paired, so there was little to check."
+        exchanges, ranks = counted(summary["exchanges"], "exchange"), counted(len(summary["ranks"]), "rank")
+        return f"No fault found in {exchanges} among {ranks}."
+    first = findings.iloc[0]
+    step = "" if pd.isna(first["step"]) or first["kind"] in ("late_rank", "slow_link") else f", in step {first['step']}"
+    if not first["ranks"]:
+        return f"The job hangs on ranks that are not in the capture{step}."
+    who = ranks_text(first["ranks"]).capitalize()
+    if not first["certain"] and first["kind"] not in ("deadlock", "hang"):
+        who = f"One of {who.lower()}"
+    return f"{who} {_HEADLINES[first['kind']]}{step}."
+
+
+def view(report: Report) -> list[Block]:
+    summary, tables = report.summary, report.tables
+    findings, window = tables["findings"], tables["window"]
+    blocks: list[Block] = [
+        Verdict(verdict(report), "bad" if len(findings) else "good" if summary["exchanges"] else "plain")
+    ]
+    blocks.append(Items("Findings", [_item(finding) for finding in findings.to_dict("records")]))
+    if len(findings) and len(window) and findings["kind"].iloc[0] != "slow_link":
+        blocks += _side_by_side(window)
+    if len(window):
+        blocks.append(_lanes(window, "Exchanges around the first finding" if len(findings) else "The first exchanges"))
+    if tables["ranks"]["wait_ns"].notna().any():
+        labels = {
+            "rank": "Rank",
+            "calls": "Calls",
+            "transfer_ns": "Transfer",
+            "wait_ns": "Waiting",
+            "late_ns": "Late by",
+        }
+        rows = tables["ranks"].sort_values("late_ns", ascending=False, kind="stable")
+        blocks.append(Table("Time in communication", rows, [Column(*item) for item in labels.items()]))
+    if (findings["kind"] == "slow_link").any() and len(tables["links"]):
+        labels = {"source": "From", "target": "To", "medium": "Link", "size_bytes": "Sent", "gb_per_s": "GB/s"}
+        columns = [Column(*item) for item in labels.items()] + [Column("slowdown_ratio", "Slowdown")]
+        blocks.append(Table("Slowest links", tables["links"].head(6), columns))
+    facts = [
+        ("Read", "; ".join(summary["sources"])),
+        ("Ranks", f"{spans(summary['ranks'])} of {summary['world_size']}"),
+        ("Steps", spans(summary["steps"])),
+        (
+            "Calls",
+            f"{summary['calls']:,} in {counted(summary['exchanges'], 'exchange')}; {summary['unmatched']:,} unmatched",
+        ),
+    ]
+    if summary["max_precision_index"] is not None:
+        facts.append(("Baseline", f"largest precision index {summary['max_precision_index']:.3g}"))
+    return [*blocks, Facts([fact for fact in facts if fact[1]]), *_unmatched(tables["calls"])]
+
+
+def _item(finding: Mapping[Any, Any]) -> Item:
+    effects = finding["consequences"]
+    more = [f"And {len(effects) - _MOST_CONSEQUENCES} more."] if len(effects) > _MOST_CONSEQUENCES else []
+    then = [f"Then: {effect}" for effect in effects[:_MOST_CONSEQUENCES]]
+    return Item(finding["message"], [*finding["details"], *then, *more], "bad")
+
+
+def _side_by_side(window: pd.DataFrame) -> list[Block]:
+    """Two lines for each call. Of many ranks, at most two culprits are shown, so that there is room for the others."""
+    ranks = list(dict.fromkeys(window["rank"]))
+    blamed = set(window["rank"][window["status"] == "blamed"])
+    surplus = [rank for rank in ranks if rank in blamed][2:] if len(ranks) > _SIDE_BY_SIDE else []
+    ranks = sorted(sorted(ranks, key=surplus.__contains__)[:_SIDE_BY_SIDE])
+    near = window[window["rank"].isin(ranks) & window["offset"].isin(_NEAR)]
+    cells = {(call["offset"], call["rank"]): call for call in near.to_dict("records")}
+    lines = []
+    for offset in sorted(set(near["offset"])):
+        calls = [cells.get((offset, rank)) for rank in ranks]
+        lines.append([_MARKS.get(call["status"], "  ") + call["label"] if call else "" for call in calls])
+        notes = [f"  {call['note']}" if call and isinstance(call["note"], str) else "" for call in calls]
+        lines += [notes] if any(notes) else []
+    columns = [Column(f"rank {rank}", f"  Rank {rank}") for rank in ranks]
+    rows = pd.DataFrame(lines, columns=[column.key for column in columns])
+    legend = ", ".join(_MARKS[status] + text for status, text in _LEGEND.items() if status in set(near["status"]))
+    table = Table("Calls around the first finding", rows, columns, whole=True, in_html=False)
+    return [table, Text(legend, "muted")] if legend else [table]
+
+
+def _lanes(window: pd.DataFrame, title: str) -> Lanes:
+    """The calls of an exchange stand one above the other, as far as each rank's own order allows."""
+    window = window.sort_values(["rank", "offset"], ignore_index=True)
+    position = window["offset"]
+    for _ in range(len(set(window["offset"]))):
+        position = position.groupby(window["link"]).transform("max")
+        position = (position - window["offset"]).groupby(window["rank"]).cummax() + window["offset"]
+    rows = {
+        "lane": "Rank " + window["rank"].astype(str),
+        "position": position.rank(method="dense").astype(int),
+        "label": window["label"],
+        "link": window["link"],
+        "tone": [_TONES.get(status, "muted") for status in window["status"]],
+        "detail": window["detail"]
+        + [f": {_LEGEND[status]}" if status in _LEGEND else "" for status in window["status"]],
+    }
+    return Lanes(title, pd.DataFrame(rows))
+
+
+def _unmatched(calls: pd.DataFrame) -> list[Block]:
+    reasons = calls["reason"][calls["exchange"].isna()].value_counts()
+    rows = reasons[reasons > 0].head(5).rename_axis("reason").reset_index(name="calls")
+    return (
+        [Table("Why calls are unmatched", rows, [Column("calls", "Calls"), Column("reason", "Reason")])]
+        if len(rows)
+        else []
+    )

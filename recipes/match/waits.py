@@ -1,0 +1,137 @@
+"""Who waits for whom."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from msprof_cli.readers.calls.discover import MSPROBE
+from msprof_cli.trace.calls import ANY_SOURCE, State
+
+from .absences import Absence, Absences
+from .job import Array, first_rows
+
+
+@dataclass
+class Waits:
+    """Ranks wait at exchanges and exchanges wait for ranks, so that the graph does not grow with the ranks' square."""
+
+    rows: dict[int, list[int]] = field(default_factory=dict)
+    """The calls at which each rank waits; the first is the one that it is stuck in."""
+    awaited: dict[int, list[int]] = field(default_factory=dict)
+    """By exchange."""
+    stalled: dict[int, int] = field(default_factory=dict)
+    """Ranks with an unfinished call that a partner has finished, and that call."""
+    step: int | None = None
+
+
+def find_waits(absences: Absences) -> Waits:
+    return _in_msprobe(absences) if absences.job.source == MSPROBE else _in_flight_recorder(absences)
+
+
+def _firsts(ranks: Array, chosen: Array) -> dict[int, int]:
+    rows = np.flatnonzero(chosen)
+    return {int(ranks[row]): int(row) for row in rows[first_rows(ranks[rows])]}
+
+
+def _lacking_firsts(absences: Absences, chosen: Array) -> dict[int, int]:
+    """Each rank's first chosen call that a captured rank, for all that its dump shows, never joined."""
+    exchanges = absences.exchanges
+    blamed = np.zeros(len(exchanges.size), bool)
+    for exchange in np.unique(exchanges.of_row[chosen & absences.lacks_captured[exchanges.of_row]]):
+        blamed[exchange] = bool(absences.of(exchange).keys() & {Absence.NOT_JOINED, Absence.EMPTY})
+    return _firsts(absences.job["rank"], chosen & blamed[exchanges.of_row])
+
+
+def _in_msprobe(absences: Absences) -> Waits:
+    """Only the first step with any trouble is looked at. After it the ranks are no longer in the same step."""
+    job, exchanges = absences.job, absences.exchanges
+    unfinished = job["state"] == State.UNFINISHED
+    # An asynchronous call has no output if nothing waited for it, which alone is no fault.
+    last = np.append(job["rank"][1:] != job["rank"][:-1], True)[: len(job)]
+    stuck = unfinished & (job["blocking"] | (last & absences.incomplete[exchanges.of_row]))
+    troubled = [*_firsts(job["rank"], stuck).values(), *_lacking_firsts(absences, np.ones(len(job), bool)).values()]
+    if not troubled:
+        return Waits()
+    waits = Waits(step=int(job["step"][troubled].min()))
+    in_step = job["step"] == waits.step
+    for firsts in (_firsts(job["rank"], stuck & in_step), _lacking_firsts(absences, in_step)):
+        for rank, row in firsts.items():
+            waits.rows[rank] = sorted({*waits.rows.get(rank, ()), row})
+    for rank, rows in waits.rows.items():
+        for row in rows:
+            exchange, together = exchanges.of_row[row], exchanges.with_row(row)
+            if exchange not in waits.awaited:
+                waits.awaited[exchange] = _not_there(absences, exchange, []) or _any_sender(absences, row)
+            if not waits.awaited[exchange] and len(rows) == 1 and not unfinished[together].all():
+                waits.stalled[rank] = row
+    for exchange, ranks in waits.awaited.items():
+        ranks += [] if ranks else job["rank"][exchanges.rows(exchange)].tolist()
+    return waits
+
+
+def _any_sender(absences: Absences, row: int) -> list[int]:
+    job = absences.job
+    if job["peer"][row] != ANY_SOURCE or job["group"][row] < 0:
+        return []
+    return [rank for rank in job.group_of(row).members.tolist() if rank != job["rank"][row]]
+
+
+def _not_there(absences: Absences, exchange: int, behind: list[int]) -> list[int]:
+    """Ranks without a dump are waited for only if no other rank is, since they may well have joined."""
+    why = absences.of(exchange)
+    return [*why.get(Absence.EMPTY, ()), *why.get(Absence.NOT_JOINED, ()), *behind] or [*why.get(Absence.NO_DATA, ())]
+
+
+def _in_flight_recorder(absences: Absences) -> Waits:
+    """A rank waits at its oldest unfinished call, for the members that have not got as far as that call."""
+    job, exchanges = absences.job, absences.exchanges
+    unfinished = job["state"] == State.UNFINISHED
+    heads = _lacking_firsts(absences, job["state"] == State.UNKNOWN) | _firsts(job["rank"], unfinished)
+    waits = Waits({rank: [row] for rank, row in heads.items()})
+    is_head = np.zeros(len(job), bool)
+    is_head[list(heads.values())] = True
+    for exchange in np.unique(exchanges.of_row[is_head]).tolist():
+        rows = exchanges.rows(exchange)
+        behind = job["rank"][rows[unfinished[rows] & ~is_head[rows]]].tolist()
+        everyone = job["rank"][rows].tolist() if unfinished[rows].all() and len(rows) > 1 else []
+        waits.awaited[exchange] = _not_there(absences, exchange, behind) or everyone
+
+    # A rooted call or a message can be over for one side long before the other.
+    joint = unfinished & ~job["rooted"] & ~job["p2p"]
+    done = exchanges.reduce(np.logical_or, job["state"] == State.FINISHED).copy()
+    for exchange in np.unique(exchanges.of_row[joint & absences.lacks_captured[exchanges.of_row]]):
+        done[exchange] |= Absence.DONE in absences.of(exchange)
+    waits.stalled = _firsts(job["rank"], joint & done[exchanges.of_row])
+    return waits
+
+
+def ends_of_chains(waits: Waits, of_row: Array) -> tuple[list[int], list[list[int]]]:
+    """The ranks that are waited for and wait for nobody; and the sets of ranks that wait only for each other."""
+    from scipy.sparse import csr_matrix
+    from scipy.sparse.csgraph import connected_components
+
+    awaited = {rank for ranks in waits.awaited.values() for rank in ranks}
+    ranks = sorted(awaited | waits.rows.keys())
+    rank_node = {rank: n for n, rank in enumerate(ranks)}
+    exchange_node = {exchange: n for n, exchange in enumerate(waits.awaited, len(ranks))}
+    edges = [(exchange_node[exchange], rank_node[rank]) for exchange, those in waits.awaited.items() for rank in those]
+    edges += [
+        (rank_node[rank], exchange_node[of_row[row]])
+        for rank, rows in waits.rows.items()
+        for row in rows
+        if rank not in waits.stalled and waits.awaited[of_row[row]]
+    ]
+    if not edges:
+        return [], []
+    sources, targets = np.array(edges).T
+    count = len(ranks) + len(exchange_node)
+    graph = csr_matrix((np.ones(len(edges)), (sources, targets)), shape=(count, count))
+    _, parts = connected_components(graph, connection="strong")
+    leads_on = set(parts[sources[parts[sources] != parts[targets]]].tolist())
+    waiting = set(sources.tolist())
+    cycles: dict[int, list[int]] = defaultdict(list)
+    for node, rank in enumerate(ranks):
+        if node in waiting and parts[node] not in leads_on:
+            cycles[parts[node]].append(rank)
+    return [rank for rank in ranks if rank in awaited and rank_node[rank] not in waiting], list(cycles.values())
