@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 
@@ -53,6 +53,10 @@ class Source:
     rank: int | None = None
     companions: tuple[Path, ...] = ()
     """Kernel tables that go with it."""
+
+    def absolute(self) -> "Source":
+        """For a worker, which may have another working folder."""
+        return replace(self, path=self.path.absolute(), companions=tuple(path.absolute() for path in self.companions))
 
 
 def identify(path: Path, *, asked_for: bool = False) -> Source | None:

@@ -54,6 +54,16 @@ def function_name(kernel: str) -> str:
     return re.split(r"[<>(]", plain, maxsplit=1)[0].strip()[:400] or kernel[:400]
 
 
+def short_name(kernel: str) -> str:
+    """For display: PyTorch's kernels all begin alike, and differ deep in their template arguments."""
+    if "<" not in kernel:
+        return kernel.removeprefix("void ")
+    plain = re.sub(
+        r"\b(?:at|native|c10|std|cuda|detail|\w+_internal)::|\((?:unsigned )?(?:int|bool|long)\)|void ", "", kernel
+    )
+    return _NOISE.sub("", plain)[:300]
+
+
 def ascend_op_type(kernel: str) -> str:
     """The op type in names such as aclnnMm_MatMulCommon_MatMulV2, trans_TransData_3 and Conv2D1."""
     parts = [part for part in kernel.split("_") if part and not part.isdigit()] or [kernel]

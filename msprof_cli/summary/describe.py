@@ -1,0 +1,71 @@
+"""What the views of a profile share: its ranks and steps in a few words, and its modules in order."""
+
+from collections import defaultdict
+
+import pandas as pd
+
+from msprof_cli.report.formatting import counted, duration, spans
+
+_MOST_MAPPED = 8
+
+
+def describe_profile(ranks: pd.DataFrame) -> str:
+    devices = ", ".join(ranks["device"].dropna().unique()[:3])
+    kind = ", ".join(ranks["format"].unique()) + (", simulated" if ranks["simulated"].any() else "")
+    which = f"rank{'s' if len(ranks) > 1 else ''} {spans(ranks['rank'])}"
+    return f"{devices} ({kind}), {which}" if devices else f"{kind}, {which}"
+
+
+def describe_steps(ranks: pd.DataFrame) -> str:
+    def listed(column: str) -> list[int]:
+        return sorted({step for steps in ranks[column] for step in steps})
+
+    used, source = listed("steps_used"), ranks["step_source"].iloc[0]
+    if source == "capture":
+        return "no step markers"
+    text = f"step{'s' if len(used) > 1 else ''} {spans(used)}"
+    if source == "root calls":
+        text = f"no step markers; {counted(len(used), 'call')} of the root module"
+    for column, reason in (("steps_not_chosen", "not chosen"), ("steps_empty", "no device work")):
+        if dropped := listed(column):
+            text += f"; dropped {spans(dropped)} ({reason})"
+    return text
+
+
+def describe_mapping(ranks: pd.DataFrame) -> str | None:
+    """Which process or file became which rank, where that was our doing."""
+    if len(ranks) < 2 or ranks["format"].iloc[0].startswith("ascend"):
+        return None
+    shown = ranks.head(_MOST_MAPPED)
+    if "file" in ranks and ranks["file"].is_unique:
+        pairs = [f"{rank} = {file}" for rank, file in zip(shown["rank"], shown["file"], strict=True)]
+    elif ranks["process"].notna().all():
+        rows = zip(shown["rank"], shown["process"], shown["devices"], strict=True)
+        pairs = [f"{rank} = pid {pid:.0f} on device {spans(devices)}" for rank, pid, devices in rows]
+    else:
+        return None
+    return "rank " + ", ".join(pairs) + (", ... (see --table ranks)" if len(ranks) > len(shown) else "")
+
+
+def describe_spread(by_rank: "pd.Series[float]") -> str | None:
+    """The range of a time over the ranks, and the ranks that stand out above the rest."""
+    if len(by_rank) < 2:
+        return None
+    median = by_rank.median()
+    text = f"{duration(by_rank.min())} to {duration(by_rank.max())}, median {duration(median)}"
+    high = by_rank[by_rank > median + max(0.05 * median, 5 * (by_rank - median).abs().median())]
+    return f"{text}; high: rank {spans(high.index)}" if len(high) else text
+
+
+def in_preorder(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows with a `path` and a `parent`, ordered so that each is followed by its descendants."""
+    children: dict[str | None, list[int]] = defaultdict(list)
+    paths = rows["path"].tolist()
+    known = set(paths)
+    for position, parent in enumerate(rows["parent"].tolist()):
+        children[parent if parent in known else None].append(position)
+    order, pending = [], children[None][::-1]
+    while pending:
+        order.append(position := pending.pop())
+        pending += children.pop(paths[position], [])[::-1]
+    return rows.iloc[order].reset_index(drop=True)

@@ -1,0 +1,63 @@
+"""A rank's work, summed for each module, op and kernel."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.summary.model import DETAIL_FIGURES, DETAIL_KEYS, PHASES
+from msprof_cli.trace.arrays import codes_of, group, maxima, minima, sums, take, texts_of
+from msprof_cli.trace.attribution import Attribution
+from msprof_cli.trace.categories import category_of, dtype_of
+from msprof_cli.trace.model import Ints, Kind, Mask, Trace
+from msprof_cli.trace.ops import op_names
+
+
+def detail_rows(
+    trace: Trace, found: Attribution, module: Ints, backward: Mask, duration: Ints
+) -> tuple[pd.DataFrame, Ints]:
+    """The summary's `details`, and the row of it that each piece of work went to."""
+    work, ops = trace.work, found.ops
+    kind = work["kind"].to_numpy()
+    texts: dict[str, Any] = {
+        "op": op_names(found.marks, ops.outer),
+        "inner_op": op_names(found.marks, ops.inner),
+        "kernel": work["name"],
+        "op_type": work["op_type"],
+        "core": work["core"],
+        "own_dtypes": work["input_dtypes"],
+        "op_dtypes": trace.ranges["input_dtypes"].array.take(ops.inner, allow_fill=True),
+    }
+    detail, first = group(module, backward, kind, *map(codes_of, texts.values()))
+    count = len(first)
+    row = {name: take(np.array(texts_of(text), object), codes_of(text)[first], None) for name, text in texts.items()}
+    kinds = kind[first].tolist()
+    dtypes = zip(row["kernel"], row.pop("own_dtypes"), row.pop("op_dtypes"), strict=True)
+    rows = pd.DataFrame(
+        row
+        | {
+            "rank": 0,
+            "module": module[first],
+            "phase": PHASES[backward[first].astype(np.int8)],
+            "kind": [Kind(number).name.lower() for number in kinds],
+            "category": list(map(category_of, row["kernel"], kinds, row["op_type"], row["inner_op"])),
+            "dtype": [dtype_of(kernel, own or of_op) for kernel, own, of_op in dtypes],
+            "calls": np.bincount(detail, minlength=count),
+            "total_ns": sums(detail, duration, count),
+            "min_ns": minima(detail, duration, count, np.iinfo(np.int64).max),
+            "max_ns": maxima(detail, duration, count, 0),
+            "op_calls": _op_calls(ops.outer, detail, count),
+            "inner_op_calls": _op_calls(ops.inner, detail, count),
+        }
+    )
+    # Rows can differ only in the types of later operands, which the summary does not keep.
+    same = rows.groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False)
+    return same.agg(DETAIL_FIGURES), same.ngroup().to_numpy(np.int32)[detail]
+
+
+def _op_calls(op: Ints, detail: Ints, count: int) -> Ints:
+    """Each call of an op counts once, with its first piece of work. Work with no op counts as a call of its own."""
+    first_detail = np.full(int(op.max(initial=-1)) + 2, -1, np.int32)
+    first_detail[op[::-1]] = detail[::-1]
+    counted = first_detail[:-1]
+    return np.bincount(counted[counted >= 0], minlength=count) + np.bincount(detail[op < 0], minlength=count)

@@ -1,0 +1,199 @@
+"""Boiling one rank's trace down to a summary."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.errors import InputError
+from msprof_cli.report.formatting import spans
+from msprof_cli.summary.details import detail_rows
+from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Summary, SummaryOptions
+from msprof_cli.trace.arrays import codes_of, group, rows_where, sums, take, texts_of
+from msprof_cli.trace.attribution import Attribution, attribute
+from msprof_cli.trace.categories import collective_of
+from msprof_cli.trace.model import Ints, Kind, Mask, Trace
+from msprof_cli.trace.timeline import Timeline, split_steps
+from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
+
+_POINT_TO_POINT = ("send", "recv", "send_recv")
+
+
+def summarise(trace: Trace, options: SummaryOptions) -> Summary:
+    return _Rank(trace, attribute(trace, options.marks, instances=options.instances), options).summary()
+
+
+class _Rank:
+    def __init__(self, trace: Trace, found: Attribution, options: SummaryOptions) -> None:
+        self.trace, self.found, self.work = trace, found, trace.work
+        self.duration: Ints = self.work["end"].to_numpy() - self.work["start"].to_numpy()
+        self.kind: Ints = self.work["kind"].to_numpy()
+        self.numbers = found.steps.numbers
+        self.has_work: Mask = np.bincount(found.step + 1, minlength=len(self.numbers) + 1)[1:] > 0
+        self.chosen = self.has_work & (options.steps is None or np.isin(self.numbers, list(options.steps)))
+        if not self.chosen.any():
+            raise _no_steps(trace, self.numbers[self.has_work], options)
+        self.step = self._if_chosen(found.step)
+        self.module: Ints = np.where(self.step < 0, np.int32(OUTSIDE_ID), found.module)
+        self.backward: Mask = found.backward & (self.step >= 0)
+
+    def _if_chosen(self, step: Ints) -> Ints:
+        return np.where(take(self.chosen, step, False), step, np.int32(-1))
+
+    def summary(self) -> Summary:
+        timeline = split_steps(self.work, self.step, len(self.numbers))
+        details, detail = detail_rows(self.trace, self.found, self.module, self.backward, self.duration)
+        module_steps = self._module_steps(timeline)
+        syncs = self._syncs()
+        warnings = list(self.trace.warnings)
+        if crossing := self.found.calls.nest.count_crossing():
+            warnings.append(
+                f"Module ranges that overlap without nesting, where the later one owns the work: {crossing:,}."
+            )
+        return Summary(
+            self.found.tree,
+            pd.DataFrame([self._facts()]),
+            module_steps,
+            self._category_steps(details, detail),
+            self._timeline(timeline, module_steps, syncs),
+            details,
+            syncs.drop(columns="step").groupby(["rank", "module", "name"], as_index=False).sum(),
+            self._collectives(timeline),
+            warnings,
+        )
+
+    def _facts(self) -> dict[str, Any]:
+        trace, found = self.trace, self.found
+        in_steps = self.step >= 0
+        total = int(self.duration.sum(where=in_steps)) or 1
+
+        def share(mask: Mask) -> float:
+            return round(int(self.duration.sum(where=mask & in_steps)) / total, 6)
+
+        return {
+            "rank": trace.rank,
+            "steps": int(self.has_work.sum()),
+            "kernels": int((self.kind != Kind.COPY).sum()),
+            **dict(zip(KIND_TIMES, sums(self.kind, self.duration, len(Kind)).tolist(), strict=True)),
+            "outside_ns": int(self.duration.sum(where=~in_steps)),
+            "early_ns": int(self.duration.sum(where=self.work["early"].to_numpy())),
+            "step_source": found.steps.source,
+            "steps_used": self.numbers[self.chosen].tolist(),
+            "steps_not_chosen": self.numbers[self.has_work & ~self.chosen].tolist(),
+            "steps_empty": self.numbers[~self.has_work].tolist(),
+            "launch_share": share(self.work["thread"].to_numpy() >= 0),
+            "op_share": share(found.ops.inner >= 0),
+            "module_share": share(self.module >= FIRST_MODULE_ID),
+            "graph_share": share(self.work["graph"].to_numpy()),
+            "borrowed_share": share(found.borrowed),
+            "markers": found.marks.markers(),
+            "other_domains": found.marks.other_domains,
+            "format": trace.format,
+            "version": trace.version,
+            "device": trace.device_name,
+            "devices": sorted(pd.unique(self.work["device"].to_numpy()).tolist()),
+            "process": trace.process,
+            "place": trace.place,
+            "simulated": trace.simulated,
+        }
+
+    def _cells(self, step: Ints, module: Ints, backward: Mask, **figures: tuple[Any, Any]) -> pd.DataFrame:
+        """Sums by step, module and phase. Each figure is given as its values and the rows that count."""
+        cell, first = group(step, module, backward)
+        totals = {name: sums(cell, values * counted, len(first)) for name, (values, counted) in figures.items()}
+        keys = {"step": take(self.numbers, step[first], NO_STEP), "module": module[first], "backward": backward[first]}
+        return pd.DataFrame(keys | totals)
+
+    def _module_steps(self, timeline: Timeline) -> pd.DataFrame:
+        times = {name: (self.duration, self.kind == kind) for kind, name in zip(Kind, KIND_TIMES, strict=True)}
+        work = self._cells(self.step, self.module, self.backward, kernels=(self.kind != Kind.COPY, True), **times)
+
+        # A gap is the host's doing if the work that ends it had not been issued when the device fell idle.
+        after = timeline.gap_work
+        late = self.work["issued"].to_numpy()[after] > self.work["start"].to_numpy()[after] - timeline.gap_ns
+        module = np.where(self.module[after] == OUTSIDE_ID, NO_MODULE_ID, self.module[after])
+        idle = {"idle_ns": (timeline.gap_ns, True), "host_bound_ns": (timeline.gap_ns, late)}
+        gaps = self._cells(timeline.gap_step, module, self.backward[after], **idle)
+
+        ranges = self.found.calls
+        step = self._if_chosen(self.found.steps.at(ranges.nest.start))
+        rows = rows_where((step >= 0) & ~ranges.recomputed)
+        calls = self._cells(step[rows], ranges.module[rows], rows < 0, calls=(rows >= 0, True))
+
+        parts = [
+            part.reindex(columns=[*part.columns[:3], *MODULE_FIGURES], fill_value=0) for part in (work, gaps, calls)
+        ]
+        cells = pd.concat(parts).groupby(["module", "backward", "step"], as_index=False).sum()
+        return cells.assign(rank=0, phase=PHASES[cells.pop("backward").to_numpy(np.int8)])
+
+    def _category_steps(self, details: pd.DataFrame, detail: Ints) -> pd.DataFrame:
+        codes, categories = pd.factorize(details["category"].to_numpy(object))
+        category = codes.astype(np.int8)[detail]
+        cell, first = group(self.step, category)
+        kept = self.step[first] >= 0
+        columns = {
+            "step": self.numbers[self.step[first[kept]]],
+            "category": categories[category[first[kept]]],
+            "total_ns": sums(cell, self.duration, len(first))[kept],
+        }
+        return pd.DataFrame({"rank": 0} | columns)
+
+    def _syncs(self) -> pd.DataFrame:
+        syncs = self.trace.syncs
+        start, end, thread = (syncs[name].to_numpy() for name in ("start", "end", "thread"))
+        step = self._if_chosen(self.found.steps.at(start))
+        columns = {
+            "step": take(self.numbers, step),
+            "module": self.found.calls.owners(thread, start).module,
+            "name": take(np.array(texts_of(syncs["name"]), object), codes_of(syncs["name"]), ""),
+            "total_ns": end - start,
+        }
+        return pd.DataFrame({"rank": 0} | columns | {"calls": 1})[step >= 0]
+
+    def _timeline(self, timeline: Timeline, module_steps: pd.DataFrame, syncs: pd.DataFrame) -> pd.DataFrame:
+        step = self.numbers[timeline.steps.index]
+
+        def by_step(rows: pd.DataFrame, column: str) -> Ints:
+            return rows.groupby("step")[column].sum().reindex(step, fill_value=0).to_numpy(np.int64)
+
+        return pd.DataFrame(
+            {"rank": 0, "step": step}
+            | {name: timeline.steps[name].to_numpy() for name in timeline.steps.columns}
+            | {
+                "host_bound_ns": by_step(module_steps, "host_bound_ns"),
+                "host_wait_ns": by_step(syncs, "total_ns"),
+                "comm_ns": by_step(module_steps, "comm_ns"),
+                "peer_wait_ns": 0,
+            }
+        )
+
+    def _collectives(self, timeline: Timeline) -> pd.DataFrame:
+        rows = rows_where(self.kind == Kind.COMM)
+        name, communicator = codes_of(self.work["name"])[rows], codes_of(self.work["group"])[rows]
+        series, first = group(name, communicator)
+        kernels, groups = texts_of(self.work["name"]), [*texts_of(self.work["group"]), ""]
+        kinds = [(collective_of(kernels[name[row]]), groups[communicator[row]]) for row in first]
+        # The key must mean the same in every worker. Sends and receives have no common instance to compare.
+        keys = [-1 if kind[0] in _POINT_TO_POINT else zlib.crc32(repr(kind).encode(errors="replace")) for kind in kinds]
+        table = pd.DataFrame(
+            {
+                "rank": 0,
+                "series": np.array(keys, np.int64)[series],
+                "step": take(self.numbers, self.step[rows]).astype(np.int32),
+                "module": self.module[rows],
+                "backward": self.backward[rows],
+                "duration_ns": self.duration[rows],
+                "exposed_ns": timeline.exposed_comm_ns,
+            }
+        )
+        table = table.iloc[np.argsort(self.work["start"].to_numpy()[rows], kind="stable")]
+        return table[(table["series"] >= 0) & (table["step"] >= 0)]
+
+
+def _no_steps(trace: Trace, with_work: Ints, options: SummaryOptions) -> InputError:
+    if len(with_work):
+        cause = f"it has no step {spans(options.steps or ())} with device work"
+        return InputError(trace.path, cause, f"Choose among its steps: {spans(with_work)}.")
+    remedy = "Capture again with the model running inside the steps, or name other step markers with --step-pattern."
+    return InputError(trace.path, "none of its device work was launched within a step", remedy)

@@ -1,0 +1,109 @@
+"""A summary as the tables of the `modules` report."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.summary.model import DETAIL_FIGURES, DETAIL_KEYS, KIND_TIMES, MODULE_FIGURES, MODULE_KEYS, Summary
+from msprof_cli.trace.arrays import take
+from msprof_cli.trace.tree import OUTSIDE_ID, Tree
+
+TIMELINE_PARTS = ["compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"]
+
+
+def paths_of(tree: Tree, module: Any) -> Any:
+    """Null for -1."""
+    return take(np.array(tree.paths, object), np.asarray(module), None)
+
+
+def with_paths(rows: pd.DataFrame, tree: Tree) -> pd.DataFrame:
+    return rows.assign(module=paths_of(tree, rows["module"])).rename(columns={"module": "path"})
+
+
+def listed(rows: pd.DataFrame, keys: list[str], **columns: str) -> pd.DataFrame:
+    """A row for each distinct key, with the named columns gathered into lists."""
+    number = rows.groupby(keys, dropna=False, sort=False).ngroup().to_numpy()
+    order = np.argsort(number, kind="stable")
+    edges = [*np.flatnonzero(np.diff(number[order], prepend=-1)).tolist(), len(rows)]
+    result = rows[keys].iloc[order[edges[:-1]]].reset_index(drop=True)
+    for name, source in columns.items():
+        values = rows[source].iloc[order].tolist()
+        result[name] = pd.Series([values[first:past] for first, past in pairwise(edges)], dtype=object)
+    return result
+
+
+def module_table(summary: Summary) -> pd.DataFrame:
+    rows, tree = summary.modules(), summary.tree
+    module = rows["module"].to_numpy()
+    rows = rows.assign(
+        name=np.array(tree.names, object)[module],
+        parent=paths_of(tree, np.array(tree.parents)[module]),
+        depth=np.array(tree.depths)[module],
+    )
+    figures = ["calls", *KIND_TIMES, "self_ns", "total_ns", "kernels", "idle_ns", "host_bound_ns", "peer_wait_ns"]
+    rows = with_paths(rows[[*MODULE_KEYS, *figures, "name", "parent", "depth"]], tree)
+    # The reserved paths are never called.
+    return rows.assign(calls=rows["calls"].astype("Int64").mask(module <= OUTSIDE_ID))
+
+
+def op_rows(details: pd.DataFrame) -> pd.DataFrame:
+    """By `MODULE_KEYS` and op, with the names of its kernels, heaviest first."""
+    keys = [*MODULE_KEYS, "op"]
+    figures = {"calls": ("op_calls", "sum"), "kernel_calls": ("calls", "sum"), "total_ns": ("total_ns", "sum")}
+    kernels = details.groupby([*keys, "kernel"], as_index=False, dropna=False, sort=False).agg(**figures)
+    kernels = kernels.sort_values(["rank", "total_ns"], ascending=[True, False], kind="stable")
+    totals = kernels.groupby(keys, dropna=False, sort=False)[list(figures)].sum().reset_index(drop=True)
+    rows = pd.concat([listed(kernels, keys, kernels="kernel"), totals], axis=1)
+    return rows.sort_values(["rank", "total_ns"], ascending=[True, False], kind="stable", ignore_index=True)
+
+
+def kernel_table(details: pd.DataFrame) -> pd.DataFrame:
+    rows = details.sort_values("total_ns", ascending=False, kind="stable")
+    figures = {
+        "kind": "first",
+        "category": "first",
+        "calls": "sum",
+        "total_ns": "sum",
+        "min_ns": "min",
+        "max_ns": "max",
+    }
+    rows = rows.groupby(["rank", "kernel"], as_index=False).agg(figures).rename(columns={"kernel": "name"})
+    rows.insert(rows.columns.get_loc("min_ns"), "mean_ns", rows["total_ns"] / rows["calls"])  # type: ignore[arg-type]
+    return _heaviest_first(rows)
+
+
+def category_table(details: pd.DataFrame) -> pd.DataFrame:
+    return _heaviest_first(details.groupby(["rank", "category"], as_index=False)[["calls", "total_ns"]].sum())
+
+
+def _heaviest_first(rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.assign(share=rows["total_ns"] / rows.groupby("rank")["total_ns"].transform("sum"))
+    return rows.sort_values(["rank", "total_ns"], ascending=[True, False], kind="stable", ignore_index=True)
+
+
+def timeline_table(summary: Summary) -> pd.DataFrame:
+    """A capture that is not divided into steps has no step number."""
+    undivided = summary.ranks.loc[summary.ranks["step_source"] == "capture", "rank"]
+    rows = summary.timeline
+    return rows.assign(step=rows["step"].astype("Int64").mask(rows["rank"].isin(undivided)))
+
+
+def report_tables(summary: Summary, *, whole_capture: bool) -> dict[str, pd.DataFrame]:
+    """Work outside steps is in the kernel and category tables only if they are to cover the `whole_capture`."""
+    tree, details = summary.tree, summary.details
+    counted = details if whole_capture else details[details["module"] != OUTSIDE_ID]
+    per_step = {name: name for name in MODULE_FIGURES}
+    return {
+        "modules": module_table(summary),
+        "ranks": summary.ranks,
+        "ops": with_paths(op_rows(details), tree),
+        "kernels": kernel_table(counted),
+        "categories": category_table(counted),
+        "timeline": timeline_table(summary),
+        "syncs": with_paths(summary.syncs[["rank", "module", "name", "calls", "total_ns"]], tree),
+        "details": with_paths(details[[*DETAIL_KEYS, *DETAIL_FIGURES]], tree),
+        "module_steps": with_paths(listed(summary.module_steps, MODULE_KEYS, steps="step", **per_step), tree),
+        "category_steps": listed(summary.category_steps, ["rank", "category"], steps="step", total_ns="total_ns"),
+    }

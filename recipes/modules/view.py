@@ -1,0 +1,89 @@
+"""The `modules` report for people. Figures are per step, as means over the ranks."""
+
+import pandas as pd
+
+from msprof_cli.report.blocks import Block, Column, Facts, HeatMap, Icicle, Table, TreeTable, Verdict
+from msprof_cli.report.formatting import duration, percent
+from msprof_cli.report.model import Report
+from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_steps, describe_spread, in_preorder
+from msprof_cli.trace.categories import short_name
+from msprof_cli.trace.model import OUTSIDE_STEPS
+
+_TREE_COLUMNS = [
+    Column("name", "module"),
+    Column("calls", "calls"),
+    Column("self_ns", "self"),
+    Column("total_ns", "total"),
+    Column("share", "share"),
+]
+
+
+def view(report: Report) -> list[Block]:
+    summary, tables = report.summary, report.tables
+    ranks = tables["ranks"]
+    unit = "in the capture" if ranks["step_source"].iloc[0] == "capture" else "per step"
+    weight = 1 / (ranks.set_index("rank")["steps_used"].map(len) * len(ranks))
+
+    def per_step(rows: pd.DataFrame, keys: list[str], figures: list[str]) -> pd.DataFrame:
+        rows = rows[rows["path"] != OUTSIDE_STEPS]
+        scaled = rows.assign(**{name: rows[name].astype(float) * rows["rank"].map(weight) for name in figures})
+        means = scaled.groupby(keys, as_index=False, dropna=False, sort=False)[figures].sum(min_count=1)
+        return means.assign(share=means["total_ns"] / (summary["device_ns"] or float("nan")))
+
+    def heaviest(title: str, key: str, calls: str) -> Table:
+        rows = per_step(tables["details"].dropna(subset=key), [key], [calls, "total_ns"])
+        rows = rows.assign(**{key: rows[key].map(short_name)}).sort_values("total_ns", ascending=False)
+        columns = [Column(key, key), Column(calls, "calls"), Column("total_ns", "total"), Column("share", "share")]
+        return Table(f"{title}, {unit}", rows, [*columns, Column("total_ns", "", bar=True)])
+
+    nodes = per_step(tables["modules"], ["phase", "path", "name", "parent", "depth"], ["calls", "self_ns", "total_ns"])
+    kernels = per_step(tables["details"], ["phase", "path", "op", "kernel"], ["calls", "total_ns"])
+    verdict = f"Device time is {duration(summary['device_ns'])} {unit}, and wall time {duration(summary['wall_ns'])}."
+    blocks: list[Block] = [Verdict(verdict), _facts(report)]
+    for phase, rows in nodes.groupby("phase", sort=False):
+        blocks += _tree(f"Modules, {phase}, {unit}", in_preorder(rows[rows["total_ns"] > 0]), kernels)
+    blocks += [heaviest("Categories", "category", "calls"), heaviest("Ops", "op", "op_calls")]
+    blocks.append(heaviest("Kernels", "kernel", "calls"))
+    if len(ranks) > 1:
+        axes = Column("rank", "rank"), Column("step", "step"), Column("compute_ns", "compute")
+        blocks.append(HeatMap("Compute time by rank and step", tables["timeline"].fillna({"step": 0}), *axes))
+    return blocks
+
+
+def _facts(report: Report) -> Facts:
+    summary, ranks = report.summary, report.tables["ranks"]
+    parts = {
+        "compute": "compute",
+        "exposed_comm": "exposed communication",
+        "exposed_copy": "exposed copies",
+        "idle": "idle",
+    }
+    split = ", ".join(f"{label} {duration(ns)}" for key, label in parts.items() if (ns := summary[f"{key}_ns"]))
+    compute = ranks.set_index("rank")["compute_ns"] / ranks.set_index("rank")["steps"].clip(lower=1)
+    outside = ranks["outside_ns"].mean()
+    items = {
+        "Profile": f"{describe_profile(ranks)}; {describe_steps(ranks)}",
+        "Mapping": describe_mapping(ranks),
+        "Wall time": split,
+        "In modules": f"{percent(summary['module_share'])} of the device time",
+        "Outside steps": f"{duration(outside)} of device time a rank, left out below" if outside else None,
+        "Compute by rank": describe_spread(compute),
+    }
+    return Facts([(label, text) for label, text in items.items() if text])
+
+
+def _tree(title: str, rows: pd.DataFrame, kernels: pd.DataFrame) -> list[Block]:
+    details = kernels.merge(rows[["phase", "path"]].reset_index(names="row"), on=["phase", "path"])
+    details = details.assign(kernel=details["kernel"].map(short_name)).sort_values("total_ns", ascending=False)
+    detail_columns = [
+        Column("op", "op"),
+        Column("kernel", "kernel"),
+        Column("calls", "calls"),
+        Column("total_ns", "total"),
+    ]
+    bar = Column("total_ns", "", bar=True)
+    return [
+        Table(title, rows, [*_TREE_COLUMNS, bar], depth="depth", weight="total_ns", in_html=False),
+        Icicle(title, rows[["name", "depth"]].assign(size_ns=rows["total_ns"])),
+        TreeTable(title, rows, _TREE_COLUMNS, details, detail_columns),
+    ]
