@@ -50,7 +50,7 @@ def workbook(path: Path) -> Iterator[Workbook]:
         # Sheets stream to temporary files. Left open on a full disk, they would print tracebacks at exit.
         for sheet in book:
             with suppress(Exception):
-                sheet.close()  # type: ignore[attr-defined]
+                sheet.close()
             with suppress(Exception):
                 sheet._writer.close()  # type: ignore[attr-defined]
     path.write_bytes(packed.getbuffer())
