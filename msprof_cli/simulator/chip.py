@@ -55,6 +55,12 @@ BOUNDS = {f"{section}.{key}": bounds for section, keys in SECTIONS.items() for k
 class MissingFigureError(InputError):
     """The chip has no value for a figure that the work needs."""
 
+    def __init__(self, chip: str, figure: str) -> None:
+        section, key = figure.split(".")
+        remedy = f"Give {key} under [{section}] in a chip file, which may take the rest from a `base` chip."
+        super().__init__(f"chip {chip}", f"it has no figure for {figure}", remedy)
+        self.figure = figure
+
 
 class Figure(NamedTuple):
     value: float
@@ -76,12 +82,7 @@ class Chip:
 
     def __getitem__(self, figure: str) -> float:
         if figure not in self.figures:
-            section, key = figure.split(".")
-            raise MissingFigureError(
-                f"chip {self.name}",
-                f"it has no figure for {figure}",
-                f"Give {key} under [{section}] in a chip file, which may take the rest from a `base` chip.",
-            )
+            raise MissingFigureError(self.name, figure)
         self.used.add(figure)
         return self.figures[figure].value
 

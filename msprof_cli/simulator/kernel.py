@@ -10,6 +10,7 @@ class DataType(NamedTuple):
     """Its spelling in Ascend profiles."""
 
 
+MOST_ELEMENTS = 1 << 44
 DTYPES = {
     "bf16": DataType(2, "DT_BF16"),
     "fp16": DataType(2, "FLOAT16"),
@@ -26,6 +27,7 @@ DTYPES = {
 _SPELLINGS = {kind.ascend.removeprefix("DT_"): name for name, kind in DTYPES.items()} | {
     "BFLOAT16": "bf16",
     "FLOAT32": "fp32",
+    "FLOAT64": "fp64",
     "FLOAT8_E5M2": "fp8",
     **{name.upper(): name for name in DTYPES},
 }

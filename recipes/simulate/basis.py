@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Text
+from msprof_cli.report.blocks import Block, Column, Text
 from msprof_cli.report.model import Report
 from msprof_cli.simulator.chip import ASSUMED, Chip
 from msprof_cli.simulator.profile import Destination
@@ -16,6 +16,10 @@ def figures_table(*chips: Chip) -> pd.DataFrame:
 
 def simulated_summary(chip: Chip, destination: Destination) -> dict[str, object]:
     return {"simulated": True, "chip": chip.name, "written": [str(folder) for folder in destination.folders]}
+
+
+def columns(**labels: str) -> list[Column]:
+    return [Column(key, label) for key, label in labels.items()]
 
 
 def closing_notes(report: Report) -> list[Block]:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from msprof_cli.cli.options import Callback, Decorator, report_options
+from msprof_cli.cli.options import INPUT, Callback, Decorator, report_options
+from msprof_cli.cli.types import Assignment
 
 from . import types
 
@@ -74,3 +75,102 @@ def model(**options: Any) -> "Report":
     from .model import simulate_model
 
     return simulate_model(**_given(options))
+
+
+@command.command()
+@click.argument("name")
+@chip_option
+@click.option("--shape", "shapes", type=types.SHAPE, multiple=True, help="An input, such as 4096,1024. Repeatable.")
+@click.option("--dtype", help="Such as fp32, fp16, bf16 or int8.")
+@click.option("--set", "settings", type=Assignment(), multiple=True, help="Change a setting of the op. Repeatable.")
+@profile_outputs
+def op(**options: Any) -> "Report":
+    """Simulate one operator: its checks, kernels and time.
+
+    \b
+    NAME is one of:
+      exponential  npu_sim_exponential_; one shape; --set lambd=, seed=, offset=
+      sum          aclnnSum; a shape for each input; --set copies=
+      matmul       two shapes, M,K and K,N
+    """
+    from .op import simulate_op
+
+    return simulate_op(**_given(options))
+
+
+@command.command()
+@chip_option
+@_choice("--link", "roce hccs", "RDMA between servers (the default), or the link inside a server.")
+@click.option("--sizes", "--size", type=types.SIZES, help="Block sizes, such as 1M,5G or 16K:2M (the default).")
+@click.option("--total", type=types.SIZE, help="Bytes to write in one batch of blocks (default: 128M).")
+@click.option("--qps", type=int, metavar="N", help="Queue pairs for each connection, 1 to 32 (default: 1).")
+@click.option("--qp-threshold", type=types.SIZE, help="Bytes for each queue pair that is used (default: 512K).")
+@profile_outputs
+def transport(**options: Any) -> "Report":
+    """Simulate writes from one device to another."""
+    from .transport import simulate_transport
+
+    return simulate_transport(**_given(options))
+
+
+@command.command()
+@click.argument("op", required=False)
+@chip_option
+@_count("--ranks", least=2, most=16384, text="Ranks in the group (default: 8).")
+@click.option("--sizes", "--size", type=types.SIZES, help="Buffer sizes, such as 1M,64M or 4K:512M (the default).")
+@_choice(
+    "--algorithm", "mesh ring rhd nhr pairwise", "Of the outermost level (default: mesh inside a server, else nhr)."
+)
+@_count("--devices-per-server", most=16384, text="Ranks in each server (default: all of its devices).")
+@_choice("--dtype", "bf16 fp16 fp32 int8 int32", "Default: bf16.")
+@profile_outputs
+def collective(**options: Any) -> "Report":
+    """Simulate a collective over a range of sizes.
+
+    OP is all_reduce (the default), all_gather, reduce_scatter, broadcast or all_to_all.
+    """
+    from .collective import simulate_collective
+
+    return simulate_collective(**_given(options))
+
+
+@command.command()
+@click.argument("profile", type=INPUT)
+@chip_option
+@report_options()
+def replay(profile: Path, chip: str) -> "Report":
+    """List the kernels furthest from what they should cost.
+
+    PROFILE is an Ascend capture with shapes (Level1 or above), or its kernel_details.csv.
+    """
+    from .replay import simulate_replay
+
+    return simulate_replay(profile, chip=chip)
+
+
+@command.command()
+@click.argument("profile", type=INPUT)
+@chip_option
+@report_options()
+def check(profile: Path, chip: str) -> "Report":
+    """Give the simulator's error against measured kernels.
+
+    PROFILE is an Ascend capture with shapes (Level1 or above), or its kernel_details.csv.
+    """
+    from .check import simulate_check
+
+    return simulate_check(profile, chip=chip)
+
+
+@command.command()
+@click.argument("profile", type=INPUT)
+@chip_option
+@report_options(endings=(".toml",))
+def fit(profile: Path, chip: str) -> "Report":
+    """Fit a chip to measured kernels; keep it with -o FILE.toml.
+
+    PROFILE is an Ascend capture with shapes (Level1 or above), or its kernel_details.csv.
+    """
+    from .fit import simulate_fit
+
+    return simulate_fit(profile, chip=chip)

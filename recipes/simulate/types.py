@@ -6,12 +6,14 @@ from typing import Any
 
 import click
 
+from msprof_cli.simulator.kernel import MOST_ELEMENTS
+
 _NUMBER = r"(\d{1,15}(?:\.\d{1,9})?)"
 _LARGEST_BYTES = 1 << 40
 _LARGEST_FACTOR = 1000
 _LONGEST_DELAY_NS = 600 * 10**9
 _MOST_SIZES = 200
-_MOST_SIDES, _MOST_ELEMENTS = 32, 1 << 44
+_MOST_SIDES = 32
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -59,7 +61,7 @@ def _shape(text: str) -> tuple[int, ...]:
     sides = [side for side in re.split(r"[,x*\s]+", text.lower().strip("()[]")) if side]
     shape, elements = tuple(int(_groups(r"(\d+)", side)[0]) for side in sides), 1
     for side in shape:
-        elements = _within(elements * max(side, 1), 1, _MOST_ELEMENTS)
+        elements = _within(elements * max(side, 1), 1, MOST_ELEMENTS)
     _within(len(shape), 0, _MOST_SIDES)
     return shape
 

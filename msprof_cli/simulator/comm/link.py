@@ -5,10 +5,9 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from msprof_cli.simulator.chip import Chip
-from msprof_cli.simulator.comm.requests import QueuePairs, WorkRequest, cut, split_over_queue_pairs
+from msprof_cli.simulator.comm.requests import NOTIFY_BYTES, QueuePairs, WorkRequest, cut, split_over_queue_pairs
 
 LARGEST_SDMA_BYTES = 4 << 30
-NOTIFY_BYTES = 4
 _SERVER_LINKS = {"A2": "HCCS", "A3": "HCCS_SW", "310P": "PCIE", "950": "UB", "GPU": "NVLINK"}
 
 
@@ -30,7 +29,6 @@ class SubTask(NamedTuple):
     size_bytes: int = 0
     link: str | None = None
     rdma_type: str | None = None
-    qp: int | None = None
     since: Moment = Moment.READY
     peer: int | None = None
     plane: int = 0
@@ -88,16 +86,14 @@ class Link:
         for request in requests * entries:
             if self.is_rdma:
                 end = clock + self.issue_ns
-                tasks.append(
-                    SubTask("RDMASend", clock, end, request.length, self.kind, "RDMA_SEND_PAYLOAD", request.qp)
-                )
+                tasks.append(SubTask("RDMASend", clock, end, request.length, self.kind, "RDMA_SEND_PAYLOAD"))
             else:
                 end = clock + self._wire_ns(request)
                 tasks.append(SubTask("Reduce_Inline" if reduces else "Memcpy", clock, end, request.length, self.kind))
             clock = end
-        for qp in sorted({request.qp for request in requests}):
+        for _ in {request.qp for request in requests}:
             end = clock + self.issue_ns
-            notify = SubTask("RDMASend", clock, end, NOTIFY_BYTES, self.kind, "RDMA_SEND_NOTIFY", qp)
+            notify = SubTask("RDMASend", clock, end, NOTIFY_BYTES, self.kind, "RDMA_SEND_NOTIFY")
             tasks.append(notify if self.is_rdma else SubTask("Notify_Record", clock, end))
             clock = end
         return [*tasks, SubTask("Notify_Wait", clock, at_ns + self.transfer_ns(size_bytes, entries))]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 LARGEST_REQUEST_BYTES = 2 << 30
 MOST_QUEUE_PAIRS = 32
 MAIN_QP = 0
+NOTIFY_BYTES = 4
 _ALIGNMENT = 128
 
 

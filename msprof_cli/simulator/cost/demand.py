@@ -62,7 +62,7 @@ def matmul(kernel: Kernel) -> Demand | None:
     if found is None:
         return None
     batch, m, n, k = found
-    kind = "matmul" if batch == 1 else "batched matmul"
+    kind = "matmul" if batch == 1 else "batched"
     return Demand("matmul", kind, tensors[0].dtype, 2.0 * batch * m * n * k, _bytes(*tensors), (batch * m, n, k))
 
 
@@ -77,7 +77,7 @@ def grouped_matmul(kernel: Kernel) -> Demand | None:
     if rows[1].shape[0] != tokens or stacks[0].elements != experts * k * n:
         return None
     moved = _bytes(*rows) + stacks[0].nbytes * min(1, tokens / experts)
-    return Demand("matmul", "grouped matmul", tensors[0].dtype, 2.0 * tokens * n * k, moved, (tokens, n, k))
+    return Demand("matmul", "grouped", tensors[0].dtype, 2.0 * tokens * n * k, moved, (tokens, n, k))
 
 
 def attention(matmuls: int) -> Rule:
@@ -135,7 +135,7 @@ RULES: dict[str, Rule] = {
     **_each("TensorMove", vector(reads=0.5, writes=0.5)),
     **_each("Fill OnesLike ZerosLike EmbeddingDenseGradV2", vector(reads=0)),
     # These read only what they write.
-    **_each("AsStrided GatherV2 GatherV3 Index Slice StridedSlice", vector(reads=0, writes=3)),
+    **_each("AsStrided GatherV2 GatherV3 Index Slice StridedSlice ViewCopy", vector(reads=0, writes=3)),
     **_each(
         """AddLayerNorm AddRmsNorm LayerNorm LayerNormV3 LayerNormV4 LogSoftmaxGrad LogSoftmaxV2 LpNormV2 RmsNorm
         RotaryMul RotaryPositionEmbedding RotaryPositionEmbeddingGrad SoftmaxGrad SoftmaxV2 SwiGluGrad
@@ -158,4 +158,4 @@ def demand_of(kernel: Kernel) -> Demand | None:
         return None
     # The two 16-bit floats run alike, so what is measured for one holds for the other.
     precision = "16-bit" if demand.dtype in ("bf16", "fp16") else demand.dtype
-    return demand._replace(kind=f"{demand.kind.lower()} {precision}")
+    return demand._replace(kind=" ".join(dict.fromkeys([demand.family, demand.kind.lower(), precision])))

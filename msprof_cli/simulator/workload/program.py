@@ -184,3 +184,12 @@ class Recorder:
         )
         launches["thread"] = spans["thread"].to_numpy()[launches["span"].to_numpy(int)]
         return Program(spans, launches, list(self._works), sync_ns, self._sequences)
+
+
+def benchmark(chip: Chip, calls: Sequence[Call]) -> Program:
+    """A step that makes some calls, one after another, in a module of their own."""
+    host = Recorder(chip)
+    with host.module("Benchmark"):
+        for call in calls:
+            host.run(call)
+    return host.finish()

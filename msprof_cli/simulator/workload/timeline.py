@@ -44,11 +44,11 @@ class Stretch:
 
     def driver_times(self, offsets: npt.ArrayLike) -> Ints:
         """When a thread that never waits for the device passes these points of the program."""
-        offsets = np.asarray(offsets, np.int64)
-        return self.begin + (offsets * self.pace).astype(np.int64) + self.delay * (offsets > 0)
+        points: Ints = np.asarray(offsets, np.int64)
+        return self.begin + (points * self.pace).astype(np.int64) + self.delay * (points > 0)
 
     def host_times(self, offsets: npt.ArrayLike) -> Ints:
-        return self.driver_times(offsets) + self.stall * (np.asarray(offsets) > self.stage.program.sync_ns)  # type: ignore[no-any-return]
+        return self.driver_times(offsets) + self.stall * (np.asarray(offsets) > self.stage.program.sync_ns)
 
     def numbered(self, positions: npt.ArrayLike, per_step: int) -> Ints:
         """Ids that run on from step to step."""

@@ -57,7 +57,7 @@ def unit_of(kernel: Kernel) -> Unit:
         return Unit("AI_CPU", "KERNEL_AICPU")
     if demand is None or demand.family == "vector":
         return Unit("AI_VECTOR_CORE", "KERNEL_AIVEC")
-    return Unit("AI_CORE", "KERNEL_AICORE") if demand.kind.startswith("matmul") else Unit("MIX_AIC", "MIX_AIC")
+    return Unit("AI_CORE", "KERNEL_AICORE") if kernel.op_type.startswith("MatMul") else Unit("MIX_AIC", "MIX_AIC")
 
 
 def cuda_name(work: Work) -> str:

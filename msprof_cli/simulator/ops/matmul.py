@@ -1,0 +1,21 @@
+"""A product of two matrices."""
+
+from msprof_cli.errors import UsageError
+from msprof_cli.simulator.kernel import Kernel, Tensor
+from msprof_cli.simulator.ops.interface import Outcome, Request
+from msprof_cli.simulator.workload.program import Call
+
+SHAPES = [(4096, 4096), (4096, 4096)]
+DTYPE = "bf16"
+SETTINGS: dict[str, int] = {}
+
+
+def simulate(request: Request) -> Outcome:
+    request.require_shapes(2, "two shapes, --shape M,K --shape K,N")
+    left, right = request.shapes
+    if len(left) != 2 or len(right) != 2 or left[1] != right[0] or 0 in left + right:
+        raise UsageError(f"{left} and {right} cannot be multiplied. Give --shape M,K --shape K,N, with no side of 0.")
+    a, b, out = (Tensor(shape, request.dtype) for shape in (left, right, (left[0], right[1])))
+    call = Call("aten::mm", "aclnnMm", [Kernel("MatMulV2", (a, b), (out,))])
+    calibrated = request.chip.family in ("A2", "A3") and request.dtype in ("bf16", "fp16")
+    return Outcome(call, {"output_shape": list(out.shape), "flops": 2 * a.elements * right[1]}, calibrated)

@@ -1,0 +1,156 @@
+"""The compute kernels of a real capture, grouped by shape, beside what a chip should take for them."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.discover import read_traces
+from msprof_cli.simulator.chip import Chip, MissingFigureError
+from msprof_cli.simulator.cost.correction import Floats
+from msprof_cli.simulator.cost.demand import RULES, Demand, demand_of
+from msprof_cli.simulator.cost.roofline import Demands, predict_ns
+from msprof_cli.simulator.kernel import MOST_ELEMENTS, Kernel, Tensor, dtype_named
+from msprof_cli.trace.model import Ints, Kind, Trace
+
+_KEY = ["op_type", "core", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"]
+_SIDES = re.compile(r"(\d{1,14}(,\d{1,14}){0,15})?")
+_WITH_SHAPES = "Capture on Ascend at ProfilerLevel.Level1 or above, and pass its folder or its kernel_details.csv."
+
+
+@dataclass(frozen=True)
+class Measured:
+    shapes: pd.DataFrame
+    """A row for each distinct kernel: the key's columns, calls, total_ns and median_ns."""
+    demands: list[Demand | str]
+    """For each of those, what it asks of a chip, or why that is unknown."""
+    shape_of: Ints
+    duration_ns: Ints
+    """These two have an entry for each kernel."""
+    source: Path
+    inputs: list[Path]
+    simulated: bool
+    warnings: list[str]
+
+    def groups(self, wanted: "pd.Series[bool]") -> list[tuple[list[int], Demands]]:
+        """The wanted rows of `shapes` that can be costed together."""
+        groups: dict[tuple[str, str], dict[int, Demand]] = defaultdict(dict)
+        for row, (demand, is_wanted) in enumerate(zip(self.demands, wanted, strict=True)):
+            if is_wanted and isinstance(demand, Demand):
+                groups[demand.kind, demand.dtype][row] = demand
+        return [(list(rows), Demands.of(list(rows.values()))) for rows in groups.values()]
+
+    def costed(self, chip: Chip, *, ai_cpu: bool) -> pd.DataFrame:
+        """`shapes`, with family and predicted_ns, or the reason why not. With `ai_cpu`, the AI CPU's kernels are
+        costed as if they had run on the AI cores."""
+        reasons = np.array([demand if isinstance(demand, str) else None for demand in self.demands], object)
+        wanted = ai_cpu | (self.shapes["core"].str.upper() != "AI_CPU")
+        reasons[~wanted.to_numpy()] = "it ran on the AI CPU"
+        predicted, families = np.full(len(reasons), np.nan), np.full(len(reasons), None, object)
+        for rows, work in self.groups(wanted):
+            try:
+                predicted[rows], families[rows] = predict_ns(chip, work), work.family
+            except MissingFigureError as error:
+                reasons[rows] = f"{chip.name} lacks {error.figure}"
+        if np.isnan(predicted).all():
+            common = pd.Series(reasons).value_counts().index[0]
+            raise InputError(self.source, f"none of its kernels can be costed (mostly: {common})", _remedy(common))
+        return self.shapes.assign(family=families, predicted_ns=predicted, reason=reasons)
+
+    def errors(self, costed: pd.DataFrame) -> Floats:
+        """predicted / measured - 1 for each kernel; NaN where there is no prediction."""
+        return costed["predicted_ns"].to_numpy(float)[self.shape_of] / self.duration_ns - 1  # type: ignore[no-any-return]
+
+
+def _remedy(reason: str) -> str:
+    return "Choose another chip, or give that figure in a chip file." if " lacks " in reason else _WITH_SHAPES
+
+
+def read_measured(profile: Path) -> Measured:
+    known: dict[tuple[str | None, ...], int] = {}
+    rows, durations, inputs, warnings, simulated = [], [], [], [], False
+    for trace in read_traces(profile, shapes=True):
+        if "input_shapes" not in trace.work:
+            raise InputError(trace.path, "a GPU profile does not hold the shapes of its kernels", _WITH_SHAPES)
+        trace_rows, trace_durations = _kernels(trace, known)
+        rows.append(trace_rows)
+        durations.append(trace_durations)
+        inputs.append(trace.path)
+        warnings += trace.warnings
+        simulated |= trace.simulated
+    if not known:
+        raise InputError(profile, "it has no compute kernel that took any time", _WITH_SHAPES)
+    if simulated:
+        warnings.append("This profile is simulated: its times are not measurements.")
+    shape_of, duration_ns = np.concatenate(rows), np.concatenate(durations)
+    times = pd.Series(duration_ns).groupby(shape_of).agg(calls="size", total_ns="sum", median_ns="median")
+    shapes = pd.DataFrame(list(known), columns=_KEY, dtype="string").join(times)
+    shapes["core"] = shapes["core"].fillna("")
+    demands = [_demand(key[0] or "", *key[2:]) for key in known]
+    return Measured(shapes, demands, shape_of, duration_ns, profile, inputs, simulated, list(dict.fromkeys(warnings)))
+
+
+def _kernels(trace: Trace, known: dict[tuple[str | None, ...], int]) -> tuple[Ints, Ints]:
+    """Each kernel's row among the `known` shapes, which grow, and its duration."""
+    work = trace.work[trace.work["kind"] == Kind.COMPUTE]
+    if instant := int((work["end"] <= work["start"]).sum()):
+        trace.warnings.append(f"{trace.path}: kernels that took no time are left out: {instant:,}.")
+        work = work[work["end"] > work["start"]]
+    codes = pd.DataFrame({column: work[column].cat.codes for column in ("name", *_KEY)})
+    groups = codes.groupby(list(codes.columns), sort=False).ngroup().to_numpy()
+    firsts = work.iloc[np.unique(groups, return_index=True)[1]][["name", *_KEY]].astype(object)
+    rows = []
+    for name, op_type, *rest in firsts.where(firsts.notna(), None).itertuples(index=False):
+        rows.append(known.setdefault((op_type or str(name).rsplit("_", 1)[-1], *rest), len(known)))
+    return np.array(rows, np.int32)[groups], (work["end"] - work["start"]).to_numpy()
+
+
+def _demand(op_type: str, *texts: str | None) -> Demand | str:
+    input_shapes, input_dtypes, output_shapes, output_dtypes = texts
+    if input_shapes is None or output_shapes is None or input_dtypes is None:
+        return "no shapes or types were recorded"
+    if op_type.lower() not in RULES:
+        return "no rule for this op"
+    inputs = _tensors(input_shapes, input_dtypes)
+    outputs = _tensors(output_shapes, output_dtypes or input_dtypes)
+    demand = demand_of(Kernel(op_type, inputs, outputs)) if inputs and outputs else None
+    return demand or "its shapes or types fit no rule"
+
+
+def _tensors(shapes: str, dtypes: str) -> tuple[Tensor, ...] | None:
+    """An empty slot is a scalar or an unused argument, whose type does not matter."""
+    types, tensors = dtypes.split(";"), []
+    for at, text in enumerate(re.sub(r'["\s]', "", shapes).split(";")):
+        dtype = dtype_named(types[min(at, len(types) - 1)]) or (None if text else "uint8")
+        if dtype is None or not _SIDES.fullmatch(text):
+            return None
+        tensors.append(Tensor(tuple(int(side) for side in text.split(",") if side), dtype))
+    return tuple(tensors) if all(tensor.elements <= MOST_ELEMENTS for tensor in tensors) else None
+
+
+def unmodelled_table(costed: pd.DataFrame) -> pd.DataFrame:
+    lacking = costed[costed["predicted_ns"].isna()]
+    table = lacking.groupby(["op_type", "reason"], as_index=False).agg(
+        calls=("calls", "sum"), total_ns=("total_ns", "sum")
+    )
+    table["time_share"] = table["total_ns"] / costed["total_ns"].sum()
+    return table.sort_values("total_ns", ascending=False, ignore_index=True)
+
+
+def shapes_table(costed: pd.DataFrame) -> pd.DataFrame:
+    """The kernels that have a prediction. `measured_ns` is the median of a shape's calls."""
+    rows = costed[costed["predicted_ns"].notna()]
+    return pd.DataFrame(
+        {
+            **{column: rows[column] for column in ("family", *_KEY[:-1], "calls")},
+            "measured_ns": rows["median_ns"].round().astype("int64"),
+            "predicted_ns": rows["predicted_ns"].round().astype("int64"),
+            "ratio": rows["median_ns"] / rows["predicted_ns"],
+            "total_ns": rows["total_ns"],
+            "diff_ns": (rows["total_ns"] - rows["calls"] * rows["predicted_ns"]).round().astype("int64"),
+        }
+    )
