@@ -12,9 +12,10 @@ from msprof_cli.simulator.workload.job import Job
 from msprof_cli.simulator.workload.timeline import Stretch, simulate
 from msprof_cli.simulator.workload.truth import Truth
 from msprof_cli.simulator.writers.ascend import AscendWriter
-from msprof_cli.simulator.writers.chrome import ChromeWriter
 from msprof_cli.simulator.writers.folder import SIDES, TRUTH_FILE, check_folder, filling
+from msprof_cli.simulator.writers.kineto import KinetoWriter
 from msprof_cli.simulator.writers.nsys import NsysWriter
+from msprof_cli.simulator.writers.trace_view import TraceViewWriter
 
 
 class Writer(Protocol):
@@ -51,8 +52,8 @@ def run_jobs(jobs: Sequence[Job], destination: Destination) -> list[Truth]:
             writers: list[Writer] = []
             for folder, scratch in scratches.items():
                 (scratch / side).mkdir(exist_ok=True)
-                native = AscendWriter if job.chip.is_ascend else NsysWriter
-                writers.append((ChromeWriter if folder == destination.chrome else native)(job, scratch / side))
+                native, chrome = (AscendWriter, TraceViewWriter) if job.chip.is_ascend else (NsysWriter, KinetoWriter)
+                writers.append((chrome if folder == destination.chrome else native)(job, scratch / side))
             for stretch in simulate(job):
                 truth.add(stretch)
                 for writer in writers:

@@ -33,6 +33,10 @@ class SubTask(NamedTuple):
     peer: int | None = None
     plane: int = 0
 
+    @property
+    def transport(self) -> str:
+        return "RDMA" if self.rdma_type else "LOCAL" if self.name == "Notify_Wait" else "SDMA"
+
 
 WAIT_FOR_PEERS = SubTask("Notify_Wait", 0, 0, since=Moment.START)
 

@@ -10,12 +10,14 @@ import numpy.typing as npt
 
 Floats = npt.NDArray[np.float64]
 _ROWS_AT_ONCE = 1024
+# The cube pads a side to 16, so sides below that behave much alike. Stored corrections depend on this number.
+_PADDING = 8
 _LARGEST_LOG_FACTOR = 7
 
 
 def likeness(left: Floats, right: Floats, reach: Floats) -> Floats:
     """1 for equal sizes, falling to 0 over `reach` doublings of each size."""
-    distances = (np.log2(left)[:, None] - np.log2(right)[None]) / reach
+    distances = (np.log2(left + _PADDING)[:, None] - np.log2(right + _PADDING)[None]) / reach
     return np.exp(-0.5 * np.square(distances).sum(axis=-1))  # type: ignore[no-any-return]
 
 

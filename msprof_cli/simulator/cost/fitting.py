@@ -14,8 +14,14 @@ from msprof_cli.simulator.cost.roofline import Demands, roofline_ns
 # The spread of a log time about the roofline, and of a log figure about the chip's. So few shapes move little.
 _TIME_SPREAD, _FIGURE_SPREAD = 0.1, 0.5
 _SMALLEST_FIGURE = 1e-3
-# In doublings of M, N and K: broad trends, then quirks of one M, one N or one K, of one weight shape, and of one spot.
-_REACHES = np.array([[3, 3, 3], [1.5, 1.5, 1.5], [0.5, 3, 3], [3, 0.5, 3], [3, 3, 0.5], [2, 0.3, 0.3], [0.6, 0.6, 0.6]])
+# In doublings of M, N and K.
+_REACHES = np.array(
+    [
+        *([3, 3, 3], [1.5, 1.5, 1.5], [0.6, 0.6, 0.6]),  # Trends, from broad to local.
+        *([0.5, 3, 3], [3, 0.5, 3], [3, 3, 0.5]),  # Quirks of one size.
+        *([2, 0.3, 0.3], [0.3, 2, 0.3], [0.3, 0.3, 2]),  # Quirks of one matrix, such as how it is tiled.
+    ]
+)
 _USUAL_LOG_VARIANCE, _LOG_VARIANCE_SPREAD = np.log(0.04**2), 2
 _LOG_VARIANCE_BOUNDS = np.log(0.003**2), np.log(4)
 # The work grows with the cube of the shapes.

@@ -16,8 +16,6 @@ from msprof_cli.simulator.kernel import DTYPES, Kernel
 
 _SMALLEST_SIDE = 16
 _FULL_TILE = 128 * 256
-# On average, half of the cores have nothing to do in the last round of tiles.
-_IDLE_ROUNDS = 0.5
 _FLOPS_PER_NS = 1000
 _MIB = 2**20
 
@@ -51,7 +49,7 @@ def _memory_rate(chip: Chip, family: str) -> float:
 
 def _uncached_bytes(chip: Chip, family: str, moved: Floats) -> Floats:
     """Small tensors are often still in L2 from an earlier kernel; those near its size push each other out."""
-    crowding = moved / (chip["hardware.l2_mib"] * _MIB / 2)
+    crowding = moved / (chip["hardware.l2_mib"] * _MIB / 3)
     return moved * (1 - chip[f"{family}.cache_share"] / (1 + crowding**4))
 
 
@@ -60,7 +58,8 @@ def _matmul_ns(chip: Chip, work: Demands) -> Floats:
     cores = chip["hardware.matrix_cores"]
     rounds = m * n / (_FULL_TILE * cores)
     padding = np.maximum(_SMALLEST_SIDE / m, 1) * np.maximum(_SMALLEST_SIDE / n, 1)
-    waste = padding * (1 + chip["matmul.ramp_k"] / k) * (1 + _IDLE_ROUNDS / (1 + rounds))
+    # Starting up, and cores that are idle in the last round of tiles, cost up to one more round.
+    waste = padding * (1 + chip["matmul.ramp_k"] / k) * (1 + 1 / (1 + rounds))
     compute = work.flops * waste / (_matrix_peak(chip, work.dtype) * chip["matmul.compute_efficiency"])
 
     # Each core reads the rows and columns of its own tile, so a small output, cut small, rereads more through L2.

@@ -32,6 +32,7 @@ class Stretch:
     rank: int
     stage: Stage
     steps: Ints
+    is_last: bool
     begin: Ints
     pace: Floats
     """The step's noise: a factor on the host's and the device's times."""
@@ -41,6 +42,10 @@ class Stretch:
     end: Ints
     ready: Ints
     """For an exchange, when its last rank arrived."""
+
+    @property
+    def is_first(self) -> bool:
+        return bool(self.steps[0, 0] == 0)
 
     def driver_times(self, offsets: npt.ArrayLike) -> Ints:
         """When a thread that never waits for the device passes these points of the program."""
@@ -168,4 +173,5 @@ def simulate(job: Job) -> Iterator[Stretch]:
             stall = streams.stall()
             for at, rank in enumerate(streams.stage.ranks):
                 times = (begin + values[:, at] for values in (streams.start, streams.end, streams.ready))
-                yield Stretch(rank, streams.stage, steps, begin, pace, streams.delay[:, [at]], stall[:, [at]], *times)
+                waits = streams.delay[:, [at]], stall[:, [at]]
+                yield Stretch(rank, streams.stage, steps, first + at_once >= job.steps, begin, pace, *waits, *times)

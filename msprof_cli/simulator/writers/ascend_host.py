@@ -10,7 +10,7 @@ from msprof_cli.simulator.writers.database import Strings, Tables
 from msprof_cli.simulator.writers.names import EPOCH_NS, leaves, process_id, thread_ids
 from msprof_cli.trace.model import Ints
 
-_INSIDE_DEQUEUE_NS = 200
+INSIDE_DEQUEUE_NS = 200
 
 
 def launch_ids(stretch: Stretch, positions: Ints | list[int]) -> Ints:
@@ -124,8 +124,8 @@ class HostRows:
         start, end = (
             np.hstack([stretch.driver_times(launches[edge] + inset), stretch.host_times([self._sync[sync_edge]])])
             for edge, inset, sync_edge in (
-                ("dispatch", _INSIDE_DEQUEUE_NS, "start"),
-                ("issued", -_INSIDE_DEQUEUE_NS, "end"),
+                ("dispatch", INSIDE_DEQUEUE_NS, "start"),
+                ("issued", -INSIDE_DEQUEUE_NS, "end"),
             )
         )
         is_sync = np.arange(count + 1) == count

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from msprof_cli.errors import OutputError, UsageError
-from msprof_cli.simulator.writers.ascend import RANK_FOLDER
-from msprof_cli.simulator.writers.chrome import CHROME_FILE
+from msprof_cli.simulator.writers.kineto import KINETO_FILE
 from msprof_cli.simulator.writers.nsys import NSYS_FILE
+from msprof_cli.simulator.writers.rank_folder import RANK_FOLDER
 
 TRUTH_FILE = "truth.json"
 SIDES = ("baseline", "candidate")
-_OURS = (TRUTH_FILE, NSYS_FILE, RANK_FOLDER.format("*"), CHROME_FILE.format("*"))
+_OURS = (TRUTH_FILE, NSYS_FILE, RANK_FOLDER.format("*"), KINETO_FILE.format("*"))
 
 
 def _is_simulated(folder: Path) -> bool:
