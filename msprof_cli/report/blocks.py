@@ -146,7 +146,17 @@ class Plot:
     diagonal: bool = False
 
 
-Block = Verdict | Text | Facts | Items | Table | Waterfall | Icicle | TreeTable | HeatMap | Lanes | Plot
+@dataclass(frozen=True)
+class Trend:
+    """A line for each of `lines` over rows in order. `labels` name the columns that describe a row, briefest first."""
+
+    title: str
+    rows: pd.DataFrame
+    labels: Sequence[str]
+    lines: Sequence[Column]
+
+
+Block = Verdict | Text | Facts | Items | Table | Waterfall | Icicle | TreeTable | HeatMap | Lanes | Plot | Trend
 
 
 def top_rows(table: Table, top: int) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.formatting.rule import ColorScaleRule
 from openpyxl.styles import Alignment, Font, PatternFill
 from openpyxl.utils import get_column_letter
+from openpyxl.worksheet.cell_range import CellRange, MultiCellRange
 
 from msprof_cli.report.blocks import Verdict
 from msprof_cli.report.formatting import Unit, is_missing, printable, shortened, unit_of
@@ -56,10 +57,13 @@ def workbook(path: Path) -> Iterator[Workbook]:
     path.write_bytes(packed.getbuffer())
 
 
-def add_table(book: Workbook, name: str, rows: pd.DataFrame) -> None:
-    """A table that is too long for one sheet goes on in further ones."""
+def add_table(book: Workbook, name: str, rows: pd.DataFrame, merged: Sequence[str] = ()) -> None:
+    """A table that is too long for one sheet goes on in further ones.
+
+    A column in `merged` has one cell for neighbouring rows that agree in it and in those listed before it.
+    """
     for first in range(0, max(len(rows), 1), SHEET_ROWS - 1):
-        _add_sheet(book, name, rows.iloc[first : first + SHEET_ROWS - 1])
+        _add_sheet(book, name, rows.iloc[first : first + SHEET_ROWS - 1], merged)
 
 
 def _add_summary(book: Workbook, report: Report) -> None:
@@ -85,11 +89,13 @@ def _flattened(summary: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
-def _add_sheet(book: Workbook, name: str, rows: pd.DataFrame) -> None:
+def _add_sheet(book: Workbook, name: str, rows: pd.DataFrame, merged: Sequence[str]) -> None:
     keys = [str(key) for key in rows.columns]
     sheet = _new_sheet(book, name, keys, _column_widths(rows))
     formats = [_NUMBER_FORMATS.get(unit_of(key)) for key in keys]
-    if keys:
+    if merged:  # Excel cannot sort merged cells, so these get no filter.
+        rows, sheet.merged_cells = _merge(rows, merged)
+    elif keys:
         sheet.auto_filter.ref = f"A1:{get_column_letter(len(keys))}{len(rows) + 1}"
     for number, key in enumerate(keys, 1):
         if unit_of(key) == "ratio" and len(rows):
@@ -98,6 +104,19 @@ def _add_sheet(book: Workbook, name: str, rows: pd.DataFrame) -> None:
             sheet.conditional_formatting.add(f"{letter}2:{letter}{len(rows) + 1}", scale)
     for row in zip(*(rows[key].tolist() for key in rows), strict=True):
         sheet.append([_cell(sheet, value, number_format) for value, number_format in zip(row, formats, strict=True)])
+
+
+def _merge(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[pd.DataFrame, MultiCellRange]:
+    """The rows with repeated values left out, and the ranges that those values span."""
+    starts, ranges = np.zeros(len(rows), bool), []
+    for key in keys:
+        starts |= np.diff(pd.factorize(rows[key])[0], prepend=-2) != 0
+        column = list(rows.columns).index(key) + 1
+        for first, past in itertools.pairwise([*np.flatnonzero(starts).tolist(), len(rows)]):
+            if past - first > 1:
+                ranges.append(CellRange(min_col=column, max_col=column, min_row=first + 2, max_row=past + 1))
+        rows = rows.assign(**{key: rows[key].astype(object).where(starts)})
+    return rows, MultiCellRange(ranges)
 
 
 def _column_widths(rows: pd.DataFrame) -> list[int]:

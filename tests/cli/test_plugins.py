@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from msprof_cli.report.output import ENDINGS
-from support import SAMPLES, report, run
+from support import ROOT, SAMPLES, report, run
 from support.outputs import importable, install
 
 FILE_SIZES = '''
@@ -74,3 +74,14 @@ def test_broken_recipes_break_nothing_else(broken_plugins):
     assert all(name in run("--help").stdout for name in [*BROKEN, "calibrate", "Show the size of a file."])
     assert report("file-sizes", __file__)["summary"] == {"files": 1}
     assert report("modules", SAMPLES / "pair/npu")["recipe"] == "modules"
+
+
+def test_the_example_in_the_manual(tmp_path):
+    source = (ROOT / "docs/plugins.md").read_text().split("```python\n")[1].split("```")[0]
+    install(tmp_path, "short_kernels", source, "short-kernels")
+    with importable(tmp_path):
+        rows = report("short-kernels", SAMPLES / "pair/npu", "--ranks", "1", "--under", "7")["tables"]["kernels"]
+    assert {row["name"]: row["calls"] for row in rows} == {
+        "aclnnAdd_AddAiCore_Add": 20,
+        "aclnnRmsNorm_CastAiCore_Cast": 40,
+    }

@@ -5,18 +5,16 @@ import multiprocessing
 import shutil
 import sqlite3
 import sys
-import uuid
 from contextlib import closing
 
 import pandas as pd
 import pytest
-import sqlalchemy as sa
 
 from msprof_cli.errors import OutputError
 from msprof_cli.report.database import append_to_url
 from msprof_cli.report.model import Report
 from support import SAMPLES, run
-from support.outputs import AWKWARD_NAMES, postgres
+from support.outputs import AWKWARD_NAMES, new_database, postgres, query
 
 pytestmark = pytest.mark.usefixtures("demo")
 
@@ -31,15 +29,7 @@ def server():
 def url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/results.db"
-    name, folder = f"d{uuid.uuid4().hex}", request.getfixturevalue("server")
-    query(f"postgresql+psycopg://tester@/postgres?host={folder}", f"CREATE DATABASE {name}")
-    return f"postgresql+psycopg://tester@/{name}?host={folder}"
-
-
-def query(url, sql):
-    with sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT").connect() as connection:
-        result = connection.exec_driver_sql(sql)
-        return [tuple(row) for row in result] if result.returns_rows else None
+    return new_database(request.getfixturevalue("server"))
 
 
 def store(url, **columns):

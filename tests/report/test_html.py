@@ -39,7 +39,7 @@ def test_names_stay_text_in_every_block(page):
     assert page.locator("h1").text_content() == SHOWN_NAMES[0]
     assert page.locator("dd").all_text_contents() == page.locator("#warnings li").all_text_contents() == SHOWN_NAMES
     assert names(section(page, "Flat")) == SHOWN_NAMES
-    for title in ("Waterfall", "Icicle", "Heat", "Lanes", "Plot"):
+    for title in ("Waterfall", "Icicle", "Heat", "Lanes", "Plot", "Trend"):
         drawn = section(page, title).locator("svg text").all_text_contents()
         expected = SHOWN_NAMES[1:] if title == "Plot" else SHOWN_NAMES  # The first has no ratio to plot.
         assert all(any(text.startswith(name) for text in drawn) for name in expected), title

@@ -5,12 +5,14 @@ import pwd
 import shutil
 import subprocess
 import tempfile
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import sqlalchemy as sa
 
 from msprof_cli.cli.main import _recipes
 from msprof_cli.report import blocks
@@ -53,6 +55,7 @@ def every_block(names=AWKWARD_NAMES):
         blocks.HeatMap("Heat", rows.assign(rank=numbers % 1024), Column("rank", "Rank"), name, diff),
         blocks.Lanes("Lanes", events),
         blocks.Plot("Plot", rows, size, ratio, series="name", label="name", diagonal=True),
+        blocks.Trend("Trend", rows, ["name"], [size]),
     ]
     checks = [Check(names[0], "pass", names[1])]
     summary = {"total_ns": 28_000, "matched_share": 0.5, "first": names[0]}
@@ -129,3 +132,16 @@ def postgres():
             yield folder
         finally:
             call("pg_ctl", "stop", "--mode=immediate")
+
+
+def new_database(folder):
+    """The URL of an empty database on the server whose socket is in `folder`."""
+    name = f"d{uuid.uuid4().hex}"
+    query(f"postgresql+psycopg://tester@/postgres?host={folder}", f"CREATE DATABASE {name}")
+    return f"postgresql+psycopg://tester@/{name}?host={folder}"
+
+
+def query(url, sql):
+    with sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT").connect() as connection:
+        result = connection.exec_driver_sql(sql)
+        return [tuple(row) for row in result] if result.returns_rows else None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.blocks import Column, HeatMap, Icicle, Lanes, Plot, Waterfall
+from msprof_cli.report.blocks import Column, HeatMap, Icicle, Lanes, Plot, Trend, Waterfall
 from msprof_cli.report.formatting import counted, duration, format_value, is_missing, printable, shortened, unit_of
 from msprof_cli.report.html.grids import heaviest_branches
 from msprof_cli.report.html.widget import Widget, left_out
@@ -21,6 +21,7 @@ _SEQUENTIAL = [[0, "#f1f5fb"], [1, "#5f8bc9"]]
 _LINE_PX = 28
 _MOST_LINES = 48
 _MOST_LABELLED = 16
+_MOST_TICKS = 8
 
 
 def waterfall(block: Waterfall, most: int) -> Widget:
@@ -215,6 +216,36 @@ def _series(block: Plot, name: str, rows: pd.DataFrame) -> dict[str, Any]:
         "hovertext": [hover(row) for row in rows.to_dict("records")],
         "hoverinfo": "text",
     }
+
+
+def trend(block: Trend, most: int) -> Widget:
+    rows = block.rows.tail(most)
+    values = rows[[line.key for line in block.lines]].astype(float)
+    scale, suffix = _scale(block.lines[0].key, np.nan_to_num(values).max())
+    about = [
+        "<br>".join(filter(None, (_plain(label, 120) for label in row))) for row in rows[list(block.labels)].values
+    ]
+    traces = [
+        {
+            "name": _plain(line.label),
+            "y": (values[line.key] / scale).tolist(),
+            "mode": "lines+markers",
+            "hovertext": [
+                f"<b>{format_value(line.key, value)}</b><br>{text}"
+                for value, text in zip(values[line.key], about, strict=True)
+            ],
+            "hoverinfo": "text",
+        }
+        for line in block.lines
+    ]
+    ticks = list(range(0, len(rows), math.ceil(len(rows) / _MOST_TICKS)))
+    texts = [_plain(label) for label in rows[block.labels[0]].iloc[ticks]]
+    layout = {
+        "xaxis": _axis(tickvals=ticks, ticktext=texts, showgrid=False),
+        "yaxis": _axis(ticksuffix=suffix, rangemode="tozero"),
+        "showlegend": len(traces) > 1,
+    }
+    return _figure(traces, 260, layout, left_out(len(rows), len(block.rows), "points, the latest"))
 
 
 def _log_axis(column: Column, values: Sequence[float]) -> dict[str, Any]:
