@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from msprof_cli.cli.options import INPUT, profile_options, report_options
+from msprof_cli.cli.types import NUMBERS
+
+if TYPE_CHECKING:
+    from msprof_cli.report.model import Report
+
+
+@click.command("calibrate", short_help="Compare two profiles module by module, and gate the difference.")
+@click.argument("candidate", type=INPUT)
+@click.option("--baseline", type=INPUT, required=True, help="The profile, or stored baseline, to compare against.")
+@click.option(
+    "--fuzzy-threshold",
+    type=click.FloatRange(0, 1),
+    default=0.8,
+    metavar="SCORE",
+    help="How alike two module names must be to match, from 0 to 1 (default: 0.8).",
+)
+@click.option("--map", "map_file", type=INPUT, metavar="FILE", help="A TOML file of modules to match by hand.")
+@click.option(
+    "--max-ratio",
+    type=click.FloatRange(0, min_open=True),
+    metavar="R",
+    help="Exit 1 if a step takes more than R times the baseline's, beyond the noise.",
+)
+@click.option(
+    "--metric",
+    type=click.Choice(["device", "wall"], case_sensitive=False),
+    default="device",
+    help="The time that --max-ratio limits (default: device).",
+)
+@click.option("--budget", type=INPUT, metavar="FILE", help="A TOML file of limits per module or category.")
+@click.option(
+    "--min-matched",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="Exit 3 if less than this share of module time is matched, from 0 to 1.",
+)
+@click.option("--baseline-ranks", type=NUMBERS, help="The baseline's ranks, where they differ from --ranks.")
+@click.option("--baseline-steps", type=NUMBERS, help="The baseline's steps, where they differ from --steps.")
+@profile_options
+@report_options()
+def command(baseline: Path, candidate: Path, **options: Any) -> "Report":
+    """Show which modules and causes account for the difference between a baseline and CANDIDATE.
+
+    Each side is a file, one rank's folder or a folder of ranks, from either vendor. Figures are per step.
+    """
+    from .recipe import calibrate
+
+    return calibrate(baseline, candidate, **options)

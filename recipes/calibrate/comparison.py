@@ -1,0 +1,136 @@
+"""Two summaries made comparable: their modules matched, their ranks paired, and one meaning of a step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.errors import InputError
+from msprof_cli.summary.model import Summary
+from msprof_cli.summary.weights import StepWeights
+from msprof_cli.trace.model import Ints
+from msprof_cli.trace.tree import ROOT
+
+from .joint_tree import join_trees
+from .matching import SIDES, Match, match_modules
+from .module_map import ModuleMap, Overrides
+from .outline import Outline, outline_of
+
+SIDE_NAMES = ("baseline", "candidate")
+
+
+class Basis(NamedTuple):
+    kind: str
+    unit: str
+    """As in "3 ms per step"."""
+    root: str | None = None
+
+
+MARKERS = Basis("step markers", "per step")
+WHOLE_CAPTURE = Basis("whole capture", "in the capture")
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    summary: Summary
+    weights: StepWeights
+    node_of: Ints
+    ranks: pd.Series
+    """For each candidate rank, the rank of this side that stands for it."""
+
+    def paired(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """With each row once for each candidate rank that its rank stands for, and a `node` for a `module`."""
+        rows = rows.reset_index() if "rank" in rows.index.names else rows
+        if "module" in rows:
+            rows = rows.assign(node=self.node_of[rows["module"]]).drop(columns="module")
+        pairs = pd.DataFrame({"rank": self.ranks.index, "own_rank": self.ranks.to_numpy()})
+        return pairs.merge(rows.rename(columns={"rank": "own_rank"}), on="own_rank").drop(columns="own_rank")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: Side
+    candidate: Side
+    nodes: pd.DataFrame
+    basis: Basis
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.baseline, self.candidate
+
+    def both(self, rows_of: Callable[[Side], pd.DataFrame], keys: Sequence[str] = ()) -> pd.DataFrame:
+        """Each side's rows next to the other's, by candidate rank and `keys`, with the side before each name."""
+        return next_to(*(side.paired(rows_of(side)) for side in self.sides), ["rank", *keys])
+
+    def mean(self, rows: pd.DataFrame, keys: Sequence[str], figures: Sequence[str]) -> pd.DataFrame:
+        """Over the ranks. A rank that lacks a row counts as 0, unless all do."""
+        sums = rows.groupby(list(keys), dropna=False, sort=False)[list(figures)].sum(min_count=1)
+        return (sums / len(self.candidate.ranks)).reset_index()
+
+
+def next_to(baseline: pd.DataFrame, candidate: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    left, right = (
+        rows.rename(columns={column: f"{side}_{column}" for column in rows.columns if column not in keys})
+        for side, rows in zip(SIDE_NAMES, (baseline, candidate), strict=True)
+    )
+    return left.merge(right, on=keys, how="outer")
+
+
+def of_both(*figures: str) -> list[str]:
+    return [f"{side}_{figure}" for figure in figures for side in SIDE_NAMES]
+
+
+def difference(rows: pd.DataFrame, figure: str) -> "pd.Series[float]":
+    """A side that lacks the row counts as 0."""
+    return rows[f"candidate_{figure}"].fillna(0) - rows[f"baseline_{figure}"].fillna(0)
+
+
+def ratio(rows: pd.DataFrame, figure: str) -> "pd.Series[float]":
+    return rows[f"candidate_{figure}"] / rows[f"baseline_{figure}"].replace(0, np.nan)
+
+
+def compare(summaries: Sequence[Summary], module_map: ModuleMap | None, threshold: float) -> Comparison:
+    outlines = [outline_of(summary) for summary in summaries]
+    trees = [summary.tree for summary in summaries]
+    overrides = module_map.resolve(trees) if module_map else Overrides()
+    matches = match_modules(outlines, overrides, threshold)
+    for entry in overrides.repeated:
+        if module_map and not any(match.how == "manual" and match.baseline in entry.modules[0] for match in matches):
+            cause = f"{entry.text!r} names several modules, and no pair of them lies under matched parents"
+            raise InputError(module_map.path, cause, "Give more of each path, so that it names one module.")
+    joint = join_trees(trees[0], trees[1], matches)
+    basis, weights = _basis(summaries, outlines, matches)
+    ranks = _paired_ranks(*(summary.ranks["rank"].tolist() for summary in summaries))
+    sides = [Side(SIDE_NAMES[n], summaries[n], weights[n], joint.node_of[n], ranks[n]) for n in SIDES]
+    return Comparison(sides[0], sides[1], joint.nodes, basis)
+
+
+def _paired_ranks(baseline: list[int], candidate: list[int]) -> tuple[pd.Series, pd.Series]:
+    """By number. A candidate rank that the baseline lacks takes the baseline's spare ranks, or all its ranks, in turn."""
+    known = set(baseline)
+    spare = sorted(known - {*candidate}) or baseline
+    partners = {rank: spare[n % len(spare)] for n, rank in enumerate(sorted({*candidate} - known))}
+    return pd.Series([partners.get(rank, rank) for rank in candidate], candidate), pd.Series(candidate, candidate)
+
+
+def _basis(
+    summaries: Sequence[Summary], outlines: Sequence[Outline], matches: Sequence[Match]
+) -> tuple[Basis, list[StepWeights]]:
+    if all((summary.ranks["step_source"] == "markers").all() for summary in summaries):
+        return MARKERS, [StepWeights.own_steps(summary) for summary in summaries]
+    # Matches come parents first, so the first that holds most of the time is the root.
+    halves = [outline.time[outline.children(ROOT)].sum() / 2 for outline in outlines]
+    if root := next((m for m in matches if all(outlines[n].time[m[:2][n]] > halves[n] for n in SIDES)), None):
+        calls = [_calls_by_rank(summary, module) for summary, module in zip(summaries, root[:2], strict=True)]
+        if all(counts.all() for counts in calls):
+            weights = [StepWeights.counted(summary, counts) for summary, counts in zip(summaries, calls, strict=True)]
+            return Basis("root calls", "per call", summaries[1].tree.names[root.candidate]), weights
+    return WHOLE_CAPTURE, [StepWeights.counted(s, pd.Series(1, s.ranks["rank"].to_numpy())) for s in summaries]
+
+
+def _calls_by_rank(summary: Summary, module: int) -> "pd.Series[int]":
+    rows = summary.module_steps
+    return rows[rows["module"] == module].groupby("rank")["calls"].sum().reindex(summary.ranks["rank"], fill_value=0)

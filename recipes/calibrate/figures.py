@@ -1,0 +1,47 @@
+"""All the figures of a comparison, worked out once for the findings, the gate and the views."""
+
+from collections import Counter
+from functools import cached_property
+
+import pandas as pd
+
+from msprof_cli.trace.tree import ROOT
+
+from . import side_by_side, tables
+from .comparison import Comparison
+
+
+class Figures:
+    def __init__(self, comparison: Comparison) -> None:
+        self.comparison = comparison
+        self.modules = tables.module_rows(comparison)
+        self.ranks = tables.rank_rows(comparison)
+        self.causes = tables.cause_rows(self.ranks)
+        self.categories = tables.category_rows(comparison)
+        self.details = [side_by_side.detail_rows(side) for side in comparison.sides]
+        self.ops = side_by_side.op_rows(self.details)
+        self.kernels = side_by_side.kernel_rows(self.details)
+        self.matched_share = tables.matched_share(self.modules)
+        self.mean: dict[str, float] = {str(name): float(value) for name, value in self.ranks.mean().items()}
+        """The columns of `ranks`."""
+        self.mean_modules = comparison.mean(self.modules, ["phase", "node"], [*tables.MODULE_FIGURES, "diff_ns"])
+
+    def excess(self, figure: str) -> float:
+        return self.mean[f"candidate_{figure}"] - self.mean[f"baseline_{figure}"]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """For each node, its name, after its parent's if another node has the same name."""
+        names, parents = self.comparison.nodes["name"].tolist(), self.comparison.nodes["parent"].tolist()
+        labels, above = list(names), list(parents)
+        while True:
+            uses = Counter(labels)
+            unclear = [node for node, label in enumerate(labels) if uses[label] > 1 and above[node] != ROOT]
+            if not unclear:
+                return labels
+            for node in unclear:
+                labels[node], above[node] = f"{names[above[node]]}/{labels[node]}", parents[above[node]]
+
+    def label(self, rows: pd.DataFrame) -> list[str]:
+        pairs = zip(rows["node"].tolist(), rows["phase"].tolist(), strict=True)
+        return [self.labels[node] + (" (bwd)" if phase == "backward" else "") for node, phase in pairs]

@@ -1,0 +1,57 @@
+"""What matching knows of one side's modules, over all its ranks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from msprof_cli.summary.model import Summary
+from msprof_cli.trace.categories import category_names
+from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree
+
+from .names import Name, parse
+
+Floats = npt.NDArray[np.float64]
+# How much of these a module has depends on the vendor, not on the module.
+_INCIDENTAL = ("layout", "cast", "fill", "copy", "communication", "other")
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The arrays have an item for each module of the tree, and include its descendants."""
+
+    tree: Tree
+    calls: Floats
+    time: Floats
+    height: npt.NDArray[np.int64]
+    work: Floats
+    """The share of each kernel category."""
+    is_opaque: npt.NDArray[np.bool_]
+    """Its kernels do not tell what it does."""
+
+    def name(self, module: int) -> Name:
+        return parse(self.tree.names[module])
+
+    def children(self, module: int) -> list[int]:
+        return self.tree.children.get(module, [])
+
+
+def outline_of(summary: Summary) -> Outline:
+    tree, details = summary.tree, summary.details
+    categories = {name: n for n, name in enumerate(category_names())}
+    category = details["category"].replace("attention backward", "attention").map(categories)
+    work = np.zeros((len(tree), len(categories)))
+    cells = details["module"].to_numpy(), category.fillna(categories["other"]).to_numpy(np.int64)
+    np.add.at(work, cells, details["total_ns"].to_numpy(float))
+    height = np.zeros(len(tree), np.int64)
+    for module in range(len(tree) - 1, FIRST_MODULE_ID - 1, -1):
+        if (parent := tree.parents[module]) != ROOT:
+            work[parent] += work[module]
+            height[parent] = max(height[parent], height[module] + 1)
+    time = work.sum(axis=1)
+    telling = work * [name not in _INCIDENTAL for name in categories]
+    is_opaque = (work[:, categories["other"]] > telling.sum(axis=1)) | (time == 0)
+    work = np.where(telling.any(axis=1, keepdims=True), telling, work)
+    steps = summary.module_steps
+    calls = np.bincount(steps["module"], steps["calls"], len(tree)).astype(float)
+    return Outline(tree, calls, time, height, work / np.maximum(work.sum(axis=1, keepdims=True), 1), is_opaque)

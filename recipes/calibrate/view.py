@@ -1,0 +1,214 @@
+"""The `calibrate` report for people: the answer first, then the evidence. Figures are means over the ranks."""
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Tone, Verdict
+from msprof_cli.report.formatting import counted, duration, percent
+from msprof_cli.report.model import Report
+from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_spread, describe_steps
+from msprof_cli.trace.categories import short_name
+from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
+
+from .caveats import describe_pairs
+from .charts import charts, waterfall
+from .comparison import SIDE_NAMES, difference, of_both
+from .figures import Figures
+from .findings import SMALLEST_SHARE
+from .joint_tree import UNMATCHED
+from .side_by_side import mean_rows
+
+_TIMES = [
+    Column("baseline_ns", "baseline"),
+    Column("candidate_ns", "candidate"),
+    Column("diff_ns", "diff", signed=True),
+    Column("diff_ns", "", signed=True, bar=True),
+]
+_PARTS_OF_CAUSES = {
+    "idle": ("host bound", "host_bound_ns"),
+    "exposed communication": ("waiting for peers", "peer_wait_ns"),
+}
+_STATUS_TONES: dict[str, Tone] = {"error": "bad", "fail": "bad", "pass": "good"}
+_MODULES_OPENED = 3
+_KERNELS_A_MODULE = 5
+
+
+def view(figures: Figures, report: Report) -> list[Block]:
+    unit = figures.comparison.basis.unit
+    ranked = _ranked_modules(figures)
+    columns = [Column("module", "module", keep_end=True), Column("match", "match"), *_TIMES]
+    modules = [Table(f"Device time by module (self), {unit}", ranked, columns)] if figures.matched_share else []
+    categories = figures.comparison.mean(figures.categories, ["category"], [*of_both("ns"), "diff_ns"])
+    by_category = Table(
+        f"Device time by kernel category, {unit}", _by_size(categories), [Column("category", "category"), *_TIMES]
+    )
+    lead, rest = ([*modules], [by_category]) if (figures.matched_share or 0) >= 0.5 else ([by_category], [*modules])
+    return [
+        *_gate(report),
+        _verdict(report, unit),
+        _causes(figures),
+        waterfall(figures),
+        *lead,
+        _findings(report),
+        *rest,
+        *_opened_modules(figures, ranked),
+        _one_sided(figures),
+        *charts(figures),
+        _facts(figures),
+    ]
+
+
+def _verdict(report: Report, unit: str) -> Verdict:
+    summary = report.summary
+
+    def change(prefix: str) -> str:
+        before, after = (duration(summary[name]) for name in of_both(f"{prefix}ns"))
+        ratio = summary[f"{prefix}ratio"]
+        return f"{before} to {after}" + ("" if ratio is None else f" ({ratio:.2f}x)")
+
+    share = summary["matched_share"]
+    matched = "Neither side has time in modules." if share is None else f"{percent(share)} of module time is matched."
+    growth = (summary["wall_ratio"] or 1) - 1
+    tone: Tone = "plain" if report.checks or abs(growth) < SMALLEST_SHARE else "bad" if growth > 0 else "good"
+    return Verdict(f"Wall time {unit} goes from {change('wall_')}, and device time from {change('')}. {matched}", tone)
+
+
+def _gate(report: Report) -> list[Block]:
+    if not report.checks:
+        return []
+    outcome = {0: "Gate passed", 1: "Gate failed"}.get(report.exit_status, "Gate cannot compare")
+    passed = sum(check.status == "pass" for check in report.checks)
+    checks = sorted(report.checks, key=lambda check: list(_STATUS_TONES).index(check.status))
+    return [
+        Verdict(
+            f"{outcome}: {passed} of {counted(len(checks), 'check')} passed.", "bad" if report.exit_status else "good"
+        ),
+        Items(
+            "Checks",
+            [Item(f"{check.status.upper()}: {check.message}", (), _STATUS_TONES[check.status]) for check in checks],
+        ),
+    ]
+
+
+def _causes(figures: Figures) -> Table:
+    rows = []
+    for cause, before, after in figures.causes[["cause", *of_both("ns")]].itertuples(index=False):
+        if before or after:
+            rows.append((cause, 0, before, after))
+        label, figure = _PARTS_OF_CAUSES.get(cause, ("", ""))
+        if (
+            figure
+            and max(times := [figures.mean[name] for name in of_both(figure)])
+            >= SMALLEST_SHARE * max(before, after)
+            > 0
+        ):
+            rows.append((f"of which {label}", 1, *times))
+    table = pd.DataFrame(rows, columns=["cause", "depth", *of_both("ns")])
+    table["diff_ns"] = difference(table, "ns")
+    title = f"Wall time by cause, {figures.comparison.basis.unit}"
+    return Table(title, table, [Column("cause", "cause"), *_TIMES], whole=True, depth="depth")
+
+
+def _ranked_modules(figures: Figures) -> pd.DataFrame:
+    """The rows add up to the difference in device time."""
+    nodes, rows = figures.comparison.nodes, figures.mean_modules
+    times, waits = (rows[of_both(figure)].set_axis(of_both("ns"), axis=1) for figure in ("self_ns", "peer_wait_ns"))
+    # A module is not to blame for the time that its collectives spend waiting for a late rank.
+    shows_waits = abs(difference(waits, "ns").sum()) >= SMALLEST_SHARE * figures.mean["candidate_wall_ns"]
+    times = times - waits if shows_waits else times
+    node = nodes["compared_at"].to_numpy()[rows["node"]]
+    pooled = node[(node != rows["node"]) & times.any(axis=1)]
+    rows = times.groupby([rows["phase"], node]).sum(min_count=1).rename_axis(["phase", "node"]).reset_index()
+    rows["module"] = figures.label(rows)
+    rows["match"] = np.where(rows["node"].isin(pooled), "pooled", nodes["match"].to_numpy()[rows["node"]])
+    rows.loc[rows["node"] < FIRST_MODULE_ID, "match"] = ""
+    if shows_waits:
+        rows.loc[len(rows)] = {"phase": "", "node": ROOT, "module": "(waiting for peers)", "match": "", **waits.sum()}
+    rows["diff_ns"] = difference(rows, "ns")
+    return _by_size(rows[rows[of_both("ns")].any(axis=1)])
+
+
+def _by_size(rows: pd.DataFrame) -> pd.DataFrame:
+    order = np.lexsort((-rows["candidate_ns"].fillna(0), -rows["diff_ns"].abs()))
+    return rows.iloc[order].reset_index(drop=True)
+
+
+def _findings(report: Report) -> Items:
+    items = [
+        Item(
+            f"{duration(row['cost_ns'], signed=True)}, {percent(row['share'])} of the step. {row['message']}.",
+            [*row["evidence"], f"Try: {row['advice']}"],
+        )
+        for row in report.tables["findings"].to_dict("records")
+    ]
+    return Items("Findings (their costs may overlap)", items)
+
+
+def _opened_modules(figures: Figures, ranked: pd.DataFrame) -> list[Block]:
+    """The kernels of the modules that differ most."""
+    notable = ranked[
+        (ranked["diff_ns"].abs() >= SMALLEST_SHARE * figures.mean["candidate_ns"]) & (ranked["node"] != ROOT)
+    ]
+    compared_at = figures.comparison.nodes["compared_at"].to_numpy()[figures.kernels["node"]]
+    columns = [
+        Column(f"{side}_{key}", label or side)
+        for side in SIDE_NAMES
+        for key, label in (("kernel", ""), ("calls", "calls"), ("ns", "time"))
+    ]
+    blocks: list[Block] = []
+    for phase, node, module in notable.head(_MODULES_OPENED)[["phase", "node", "module"]].itertuples(index=False):
+        rows = figures.kernels[(compared_at == node) & (figures.kernels["phase"] == phase)].assign(node=node)
+        rows = mean_rows(figures.comparison, rows, "kernel")
+        names = {name: rows[name].map(short_name, na_action="ignore") for name in of_both("kernel")}
+        which = f" ({_KERNELS_A_MODULE} of {len(rows)})" if len(rows) > _KERNELS_A_MODULE else ""
+        blocks.append(
+            Table(f"Kernels of {module}{which}", rows.assign(**names).head(_KERNELS_A_MODULE), columns, in_html=False)
+        )
+    return (
+        [*blocks, Text("--table ops, --table kernels and -o report.html show every module's.", "muted")]
+        if blocks
+        else []
+    )
+
+
+def _one_sided(figures: Figures) -> Table:
+    """The outermost modules that have no match, with what is inside them."""
+    nodes, rows = figures.comparison.nodes, figures.mean_modules
+    alone = np.append(nodes["match"] == UNMATCHED, False)
+    rows = rows[alone[rows["node"]] & ~alone[nodes["parent"].to_numpy()[rows["node"]]]]
+    rows = pd.DataFrame(
+        {
+            "module": figures.label(rows),
+            "side": np.where(rows["baseline_total_ns"].isna(), "candidate", "baseline"),
+            "self_ns": rows[of_both("self_ns")].sum(axis=1),
+            "total_ns": rows[of_both("total_ns")].sum(axis=1),
+        }
+    )
+    columns = [
+        Column("module", "module", keep_end=True),
+        Column("side", "only in"),
+        Column("self_ns", "self"),
+        Column("total_ns", "total"),
+    ]
+    return Table("Modules with no match", rows[rows["total_ns"] > 0].sort_values("total_ns", ascending=False), columns)
+
+
+def _facts(figures: Figures) -> Facts:
+    comparison, ranks = figures.comparison, figures.ranks.set_index("rank")
+    items: dict[str, str | None] = {}
+    for side in comparison.sides:
+        own = side.summary.ranks
+        items[side.name.title()] = "; ".join(
+            filter(None, (describe_profile(own), describe_steps(own), describe_mapping(own)))
+        )
+    blocked = [figures.mean[name] for name in of_both("host_wait_ns")]
+    items |= {
+        "Basis": f"calls of {comparison.basis.root}" if comparison.basis.root else comparison.basis.kind,
+        "Pairs": describe_pairs(comparison) if len(comparison.baseline.summary.ranks) + len(ranks) > 2 else None,
+        "By rank": (spread := describe_spread(ranks["candidate_compute_ns"])) and f"candidate compute {spread}",
+        "Host blocked": f"{duration(blocked[0])} to {duration(blocked[1])} in synchronising calls, waiting for device "
+        "work that is counted above"
+        if any(blocked)
+        else None,
+    }
+    return Facts([(label, text) for label, text in items.items() if text])
