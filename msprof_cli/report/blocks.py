@@ -75,7 +75,7 @@ class Table:
     depth: str | None = None
     weight: str | None = None
     in_html: bool = True
-    """Unset it where a `TreeTable` shows the same rows better."""
+    """Unset it where a chart or a `TreeTable` shows the same rows better. A muted `Text` after it goes with it."""
 
 
 # The blocks below appear in HTML only.
@@ -126,7 +126,10 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class Lanes:
-    """Events on lanes, with columns lane, position, label, link, tone and detail. A shared link joins events."""
+    """Events on lanes, with columns lane, position, label, link, tone and detail. A shared link joins events.
+
+    An event is `bad` if it is at fault, `plain` if all went well, and else `muted`.
+    """
 
     title: str
     rows: pd.DataFrame

@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,10 @@ def waterfall(block: Waterfall, most: int) -> Widget:
 
 def icicle(block: Icicle, most: int) -> Widget:
     rows = heaviest_branches(block.rows, block.rows["size_ns"].astype(float).fillna(0), most)
+    note = left_out(len(rows), len(block.rows), "modules, the largest")
+    if len(roots := block.rows[block.rows["depth"] == 0]) > 1:  # Plotly would join them under a black box.
+        whole = roots.filter(["size_ns", "diff_ns"]).sum().to_frame().T.assign(name="all", depth=-1)
+        rows = pd.concat([whole, rows])
     sizes = rows["size_ns"].astype(float).fillna(0).to_numpy()
     parents = _parents(rows["depth"].tolist())
     in_children = np.bincount(parents + 1, sizes, len(sizes) + 1)[1:]
@@ -81,7 +86,8 @@ def icicle(block: Icicle, most: int) -> Widget:
         "leaf": {"opacity": 1},
     }
     layout = {"uniformtext": {"minsize": 9, "mode": "hide"}, "margin": _margin(t=24, l=0, r=0, b=0)}
-    return _figure([trace], 440, layout, left_out(len(rows), len(block.rows), "modules, the largest"))
+    hint = "Height is time, children included. " + "Red is slower and green faster. " * ("diff_ns" in rows)
+    return _figure([trace], 440, layout, note, f"{hint}Click to zoom.")
 
 
 def _parents(depths: Sequence[int]) -> Any:
@@ -115,7 +121,7 @@ def heat_map(block: HeatMap, most: int) -> Widget:
         "hovertemplate": f"{_plain(block.x.label)} %{{x}}<br>{_plain(block.y.label)} %{{y}}<br>"
         f"<b>%{{z:.3~r}}{suffix}</b><extra></extra>",
         "colorbar": {"title": {"text": _plain(block.value.label)}, "ticksuffix": suffix, "thickness": 12},
-        **({"colorscale": _DIVERGING, "zmid": centre} if centre or block.value.signed else {"colorscale": _SEQUENTIAL}),
+        **_colours(cells / scale, centre if centre or block.value.signed else None),
     }
     if len(x_names) <= _MOST_LABELLED and len(y_names) <= _MOST_LINES:
         texts = [[format_value(key, cell, signed=block.value.signed) for cell in line] for line in cells.tolist()]
@@ -125,6 +131,14 @@ def heat_map(block: HeatMap, most: int) -> Widget:
         "yaxis": _axis(block.y.label, type="category", showgrid=False, autorange="reversed"),
     }
     return _figure([trace], max(min(len(y_names), _MOST_LINES) * 22 + 70, 170), layout, x_note + y_note)
+
+
+def _colours(cells: Any, centre: int | None) -> dict[str, Any]:
+    if centre is not None:
+        return {"colorscale": _DIVERGING, "zmid": centre}
+    # On a scale that spans the values alone, noise would look like a slow rank.
+    highest = np.nanmax(cells, initial=0)
+    return {"colorscale": _SEQUENTIAL, "zmin": np.nanmin(cells, initial=0.8 * highest), "zmax": highest}
 
 
 def _strongest(labels: "pd.Series[Any]", values: Any, most: int, what: str) -> tuple[Any, list[Any], str]:
@@ -148,12 +162,13 @@ def lanes(block: Lanes, most: int) -> Widget:
     in_lanes = rows.assign(y=places, faulty=faulty)[places >= 0]
     rows = in_lanes.nlargest(most, "faulty").sort_values(["y", "position"])
     spacious = len(names) <= _MOST_LABELLED and rows["position"].nunique() <= _MOST_LABELLED
+    rows = rows.assign(x=rows["position"] + _side_steps(rows))
     events = {
-        "x": rows["position"].tolist(),
+        "x": rows["x"].tolist(),
         "y": rows["y"].tolist(),
         "mode": "markers+text" if spacious else "markers",
-        "text": [_plain(label, 18) for label in rows["label"]],
-        "textposition": "top center",
+        "text": [_plain(label, 20) for label in rows["label"]],
+        "textposition": "top right",
         "textfont": {"size": 10},
         "cliponaxis": False,
         "hovertext": [
@@ -167,17 +182,35 @@ def lanes(block: Lanes, most: int) -> Widget:
             "size": 12 if len(names) <= _MOST_LABELLED else 8,
         },
     }
-    line_px = 56 if spacious else 24 if len(names) <= _MOST_LABELLED else 14
-    layout = {"xaxis": _axis(visible=False), "yaxis": _lines_axis(names) | {"showgrid": True}, "margin": _margin(r=30)}
+    line_px = 40 if spacious else 24 if len(names) <= _MOST_LABELLED else 14
+    layout = {
+        "xaxis": _axis(visible=False, range=[rows["position"].min() - 0.2, rows["position"].max() + 1]),
+        "yaxis": _lines_axis(names) | {"showgrid": True},
+        "margin": _margin(b=0),
+    }
     note += left_out(len(rows), len(in_lanes), "events on those lanes")
-    return _figure([_links(rows), events], line_px * len(names) + 40, layout, note)
+    hint = "In order from left to right; a line joins partners. A cross is at fault, blue went well, and grey did not."
+    return _figure([_links(rows), events], line_px * len(names) + 10, layout, note, hint)
+
+
+def _side_steps(rows: pd.DataFrame) -> "pd.Series[float]":
+    """How far right each event moves, so that links that cross the same lanes do not look like one."""
+    steps = pd.Series(0.0, rows.index)
+    for _, column in rows.groupby("position"):
+        ends: list[int] = []  # The last lane taken in each track.
+        for _, linked in column.groupby("link", sort=False, dropna=False, observed=True):
+            track = next((n for n, end in enumerate(ends) if end < linked["y"].min()), len(ends))
+            ends[track : track + 1] = [linked["y"].max()]
+            steps[linked.index] = track
+        steps[column.index] *= min(0.08, 0.4 / len(ends))
+    return steps
 
 
 def _links(rows: pd.DataFrame) -> dict[str, Any]:
     """One line through the events of each link. A null lifts the pen."""
     x, y = [], []
     for _, linked in rows.groupby("link", observed=True):
-        x += [*linked["position"].tolist(), None]
+        x += [*linked["x"].tolist(), None]
         y += [*linked["y"].tolist(), None]
     return {"x": x, "y": y, "mode": "lines", "line": {"color": "#c3cad5", "width": 1.2}, "hoverinfo": "skip"}
 
@@ -256,7 +289,7 @@ def _log_axis(column: Column, values: Sequence[float]) -> dict[str, Any]:
         steps = (1,) if high > low * 1000 else (1, 2, 5) if high > low * 4 else (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
         powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 1)
         ticks = [step * 10.0**power for power in powers for step in steps]
-    texts = [format_value(column.key, tick) for tick in ticks]
+    texts = [re.sub(r"\.0+(?!\d)", "", format_value(column.key, tick)) for tick in ticks]
     return _axis(column.label, type="log", tickvals=ticks, ticktext=texts)
 
 
@@ -289,7 +322,9 @@ def _margin(**sides: int) -> dict[str, int]:
     return {"l": 10, "r": 10, "t": 10, "b": 30} | sides
 
 
-def _figure(traces: list[dict[str, Any]], height: int, layout: dict[str, Any], note: str = "") -> Widget:
+def _figure(
+    traces: list[dict[str, Any]], height: int, layout: dict[str, Any], note: str = "", hint: str = ""
+) -> Widget:
     shared = {
         "height": height,
         "margin": _margin(),
@@ -298,4 +333,4 @@ def _figure(traces: list[dict[str, Any]], height: int, layout: dict[str, Any], n
         "showlegend": False,
         "hovermode": "closest",
     }
-    return Widget("chart", {"data": traces, "layout": shared | layout}, note)
+    return Widget("chart", {"data": traces, "layout": shared | layout}, note, hint)

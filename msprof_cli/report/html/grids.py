@@ -33,7 +33,8 @@ def tree_table(block: TreeTable, most: int) -> Widget:
         "details": _grid(details, block.detail_columns) | {"owners": rows.index.get_indexer(pd.Index(details["row"]))},
     }
     note = left_out(len(rows), len(block.rows), "rows, the largest")
-    return Widget("grid", data, note + left_out(len(details), len(block.details), "rows of detail, the largest"))
+    note += left_out(len(details), len(block.details), "rows of detail, the largest")
+    return Widget("grid", data, note, "Click an underlined row to open it, or a heading to sort.")
 
 
 def heaviest_branches(tree: pd.DataFrame, weights: "pd.Series[float]", most: int) -> pd.DataFrame:

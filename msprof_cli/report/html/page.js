@@ -18,9 +18,11 @@
     if (!column.numbers) {
       // In a path, the last name matters most.
       const cut = column.keepEnd ? text.lastIndexOf("/") + 1 : 0;
-      const folder = element("span", { className: "folder" }, text.slice(0, cut));
+      const folder = cut ? [element("span", { className: "folder" }, text.slice(0, cut))] : [];
       const name = element("span", { className: "name" }, text.slice(cut));
-      return element("td", { className: text.length > LONG_TEXT ? "long" : "" }, folder, name);
+      // A long name takes one line until it is clicked.
+      const long = text.length > LONG_TEXT ? { className: "long", title: text, tabIndex: -1 } : {};
+      return element("td", long, ...folder, name);
     }
     const value = column.numbers[row];
     const tone = column.signed && value ? (value > 0 ? "bad" : "good") : "";

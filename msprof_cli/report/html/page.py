@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from importlib.resources import files
+from itertools import pairwise
 from typing import Any
 
 import jinja2
@@ -34,7 +35,7 @@ _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
 
 
 def render_html(report: Report) -> Iterator[str]:
-    shown = [block for block in report.blocks() if not _is_left_out(block)]
+    shown = [block for before, block in pairwise([None, *report.blocks()]) if block and _is_shown(block, before)]
     room = _DATA_BYTES // max(sum(type(block) in _WIDGETS for block in shown), 1)
     sections = [_section(block, room) for block in shown]
     environment = jinja2.Environment(
@@ -56,12 +57,17 @@ def render_html(report: Report) -> Iterator[str]:
     )
 
 
-def _is_left_out(block: blocks.Block) -> bool:
-    if isinstance(block, blocks.Facts | blocks.Items):
-        return not block.items
-    if isinstance(block, blocks.Verdict | blocks.Text | blocks.Waterfall):
-        return False
-    return block.rows.empty or (isinstance(block, blocks.Table) and not block.in_html)
+def _is_shown(block: blocks.Block, before: blocks.Block | None) -> bool:
+    match block:
+        case blocks.Facts() | blocks.Items():
+            return bool(block.items)
+        case blocks.Text(tone="muted"):
+            return not isinstance(before, blocks.Table) or before.in_html
+        case blocks.Verdict() | blocks.Text() | blocks.Waterfall():
+            return True
+        case blocks.Table(in_html=False):
+            return False
+    return not block.rows.empty
 
 
 def _section(block: blocks.Block, room: int) -> dict[str, Any]:
@@ -73,7 +79,7 @@ def _section(block: blocks.Block, room: int) -> dict[str, Any]:
         # Only a "<" could end the script element that holds the data.
         data = to_json(widget.data).replace("<", r"\u003c")
         if len(data.encode()) <= room or most == 1:
-            return {"kind": widget.kind, "block": block, "data": Markup(data), "note": widget.note}
+            return {"kind": widget.kind, "block": block, "data": Markup(data), "note": widget.note, "hint": widget.hint}
         most //= 2
 
 

@@ -8,6 +8,8 @@ class Widget(NamedTuple):
     data: dict[str, Any]
     note: str = ""
     """What was left out to keep the page small."""
+    hint: str = ""
+    """How to read it."""
 
 
 def left_out(shown: int, total: int, what: str) -> str:

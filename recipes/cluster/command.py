@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from msprof_cli import limits
+from msprof_cli.cli.options import INPUT, limit_option
+from msprof_cli.cli.types import NUMBERS
+from msprof_cli.errors import MsprofError
+
+from .modes import CALIBRATE, MODULE_STATISTIC, check_supported
+
+
+# Flags of the modes that we lack are let through, so that the message can name our nearest command.
+@click.command(
+    "cluster",
+    short_help="Stand in for msprof-analyze, with its flags and files.",
+    context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
+)
+@click.option("-m", "--mode", default="all", metavar="MODE", help=f"{CALIBRATE} or {MODULE_STATISTIC}.")
+@click.option("-d", "--profiling_path", type=INPUT, required=True, metavar="DIR", help="A folder of rank folders.")
+@click.option(
+    "-o",
+    "--output_path",
+    type=click.Path(path_type=Path, file_okay=False, readable=False),
+    metavar="DIR",
+    help="Results go to cluster_analysis_output/ under it (default: the input folder).",
+)
+@click.option("--export_type", default="db", metavar="db|text", help="A database (the default), or workbooks.")
+@click.option("--rank_list", type=NUMBERS, help="Only these ranks, such as 0,1 (default: all).")
+@click.option("--step_id", type=click.IntRange(min=-1), default=-1, metavar="N", help="Only this step (-1: all).")
+@click.option("--baseline_profiling_path", type=INPUT, metavar="PATH", help="Calibration: the GPU's profile.")
+@click.option(
+    "--fuzzy_threshold",
+    type=click.FloatRange(0, 1),
+    default=0.8,
+    metavar="X",
+    help="Calibration: how alike two names must be to match (default: 0.8).",
+)
+@click.option("--dump_intermediate_results", is_flag=True, help="Calibration: also write each side's own table.")
+@click.option("--agent", is_flag=True, help="Print one JSON object in place of the text.")
+@click.option("--force", is_flag=True, expose_value=False, help="Accepted; it changes nothing.")
+@click.option("--parallel_mode", metavar="NAME", expose_value=False, help="Accepted; it changes nothing.")
+@limit_option
+@click.pass_context
+def command(context: click.Context, /, agent: bool, raised_limits: list[tuple[str, int]], **options: Any) -> None:
+    """Run two modes of `msprof-analyze cluster`, with the same flags, files, tables and columns.
+
+    This is for scripts that exist. `calibrate` and `modules` tell more.
+    """
+    try:
+        check_supported(options["mode"], options["export_type"], context.args)
+        from msprof_cli.report.formatting import printable
+
+        from .recipe import cluster
+
+        with limits.overridden(dict(raised_limits)):
+            written, warnings = cluster(**options)
+    except MsprofError as error:
+        if agent:
+            cause, _, remedy = str(error).partition("\n")
+            _tell_agent(error.exit_status, {"error": cause}, remedy)
+        raise
+    for warning in warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    if agent:
+        _tell_agent(0, {}, "")
+    else:
+        click.echo("\n".join(f"Wrote {printable(str(path))}" for path in written))
+
+
+def _tell_agent(code: int, message: dict[str, str], suggestion: str) -> None:
+    status = "error" if code else "success"
+    reply = {"status": status, "code": code, "message": message, "suggestion": suggestion, "log_path": None}
+    click.echo(json.dumps(reply))

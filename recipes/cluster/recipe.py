@@ -1,0 +1,105 @@
+"""Two modes of `msprof-analyze cluster`, on top of `modules` and `calibrate`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from msprof_cli.errors import UsageError
+from msprof_cli.report.output import check_not_input
+from msprof_cli.summary.coverage import warnings_about
+from msprof_cli.summary.load import Loading, load_profiles
+from msprof_cli.summary.model import Summary, SummaryOptions
+
+from ..calibrate.caveats import caveats
+from ..calibrate.comparison import compare
+from ..calibrate.figures import Figures
+from . import export
+from .calibration import MERGED_COLUMNS, compared_rows
+from .modes import CALIBRATE
+from .tables import MODULE_COLUMNS, ONE_SIDE, STATISTIC_SHEET, STATISTIC_TABLE, op_rows, renamed
+
+
+class _Workbook(NamedTuple):
+    rows: pd.DataFrame
+    merged: Sequence[str] = MODULE_COLUMNS
+
+
+@dataclass(frozen=True)
+class _Result:
+    tables: dict[str, pd.DataFrame]
+    workbooks: dict[str, _Workbook]
+    warnings: list[str]
+
+
+def cluster(
+    *,
+    mode: str,
+    profiling_path: Path,
+    output_path: Path | None,
+    export_type: str,
+    rank_list: frozenset[int] | None,
+    step_id: int,
+    baseline_profiling_path: Path | None,
+    fuzzy_threshold: float,
+    dump_intermediate_results: bool,
+) -> tuple[list[Path], list[str]]:
+    """Write the mode's files. Returns them, and the warnings."""
+    wanted = [(profiling_path, SummaryOptions(rank_list, None if step_id == -1 else frozenset([step_id])))]
+    if mode == CALIBRATE:
+        if baseline_profiling_path is None:
+            raise UsageError(f"-m {CALIBRATE} needs the GPU's profile: --baseline_profiling_path FILE.")
+        if not 0 <= fuzzy_threshold <= 1:
+            raise UsageError("--fuzzy_threshold is a number from 0 to 1.")
+        wanted.insert(0, (baseline_profiling_path, SummaryOptions(rank_list)))
+    summaries, options = load_profiles(wanted, Loading()), [own for _, own in wanted]
+    if mode == CALIBRATE:
+        result = _calibration(summaries, options, fuzzy_threshold, dump_intermediate_results)
+    else:
+        result = _statistic(summaries[0], options[0])
+
+    folder = (output_path or (profiling_path if profiling_path.is_dir() else profiling_path.parent)) / export.FOLDER
+    if export_type == "db":
+        check_not_input(path := folder / export.DATABASE, [file for summary in summaries for file in summary.inputs])
+        export.write_tables(path, result.tables)
+        return [path], result.warnings
+    for name, workbook in result.workbooks.items():
+        export.write_workbook(folder / name, *workbook)
+    return [folder / name for name in result.workbooks], result.warnings
+
+
+def _statistic(summary: Summary, options: SummaryOptions) -> _Result:
+    rows = op_rows(summary, whole_capture=options.steps is None)
+    workbooks = {
+        f"ModuleStatistic/module_statistic_{rank}.xlsx": _Workbook(renamed(own, STATISTIC_SHEET))
+        for rank, own in _by_rank(rows, summary).items()
+    }
+    tables = {"ModuleStatistic": renamed(rows, STATISTIC_TABLE)}
+    return _Result(tables, workbooks, warnings_about(summary, options.steps))
+
+
+def _calibration(
+    summaries: Sequence[Summary], options: Sequence[SummaryOptions], threshold: float, each_side: bool
+) -> _Result:
+    comparison = compare(summaries, None, threshold)
+    ops = [side.paired(op_rows(side.summary, whole_capture=options[1].steps is None)) for side in comparison.sides]
+    kinds = [("CompareProfileReport", "compare_profile_report", compared_rows(comparison, *ops), MERGED_COLUMNS)]
+    if each_side:
+        kinds += [
+            (f"{label.upper()}Profile", f"{label}_report", renamed(rows, {"rank": "rank"} | ONE_SIDE), MODULE_COLUMNS)
+            for label, rows in zip(("gpu", "npu"), ops, strict=True)
+        ]
+    result = _Result({}, {}, list(caveats(Figures(comparison), options)))
+    for table, file, rows, merged in kinds:
+        for rank, own in _by_rank(rows, summaries[1]).items():
+            result.tables[f"{table}Rank{rank}"] = own
+            result.workbooks[f"CalibrateNpuGpu/{file}_{rank}.xlsx"] = _Workbook(own, merged)
+    return result
+
+
+def _by_rank(rows: pd.DataFrame, summary: Summary) -> dict[int, pd.DataFrame]:
+    """Every rank of the profile, even one that has no kernels."""
+    places = rows.groupby("rank").indices
+    return {rank: rows.iloc[places.get(rank, [])].drop(columns="rank") for rank in summary.ranks["rank"].tolist()}
