@@ -118,7 +118,7 @@ def _keeper(keep: Keep) -> Callable[[npt.NDArray[np.int64]], npt.NDArray[Any]]:
 
 def narrowed(ids: npt.NDArray[np.int64]) -> npt.NDArray[Any]:
     """Ids in 32 bits where they fit, as they nearly always do."""
-    return ids.astype(np.int32 if -(2**31) <= ids.min(initial=0) and ids.max(initial=0) < 2**31 else np.int64)
+    return ids.astype(np.int32 if ids.min(initial=0) >= -(2**31) and ids.max(initial=0) < 2**31 else np.int64)
 
 
 @contextmanager

@@ -6,9 +6,7 @@ from msprof_cli.report.formatting import duration, percent, spans
 from msprof_cli.summary.model import KIND_TIMES, Summary
 
 _HELPER = "`with msprof_cli.capture.annotate(model):`"
-_ASCEND_MODULES = (
-    f"Pass with_modules=True to torch_npu.profiler.profile, or set mstx=True and run the model in {_HELPER}."
-)
+_ASCEND_MODULES = f"Pass with_modules=True to the profiler, or set mstx=True and run the model in {_HELPER}."
 _WHOLE_FOLDER = "Pass the whole *_ascend_pt folder from torch_npu.profiler, not its kernel table alone."
 _TORCH_NPU = "Capture through torch_npu.profiler with activities=[ProfilerActivity.CPU, ProfilerActivity.NPU]."
 _REMEDIES = {
@@ -36,7 +34,7 @@ _REMEDIES = {
         "ascend": "Give torch_npu.profiler.profile a schedule, and call prof.step() after each step.",
     },
     "graph": {
-        "nsys": "Capture once in eager mode (vLLM: --enforce-eager); --cuda-graph-trace=node at least lists the kernels.",
+        "nsys": "Capture once in eager mode (vLLM: --enforce-eager); --cuda-graph-trace=node lists the kernels.",
         "kineto": "Capture once in eager mode (vLLM: --enforce-eager).",
         "ascend": "Capture once in eager mode (vLLM-Ascend: --enforce-eager).",
     },

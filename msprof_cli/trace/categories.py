@@ -24,6 +24,7 @@ _DTYPES = {
     "signed char": "int8",
 }
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|<unnamed>::|^std::enable_if<.*?>::type ")
+_FUNCTOR = re.compile(r"\b(?![AB]Unary|Binary|gpu_kernel)(\w+Functor\w*|\w+_kernel_(?:cuda|impl)|\w+KernelImpl)")
 
 
 @cache
@@ -62,6 +63,16 @@ def short_name(kernel: str) -> str:
         r"\b(?:at|native|c10|std|cuda|detail|\w+_internal)::|\((?:unsigned )?(?:int|bool|long)\)|void ", "", kernel
     )
     return _NOISE.sub("", plain)[:300]
+
+
+def gist(kernel: str) -> str:
+    """For a narrow column: the part of a kernel's name that says the most."""
+    if kernel.startswith("aclnn"):
+        return ascend_op_type(kernel)
+    name = function_name(kernel).rpartition("::")[2]
+    if "elementwise" in name and (functors := _FUNCTOR.findall(kernel[:2000])):
+        return str(functors[-1])
+    return name or kernel
 
 
 def ascend_op_type(kernel: str) -> str:

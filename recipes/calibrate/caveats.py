@@ -35,7 +35,7 @@ def caveats(figures: Figures, options: Sequence[SummaryOptions]) -> Iterator[str
         and (figures.matched_share or 0) < POORLY_MATCHED
     ):
         yield (
-            f"Only {percent(figures.matched_share or 0)} of the time inside modules is matched, so trust the kernel "
+            f"{percent(figures.matched_share or 0)} of the time inside modules is matched, so trust the kernel "
             "categories over the modules. If this is one model, try --instances or --map."
         )
 

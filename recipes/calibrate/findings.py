@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.formatting import duration, percent, shortened, spans
-from msprof_cli.trace.categories import short_name
+from msprof_cli.trace.categories import gist
 from msprof_cli.trace.tree import NO_MODULE_ID
 
 from .comparison import difference, next_to, of_both
@@ -102,12 +102,12 @@ def _overheads(figures: Figures) -> Iterator[Finding]:
 
 
 def _brief(kernel: str) -> str:
-    return shortened(short_name(kernel), 40)
+    return shortened(gist(kernel), 40)
 
 
 def _split_ops(figures: Figures) -> Iterator[Finding]:
     """An op that became several kernels, or a module whose one op became several."""
-    ops = mean_rows(figures.comparison, figures.ops, "op")
+    ops = mean_rows(figures.comparison, figures.ops)
     ops = ops[(ops["baseline_op"] == ops["candidate_op"]) & (ops["category"] != "communication")]
     ops = _split(ops, "kernel_calls", ops["candidate_op"] + " is ")
     modules = figures.mean_modules

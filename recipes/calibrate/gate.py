@@ -178,7 +178,9 @@ class Gate:
         if not failed and not is_small and high > limit + _ROUNDING:
             self.unsure.append(name)
         interval = (
-            "one step a side, so the figure itself" if before.steps == after.steps == 1 else f"{low:.3f} to {high:.3f}"
+            "one step a side, so the figure itself"
+            if before.steps == after.steps == 1
+            else f"95% bounds {low:.3f} and {high:.3f}"
         )
         change = f"is {ratio:.3f}x the baseline's ({interval})" if ratio < inf else "is new"
         allowed = f"; within the floor of {duration(floor)}" if is_small and ratio > limit else ""

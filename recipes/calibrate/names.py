@@ -102,14 +102,16 @@ def _names_a_model(name: Name) -> bool:
 
 def rule_out(left: Name, right: Name) -> bool:
     """Whether two names that did not match say so much that their place must not match them either."""
-    if left.kind != right.kind:
-        return left.kind in _NOUNS and right.kind in _NOUNS and left.is_attribute == right.is_attribute
     if left.is_attribute != right.is_attribute:
         return False
-    if left.number and right.number and left.number != right.number:
-        return True
     shorter, longer = sorted((left.tokens, right.tokens), key=len)
-    if left.signature[:2] != right.signature[:2]:
-        return not (len(shorter) == 1 and shorter[0] in _WORDS["general"])
+    if shorter == longer[-1:] and shorter[0] in _WORDS["general"] and left.signature != right.signature:
+        return False
     # Names that differ only by extra tokens are for the threshold to decide.
-    return shorter != longer and Indel.distance(shorter, longer) == len(longer) - len(shorter)
+    if shorter != longer and Indel.distance(shorter, longer) == len(longer) - len(shorter):
+        return True
+    if left.kind != right.kind:
+        return {left.kind, right.kind} <= _NOUNS
+    heads, numbers = {left.tokens[-1], right.tokens[-1]}, {left.number, right.number} - {""}
+    roles = (left.signature[1] ^ right.signature[1]) - {*_WORDS["often_unsaid"]}
+    return bool(roles) or len(numbers) > 1 or len(heads & _NOUNS) > 1

@@ -1,7 +1,7 @@
 """Each module's ops and kernels on one side, next to their counterparts on the other."""
 
 import re
-from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -27,41 +27,50 @@ def detail_rows(side: Side) -> pd.DataFrame:
 
 def op_rows(details: list[pd.DataFrame]) -> pd.DataFrame:
     figures = {"calls": ("op_calls", "sum"), "kernel_calls": ("calls", "sum"), "ns": ("total_ns", "sum")}
-    return _side_by_side(details, "op", figures, lambda op: _VENDOR_PARTS.sub("", op).lower())
+    return _side_by_side(details, "op", figures, [["plain_op"], ["category"]])
 
 
 def kernel_rows(details: list[pd.DataFrame]) -> pd.DataFrame:
     figures = {"op": ("op", "first"), "calls": ("calls", "sum"), "ns": ("total_ns", "sum")}
-    return _side_by_side(details, "kernel", figures, str)
+    return _side_by_side(details, "kernel", figures, [["kernel"], ["plain_op", "category"], ["category"]])
 
 
-def mean_rows(comparison: Comparison, rows: pd.DataFrame, name: str) -> pd.DataFrame:
+def mean_rows(comparison: Comparison, rows: pd.DataFrame) -> pd.DataFrame:
     """Ops or kernels as means over the ranks, the most different first."""
-    figures = [column for column in of_both("calls", "kernel_calls", "ns") if column in rows]
-    means = comparison.mean(rows, ["phase", "node", "category", *of_both(name)], [*figures, "diff_ns"])
+    names, figures = (
+        [column for column in of_both(*wanted) if column in rows]
+        for wanted in (("op", "kernel"), ("calls", "kernel_calls", "ns"))
+    )
+    means = comparison.mean(rows, ["phase", "node", "category", *names], [*figures, "diff_ns"])
+    means = means.astype(dict.fromkeys(names, object))
     return means.iloc[np.argsort(-means["diff_ns"].abs().to_numpy(), kind="stable")].reset_index(drop=True)
 
 
 def _side_by_side(
-    details: list[pd.DataFrame], name: str, figures: dict[str, tuple[str, str]], plain: Callable[[str], str]
+    details: list[pd.DataFrame], name: str, figures: dict[str, tuple[str, str]], likenesses: list[list[str]]
 ) -> pd.DataFrame:
-    """Counterparts have the same plain name or, failing that, the same place by time among their category."""
-    sides = []
-    for rows in details:
-        grouped = rows.groupby([*_PLACE, name], as_index=False, dropna=False, sort=False)
-        rows = grouped.agg(category=("category", "first"), **figures).sort_values("ns", ascending=False, kind="stable")
-        rows["share"] = rows["ns"] / rows.groupby(_PLACE)["ns"].transform("sum")
-        rows["key"] = (
-            rows[name].astype(object).map({text: plain(text) for text in rows[name].dropna().unique()}).fillna("")
-        )
-        rows["turn"] = rows.groupby([*_PLACE, "key"]).cumcount()
-        sides.append(rows)
-    keys = [*_PLACE, "key", "turn"]
-    indexes = [pd.MultiIndex.from_frame(rows[keys]) for rows in sides]
-    for rows, alone in zip(sides, (~indexes[0].isin(indexes[1]), ~indexes[1].isin(indexes[0])), strict=True):
-        rows.loc[alone, "turn"] = -1 - rows[alone].groupby([*_PLACE, "category"]).cumcount()
-        rows.loc[alone, "key"] = rows.loc[alone, "category"]
-    rows = next_to(sides[0], sides[1], keys)
+    """Rows that agree in the first of `likenesses` pair off in order of time, those left by the next, and so on."""
+    both = pd.concat([own.assign(side=side) for side, own in enumerate(details)])
+    grouped = both.groupby(["side", *_PLACE, name], as_index=False, dropna=False, sort=False)
+    rows = grouped.agg(category=("category", "first"), **figures)
+    rows = rows.sort_values("ns", ascending=False, kind="stable", ignore_index=True)
+    rows["share"] = rows["ns"] / rows.groupby(["side", *_PLACE])["ns"].transform("sum")
+    rows["plain_op"] = pd.factorize(rows["op"].map(_plain_op))[0]
+    pair = np.arange(len(rows))
+    alone = rows
+    for keys in likenesses:
+        turn = alone.groupby(["side", *_PLACE, *keys], sort=False).cumcount()
+        alike = alone.assign(turn=turn, row=alone.index).groupby([*_PLACE, *keys, "turn"], sort=False)["row"]
+        pair[alone.index] = alike.transform("first")
+        alone = alone[alike.transform("size") == 1]
+    rows = rows.assign(pair=pair)
+    rows = next_to(rows[rows["side"] == 0], rows[rows["side"] == 1], [*_PLACE, "pair"])
     rows["category"] = rows["candidate_category"].fillna(rows["baseline_category"])
     rows["diff_ns"] = difference(rows, "ns")
     return most_different_first(rows[[*_PLACE, "category", *of_both(name, *figures, "share"), "diff_ns"]])
+
+
+@lru_cache(maxsize=1 << 12)
+def _plain_op(op: object) -> str:
+    """What aten::add_, aclnnInplaceAdd and npu::npu_add have in common."""
+    return _VENDOR_PARTS.sub("", op).lower() if isinstance(op, str) else ""

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Tone, Verdict
-from msprof_cli.report.formatting import counted, duration, percent
+from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Tone, Verdict
+from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
 from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_spread, describe_steps
-from msprof_cli.trace.categories import short_name
+from msprof_cli.trace.categories import gist
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 
 from .caveats import describe_pairs
@@ -74,20 +74,11 @@ def _verdict(report: Report, unit: str) -> Verdict:
 
 
 def _gate(report: Report) -> list[Block]:
-    if not report.checks:
-        return []
-    outcome = {0: "Gate passed", 1: "Gate failed"}.get(report.exit_status, "Gate cannot compare")
-    passed = sum(check.status == "pass" for check in report.checks)
+    outcome = {0: "passed", 1: "failed"}.get(report.exit_status, "cannot compare these profiles")
     checks = sorted(report.checks, key=lambda check: list(_STATUS_TONES).index(check.status))
-    return [
-        Verdict(
-            f"{outcome}: {passed} of {counted(len(checks), 'check')} passed.", "bad" if report.exit_status else "good"
-        ),
-        Items(
-            "Checks",
-            [Item(f"{check.status.upper()}: {check.message}", (), _STATUS_TONES[check.status]) for check in checks],
-        ),
-    ]
+    items = [Item(f"{check.status.upper()}: {check.message}", (), _STATUS_TONES[check.status]) for check in checks]
+    verdict = Verdict(f"The gate {outcome}.", "bad" if report.exit_status else "good")
+    return [verdict, Items("Checks", items)] if checks else []
 
 
 def _causes(figures: Figures) -> Table:
@@ -145,30 +136,27 @@ def _findings(report: Report) -> Items:
 
 
 def _opened_modules(figures: Figures, ranked: pd.DataFrame) -> list[Block]:
-    """The kernels of the modules that differ most."""
-    notable = ranked[
-        (ranked["diff_ns"].abs() >= SMALLEST_SHARE * figures.mean["candidate_ns"]) & (ranked["node"] != ROOT)
-    ]
+    """The ops and kernels of the modules that differ most."""
+    notable = ranked[ranked["diff_ns"].abs() >= SMALLEST_SHARE * figures.mean["candidate_ns"]].dropna()
     compared_at = figures.comparison.nodes["compared_at"].to_numpy()[figures.kernels["node"]]
-    columns = [
-        Column(f"{side}_{key}", label or side)
-        for side in SIDE_NAMES
-        for key, label in (("kernel", ""), ("calls", "calls"), ("ns", "time"))
-    ]
     blocks: list[Block] = []
     for phase, node, module in notable.head(_MODULES_OPENED)[["phase", "node", "module"]].itertuples(index=False):
         rows = figures.kernels[(compared_at == node) & (figures.kernels["phase"] == phase)].assign(node=node)
-        rows = mean_rows(figures.comparison, rows, "kernel")
-        names = {name: rows[name].map(short_name, na_action="ignore") for name in of_both("kernel")}
-        which = f" ({_KERNELS_A_MODULE} of {len(rows)})" if len(rows) > _KERNELS_A_MODULE else ""
-        blocks.append(
-            Table(f"Kernels of {module}{which}", rows.assign(**names).head(_KERNELS_A_MODULE), columns, in_html=False)
-        )
-    return (
-        [*blocks, Text("--table ops, --table kernels and -o report.html show every module's.", "muted")]
-        if blocks
-        else []
-    )
+        rows = mean_rows(figures.comparison, rows)
+        which = f" ({_KERNELS_A_MODULE} of {len(rows)} rows)" if len(rows) > _KERNELS_A_MODULE else ""
+        rows = rows.head(_KERNELS_A_MODULE).copy()
+        ops = [(_text(after) or _text(before)).split("::")[-1] for before, after in rows[of_both("op")].to_numpy()]
+        columns = [Column("op", "op")] * any(ops)
+        for side in SIDE_NAMES:
+            kernels = rows[[f"{side}_kernel", f"{side}_calls"]].to_numpy()
+            rows[side] = [_text(name) and f"{round(calls, 1):g}x {gist(name)}" for name, calls in kernels]
+            columns += [Column(side, f"{side} kernels"), Column(f"{side}_ns", "time")]
+        blocks.append(Table(f"Inside {module}{which}", rows.assign(op=ops), columns, whole=True, in_html=False))
+    return blocks
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""
 
 
 def _one_sided(figures: Figures) -> Table:
@@ -210,5 +198,6 @@ def _facts(figures: Figures) -> Facts:
         "work that is counted above"
         if any(blocked)
         else None,
+        "More": "--table ops, --table kernels, or -o report.html for charts",
     }
     return Facts([(label, text) for label, text in items.items() if text])

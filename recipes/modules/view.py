@@ -5,7 +5,7 @@ import pandas as pd
 from msprof_cli.report.blocks import Block, Column, Facts, HeatMap, Icicle, Table, TreeTable, Verdict
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
-from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_steps, describe_spread, in_preorder
+from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_spread, describe_steps, in_preorder
 from msprof_cli.trace.categories import short_name
 from msprof_cli.trace.model import OUTSIDE_STEPS
 
