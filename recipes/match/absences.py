@@ -129,6 +129,7 @@ class Absences:
         job = self.job
         for rank in self.exchanges.lacking(self.exchanges.of_row[row])[:1]:
             rows = self._unanswered.get((rank, job.scope[row], opposite(self._role(row))), [])[:16]
+            rows = [other for other in rows if job["p2p"][row] or job["site"][other] == job["site"][row]]
             if rows:
                 return next((other for other in rows if job["peer"][other] == job["rank"][row]), rows[0])
         return None

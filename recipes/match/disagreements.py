@@ -8,7 +8,7 @@ import numpy as np
 
 from msprof_cli.trace.calls import NONE
 
-from .findings import MOST_CANDIDATES, Finding
+from .findings import MOST_CANDIDATES, UNDECIDED, Finding
 from .job import Array, first_rows, number_rows
 from .pairing import EXACT, Exchanges
 from .precedent import Precedents, site_codes
@@ -16,7 +16,6 @@ from .wording import api_text, call_text, ranks_text, sentence
 
 _ARGUMENTS = {"root": "root", "reduce_op": "reduce op", "dtype": "dtype", "shape": "shape"}
 _LOOK_AHEAD = 8
-UNDECIDED = " The dumps cannot tell which side is wrong."
 
 
 class Disagreements:
@@ -139,7 +138,7 @@ class Disagreements:
         if late and not in_place and not same_call:
             return "extra_call", f"{{wrong}} made an extra call, {did}, which met {due} of {{right}}."
         if any(self.precedents.same_call(wrong, row) for row in self.precedents.usual_next(right)) and not same_call:
-            return "call_order", f"{{wrong}} called {did} too early: it skipped or put off {due}, where {{right}} were."
+            return "call_order", f"{{wrong}} called {did} too early: it skipped or put off {due}, which {{right}} made."
         if same_call:
             return None
         return (

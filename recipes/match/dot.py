@@ -20,15 +20,15 @@ def _quoted(*lines: object) -> str:
     )
 
 
-def render_dot(report: Report) -> str:
+def render_dot(window: pd.DataFrame, report: Report) -> str:
     calls, title = report.tables["calls"], [verdict(report)]
     if len(calls) > _MOST_CALLS:
-        calls = calls.iloc[report.tables["window"]["row"].sort_values()]
+        calls = calls.iloc[window["row"][window["row"] >= 0].sort_values()]
         title.append(f"Only {len(calls):,} of {report.summary['calls']:,} calls are drawn.")
     header = (
         f"digraph exchanges {{\n  label={_quoted(*title)}; labelloc=t; newrank=true;\n  node [shape=box, fontsize=10];"
     )
-    return "\n".join([header, *_ranks(calls, report.tables["window"]), *_exchanges(calls), "}\n"])
+    return "\n".join([header, *_ranks(calls, window), *_exchanges(calls), "}\n"])
 
 
 def _ranks(calls: pd.DataFrame, window: pd.DataFrame) -> Iterator[str]:

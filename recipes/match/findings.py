@@ -16,6 +16,7 @@ VALUE_KINDS = ("overflow", "divergence", "payload_mismatch")
 # Among findings at one exchange, the earlier kind here is the cause.
 _PRECEDENCE = (*SEQUENCE_KINDS, *ARGUMENT_KINDS, *HANG_KINDS, *VALUE_KINDS)
 MOST_CANDIDATES = 64
+UNDECIDED = " The dumps cannot tell which side is wrong."
 
 
 @dataclass
@@ -38,6 +39,9 @@ class Finding:
         self.step, self.call, self.rows = job.step_of(row), job.text("name", row), [row, *others]
         self.module, self.site = job.text("module", row), innermost(job.text("site", row))
         return self
+
+    def fold(self, effect: "Finding") -> None:
+        self.consequences.append(effect.message.removesuffix(UNDECIDED))
 
 
 def root_causes(exchanges: Exchanges, candidates: Sequence[Finding]) -> list[Finding]:
@@ -62,7 +66,7 @@ def root_causes(exchanges: Exchanges, candidates: Sequence[Finding]) -> list[Fin
         if cause is None:
             roots.append(n)
         else:
-            candidates[cause].consequences.append(finding.message)
+            candidates[cause].fold(finding)
     return [candidates[n] for n in roots]
 
 

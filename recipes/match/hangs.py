@@ -9,14 +9,17 @@ from msprof_cli.readers.calls.discover import FLIGHT_RECORDER, MSPROBE
 from msprof_cli.trace.calls import State
 
 from .absences import Absence, Absences
-from .disagreements import UNDECIDED, other_group
-from .findings import MOST_CANDIDATES, Finding
-from .lost_ranks import cut_short, died_quietly, unseen_ranks
+from .disagreements import other_group
+from .findings import MOST_CANDIDATES, UNDECIDED, Finding
+from .job import Array
+from .lost_ranks import cut_short, died_quietly, is_untried, unseen_ranks
 from .precedent import Precedents
 from .waits import ends_of_chains, find_waits
 from .wording import call_text, ranks_text, sentence
 
 _MOST_WAITS_TOLD = 6
+_HOST_ADVICE = "The host stopped issuing calls: look at its log, and at its stack with `py-spy dump`."
+_GLOO_HANG = "gloo logs neither roots, messages nor failures. msprobe dumps would show more."
 _GLOO_BLIND = "gloo logs no sends or receives, so a rank that is stuck in one looks as if it had stopped."
 _MSPROBE_BLIND = (
     "msprobe records neither barriers nor DDP's all-reduce, so a rank stuck in one looks as if it had stopped."
@@ -39,8 +42,8 @@ class Hangs:
             self.waited_at |= dict.fromkeys(self.waits.awaited[exchange], int(self.exchanges.first_row[exchange]))
 
     def _weight(self, exchange: int) -> tuple[bool, int, int]:
-        rows = self.exchanges.rows(exchange)
-        return bool((self.job["state"][rows] != State.FINISHED).any()), 0 if self.whole_logs else len(rows), -exchange
+        states = self.job["state"][self.exchanges.rows(exchange)]
+        return bool((states != State.FINISHED).any()), 0 if self.whole_logs else len(states), -exchange
 
     def findings(self) -> list[Finding]:
         if not self.waits.rows:
@@ -49,7 +52,10 @@ class Hangs:
         found = self._ends(ends) + [self._cycle(ranks) for ranks in cycles[:MOST_CANDIDATES]]
         if not found and self.job.source == MSPROBE:
             found = self._ends(list(self.waits.stalled))
-        found = _merged(found + self._stopped_hosts({rank for finding in found for rank in finding.ranks}))
+        named = {rank for finding in found if finding.certain for rank in finding.ranks}
+        found += self._stopped_hosts(named)
+        held_up = self._held_up_by({rank for finding in found if finding.certain for rank in finding.ranks})
+        found = _merged([finding for finding in found if finding.certain or not held_up & {*finding.ranks}])
         for finding in found[:1]:
             finding.consequences += self._chain()
         return found
@@ -72,15 +78,35 @@ class Hangs:
         if stalled := kinds["stalled"]:
             row = self.waits.stalled[stalled[0]]
             message = f"{ranks_text(stalled)} stalled, waiting for nobody: {call_text(job, row)} never finished on "
-            message += (
-                f"rank {stalled[0]}, though it did on a partner. Look for an error on the device or in that call."
-            )
-            found.append(Finding("stalled", stalled, sentence(message)).at(job, row))
-        if kinds["idle"]:
-            found.append(self._idle(kinds["idle"]))
+            message += f"rank {stalled[0]}, though it did on a partner."
+            rows = [self.waits.stalled[rank] for rank in stalled[1:_MOST_WAITS_TOLD]]
+            details = [f"Likewise {call_text(job, other)} on rank {job['rank'][other]}." for other in rows]
+            details.append("Look for an error on the device or in that call.")
+            found.append(Finding("stalled", stalled, sentence(message), details=details).at(job, row, *rows))
+        idle = set(kinds["idle"])
+        for rows in self._ended_together(kinds["idle"]):
+            together = job["rank"][rows].tolist()
+            message = f"{ranks_text(together)} went no further than {call_text(job, rows[0])}, so it may have hung."
+            finding = Finding("hang", together, sentence(message), certain=False, details=[_GLOO_HANG])
+            if is_untried(job, rows[0]):
+                finding.ranks = sorted({*ranks, *self.waits.rows})
+                finding.details.append("It is the first call on its group, so any rank may be a member that it lacks.")
+            found.append(finding.at(job, rows[0]))
+            idle -= {*together}
+        if idle:
+            found.append(self._idle(sorted(idle)))
         if kinds["absent"]:
             found.append(self._absent(kinds["absent"]))
         return found
+
+    def _ended_together(self, idle: Sequence[int]) -> list[Array]:
+        """Exchanges that may have timed out, since they are the last call of all their members."""
+        job, exchanges = self.job, self.exchanges
+        lasts = {rank: rows[-1] for rank in job.dumps if (rows := job.rows_of(rank))}
+        ends = {rank: exchanges.of_row[row] for rank, row in lasts.items() if job["state"][row] == State.UNKNOWN}
+        counts, chosen = Counter(ends.values()), sorted({ends[rank] for rank in idle if rank in ends})
+        whole = (exchanges.rows(exchange) for exchange in chosen if counts[exchange] == exchanges.size[exchange])
+        return [rows for rows in whole if len(rows) > 1 or is_untried(job, rows[0])]
 
     def _state(self, rank: int) -> str:
         dump = self.job.dumps.get(rank)
@@ -91,7 +117,16 @@ class Hangs:
         return "stalled" if rank in self.waits.stalled else "idle"
 
     def _due(self, ranks: Sequence[int]) -> str:
-        return call_text(self.job, self.waited_at[ranks[0]])
+        job, row = self.job, self.waited_at[ranks[0]]
+        return (f"rank {job['rank'][row]}'s " if job["p2p"][row] else "") + call_text(job, row)
+
+    def _elsewhere(self, ranks: Sequence[int]) -> list[str]:
+        """What the ranks after the first are waited for in, where that is another call."""
+        by_call: dict[str, list[int]] = defaultdict(list)
+        for rank in ranks[:MOST_CANDIDATES]:
+            by_call[self._due([rank])].append(rank)
+        told = [f"Others wait for {ranks_text(those)} in {call}." for call, those in by_call.items()]
+        return told[:_MOST_WAITS_TOLD] if len(told) > 1 else []
 
     def _absent(self, ranks: list[int]) -> Finding:
         """Many absent ranks are a capture of some ranks, not many deaths."""
@@ -131,12 +166,16 @@ class Hangs:
                 "skipped_call", named, sentence(message) + ("" if certain else UNDECIDED), certain=certain
             )
             return finding.at(job, row)
-        message = f"{ranks_text(ranks)} never joined {self._due(ranks)}, and {'waits' if len(ranks) == 1 else 'wait'} "
-        finding = Finding("never_joined", ranks, sentence(message) + "for nobody.")
+        places = self._elsewhere(ranks)
+        due, verb = "their next calls" if places else self._due(ranks), "waits" if len(ranks) == 1 else "wait"
+        message = f"{ranks_text(ranks)} never joined {due}, and {verb} for nobody."
+        finding = Finding("never_joined", ranks, sentence(message), details=places)
         if own:
             finding.details.append(f"The last call of rank {ranks[0]} was {call_text(job, own[-1])}.")
         if job.source == MSPROBE or job.dumps[ranks[0]].backend == "gloo":
             finding.details.append(_MSPROBE_BLIND if job.source == MSPROBE else _GLOO_BLIND)
+        else:
+            finding.details.append(_HOST_ADVICE)
         return finding.at(job, row)
 
     def _follows_habit(self, rank: int) -> bool:
@@ -168,12 +207,13 @@ class Hangs:
         if len(sites) == 1 and not self.absences.incomplete[next(iter(sites))]:
             if lagging := self._lagging(ranks):
                 return self._lag_finding(lagging)
-            message = f"Every member is in {call_text(job, heads[0])}, and it never finished. Look at the network."
-            return Finding("hang", ranks, message + UNDECIDED, certain=False).at(job, heads[0])
+            message = f"Every member is in {call_text(job, heads[0])}, and it never finished."
+            advice = "No member stands out. Look at the network, and for errors on their devices."
+            return Finding("hang", ranks, message, certain=False, details=[advice]).at(job, heads[0])
         odd = self._odd_ones(heads) if self.whole_logs else None
         if odd:
             return self._detour(odd)
-        if not self.whole_logs and (lagging := self._lagging(ranks)):
+        if lagging := self._lagging(ranks):
             return self._lag_finding(lagging)
         why = self.absences.disagreement(heads[0])
         message = f"{ranks_text(ranks)} wait for each other in a cycle" + (f", and {why}." if why else ".")
@@ -188,7 +228,12 @@ class Hangs:
         if len(crowds) == 2 and len(lone) == 1 and len(heads) > 2:
             return lone
         odd = self.precedents.strays(heads if len(heads) <= MOST_CANDIDATES else one_each)
-        return odd if odd and (len(odd) == 1 or len(heads) > 2 * len(odd)) else None
+        if odd and (len(odd) == 1 or len(heads) > 2 * len(odd)):
+            return odd
+        # A line that is called on this kind of group nowhere else, and on another group by ranks that wait for it.
+        unheard_of = [row for row, score in zip(lone, self.precedents.scores(lone)[-1], strict=True) if not score]
+        odd = [row for row in unheard_of if other_group(self.exchanges, row)]
+        return odd if len(odd) == 1 else None
 
     def _detour(self, rows: Sequence[int]) -> Finding:
         job, rank = self.job, int(self.job["rank"][rows[0]])
@@ -229,8 +274,19 @@ class Hangs:
 
     def _stopped_hosts(self, named: set[int]) -> list[Finding]:
         """A second culprit can be waiting for the first, and so not be at the end of any chain."""
-        lagging = {} if self.whole_logs else self._lagging(self.waits.rows.keys() - named)
+        lagging = self._lagging(self.waits.rows.keys() - named)
         return [self._lag_finding(lagging)] if lagging and len(lagging) <= max(len(named), 2) else []
+
+    def _held_up_by(self, culprits: set[int]) -> set[int]:
+        """Ranks with any unfinished call that lacks a culprit. Receives posted early can make them look like a cycle."""
+        job, exchanges = self.job, self.exchanges
+        pending = (job["state"] == State.UNFINISHED) & self.absences.lacks_captured[exchanges.of_row]
+        return {
+            rank
+            for exchange in np.unique(exchanges.of_row[pending & bool(culprits)]).tolist()
+            if culprits.intersection(self.absences.of(exchange).get(Absence.NOT_JOINED, ()))
+            for rank in job["rank"][exchanges.rows(exchange)].tolist()
+        }
 
     def _chain(self) -> list[str]:
         job, told = self.job, []
@@ -254,5 +310,6 @@ def _merged(findings: list[Finding]) -> list[Finding]:
     """One hang, however many cycles of doubtful ranks it has, is told once."""
     doubtful = [finding for finding in findings if not finding.certain and finding.ranks]
     for finding in doubtful[1:]:
-        doubtful[0].consequences.append(finding.message)
+        doubtful[0].ranks = sorted({*doubtful[0].ranks, *finding.ranks})
+        doubtful[0].details += [finding.message.removesuffix(UNDECIDED)][: len(doubtful[0].details) < _MOST_WAITS_TOLD]
     return [finding for finding in findings if not any(finding is other for other in doubtful[1:])]

@@ -30,7 +30,13 @@ def died_quietly(job: Job) -> list[Finding]:
     return [Finding("dead_rank", deaths[step], sentence(message), step)]
 
 
-def _unseen(job: Job) -> dict[int, int]:
+def is_untried(job: Job, row: int) -> bool:
+    """Whether this is a rank's last call, and the first on a group that may have members who never got so far."""
+    is_last = row == job.rows_of(job["rank"][row])[-1]
+    return bool(is_last and job["sequence"][row] == 1 and not job.group_of(row).stated)
+
+
+def _unseen(job: Job, *, untried_too: bool) -> dict[int, int]:
     """gloo names no members. Returns how many each group seems to lack, beside those that play the same part."""
     if any(dump.backend != "gloo" for dump in job.dumps.values()):
         return {}
@@ -38,7 +44,7 @@ def _unseen(job: Job) -> dict[int, int]:
     for number, group in enumerate(job.groups):
         rows = job.rows_of(group.members[0])
         own = np.flatnonzero(job["group"][rows.start : rows.stop] == number)
-        if not group.stated:
+        if not group.stated and (untried_too or not is_untried(job, rows.start + own[0])):
             parts[own[0], job["op"][rows.start + own[0]], job["site"][rows.start + own[0]]].append(number)
     sizes = [len(group.members) for group in job.groups]
     lacking = {
@@ -52,12 +58,12 @@ def _lost(job: Job) -> list[int]:
     if job.absent or job.left_out:
         lost = job.absent if not job.left_out and len(job.absent) < len(job.dumps) else []
         return lost if all(dump.backend == "gloo" for dump in job.dumps.values()) else []
-    return [job.world_size] if set(_unseen(job).values()) == {1} else []
+    return [job.world_size] if set(_unseen(job, untried_too=False).values()) == {1} else []
 
 
 def unseen_ranks(job: Job, idle: Sequence[int]) -> list[int]:
     """The lost ranks, if the ranks that seem to have stopped may be waiting for them in their last call."""
-    lost, short = _lost(job), _unseen(job)
+    lost, short = _lost(job), _unseen(job, untried_too=True)
     for rank in idle:
         if not job.rows_of(rank):
             return []

@@ -1,6 +1,7 @@
 """Pair communication across ranks, and name the rank at fault."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -107,9 +108,10 @@ def _report(main: Analysis, analyses: Sequence[Analysis], findings: Sequence[Fin
         "findings": findings_table(findings),
         "ranks": ranks_table(main),
         "links": link_table(main.job) if timed.links is None else timed.links,
-        "window": window_table(main, findings[0] if findings else None),
     }
-    report = Report("match", _summary(main, analyses, findings), tables, view=view, documents={".dot": render_dot})
+    window = window_table(main, findings[0] if findings else None)
+    report = Report("match", _summary(main, analyses, findings), tables, view=partial(view, window))
+    report.documents[".dot"] = partial(render_dot, window)
     report.inputs = [file for analysis in analyses for dump in analysis.job.dumps.values() for file in dump.files]
     shown = [analysis for analysis in analyses if analysis is main or analysis.slowness]
     report.warnings = [warning for analysis in shown for warning in analysis.job.warnings]

@@ -53,15 +53,32 @@ class Timing:
         return np.lexsort((self.duration, self.exchanges.of_row))
 
     def _nth_shortest(self, place: Array) -> Array:
-        exchanges = self.exchanges
-        times: Array = self.duration[self._by_duration[exchanges.starts + np.clip(place, 0, exchanges.size - 1)]]
+        """A row for each exchange."""
+        rows: Array = self._by_duration[self.exchanges.starts + np.clip(place, 0, self.exchanges.size - 1)]
+        return rows
+
+    @cached_property
+    def lanes(self) -> Array:
+        return number_rows(self.exchanges.stream, self.exchanges.job["rank"])
+
+    @cached_property
+    def _elsewhere(self) -> Array:
+        """The time that the rank spent in other groups' calls since it last met these partners."""
+        ranks = self.exchanges.job["rank"]
+        after_last = pd.Series(np.arange(1, len(ranks) + 1)).groupby(self.lanes).shift(fill_value=0).to_numpy()
+        spent = np.append(0, np.cumsum(self.duration))
+        times: Array = spent[:-1] - spent[np.maximum(after_last, np.searchsorted(ranks, ranks))]
         return times
 
     @cached_property
     def lateness(self) -> Array:
-        """How long after the typical member each call began. A pipeline's stages wait for each other by design."""
+        """How long after the typical member each call began, less what the rank lost in other groups' calls.
+
+        Messages are left out, since a pipeline's stages wait for each other by design.
+        """
         typical = self._nth_shortest(self.exchanges.size // 2)[self.exchanges.of_row]
-        return np.where(self.exchanges.job["p2p"], 0, np.maximum(typical - self.duration, 0))
+        inherited = np.maximum(self._elsewhere - self._elsewhere[typical], 0)
+        return np.where(self.exchanges.job["p2p"], 0, np.maximum(self.duration[typical] - self.duration - inherited, 0))
 
     @cached_property
     def noise(self) -> float:
@@ -69,9 +86,10 @@ class Timing:
         exchanges, job = self.exchanges, self.exchanges.job
         joint = (exchanges.size > 1) & ~(job["p2p"] | job["rooted"])[exchanges.first_row]
         skew = pd.Series(job["end"] - job["end"][exchanges.first_row][exchanges.of_row])
-        skew -= skew.groupby(number_rows(exchanges.stream, job["rank"])).transform("median")
+        skew -= skew.groupby(self.lanes).transform("median")
         ends = exchanges.reduce(np.maximum, skew.to_numpy()) - exchanges.reduce(np.minimum, skew.to_numpy())
-        starts = self._nth_shortest(exchanges.size - 1) - self._nth_shortest(exchanges.size // 2)
+        starts = self.duration[self._nth_shortest(exchanges.size - 1)]
+        starts = starts - self.duration[self._nth_shortest(exchanges.size // 2)]
         on_host = any(dump.backend == "gloo" for dump in job.dumps.values())
         least = _LEAST_HOST_NOISE_NS if on_host else _LEAST_NOISE_NS
         return max(least, *(float(np.median(scatter[joint])) for scatter in (ends, starts))) if joint.any() else least
@@ -88,7 +106,9 @@ def late_ranks(timing: Timing) -> list[Finding]:
     # With no steps to repeat, each stretch that ends in a joint call stands for one.
     joint = (timing.exchanges.size > 1)[timing.exchanges.of_row] & ~job["p2p"]
     calls["period"] = job["step"] if has_steps else np.cumsum(joint) - joint
-    calls["late"], calls["wait"] = late, np.where(timing.wait > _ABOVE_NOISE * timing.noise, timing.wait, 0)
+    # With jitter, a rank waits for its partners about as long as they wait for it.
+    in_turn = (np.bincount(timing.lanes, late) > 0)[timing.lanes] & (timing.wait > _ABOVE_NOISE * timing.noise)
+    calls["late"], calls["wait"] = late, np.where(in_turn, timing.wait, 0)
     periods = calls[calls["period"] != NONE].groupby(["rank", "period"], as_index=False)
     table = periods.agg(start=("start", "min"), end=("end", "max"), late=("late", "sum"), wait=("wait", "sum"))
     table = _with_lengths(table) if has_steps else _without_inherited(table)
@@ -97,7 +117,8 @@ def late_ranks(timing: Timing) -> list[Finding]:
         for rank in table["rank"][table["own"]].unique().tolist()
         if (finding := _judge(timing, rank, table, late, has_steps=has_steps))
     ]
-    found.sort(key=lambda finding: -late[job["rank"] == finding.ranks[0]].sum())
+    totals = np.bincount(job["rank"], late)
+    found.sort(key=lambda finding: -totals[finding.ranks[0]])
     for finding in found[:_MOST_NAMED]:
         finding.details += _meanwhile(timing, finding.ranks[0], late)
     if len(found) > _MOST_NAMED:
@@ -128,7 +149,8 @@ def _judge(timing: Timing, rank: int, table: pd.DataFrame, late: Array, *, has_s
     share = times["late"].sum() / max(own["length"].sum(), 1)
     if has_steps:
         by_others = table[(table["rank"] != rank) & table["own"] & (table["late"] >= times["late"].median() / 2)]
-        stands_out = large >= 3 and large >= 3 * by_others.groupby("rank").size().to_numpy().max(initial=0)
+        rivalry = by_others.groupby("rank").size().to_numpy().max(initial=0)
+        stands_out = large >= 3 * max(rivalry, 1) or (len(times) == len(own) >= 3 and not rivalry)
         repeats = (large >= 2 and 2 * large > len(own)) or stands_out or len(times) >= max(_MANY, 0.8 * len(own))
     else:
         # One long wait at the start, as ranks enter the capture, is not a habit.

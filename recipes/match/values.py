@@ -7,8 +7,7 @@ import numpy as np
 
 from msprof_cli.trace.calls import NONE, STATISTICS, Dump, Onset
 
-from .disagreements import UNDECIDED
-from .findings import MOST_CANDIDATES, Finding
+from .findings import MOST_CANDIDATES, UNDECIDED, Finding
 from .job import Array, Job, first_rows
 from .pairing import EXACT, Exchanges
 from .summaries import is_flawed, same_summaries, summaries

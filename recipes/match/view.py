@@ -59,9 +59,9 @@ def verdict(report: Report) -> str:
     return f"{who} {_HEADLINES[first['kind']]}{step}."
 
 
-def view(report: Report) -> list[Block]:
+def view(window: pd.DataFrame, report: Report) -> list[Block]:
     summary, tables = report.summary, report.tables
-    findings, window = tables["findings"], tables["window"]
+    findings = tables["findings"]
     blocks: list[Block] = [
         Verdict(verdict(report), "bad" if len(findings) else "good" if summary["exchanges"] else "plain")
     ]

@@ -100,8 +100,13 @@ def _in_flight_recorder(absences: Absences) -> Waits:
     # A rooted call or a message can be over for one side long before the other.
     joint = unfinished & ~job["rooted"] & ~job["p2p"]
     done = exchanges.reduce(np.logical_or, job["state"] == State.FINISHED).copy()
-    for exchange in np.unique(exchanges.of_row[joint & absences.lacks_captured[exchanges.of_row]]):
-        done[exchange] |= Absence.DONE in absences.of(exchange)
+    for exchange in np.unique(exchanges.of_row[joint & absences.lacks_captured[exchanges.of_row]]).tolist():
+        why = absences.of(exchange)
+        done[exchange] |= Absence.DONE in why
+        # A rank with nothing unfinished has stopped, even if its peers are still held up before the call it lacks.
+        idle = [rank for rank in why.get(Absence.NOT_JOINED, ()) if rank not in heads]
+        if 0 < len(idle) <= exchanges.size[exchange]:
+            waits.awaited.setdefault(exchange, idle)
     waits.stalled = _firsts(job["rank"], joint & done[exchanges.of_row])
     return waits
 
@@ -134,4 +139,5 @@ def ends_of_chains(waits: Waits, of_row: Array) -> tuple[list[int], list[list[in
     for node, rank in enumerate(ranks):
         if node in waiting and parts[node] not in leads_on:
             cycles[parts[node]].append(rank)
-    return [rank for rank in ranks if rank in awaited and rank_node[rank] not in waiting], list(cycles.values())
+    ends = [rank for rank in ranks if (rank in awaited or rank in waits.stalled) and rank_node[rank] not in waiting]
+    return ends, list(cycles.values())

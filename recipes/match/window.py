@@ -1,12 +1,10 @@
 """The few ranks and calls around the first finding that the view and the graph show."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
 from msprof_cli.report.formatting import duration
-from msprof_cli.trace.calls import State
+from msprof_cli.trace.calls import NONE, State
 
 from .analysis import Analysis
 from .findings import Finding
@@ -20,35 +18,42 @@ _COLUMNS = ("row", "rank", "offset", "link", "label", "note", "detail", "status"
 
 
 def window_table(analysis: Analysis, finding: Finding | None) -> pd.DataFrame:
-    """`offset` counts each rank's calls from the one at which the finding shows there. The culprits come first."""
+    """`offset` counts each rank's calls from the one at which the finding shows there. The culprits come first.
+
+    A culprit that got no further has a stand-in there, whose `row` is `NONE`.
+    """
     job, exchanges = analysis.job, analysis.exchanges
     anchor = finding.rows[0] if finding and len(finding.rows) else None
     together = {} if anchor is None else {int(job["rank"][row]): int(row) for row in exchanges.with_row(anchor)}
-    culprits = [rank for rank in finding.ranks if rank in job.dumps][: _MOST_RANKS // 2] if finding else []
-    ranks = list(dict.fromkeys([*culprits, *together, *job.dumps]))[:_MOST_RANKS]
+    culprits = finding.ranks[: _MOST_RANKS // 2] if finding and anchor is not None else []
+    due = [rank for row in (finding.rows if finding else ()) for rank in exchanges.lacking(exchanges.of_row[row])]
+    ranks = list(dict.fromkeys([*culprits, *together, *(rank for rank in due if rank in job.dumps), *job.dumps]))
     flawed = is_flawed(job, "sent") | is_flawed(job, "received")
     rows = []
-    for rank in ranks:
+    for rank in ranks[:_MOST_RANKS]:
         own = job.rows_of(rank)
         centre = (
             own.start if anchor is None else together[rank] if rank in together else _nearest(analysis, own, anchor)
         )
+        if rank in culprits and centre == own.stop:
+            label = "(no call)" if rank in job.dumps else "(no dump)"
+            rows.append((NONE, rank, 0, -1 - rank, label, None, label, "blamed"))
         for row in range(max(own.start, centre - _BEFORE), min(own.stop, centre + _AFTER + (anchor is None) * _BEFORE)):
-            status = "blamed" if rank in culprits and row == centre and anchor is not None else _status(analysis, row)
+            status = "blamed" if rank in culprits and row == centre else _status(analysis, row)
             status = "flawed" if status == "ok" and flawed[row] else status
             texts = _label(job, row), _note(analysis, row, finding), call_text(job, row)
             rows.append((row, rank, row - centre, int(exchanges.of_row[row]), *texts, status))
     return pd.DataFrame(rows, columns=list(_COLUMNS))
 
 
-def _nearest(analysis: Analysis, own: Sequence[int], anchor: int) -> int:
+def _nearest(analysis: Analysis, own: range, anchor: int) -> int:
     """On a rank outside the anchor's exchange: its first call that is stuck, else the first that is no earlier."""
     job, rows = analysis.job, np.asarray(own, int)
     nodes = analysis.exchanges.of_row
     stuck = rows[(job["state"][rows] == State.UNFINISHED) & (job["step"][rows] == job["step"][anchor])]
     later = rows[nodes[rows] >= nodes[anchor]]
     waits_first = len(stuck) and (job["state"][anchor] == State.UNFINISHED or not len(later))
-    return int(stuck[0] if waits_first else later[0] if len(later) else rows[-1] + 1 if len(rows) else 0)
+    return int(stuck[0] if waits_first else later[0] if len(later) else own.stop)
 
 
 def _status(analysis: Analysis, row: int) -> str:
