@@ -11,11 +11,12 @@ import numpy as np
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.readers.files import read_toml
 from msprof_cli.simulator.chip import BOUNDS, FAMILIES, SECTIONS, Chip, Figure
-from msprof_cli.simulator.cost.correction import Correction
+from msprof_cli.simulator.cost.correction import Correction, Floats
 
 VERSION = 1
 _FOLDER = Path(__file__).with_name("chips")
 _ALIASES = {"910c": "a3", "910_93": "a3"}
+_MOST_SCALES, _MOST_POINTS = 32, 5000
 _REMEDY = "Correct the chip file; docs/simulate.md describes its format."
 
 
@@ -120,14 +121,20 @@ class _ChipFile:
         parts = self.table(entry, f"correction {kind!r}", ["scales", "points"])
         try:
             scales, points = (np.array(parts.get(key), dtype=float) for key in ("scales", "points"))
-            if all(
-                rows.shape[1:] == (4,) and np.isfinite(rows).all() and (rows[:, :3] > 0).all()
-                for rows in (scales, points)
-            ):
+            if _is_sound(scales, _MOST_SCALES) and _is_sound(points, _MOST_POINTS):
                 return Correction(scales, points)
         except (TypeError, ValueError, OverflowError):
             pass
-        raise self.fault(f"correction {kind!r} needs scales and points: rows of four numbers, the first three positive")
+        raise self.fault(
+            f"correction {kind!r} needs up to {_MOST_SCALES} scales and {_MOST_POINTS:,} points as `simulate fit` "
+            "writes them: rows of four numbers, the first three positive"
+        )
+
+
+def _is_sound(rows: Floats, most: int) -> bool:
+    if rows.shape[1:] != (4,) or len(rows) > most:
+        return False
+    return bool((abs(rows) < 1e30).all() and (rows[:, :3] > 1e-3).all())
 
 
 def _quoted(text: str) -> str:

@@ -13,7 +13,7 @@ from msprof_cli.simulator.comm.fabric import Exchange, Fabric
 from msprof_cli.simulator.kernel import DTYPES
 from msprof_cli.simulator.profile import Destination, run_jobs
 from msprof_cli.simulator.workload.job import Job
-from msprof_cli.simulator.workload.layout import Layout
+from msprof_cli.simulator.workload.layout import MOST_RANKS, Layout
 from msprof_cli.simulator.workload.program import benchmark, communicate
 
 from .basis import figures_table, simulated_summary
@@ -54,6 +54,8 @@ def simulate_collective(
     table["algorithm_gb_per_s"] = table["size_bytes"] / table["duration_ns"]
     table["bus_gb_per_s"] = table["algorithm_gb_per_s"] * bus_factor(op, ranks)
     if destination.folders:
+        if ranks > MOST_RANKS:
+            raise UsageError(f"A profile may have up to {MOST_RANKS:,} ranks.")
         program = benchmark(device, [communicate(route.exchange) for route in routes])
         run_jobs([Job(fabric, [program], Layout(tp=ranks))], destination)
     summary = {

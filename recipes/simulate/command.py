@@ -56,7 +56,7 @@ def command() -> None:
 @_count("--microbatches", most=1024, text="Microbatches in a step (default: 1).")
 @_count("--steps", most=10**7, text="Steps (default: 3).")
 @_count("--tp", most=1024, text="Tensor-parallel size (default: 2).")
-@_count("--dp", most=16384, text="Data-parallel size (default: 1).")
+@_count("--dp", most=4096, text="Data-parallel size (default: 1).")
 @_count("--pp", most=1024, text="Pipeline stages (default: 1).")
 @_choice("--dtype", "bf16 fp16 fp32", "Default: bf16, or fp16 on a chip without it.")
 @click.option("--noise", type=types.NOISE, help="Relative spread of steps, and of kernels in them (default: 0.01).")

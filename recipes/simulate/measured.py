@@ -13,7 +13,7 @@ from msprof_cli.readers.discover import read_traces
 from msprof_cli.simulator.chip import Chip, MissingFigureError
 from msprof_cli.simulator.cost.correction import Floats
 from msprof_cli.simulator.cost.demand import RULES, Demand, demand_of
-from msprof_cli.simulator.cost.roofline import Demands, predict_ns
+from msprof_cli.simulator.cost.roofline import LONGEST_KERNEL_NS, Demands, predict_ns
 from msprof_cli.simulator.kernel import MOST_ELEMENTS, Kernel, Tensor, dtype_named
 from msprof_cli.trace.model import Ints, Kind, Trace
 
@@ -56,6 +56,8 @@ class Measured:
                 predicted[rows], families[rows] = predict_ns(chip, work), work.family
             except MissingFigureError as error:
                 reasons[rows] = f"{chip.name} lacks {error.figure}"
+        absurd = predicted > LONGEST_KERNEL_NS
+        predicted[absurd], families[absurd], reasons[absurd] = np.nan, None, "it would take more than a day"
         if np.isnan(predicted).all():
             common = pd.Series(reasons).value_counts().index[0]
             raise InputError(self.source, f"none of its kernels can be costed (mostly: {common})", _remedy(common))

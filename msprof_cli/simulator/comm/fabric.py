@@ -14,6 +14,7 @@ from msprof_cli.simulator.kernel import DTYPES
 
 # HCCL_BUFFSIZE: a longer collective goes through the staging buffer in several rounds.
 _STAGING_BYTES = 200 << 20
+_LARGEST_BYTES = 1 << 40
 
 
 class Exchange(NamedTuple):
@@ -129,6 +130,8 @@ class Fabric:
         return self.devices_per_server or int(self.chip["server.devices"])
 
     def route(self, exchange: Exchange, members: tuple[int, ...]) -> Route:
+        if exchange.size_bytes > _LARGEST_BYTES:
+            raise UsageError(f"One {exchange.op} would move more than the limit of 1 TiB. Make it smaller.")
         # Where servers hold unequal parts of the group, the inner level is the largest that divides them all.
         inner = math.gcd(*Counter(rank // self.server_size for rank in members).values())
         outer = len(members) // inner

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from msprof_cli.errors import UsageError
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.cost.correction import Floats
 from msprof_cli.simulator.cost.demand import Demand, demand_of
 from msprof_cli.simulator.kernel import DTYPES, Kernel
 
+LONGEST_KERNEL_NS = 86_400 * 10**9
 _SMALLEST_SIDE = 16
 _FULL_TILE = 128 * 256
 _FLOPS_PER_NS = 1000
@@ -114,4 +116,9 @@ def kernel_ns(chip: Chip, kernel: Kernel) -> float:
     demand = demand_of(kernel)
     if demand is None:
         raise ValueError(f"no cost rule fits {kernel}")
-    return max(1.0, float(predict_ns(chip, Demands.of([demand]))[0]))
+    cost = float(predict_ns(chip, Demands.of([demand]))[0])
+    if cost > LONGEST_KERNEL_NS:
+        raise UsageError(
+            f"One {kernel.op_type} of that size would take more than a day on {chip.name}. Make it smaller."
+        )
+    return max(1.0, cost)

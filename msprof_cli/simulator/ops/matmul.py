@@ -9,13 +9,17 @@ SHAPES = [(4096, 4096), (4096, 4096)]
 DTYPE = "bf16"
 SETTINGS: dict[str, int] = {}
 
+_DTYPES = ("bf16", "fp16", "fp32", "fp8", "int8")
+
 
 def simulate(request: Request) -> Outcome:
     request.require_shapes(2, "two shapes, --shape M,K --shape K,N")
     left, right = request.shapes
     if len(left) != 2 or len(right) != 2 or left[1] != right[0] or 0 in left + right:
         raise UsageError(f"{left} and {right} cannot be multiplied. Give --shape M,K --shape K,N, with no side of 0.")
+    if request.dtype not in _DTYPES:
+        raise UsageError(f"A matmul takes one of {', '.join(_DTYPES)}.")
     a, b, out = (Tensor(shape, request.dtype) for shape in (left, right, (left[0], right[1])))
     call = Call("aten::mm", "aclnnMm", [Kernel("MatMulV2", (a, b), (out,))])
-    calibrated = request.chip.family in ("A2", "A3") and request.dtype in ("bf16", "fp16")
+    calibrated = request.chip.family == "A2" and request.dtype in ("bf16", "fp16")
     return Outcome(call, {"output_shape": list(out.shape), "flops": 2 * a.elements * right[1]}, calibrated)

@@ -144,4 +144,4 @@ def simulate(request: Request) -> Outcome:
         "output_shape": list(out.shape),
         "workspace_bytes": _workspace_bytes(kernels),
     }
-    return Outcome(Call("aten::sum", "aclnnSum", kernels), facts)
+    return Outcome(Call("custom::sum", "aclnnSum", kernels), facts)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+MOST_RANKS = 4096
+
 
 class Layout(NamedTuple):
     """Tensor-parallel ranks are neighbours, then data-parallel ones, then pipeline stages, as in Megatron."""

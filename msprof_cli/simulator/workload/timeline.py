@@ -20,7 +20,7 @@ FIRST_STEP_NS = 1_000_000
 _BETWEEN_STEPS_NS = 5000
 _BETWEEN_KERNELS_NS = 1000
 _START_SPREAD_NS = 100_000
-_LONGEST_NS = 10**17
+_LONGEST_NS, _MOST_LAUNCHES = 10**17, 500_000_000
 # The launches held at once, which bounds the memory.
 _LAUNCHES_A_RANK, _LAUNCHES_IN_ALL = 60_000, 3_000_000
 
@@ -147,6 +147,8 @@ def _run_together(stages: list[_Streams]) -> None:
 
 
 def _check_length(job: Job) -> None:
+    if job.steps * sum(len(stage.work) * len(stage.ranks) for stage in job.stages) > _MOST_LAUNCHES:
+        raise UsageError(f"This job has more than the limit of {_MOST_LAUNCHES:,} kernels. Use fewer --steps.")
     serial_ns = sum(
         stage.kernel_ns.sum() + sum(float(ns.max()) * (stage.work == at).sum() for at, ns in stage.exchange_ns.items())
         for stage in job.stages

@@ -8,11 +8,10 @@ from msprof_cli.simulator.comm.fabric import Exchange
 from msprof_cli.simulator.kernel import DTYPES, Tensor
 from msprof_cli.simulator.workload import calls
 from msprof_cli.simulator.workload.architecture import Architecture
-from msprof_cli.simulator.workload.layout import Layout
+from msprof_cli.simulator.workload.layout import MOST_RANKS, Layout
 from msprof_cli.simulator.workload.program import Call, Program, Recorder, communicate
 
 MODES = ("inference", "decode", "training")
-MOST_RANKS = 16_384
 # One step of every rank is held in memory, and any number of steps can follow.
 _MOST_LAYER_CALLS, _MOST_LAYER_CALLS_ON_ALL_RANKS = 8192, 400_000
 # Weights, gradients, and the optimiser's fp32 copy and two moments.

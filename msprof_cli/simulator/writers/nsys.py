@@ -74,7 +74,8 @@ class NsysWriter:
         ids = np.array([[_global_tid(rank, thread) for thread in threads] for rank in ranks])
         tables.insert(_THREADS, nameId=self._strings.of(threads.values()), priority=20, globalTid=ids)
         tables.insert(_EXPORT, name=["EXPORT_SCHEMA_VERSION", SIMULATED[0]], value=["3.20.2", SIMULATED[1]])
-        devices = sorted({job.device(rank) for rank in ranks})
+        # An export covers one machine and states no ranks, so each rank gets the device of its own number.
+        devices = list(ranks)
         names = [f"NVIDIA {job.chip.name}"] * len(devices)
         tables.insert(_GPUS, vmId=0, id=devices, name=names, smCount=self._cores, cuDevice=devices)
         tables.insert(_STRINGS, id=list(self._strings.ids.values()), value=list(self._strings.ids))
@@ -124,7 +125,7 @@ class NsysWriter:
             _KERNELS,
             start=stretch.start,
             end=stretch.end,
-            deviceId=self._job.device(rank),
+            deviceId=rank,
             streamId=stage.stream + _CUDA_STREAM_OFFSET,
             correlationId=ids[:, :-1],
             globalPid=_global_pid(rank),
