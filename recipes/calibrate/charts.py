@@ -23,9 +23,9 @@ _TREE_COLUMNS = [
     Column("ratio", "ratio"),
 ]
 _KERNEL_COLUMNS = [
-    Column(f"{side}_{key}", label or f"{side} kernel")
+    Column(f"{side}_{key}", label)
     for side in SIDE_NAMES
-    for key, label in (("kernel", ""), ("calls", "calls"), ("ns", "time"))
+    for key, label in (("op", f"{side} op"), ("kernel", "kernel"), ("calls", "calls"), ("ns", "time"))
 ]
 
 
@@ -39,7 +39,7 @@ def waterfall(figures: Figures) -> Waterfall:
 
 def charts(figures: Figures) -> list[Block]:
     blocks: list[Block] = []
-    kernels = mean_rows(figures.comparison, figures.kernels, "kernel")
+    kernels = mean_rows(figures.comparison, figures.kernels)
     kernels = kernels.assign(**{name: kernels[name].map(short_name, na_action="ignore") for name in of_both("kernel")})
     for phase in ("forward", "backward"):
         if len(rows := _tree_rows(figures, phase)):
