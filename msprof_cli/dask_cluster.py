@@ -7,7 +7,7 @@ import pickle
 import pkgutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor, CancelledError, Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ try:
     import dask.config
     import dask.utils
     import distributed
+    from distributed.comm import CommClosedError
 except ImportError as missing:
     raise UsageError("A Dask cluster needs an extra: pip install 'msprof-cli[cluster]'") from missing
 
@@ -72,6 +73,9 @@ def _client(address: str, patience: float) -> Any:
         return distributed.Client(address, timeout=patience, set_as_default=False)
     except (ValueError, AssertionError) as error:
         raise UsageError(f"{address!r} is not a scheduler's address, such as tcp://HOST:8786.") from error
+    except (TypeError, RuntimeError) as error:
+        remedy = "A tls:// address needs certificates in Dask's configuration, and with those, only tls:// works."
+        raise InputError(address, f"Dask cannot connect to it ({error})", remedy) from error
     except OSError as error:
         cause = f"no Dask scheduler answered there within {patience:g} s"
         raise InputError(address, cause, f"Check the address, and that the scheduler runs. {_WAIT_LONGER}") from error
@@ -82,7 +86,6 @@ class DaskExecutor(WatchedExecutor):
 
     def __init__(self, client: Any, address: str, patience: float) -> None:
         self._client, self._address, self._patience = client, address, patience
-        self._executor = client.get_executor(pure=False)
         self._workers_seen_at = time.monotonic()
 
     def check_ready(self) -> None:
@@ -91,7 +94,8 @@ class DaskExecutor(WatchedExecutor):
             time.sleep(0.1)
         # The standard library asks, since our own functions may not be there.
         for host, version in self._client.run(pkgutil.resolve_name, _VERSION, on_error="return").items():
-            _check_version(host, version if isinstance(version, str) else None, __version__)
+            if not isinstance(version, OSError):  # That worker has just died, and its successor is checked later.
+                _check_version(host, version if isinstance(version, str) else None, __version__)
         try:
             self._client.run_on_scheduler(pkgutil.resolve_name, _VERSION)
         except ImportError:
@@ -115,16 +119,20 @@ class DaskExecutor(WatchedExecutor):
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
         """Like any executor's, for a function that returns its result pickled."""
         outcome: Future[Any] = Future()
+        remote = self._client.submit(function, *arguments, **keywords, pure=False)
 
-        def settle(future: Future[bytes]) -> None:
+        # Dask's own executor never settles a future whose result is lost on its way here and then fails.
+        async def settle() -> None:
             try:
-                outcome.set_result(pickle.loads(future.result()))
+                outcome.set_result(pickle.loads(await self._client.gather(remote, asynchronous=True)))
             except distributed.KilledWorker:
                 outcome.set_exception(BrokenExecutor())
+            except (CancelledError, CommClosedError):
+                outcome.set_exception(self._lost())
             except Exception as error:  # noqa: BLE001 - it is raised again by whoever asks for the result
-                outcome.set_exception(self._lost() if future.cancelled() else error)
+                outcome.set_exception(error)
 
-        self._executor.submit(function, *arguments, **keywords).add_done_callback(settle)
+        self._client.loop.add_callback(settle)
         return outcome
 
     def _has_workers(self) -> bool:

@@ -15,7 +15,7 @@ import pytest
 from msprof_cli import limits
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.executor import Task, Workers, run_tasks
-from support import SAMPLES, report
+from support import SAMPLES, report, run
 
 pytest.importorskip("distributed")
 pytestmark = pytest.mark.xdist_group("dask")
@@ -81,7 +81,12 @@ def test_order_limits_and_relative_paths_are_kept(cluster, jobs, tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "arguments", [["modules", "pair/npu"], ["calibrate", "--baseline", "pair/gpu.sqlite", "pair/npu"]]
+    "arguments",
+    [
+        ["modules", "pair/npu"],
+        ["calibrate", "--baseline", "pair/gpu.sqlite", "pair/npu"],
+        ["match", "gloo/skip_collective/msprobe"],
+    ],
 )
 def test_recipes_give_the_same_report_as_in_process(cluster, monkeypatch, arguments):
     monkeypatch.chdir(SAMPLES)
@@ -136,8 +141,9 @@ def test_a_scheduler_that_is_not_there(tmp_path, monkeypatch):
     monkeypatch.setenv(PATIENCE, "200ms")
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        with pytest.raises(InputError, match="no Dask scheduler answered"):
-            run_tasks([], Workers(scheduler=f"tcp://127.0.0.1:{reserved.getsockname()[1]}"))
+        command, place = ["modules", SAMPLES / "pair/npu", "--scheduler"], f"127.0.0.1:{reserved.getsockname()[1]}"
+        assert "no Dask scheduler answered" in run(*command, f"tcp://{place}", status=3).stderr
+        assert "needs certificates" in run(*command, f"tls://{place}", status=3).stderr
     with pytest.raises(UsageError, match="not a scheduler's address"):
         run_tasks([], Workers(scheduler="nonsense://127.0.0.1"))
     with pytest.raises(InputError, match="no such file"):
