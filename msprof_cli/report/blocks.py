@@ -1,6 +1,6 @@
 """The pieces from which a recipe lays out its report. All text is plain: each writer escapes it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -89,11 +89,15 @@ class Waterfall:
     start: tuple[str, float]
     parts: Sequence[tuple[str, float]]
     end: tuple[str, float]
+    hint: str = ""
 
 
 @dataclass(frozen=True)
 class Icicle:
-    """A tree in pre-order, with columns name, depth, size_ns (children included) and, for colour, diff_ns if any."""
+    """A tree in pre-order, with columns name, depth and size_ns (children included).
+
+    A comparison adds diff_ns, for colour, and baseline_ns and candidate_ns, which are printed in place of the size.
+    """
 
     title: str
     rows: pd.DataFrame
@@ -159,7 +163,15 @@ class Trend:
     lines: Sequence[Column]
 
 
-Block = Verdict | Text | Facts | Items | Table | Waterfall | Icicle | TreeTable | HeatMap | Lanes | Plot | Trend
+@dataclass(frozen=True)
+class OnPage:
+    """Blocks that are worked out only when a page is written."""
+
+    build: Callable[[], Sequence["Block"]]
+
+
+Chart = Waterfall | Icicle | HeatMap | Lanes | Plot | Trend
+Block = Verdict | Text | Facts | Items | Table | TreeTable | Chart | OnPage
 
 
 def top_rows(table: Table, top: int) -> pd.DataFrame:

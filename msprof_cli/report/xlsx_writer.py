@@ -30,7 +30,11 @@ _RESERVED_NAME = "history"
 
 _NUMBER_FORMATS: dict[Unit, str] = {"ns": "#,##0", "bytes": "#,##0", "percent": "0.0%", "ratio": '0.00"x"'}
 _ROWS_FOR_WIDTH = 200
-_WIDEST = 70
+_WIDEST = 60
+_HEADING_FONT, _HEADING_FILL = Font("Calibri", 11, bold=True, color="FFFFFF"), PatternFill("solid", fgColor="2F4562")
+_KEEP_END = Alignment(horizontal="right", indent=1)  # Of a path that is too long, the last name matters most.
+# Excel reads _x0041_ as "A", and openpyxl does not guard against it.
+_LIKE_AN_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4}_)")
 
 
 def write_xlsx(report: Report, path: Path) -> None:
@@ -77,7 +81,7 @@ def _add_summary(book: Workbook, report: Report) -> None:
     ]
     for key, value in entries[: SHEET_ROWS - 1]:
         shown = _cell(sheet, value, _NUMBER_FORMATS.get(unit_of(key)))
-        shown.alignment = Alignment(horizontal="left", vertical="top", wrap_text=True)
+        shown.alignment = Alignment(horizontal="left")
         sheet.append([_cell(sheet, key), shown])
 
 
@@ -93,6 +97,7 @@ def _add_sheet(book: Workbook, name: str, rows: pd.DataFrame, merged: Sequence[s
     keys = [str(key) for key in rows.columns]
     sheet = _new_sheet(book, name, keys, _column_widths(rows))
     formats = [_NUMBER_FORMATS.get(unit_of(key)) for key in keys]
+    paths = [place for place, key in enumerate(keys) if key.endswith("path")]
     if merged:  # Excel cannot sort merged cells, so these get no filter.
         rows, sheet.merged_cells = _merge(rows, merged)
     elif keys:
@@ -103,7 +108,10 @@ def _add_sheet(book: Workbook, name: str, rows: pd.DataFrame, merged: Sequence[s
             scale = ColorScaleRule("num", 0.5, "8FD19E", "num", 1, "FFFFFF", "num", 2, "F1948A")  # type: ignore[no-untyped-call, unused-ignore]
             sheet.conditional_formatting.add(f"{letter}2:{letter}{len(rows) + 1}", scale)
     for row in zip(*(rows[key].tolist() for key in rows), strict=True):
-        sheet.append([_cell(sheet, value, number_format) for value, number_format in zip(row, formats, strict=True)])
+        cells = [_cell(sheet, value, number_format) for value, number_format in zip(row, formats, strict=True)]
+        for place in paths:
+            cells[place].alignment = _KEEP_END
+        sheet.append(cells)
 
 
 def _merge(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[pd.DataFrame, MultiCellRange]:
@@ -121,7 +129,7 @@ def _merge(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[pd.DataFrame, Multi
 
 def _column_widths(rows: pd.DataFrame) -> list[int]:
     def width(value: object) -> int:
-        return 12 if isinstance(value, float) else len(str(value))
+        return len(f"{value:,.2f}" if isinstance(value, int | float) else str(value))
 
     sample = rows.head(_ROWS_FOR_WIDTH)
     return [min(max(map(width, [key, *sample[key].tolist()])) + 4, _WIDEST) for key in rows]
@@ -134,7 +142,7 @@ def _new_sheet(book: Workbook, name: str, header: Iterable[str], widths: Iterabl
         sheet.column_dimensions[get_column_letter(number)].width = width
     cells = [_cell(sheet, key) for key in header]
     for heading in cells:
-        heading.font, heading.fill = Font(bold=True, color="FFFFFF"), PatternFill("solid", fgColor="2F4562")
+        heading.font, heading.fill = _HEADING_FONT, _HEADING_FILL
     sheet.append(cells)
     return sheet
 
@@ -161,6 +169,7 @@ def _cell(sheet: Any, value: Any, number_format: str | None = None) -> Any:
     if isinstance(value, list | tuple | np.ndarray):
         value = ", ".join(map(str, value))
     text = printable(to_json(value) if isinstance(value, dict) else str(value))
+    text = _LIKE_AN_ESCAPE.sub("_x005F_", text)
     made = WriteOnlyCell(sheet, shortened(text, _CELL_UNITS if text.isascii() else _CELL_UNITS // 2))
     made.data_type = "s"
     return made

@@ -1,18 +1,22 @@
 """The parts of the `calibrate` report that only the HTML page shows."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Column, HeatMap, Icicle, TreeTable, Waterfall
+from msprof_cli.report.blocks import Block, Column, HeatMap, Icicle, OnPage, TreeTable, Waterfall
 from msprof_cli.summary.describe import in_preorder
 from msprof_cli.trace.categories import short_name
-from msprof_cli.trace.tree import ROOT
+from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 
-from .comparison import SIDE_NAMES, difference, of_both, ratio
+from .comparison import SIDE_NAMES, Side, difference, of_both, ratio
 from .figures import Figures
 from .side_by_side import mean_rows
 from .tables import CAUSES
 
+_MOST_BARS = 6
+_SMALLEST_BAR = 0.005
 _TREE_COLUMNS = [
     Column("name", "module"),
     Column("match", "match"),
@@ -23,43 +27,83 @@ _TREE_COLUMNS = [
     Column("ratio", "ratio"),
 ]
 _KERNEL_COLUMNS = [
-    Column(f"{side}_{key}", label)
-    for side in SIDE_NAMES
-    for key, label in (("op", f"{side} op"), ("kernel", "kernel"), ("calls", "calls"), ("ns", "time"))
+    *(
+        Column(f"{side}_{key}", label)
+        for side in SIDE_NAMES
+        for key, label in (("op", f"{side} op"), ("kernel", "kernel"), ("calls", "calls"), ("ns", "time"))
+    ),
+    Column("diff_ns", "diff", signed=True),
 ]
 
 
-def waterfall(figures: Figures) -> Waterfall:
-    start, end = ((side, figures.mean[f"{side}_wall_ns"]) for side in SIDE_NAMES)
-    parts = [(cause, ns) for cause, ns in figures.causes[["cause", "diff_ns"]].itertuples(index=False) if ns]
-    return Waterfall(
-        f"From the baseline to the candidate: wall time {figures.comparison.basis.unit}", start, parts, end
-    )
+def waterfall(figures: Figures) -> Block:
+    return OnPage(lambda: [_waterfall(figures)])
 
 
 def charts(figures: Figures) -> list[Block]:
+    return [OnPage(partial(build, figures)) for build in (_trees, _heat_map)]
+
+
+def _waterfall(figures: Figures) -> Waterfall:
+    start, end = ((_side_label(side), figures.mean[f"{side.name}_wall_ns"]) for side in figures.comparison.sides)
+    parts, named = [], _compute_parts(figures)
+    for cause, ns in figures.causes[["cause", "diff_ns"]].itertuples(index=False):
+        if cause == CAUSES["compute_ns"] and named:
+            parts += named
+            cause, ns = f"other {cause}", ns - sum(part for _, part in named)
+        if round(ns):
+            parts.append((cause, ns))
+    title = f"From baseline to candidate: wall time {figures.comparison.basis.unit}"
+    return Waterfall(title, start, parts, end, "Compute is split into the parts that differ most." * bool(named))
+
+
+def _side_label(side: Side) -> str:
+    devices = side.summary.ranks["device"].dropna().unique()
+    return f"{side.name} ({devices[0]})" if len(devices) == 1 else side.name
+
+
+def _compute_parts(figures: Figures) -> list[tuple[str, float]]:
+    """The modules whose compute kernels differ most, or the kernel categories where modules say little."""
+    signed = [rows.assign(diff_ns=sign * rows["total_ns"]) for sign, rows in zip((-1, 1), figures.details, strict=True)]
+    rows = pd.concat(signed).query("kind == 'compute'")
+    in_modules = rows.loc[rows["node"] >= FIRST_MODULE_ID, "total_ns"].sum() > rows["total_ns"].sum() / 2
+    if in_modules and (figures.matched_share or 0) >= 0.5:
+        names = np.array(figures.labels, object)[figures.comparison.nodes["compared_at"].to_numpy()[rows["node"]]]
+    else:
+        names = rows["category"].to_numpy(object) + " kernels"
+    diffs = rows["diff_ns"].groupby(names).sum() / len(figures.ranks)
+    largest = diffs[diffs.abs() > _SMALLEST_BAR * figures.mean["candidate_wall_ns"]].abs().nlargest(_MOST_BARS)
+    return [(str(name), ns) for name, ns in diffs[largest.index].sort_values(ascending=False).items()]
+
+
+def _trees(figures: Figures) -> list[Block]:
     blocks: list[Block] = []
     kernels = mean_rows(figures.comparison, figures.kernels)
     kernels = kernels.assign(**{name: kernels[name].map(short_name, na_action="ignore") for name in of_both("kernel")})
     for phase in ("forward", "backward"):
         if len(rows := _tree_rows(figures, phase)):
-            title = f"Modules, {phase}, {figures.comparison.basis.unit}"
+            which = f"{phase}, {figures.comparison.basis.unit}"
             details = kernels[kernels["phase"] == phase].merge(rows[["node"]].reset_index(names="row"))
-            blocks.append(Icicle(title, rows[["name", "depth", "size_ns"]].assign(diff_ns=rows["total_diff_ns"])))
+            totals = {f"{side}_ns": rows[f"{side}_total_ns"] for side in SIDE_NAMES}
+            boxes = rows[["name", "depth", "size_ns"]].assign(diff_ns=rows["total_diff_ns"], **totals)
+            blocks.append(Icicle(f"Where the difference lies, {which}", boxes))
             blocks.append(
-                TreeTable(
-                    title, rows, _TREE_COLUMNS, details, [*_KERNEL_COLUMNS, Column("diff_ns", "diff", signed=True)]
-                )
+                TreeTable(f"Modules and their kernels, {which}", rows, _TREE_COLUMNS, details, _KERNEL_COLUMNS)
             )
-    if len(figures.ranks) > 1:
-        parts = {**CAUSES, "peer_wait_ns": "waiting for peers"}
-        cells = pd.concat(
-            pd.DataFrame({"rank": figures.ranks["rank"], "cause": label, "diff_ns": difference(figures.ranks, part)})
-            for part, label in parts.items()
-        )
-        axes = Column("rank", "rank"), Column("cause", "cause"), Column("diff_ns", "diff", signed=True)
-        blocks.append(HeatMap("The difference by rank and cause", cells, *axes))
     return blocks
+
+
+def _heat_map(figures: Figures) -> list[Block]:
+    ranks = figures.ranks
+    if len(ranks) < 2:
+        return []
+    cells = pd.concat(
+        pd.DataFrame({"rank": ranks["rank"], "cause": label, "diff_ns": difference(ranks, part)})
+        for part, label in {**CAUSES, "peer_wait_ns": "waiting for peers"}.items()
+        if part == "compute_ns" or difference(ranks, part).any()
+    )
+    axes = Column("rank", "rank"), Column("cause", ""), Column("diff_ns", "diff", signed=True)
+    return [HeatMap(f"The difference by rank and cause, {figures.comparison.basis.unit}", cells, *axes)]
 
 
 def _tree_rows(figures: Figures, phase: str) -> pd.DataFrame:
@@ -74,6 +118,7 @@ def _tree_rows(figures: Figures, phase: str) -> pd.DataFrame:
     for node, parent in reversed(below_roots):
         size[parent] += size[node]
     rows = rows.assign(
+        match=rows["match"].where(rows.index >= FIRST_MODULE_ID),
         node=rows.index,
         path=rows.index,
         depth=depth,

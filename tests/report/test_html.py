@@ -8,7 +8,7 @@ from msprof_cli.report import blocks
 from msprof_cli.report.blocks import Column
 from msprof_cli.report.model import Report
 from msprof_cli.report.output import write
-from support import SAMPLES, run
+from support import SAMPLES, public, run
 from support.outputs import SHOWN_NAMES, chromium, every_block, opened
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -32,7 +32,7 @@ def section(page, title):
 
 
 def names(grid):
-    return grid.locator(".row > td:first-child > .name").all_text_contents()
+    return grid.locator(".widget > .scroll > table > tbody > .row > td:first-child > .name").all_text_contents()
 
 
 def test_names_stay_text_in_every_block(page):
@@ -58,6 +58,7 @@ def test_a_tree_searches_sorts_opens_and_folds(page):
     for query, found in [("[RED]", [root, "[red]x"]), ("kernel 2", [root, "a|b"]), ("absent", []), ("", SHOWN_NAMES)]:
         tree.get_by_role("searchbox").fill(query)
         assert names(tree) == found
+        assert tree.locator(".details .row").count() == (query == "kernel 2")
     tree.get_by_role("button", name="Time").click()
     assert names(tree) == [root, *SHOWN_NAMES[:0:-1]]
     tree.get_by_text("a|b").click()
@@ -99,4 +100,18 @@ def test_the_main_job(browser, tmp_path):
         tree.locator(".row").last.click()
         kernels = tree.locator(".details table").text_content()
         assert "rotary_embedding_kernel" in kernels and "RopeKernel" in kernels
-        assert page.locator(".waterfalllayer .point").count() > 2 and page.locator(".iciclelayer .slice").count() > 10
+        assert page.locator(".iciclelayer .slice").count() > 10
+        waterfall = page.locator(".widget", has=page.locator(".waterfalllayer .point"))
+        bars = dict(zip(*waterfall.evaluate("c => [c.layout.yaxis.ticktext, c.data[0].x]"), strict=True))
+        *steps, end = bars.values()
+        assert sum(steps) == pytest.approx(end) and "Attention" in bars
+
+
+def test_a_capture_without_modules_opens_to_its_kernels(browser, tmp_path):
+    before, after = (public(f"nsys/emitnvtx_nccl_{when}.sqlite") for when in ("before", "after"))
+    run("calibrate", "--baseline", before, after, "-o", path := tmp_path / "r.html")
+    with opened(browser, path) as page:
+        assert page.locator(".iciclelayer .slice").count() == 0
+        assert "attention kernels" in page.locator("svg text").all_text_contents()
+        assert "nccl" in page.locator(".details").text_content()
+        assert page.evaluate("[...document.querySelectorAll('.scroll')].every(s => s.scrollWidth <= s.clientWidth)")

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from markdown_it import MarkdownIt
+from openpyxl.utils.escape import unescape
 
 from msprof_cli.report import xlsx_writer
 from msprof_cli.report.model import Check, Report
@@ -89,6 +90,11 @@ def test_a_workbook_keeps_within_excels_limits(tmp_path, monkeypatch):
     assert [n for sheet in book.worksheets[1:4] for (n,) in sheet.values] == ["n", 0, 1, 2, "n", 3, 4, 5, "n", 6]
     cells = book.worksheets[4]["A"][1:]
     assert all(cell.data_type == "s" and len(cell.value.encode("utf-16-le")) <= 2 * 32_767 for cell in cells)
+
+
+def test_text_that_excel_would_take_for_an_escape(tmp_path):
+    write(Report("demo", tables={"rows": pd.DataFrame({"name": ["tile_x0041_"]})}), tmp_path / "r.xlsx")
+    assert unescape(openpyxl.load_workbook(tmp_path / "r.xlsx")["rows"]["A2"].value) == "tile_x0041_"
 
 
 def test_parquet_keeps_types_lists_and_the_summary(out):

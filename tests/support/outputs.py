@@ -43,6 +43,7 @@ def every_block(names=AWKWARD_NAMES):
         {"row": numbers - 1, "name": [f"kernel {n} of {names[n]}" for n in numbers - 1], "size_ns": 5}
     )
     events = rows.assign(lane=names, position=numbers % 3, label=names, link=numbers // 2, tone="bad", detail=names)
+    boxes = rows.assign(size_ns=[5000 * len(names), *[4000] * (len(names) - 1)], baseline_ns=1000, candidate_ns=2000)
     layout = [
         blocks.Verdict(names[0], "bad"),
         blocks.Text(names[1]),
@@ -51,7 +52,7 @@ def every_block(names=AWKWARD_NAMES):
         blocks.Table("Flat", rows, [name, size, ratio, Column("diff_ns", "", signed=True, bar=True)]),
         blocks.TreeTable("Tree", rows, [name, size, diff], details, [name, size]),
         blocks.Waterfall("Waterfall", ("from", 9000), list(zip(names, rows["diff_ns"], strict=True)), ("to", 12_500)),
-        blocks.Icicle("Icicle", rows.assign(size_ns=[5000 * len(names), *[4000] * (len(names) - 1)])),
+        blocks.OnPage(lambda: [blocks.Icicle("Icicle", boxes)]),
         blocks.HeatMap("Heat", rows.assign(rank=numbers % 1024), Column("rank", "Rank"), name, diff),
         blocks.Lanes("Lanes", events),
         blocks.Plot("Plot", rows, size, ratio, series="name", label="name", diagonal=True),

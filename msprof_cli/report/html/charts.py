@@ -4,6 +4,7 @@ import html
 import math
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ _TONES = {"plain": _BLUE, "good": _GREEN, "bad": _RED, "muted": _GREY}
 _SERIES = [_BLUE, "#e08e2b", _GREEN, _RED, "#8663b5", "#8c6a4f", "#d574b4", "#5fb0d6", "#9aa83a", "#556070"]
 _DIVERGING = [[0, "#4db6a9"], [0.5, "#f1f3f6"], [1, "#e56b7a"]]
 _SEQUENTIAL = [[0, "#f1f5fb"], [1, "#5f8bc9"]]
-_LINE_PX = 28
+_LINE_PX = 25
+_ICICLE_PX, _TWO_LINES_PX = 400, 36
 _MOST_LINES = 48
 _MOST_LABELLED = 16
 _MOST_TICKS = 8
@@ -50,26 +52,35 @@ def waterfall(block: Waterfall, most: int) -> Widget:
         },
     }
     layout = {"xaxis": _axis(ticksuffix=suffix), "yaxis": _lines_axis([label for label, _ in bars])}
-    return _figure([trace], _LINE_PX * len(bars) + 50, layout | {"margin": _margin(r=70)})
+    hint, span = block.hint, np.ptp(levels)
+    if 0 < span < levels.min() / 4:  # From zero, the parts would be slivers.
+        layout["xaxis"]["range"] = [(levels.min() - 0.6 * span) / scale, (levels.max() + 0.1 * span) / scale]
+        hint += " The axis does not start at zero."
+    figure = _figure([trace], _LINE_PX * len(bars) + 40, layout | {"margin": _margin(r=60)}, hint=hint)
+    return figure._replace(narrow=True)
 
 
 def icicle(block: Icicle, most: int) -> Widget:
     rows = heaviest_branches(block.rows, block.rows["size_ns"].astype(float).fillna(0), most)
     note = left_out(len(rows), len(block.rows), "modules, the largest")
     if len(roots := block.rows[block.rows["depth"] == 0]) > 1:  # Plotly would join them under a black box.
-        whole = roots.filter(["size_ns", "diff_ns"]).sum().to_frame().T.assign(name="all", depth=-1)
+        whole = roots.filter(like="_ns").sum().to_frame().T.assign(name="all", depth=-1)
         rows = pd.concat([whole, rows])
     sizes = rows["size_ns"].astype(float).fillna(0).to_numpy()
     parents = _parents(rows["depth"].tolist())
     in_children = np.bincount(parents + 1, sizes, len(sizes) + 1)[1:]
-    texts = [duration(size) for size in sizes.tolist()]
+    texts = hovers = [duration(size) for size in sizes.tolist()]
     marker: dict[str, Any] = {"colors": sizes, "colorscale": _SEQUENTIAL, "cmin": 0, "cmax": sizes.max() * 1.3}
     if "diff_ns" in rows:
         diffs = rows["diff_ns"].astype(float).fillna(0).to_numpy()
-        texts = [f"{text} ({duration(diff, signed=True)})" for text, diff in zip(texts, diffs.tolist(), strict=True)]
+        texts = [duration(diff, signed=True) for diff in diffs.tolist()]
+        before, after = (rows[key].map(partial(format_value, key)) for key in ("baseline_ns", "candidate_ns"))
+        hovers = [f"{a} to {b} ({diff})" for a, b, diff in zip(before, after, texts, strict=True)]
         # The root holds every difference, so a linear scale would leave the leaves pale.
         shades = np.sign(diffs) * np.sqrt(np.abs(diffs) / (np.abs(diffs).max() or 1))
         marker = {"colors": shades, "colorscale": _DIVERGING, "cmin": -1, "cmax": 1}
+    # Plotly hides a label that does not fit, so a low box gets only its name.
+    is_tall = sizes * _ICICLE_PX >= _TWO_LINES_PX * sizes.max()
     trace = {
         "type": "icicle",
         "ids": [f"n{position}" for position in range(len(rows))],
@@ -77,17 +88,18 @@ def icicle(block: Icicle, most: int) -> Widget:
         "labels": [_plain(name) for name in rows["name"]],
         "values": np.maximum(sizes - in_children, 0),
         "branchvalues": "remainder",
-        "text": texts,
+        "text": np.where(is_tall, texts, ""),
         "textinfo": "label+text",
+        "hovertext": hovers,
         "hoverinfo": "label+text",
         "textfont": {"color": _INK, "size": 12},
         "marker": marker | {"showscale": False, "line": {"color": "#fff", "width": 1}},
         "maxdepth": 8,
         "leaf": {"opacity": 1},
     }
-    layout = {"uniformtext": {"minsize": 9, "mode": "hide"}, "margin": _margin(t=24, l=0, r=0, b=0)}
+    layout = {"uniformtext": {"minsize": 9, "mode": "hide"}, "margin": _margin(t=22, l=0, r=0, b=0)}
     hint = "Height is time, children included. " + "Red is slower and green faster. " * ("diff_ns" in rows)
-    return _figure([trace], 440, layout, note, f"{hint}Click to zoom.")
+    return _figure([trace], _ICICLE_PX, layout, note, f"{hint}Click to zoom.")
 
 
 def _parents(depths: Sequence[int]) -> Any:
@@ -163,11 +175,13 @@ def lanes(block: Lanes, most: int) -> Widget:
     rows = in_lanes.nlargest(most, "faulty").sort_values(["y", "position"])
     spacious = len(names) <= _MOST_LABELLED and rows["position"].nunique() <= _MOST_LABELLED
     rows = rows.assign(x=rows["position"] + _side_steps(rows))
+    # Partners that made the same call share one label.
+    is_named = ~rows.duplicated(["link", "label"]) | rows["link"].isna() | (rows["faulty"] > 0)
     events = {
         "x": rows["x"].tolist(),
         "y": rows["y"].tolist(),
         "mode": "markers+text" if spacious else "markers",
-        "text": [_plain(label, 20) for label in rows["label"]],
+        "text": [_plain(label, 20) for label in rows["label"].astype(object).where(is_named)],
         "textposition": "top right",
         "textfont": {"size": 10},
         "cliponaxis": False,
@@ -182,14 +196,14 @@ def lanes(block: Lanes, most: int) -> Widget:
             "size": 12 if len(names) <= _MOST_LABELLED else 8,
         },
     }
-    line_px = 40 if spacious else 24 if len(names) <= _MOST_LABELLED else 14
+    line_px = 34 if spacious else 24 if len(names) <= _MOST_LABELLED else 14
     layout = {
         "xaxis": _axis(visible=False, range=[rows["position"].min() - 0.2, rows["position"].max() + 1]),
         "yaxis": _lines_axis(names) | {"showgrid": True},
         "margin": _margin(b=0),
     }
     note += left_out(len(rows), len(in_lanes), "events on those lanes")
-    hint = "In order from left to right; a line joins partners. A cross is at fault, blue went well, and grey did not."
+    hint = "In order from left to right; a line joins partners. Red is at fault, blue went well, and grey did not."
     return _figure([_links(rows), events], line_px * len(names) + 10, layout, note, hint)
 
 
@@ -232,7 +246,7 @@ def plot(block: Plot, most: int) -> Widget:
     note = left_out(len(rows), len(drawable), "points, evenly picked")
     if unplaced := len(block.rows) - len(drawable):
         note += f"Not drawn: {counted(unplaced, 'point')} with no value above zero. "
-    return _figure(traces, 420, layout, note)
+    return _figure(traces, 420, layout, note)._replace(narrow=True)
 
 
 def _series(block: Plot, name: str, rows: pd.DataFrame) -> dict[str, Any]:
@@ -328,7 +342,7 @@ def _figure(
     shared = {
         "height": height,
         "margin": _margin(),
-        "font": {"family": "system-ui, Segoe UI, Helvetica, Arial, sans-serif", "size": 12, "color": _INK},
+        "font": {"family": "-apple-system, Segoe UI, Helvetica, Arial, sans-serif", "size": 12, "color": _INK},
         "colorway": _SERIES,
         "showlegend": False,
         "hovermode": "closest",

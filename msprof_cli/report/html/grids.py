@@ -12,6 +12,8 @@ from msprof_cli.report.html.widget import Widget, left_out
 
 _LONGEST_CELL = 400
 _DETAILS_A_ROW = 8
+# In characters.
+_NUMBER_WIDTH, _HALF_PAGE = 11, 88
 _NUMERIC = ("integer", "floating", "mixed-integer-float")
 
 
@@ -20,7 +22,8 @@ def table(block: Table, most: int) -> Widget:
     data = _grid(rows, block.columns) | {"whole": block.whole}
     if block.depth:
         data["depths"] = rows[block.depth].tolist()
-    return Widget("grid", data, left_out(len(rows), len(block.rows), "rows"))
+    width = sum(_NUMBER_WIDTH if c["numbers"] else max(map(len, [c["label"], *c["texts"]])) for c in data["columns"])
+    return Widget("grid", data, left_out(len(rows), len(block.rows), "rows"), narrow=width <= _HALF_PAGE)
 
 
 def tree_table(block: TreeTable, most: int) -> Widget:

@@ -5,7 +5,7 @@
   const FIRST_ROWS = 15;
   const FIRST_TREE_ROWS = 60;
   const MORE_ROWS = 200;
-  const LONG_TEXT = 40;
+  const LONG_TEXT = 48;
 
   function element(tag, properties = {}, ...children) {
     const made = Object.assign(document.createElement(tag), properties);
@@ -13,7 +13,7 @@
     return made;
   }
 
-  function cell(column, row) {
+  function cell(column, row, longText) {
     const text = column.texts[row];
     if (!column.numbers) {
       // In a path, the last name matters most.
@@ -21,7 +21,7 @@
       const folder = cut ? [element("span", { className: "folder" }, text.slice(0, cut))] : [];
       const name = element("span", { className: "name" }, text.slice(cut));
       // A long name takes one line until it is clicked.
-      const long = text.length > LONG_TEXT ? { className: "long", title: text, tabIndex: -1 } : {};
+      const long = text.length > longText ? { className: "long", title: text, tabIndex: -1 } : {};
       return element("td", long, ...folder, name);
     }
     const value = column.numbers[row];
@@ -33,9 +33,16 @@
     return element("td", { className: `bar ${tone}`, title: text }, bar);
   }
 
-  const cells = (data, row) => data.columns.map((column) => cell(column, row));
-  const heading = (column, content) => element("th", { className: column.numbers && !column.bar ? "number" : "" }, content);
-  const rowText = (data, row) => data.columns.map((column) => column.texts[row]).join(" ");
+  const cells = (data, row) => data.columns.map((column) => cell(column, row, data.nested ? 0 : LONG_TEXT));
+  const heading = (column, content) => element("th", { className: column.bar ? "bar" : column.numbers ? "number" : "" }, content);
+  const rowText = (data, row) => data.columns.map((column) => column.texts[row]).join(" ").toLowerCase();
+
+  /** Some rows of a table, as a table to show inside another. */
+  function nested({ columns }, rows) {
+    const picked = (values) => values && rows.map((row) => values[row]);
+    const some = columns.map((column) => ({ ...column, texts: picked(column.texts), numbers: picked(column.numbers) }));
+    return { count: rows.length, columns: some, nested: true };
+  }
 
   /** A table with search and sorting. Its rows may form a tree, and may open to details. */
   class Grid {
@@ -47,7 +54,7 @@
       this.headings = data.columns.map((column) => this.sortingHeading(column));
       this.body = element("tbody");
       this.more = element("button", { className: "more", onclick: () => this.draw(this.shown + MORE_ROWS) });
-      if (data.count > FIRST_ROWS / 2 || data.details) host.append(this.searchBox());
+      if (data.details || (data.count > FIRST_ROWS && !data.nested)) host.append(this.searchBox());
       const table = element("table", {}, element("thead", {}, element("tr", {}, ...this.headings)), this.body);
       host.append(element("div", { className: "scroll" }, table), this.more);
       this.draw();
@@ -64,6 +71,7 @@
         trail.push(node);
       }
       details?.owners.forEach((owner, row) => this.nodes[owner].details.push(row));
+      if (count === 1) this.nodes[0].open = true;
       // Start with as many levels as fit.
       const firstHidden = this.nodes.map((node) => node.depth).sort((a, b) => a - b)[FIRST_TREE_ROWS] ?? Infinity;
       for (const node of this.nodes) node.folded = node.depth >= Math.max(firstHidden - 1, 1);
@@ -73,6 +81,7 @@
       const box = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search this table" });
       box.oninput = () => {
         this.query = box.value.trim().toLowerCase();
+        for (const node of this.nodes) this.search(node);
         this.draw();
       };
       return box;
@@ -99,18 +108,20 @@
       this.draw();
     }
 
-    matches(node) {
-      node.text ??= [rowText(this.data, node.row), ...node.details.map((row) => rowText(this.data.details, row))]
-        .join(" ")
-        .toLowerCase();
-      return node.text.includes(this.query);
+    /** A row that matches only in its details opens to those. */
+    search(node) {
+      const own = rowText(this.data, node.row).includes(this.query);
+      node.detailTexts ??= node.details.map((row) => rowText(this.data.details, row));
+      node.found = own ? [] : node.details.filter((_, place) => node.detailTexts[place].includes(this.query));
+      node.open = node.found.length > 0 || this.nodes.length === 1;
+      node.matches = own || node.found.length > 0;
     }
 
     /** A search shows what matches, in a row or its details, under its ancestors. */
     visible(parent) {
       return parent.children.flatMap((node) => {
         const below = node.folded && !this.query ? [] : this.visible(node);
-        return !this.query || below.length || this.matches(node) ? [node, ...below] : [];
+        return !this.query || below.length || node.matches ? [node, ...below] : [];
       });
     }
 
@@ -135,7 +146,8 @@
         node.open = open;
         line.setAttribute("aria-expanded", open);
         details.hidden = !open;
-        details.firstChild.replaceChildren(open ? this.detailTable(node) : "");
+        details.firstChild.replaceChildren();
+        if (open) new Grid(details.firstChild, nested(this.data.details, node.found?.length ? node.found : node.details));
       };
       line.tabIndex = 0;
       line.onclick = () => show(!node.open);
@@ -157,14 +169,24 @@
       return element("button", { className: "caret", ariaLabel, onclick: toggle }, node.folded ? "▸" : "▾");
     }
 
-    detailTable(node) {
-      const { details } = this.data;
-      const head = element("tr", {}, ...details.columns.map((column) => heading(column, column.label)));
-      return element("table", {}, head, ...node.details.map((row) => element("tr", {}, ...cells(details, row))));
-    }
-
     wideLine(className, ...content) {
       return element("tr", { className }, element("td", { colSpan: this.data.columns.length }, ...content));
+    }
+  }
+
+  /** Narrow sections that follow one another share two columns, each going to the shorter. */
+  function pairUp() {
+    for (const first of document.querySelectorAll(":not(.narrow) + .narrow:has(+ .narrow)")) {
+      const columns = [element("div"), element("div")];
+      const both = element("div", { className: "columns" }, ...columns);
+      first.before(both);
+      const heights = [0, 0];
+      while (both.nextElementSibling?.matches(".narrow")) {
+        const section = both.nextElementSibling;
+        const side = Number(heights[1] < heights[0]);
+        heights[side] += section.offsetHeight;
+        columns[side].append(section);
+      }
     }
   }
 
@@ -179,6 +201,7 @@
   // The charting library loads last, so the text and tables are there at once.
   const charts = widgets("chart");
   for (const [host, figure] of charts) host.style.height = `${figure.layout.height}px`;
+  pairUp();
   addEventListener("DOMContentLoaded", async () => {
     for (const [host, { data, layout }] of charts) {
       await new Promise((resume) => setTimeout(resume));

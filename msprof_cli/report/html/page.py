@@ -1,6 +1,6 @@
 """Putting blocks on a page. Text is rendered here; tables and charts are embedded as data for page.js to draw."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from itertools import pairwise
 from typing import Any
@@ -19,6 +19,7 @@ from msprof_cli.report.model import Report
 # With the charting library's 5 MB, this keeps a page under 10 MB.
 _DATA_BYTES = 3_500_000
 _MOST_ITEMS = 50
+_FEW_WARNINGS = 3
 _LONGEST_TEXT = 1000
 
 # How each block is drawn, and with at most how many rows.
@@ -35,7 +36,8 @@ _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
 
 
 def render_html(report: Report) -> Iterator[str]:
-    shown = [block for before, block in pairwise([None, *report.blocks()]) if block and _is_shown(block, before)]
+    layout = [None, *_built(report.blocks())]
+    shown = [block for before, block in pairwise(layout) if block and _is_shown(block, before)]
     room = _DATA_BYTES // max(sum(type(block) in _WIDGETS for block in shown), 1)
     sections = [_section(block, room) for block in shown]
     environment = jinja2.Environment(
@@ -52,9 +54,14 @@ def render_html(report: Report) -> Iterator[str]:
         warnings=report.warnings,
         sections=sections,
         most_items=_MOST_ITEMS,
+        few_warnings=_FEW_WARNINGS,
         style=_asset("page.css"),
         scripts=[_asset("page.js"), *([_plotly()] if any(s["kind"] == "chart" for s in sections) else [])],
     )
+
+
+def _built(layout: Sequence[blocks.Block]) -> list[blocks.Block]:
+    return [part for block in layout for part in (block.build() if isinstance(block, blocks.OnPage) else [block])]
 
 
 def _is_shown(block: blocks.Block, before: blocks.Block | None) -> bool:
@@ -65,8 +72,10 @@ def _is_shown(block: blocks.Block, before: blocks.Block | None) -> bool:
             return not isinstance(before, blocks.Table) or before.in_html
         case blocks.Verdict() | blocks.Text() | blocks.Waterfall():
             return True
-        case blocks.Table(in_html=False):
+        case blocks.Table(in_html=False) | blocks.OnPage():
             return False
+        case blocks.Icicle():
+            return len(block.rows) > 1
     return not block.rows.empty
 
 
@@ -79,7 +88,7 @@ def _section(block: blocks.Block, room: int) -> dict[str, Any]:
         # Only a "<" could end the script element that holds the data.
         data = to_json(widget.data).replace("<", r"\u003c")
         if len(data.encode()) <= room or most == 1:
-            return {"kind": widget.kind, "block": block, "data": Markup(data), "note": widget.note, "hint": widget.hint}
+            return widget._asdict() | {"block": block, "data": Markup(data)}
         most //= 2
 
 

@@ -10,6 +10,8 @@ class Widget(NamedTuple):
     """What was left out to keep the page small."""
     hint: str = ""
     """How to read it."""
+    narrow: bool = False
+    """Whether half of the page's width is enough."""
 
 
 def left_out(shown: int, total: int, what: str) -> str:
