@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
+from itertools import chain
 from math import nan
 from pathlib import Path
 from typing import NamedTuple
@@ -130,7 +131,9 @@ def call_table(calls: Sequence[Call]) -> pa.Table:
             columns[name] = pa.array(values, _COLUMN_TYPES[name])
         else:
             known = values.count(NO_SUMMARY) < len(values)
-            summaries = np.array(values, float) if known else np.full((len(values), len(STATISTICS)), nan)
+            count = len(values) * len(STATISTICS)
+            figures = np.fromiter(chain.from_iterable(values), float, count) if known else np.full(count, nan)
+            summaries = figures.reshape(-1, len(STATISTICS))
             columns |= {f"{name}_{statistic}": summaries[:, n] for n, statistic in enumerate(STATISTICS)}
     return pa.table(columns)
 

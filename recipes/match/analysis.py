@@ -17,7 +17,7 @@ from .links import link_table, slow_groups, slow_links
 from .pairing import AMBIGUOUS, Exchanges, pair
 from .precedent import Precedents
 from .timing import Timing, late_ranks
-from .values import changed_payloads, divergences, overflows
+from .values import changed_payloads, divergences, index_unseen_receives, overflows
 from .wording import ranks_text
 
 
@@ -47,6 +47,7 @@ def analyse(job: Job, tolerance: float) -> Analysis:
     else:
         candidates += Hangs(absences, precedents).findings()
     if job.source == MSPROBE:
+        index_unseen_receives(exchanges)
         candidates += overflows(exchanges) + divergences(exchanges, tolerance)
         candidates += changed_payloads(exchanges, disagreements.disputed)
     analysis.faults = root_causes(exchanges, candidates)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -49,6 +50,8 @@ class Hangs:
         if not self.waits.rows:
             return died_quietly(self.job) or cut_short(self.job, self.precedents)
         ends, cycles = ends_of_chains(self.waits, self.exchanges.of_row)
+        if hidden := self._cycles_behind(ends):
+            ends, cycles = [], hidden
         found = self._ends(ends) + [self._cycle(ranks) for ranks in cycles[:MOST_CANDIDATES]]
         if not found and self.job.source == MSPROBE:
             found = self._ends(list(self.waits.stalled))
@@ -59,6 +62,15 @@ class Hangs:
         for finding in found[:1]:
             finding.consequences += self._chain()
         return found
+
+    def _cycles_behind(self, ends: Sequence[int]) -> list[list[int]]:
+        """gloo logs no messages, so ranks that seem to have stopped may only be held up by a cycle of the others."""
+        dumps = self.job.dumps
+        if not (ends and self.whole_logs and all(rank in dumps and dumps[rank].backend == "gloo" for rank in ends)):
+            return []
+        stopped = set(ends)
+        awaited = {exchange: sorted({*ranks} - stopped) for exchange, ranks in self.waits.awaited.items()}
+        return ends_of_chains(replace(self.waits, awaited=awaited), self.exchanges.of_row)[1]
 
     def _ends(self, ranks: Sequence[int]) -> list[Finding]:
         kinds: dict[str, list[int]] = defaultdict(list)
@@ -100,13 +112,20 @@ class Hangs:
         return found
 
     def _ended_together(self, idle: Sequence[int]) -> list[Array]:
-        """Exchanges that may have timed out, since they are the last call of all their members."""
+        """Exchanges that may have timed out, since they are the last call of all their members.
+
+        A rooted call can be over for some members, so there it is enough that several got no further.
+        """
         job, exchanges = self.job, self.exchanges
         lasts = {rank: rows[-1] for rank in job.dumps if (rows := job.rows_of(rank))}
         ends = {rank: exchanges.of_row[row] for rank, row in lasts.items() if job["state"][row] == State.UNKNOWN}
         counts, chosen = Counter(ends.values()), sorted({ends[rank] for rank in idle if rank in ends})
-        whole = (exchanges.rows(exchange) for exchange in chosen if counts[exchange] == exchanges.size[exchange])
-        return [rows for rows in whole if len(rows) > 1 or is_untried(job, rows[0])]
+        found = []
+        for exchange in chosen:
+            rows = exchanges.rows(exchange)
+            if counts[exchange] == len(rows) or (job["rooted"][rows[0]] and counts[exchange] > 1):
+                found.append(rows[[ends.get(rank) == exchange for rank in job["rank"][rows].tolist()]])
+        return [rows for rows in found if len(rows) > 1 or is_untried(job, rows[0])]
 
     def _state(self, rank: int) -> str:
         dump = self.job.dumps.get(rank)

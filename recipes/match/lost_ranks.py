@@ -8,7 +8,7 @@ import numpy as np
 from msprof_cli.readers.calls.discover import MSPROBE
 
 from .findings import Finding
-from .job import Job
+from .job import Job, first_rows, number_rows
 from .precedent import Precedents
 from .wording import call_text, ranks_text, sentence
 
@@ -40,12 +40,14 @@ def _unseen(job: Job, *, untried_too: bool) -> dict[int, int]:
     """gloo names no members. Returns how many each group seems to lack, beside those that play the same part."""
     if any(dump.backend != "gloo" for dump in job.dumps.values()):
         return {}
+    firsts = first_rows(number_rows(job["rank"], job["group"]))
+    positions = firsts - np.searchsorted(job["rank"], job["rank"][firsts])
+    # The member that came to the group latest in its log, since another may have skipped a call on the way.
+    latest = {job["group"][firsts[n]]: (positions[n], firsts[n]) for n in np.argsort(positions, kind="stable")}
     parts = defaultdict(list)
-    for number, group in enumerate(job.groups):
-        rows = job.rows_of(group.members[0])
-        own = np.flatnonzero(job["group"][rows.start : rows.stop] == number)
-        if not group.stated and (untried_too or not is_untried(job, rows.start + own[0])):
-            parts[own[0], job["op"][rows.start + own[0]], job["site"][rows.start + own[0]]].append(number)
+    for number, (position, row) in latest.items():
+        if not job.groups[number].stated and (untried_too or not is_untried(job, row)):
+            parts[position, job["op"][row], job["site"][row]].append(number)
     sizes = [len(group.members) for group in job.groups]
     lacking = {
         number: max(sizes[other] for other in part) - sizes[number] for part in parts.values() for number in part

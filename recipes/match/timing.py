@@ -63,9 +63,10 @@ class Timing:
 
     @cached_property
     def _elsewhere(self) -> Array:
-        """The time that the rank spent in other groups' calls since it last met these partners."""
+        """The time that the rank spent in other calls since it last left a call together with these partners."""
         ranks = self.exchanges.job["rank"]
-        after_last = pd.Series(np.arange(1, len(ranks) + 1)).groupby(self.lanes).shift(fill_value=0).to_numpy()
+        together = pd.Series(np.where(self.exchanges.job["rooted"], 0, np.arange(1, len(ranks) + 1)))
+        after_last = together.groupby(self.lanes).cummax().groupby(self.lanes).shift(fill_value=0).to_numpy()
         spent = np.append(0, np.cumsum(self.duration))
         times: Array = spent[:-1] - spent[np.maximum(after_last, np.searchsorted(ranks, ranks))]
         return times

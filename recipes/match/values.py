@@ -165,6 +165,14 @@ def _spread(exchanges: Exchanges, infected: set[int], onset: Onset) -> list[str]
     return hops if len(hops) <= _MOST_HOPS else [*hops[:_MOST_HOPS], f"In all it reached {len(infected)} ranks."]
 
 
+def index_unseen_receives(exchanges: Exchanges) -> None:
+    """msprobe often misses what a non-blocking receive got. That is what was sent, so it takes the sender's index."""
+    job = exchanges.job
+    sent = np.where(job.is_op("send"), job["precision_index"], np.nan)
+    unseen = job.is_op("recv") & np.isnan(job["precision_index"])
+    job["precision_index"] = np.where(unseen, exchanges.reduce(np.fmax, sent)[exchanges.of_row], job["precision_index"])
+
+
 def divergences(exchanges: Exchanges, tolerance: float) -> list[Finding]:
     job, found = exchanges.job, []
     beyond = job["precision_index"] > tolerance

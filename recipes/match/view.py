@@ -9,6 +9,7 @@ from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Lanes, T
 from msprof_cli.report.formatting import counted, spans
 from msprof_cli.report.model import Report
 
+from .findings import HANG_KINDS
 from .wording import ranks_text
 
 _SIDE_BY_SIDE = 4
@@ -23,7 +24,7 @@ _HEADLINES = {
     "never_joined": "never joined a call that others wait in",
     "stalled": "stalled, and others wait",
     "deadlock": "wait for each other",
-    "hang": "hang in one call",
+    "hang": "hang, and none of them stands out",
     "skipped_call": "skipped a call",
     "extra_call": "made an extra call",
     "call_order": "made calls in another order",
@@ -65,11 +66,13 @@ def view(window: pd.DataFrame, report: Report) -> list[Block]:
     blocks: list[Block] = [
         Verdict(verdict(report), "bad" if len(findings) else "good" if summary["exchanges"] else "plain")
     ]
+    legend = _LEGEND if findings["certain"].head(1).all() else _LEGEND | {"blamed": "suspect"}
     blocks.append(Items("Findings", [_item(finding) for finding in findings.to_dict("records")]))
     if len(findings) and len(window) and findings["kind"].iloc[0] != "slow_link":
-        blocks += _side_by_side(window)
+        blocks += _side_by_side(window, legend)
     if len(window):
-        blocks.append(_lanes(window, "Exchanges around the first finding" if len(findings) else "The first exchanges"))
+        title = "Exchanges around the first finding" if len(findings) else "The first exchanges"
+        blocks.append(_lanes(window, title, legend))
     if tables["ranks"]["wait_ns"].notna().any():
         labels = {
             "rank": "Rank",
@@ -95,7 +98,9 @@ def view(window: pd.DataFrame, report: Report) -> list[Block]:
     ]
     if summary["max_precision_index"] is not None:
         facts.append(("Baseline", f"largest precision index {summary['max_precision_index']:.3g}"))
-    return [*blocks, Facts([fact for fact in facts if fact[1]]), *_unmatched(tables["calls"])]
+    blocks.append(Facts([fact for fact in facts if fact[1]]))
+    # In a hang every rank leaves calls unanswered, and listing them would read as blame.
+    return blocks if findings["kind"].isin(HANG_KINDS).any() else blocks + _unmatched(tables["calls"])
 
 
 def _item(finding: Mapping[Any, Any]) -> Item:
@@ -105,7 +110,7 @@ def _item(finding: Mapping[Any, Any]) -> Item:
     return Item(finding["message"], [*finding["details"], *then, *more], "bad")
 
 
-def _side_by_side(window: pd.DataFrame) -> list[Block]:
+def _side_by_side(window: pd.DataFrame, legend: Mapping[str, str]) -> list[Block]:
     """Two lines for each call. Of many ranks, at most two culprits are shown, so that there is room for the others."""
     ranks = list(dict.fromkeys(window["rank"]))
     blamed = set(window["rank"][window["status"] == "blamed"])
@@ -121,12 +126,12 @@ def _side_by_side(window: pd.DataFrame) -> list[Block]:
         lines += [notes] if any(notes) else []
     columns = [Column(f"rank {rank}", f"  Rank {rank}") for rank in ranks]
     rows = pd.DataFrame(lines, columns=[column.key for column in columns])
-    legend = ", ".join(_MARKS[status] + text for status, text in _LEGEND.items() if status in set(near["status"]))
+    key = ", ".join(_MARKS[status] + text for status, text in legend.items() if status in set(near["status"]))
     table = Table("Calls around the first finding", rows, columns, whole=True, in_html=False)
-    return [table, Text(legend, "muted")] if legend else [table]
+    return [table, Text(key, "muted")] if key else [table]
 
 
-def _lanes(window: pd.DataFrame, title: str) -> Lanes:
+def _lanes(window: pd.DataFrame, title: str, legend: Mapping[str, str]) -> Lanes:
     """The calls of an exchange stand one above the other, as far as each rank's own order allows."""
     window = window.sort_values(["rank", "offset"], ignore_index=True)
     position = window["offset"]
@@ -139,8 +144,7 @@ def _lanes(window: pd.DataFrame, title: str) -> Lanes:
         "label": window["label"],
         "link": window["link"],
         "tone": [_TONES.get(status, "muted") for status in window["status"]],
-        "detail": window["detail"]
-        + [f": {_LEGEND[status]}" if status in _LEGEND else "" for status in window["status"]],
+        "detail": window["detail"] + [f": {legend[status]}" if status in legend else "" for status in window["status"]],
     }
     return Lanes(title, pd.DataFrame(rows))
 

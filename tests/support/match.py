@@ -59,7 +59,9 @@ def write_msprobe(folder, ranks, step=0):
         place = folder / f"step{step}" / f"rank{rank}"
         place.mkdir(parents=True)
         (place / "dump.json").write_text(json.dumps({"task": "statistics", "data": data}))
-        (place / "stack.json").write_text(json.dumps({n: [names, [at]] for n, (at, names) in enumerate(stacks.items())}))
+        (place / "stack.json").write_text(
+            json.dumps({n: [names, [at]] for n, (at, names) in enumerate(stacks.items())})
+        )
     return folder
 
 

@@ -33,7 +33,9 @@ def random_program(rng, *, messages=True):
     ]
     program = {rank: [] for rank in world}
     for line in range(1, rng.randint(5, 10)):
-        api = rng.choice(["all_reduce", "all_reduce", "broadcast", "reduce", "all_gather_into_tensor"] + ["send"] * messages)
+        api = rng.choice(
+            ["all_reduce", "all_reduce", "broadcast", "reduce", "all_gather_into_tensor"] + ["send"] * messages
+        )
         shape, place = rng.choice([(2, 4), (2, 4), (3, 5)]), rng.randrange(2)
         for members in rng.choice(layouts[api == "send" :]):
             if api == "send":
@@ -52,18 +54,24 @@ def random_program(rng, *, messages=True):
 FAULTS = ("skip", "swap", "extra", "die", "shape", "dtype", "root", "reduce_op", "group", "nan")
 
 
+def _order_matters(first, second):
+    """Calls with different partners pair the same in any order, and so do two messages on one queue."""
+    messages = [action for action in (first, second) if action.api in ("send", "recv")]
+    if messages:
+        return len(messages) == 1 and all(messages[0].address in action.members for action in (first, second))
+    return len({*first.members} & {*second.members}) > 1
+
+
 def plant(rng, actions, fault):
     """The actions with one fault, or None if they have no place for it."""
     fits = {
-        "swap": lambda n, action: n + 1 < len(actions) and {action.api, actions[n + 1].api} != {"send", "recv"},
+        "swap": lambda n, action: n + 1 < len(actions) and _order_matters(action, actions[n + 1]),
         "root": lambda n, action: action.api in ("broadcast", "reduce"),
         "reduce_op": lambda n, action: action.api in ("all_reduce", "reduce"),
         "group": lambda n, action: action.members != actions[-1].members,
         "nan": lambda n, action: action.api == "all_reduce",
     }.get(fault, lambda n, action: True)
     places = [n for n, action in enumerate(actions) if fits(n, action)]
-    if fault == "swap":  # Two messages on one queue pair all the same, if with the wrong payloads.
-        places = [n for n in places if not (actions[n].api == actions[n + 1].api in ("send", "recv"))]
     if not places:
         return None
     at = rng.choice(places)
@@ -89,7 +97,9 @@ def run_program(folder, steps):
 
     Returns the exchanges that took place, as `exchanges` gives them. An action of None kills its rank.
     """
-    todo = {rank: [(step, action) for step, program in enumerate(steps) for action in program[rank]] for rank in steps[0]}
+    todo = {
+        rank: [(step, action) for step, program in enumerate(steps) for action in program[rank]] for rank in steps[0]
+    }
     done = {rank: defaultdict(list) for rank in todo}
     values = {rank: rank + 1.0 for rank in todo}
     met, made = [], {rank: [] for rank in todo}
@@ -102,7 +112,9 @@ def run_program(folder, steps):
         sent = {rank: values[rank] for rank in ready}
         met.append([])
         for rank, (step, action) in calls.items():
-            values[rank] = sent[action.address] if action.api in ("recv", "broadcast") else sum(sent.values()) / len(sent)
+            values[rank] = (
+                sent[action.address] if action.api in ("recv", "broadcast") else sum(sent.values()) / len(sent)
+            )
             values[rank] = sent[rank] if action.api == "send" else values[rank]
             count = sum(api == f"Distributed.{action.api}" for api, _, _ in done[rank][step])
             met[-1].append((step, rank, f"Distributed.{action.api}.{count}.forward"))

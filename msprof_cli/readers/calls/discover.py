@@ -1,5 +1,6 @@
 """Finding the dumps under a path, and sorting them by kind."""
 
+import gc
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -84,7 +85,14 @@ def one_run_only(first: Path, second: Path, rank: int) -> InputError:
 
 
 def _alone(read: Callable[..., Dump], *arguments: object) -> list[Dump]:
-    return [read(*arguments)]
+    # A dump decodes into millions of containers and no cycle. Searching them for one takes a third of the time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return [read(*arguments)]
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _found(read: Callable[..., Dump], path: Path, rank: int | None, *arguments: object) -> Found:

@@ -10,7 +10,16 @@ from typing import Any
 from msprof_cli.errors import InputError
 from msprof_cli.readers.calls import msprobe_values as values
 from msprof_cli.readers.calls.msprobe_arguments import BATCH, Record, RecordReader, api_of
-from msprof_cli.readers.calls.values import as_dict, as_list, as_text, frame_text, parse_json, read_json, site_text
+from msprof_cli.readers.calls.values import (
+    as_count,
+    as_dict,
+    as_list,
+    as_text,
+    frame_text,
+    parse_json,
+    read_json,
+    site_text,
+)
 from msprof_cli.readers.files import read_text
 from msprof_cli.report.formatting import counted
 from msprof_cli.trace.calls import Call, Dump, Onset, call_table
@@ -147,11 +156,12 @@ def _restore_order(step: _Step, order_before: Sequence[str]) -> None:
 
     `send`, `recv` and batches use those two inside, and the inner call writes its output under the name of the last
     direct one, which at the start of a step is the last of the step before. So a record of that name can stand just
-    after the first such carrier instead of where it was made.
+    after the first such carrier instead of where it was made. Its output then comes before its inputs.
     """
     for api, carrier in (("isend", "send"), ("irecv", "recv")):
-        stale = next((name for name in reversed(order_before) if api_of(name) == api), None)
-        if stale is None or stale not in step.records:
+        records = ((name, record) for name, record in step.records.items() if f"Distributed.{api}." in name)
+        stale = next((name for name, record in records if next(iter(record), None) == "output"), None)
+        if stale is None:
             continue
         names = list(step.records)
         calls = [name for name in names[: names.index(stale)] if name.startswith(_FAMILIES)]
@@ -165,12 +175,13 @@ def _restore_order(step: _Step, order_before: Sequence[str]) -> None:
 
 
 def _made_before(name: str, step: _Step, order_before: Sequence[str]) -> list[str]:
-    earlier = list(order_before[: order_before.index(name)])
-    same_api = [other for other in earlier if api_of(other) == api_of(name)]
+    stem, _, count = name.removesuffix(".forward").rpartition(".")
+    same_api = [f"{stem}.{as_count(count) - 1}.forward"]
     for position, stack in enumerate(step.stacks):
         if stack[:1] == [name]:
             return same_api + [other[0] for other in step.stacks[:position] if other and other[0] in step.records]
-    return earlier  # It was made in a loop, or there are no stacks: only the step before can tell.
+    # It was made in a loop, or there are no stacks: only the step before can tell more.
+    return same_api + list(order_before[: order_before.index(name)] if name in order_before else ())
 
 
 def _compare(step: _Step, reference: Reference, dump: Dump, first_call: int) -> None:

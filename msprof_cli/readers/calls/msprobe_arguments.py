@@ -30,10 +30,15 @@ class _Api(NamedTuple):
     parameters: list[str]
     sends: str | None
     receives: str | None
+    op: str
+    address: str | None
+    """The parameter that names the peer or the root."""
 
 
-def _apis(names: str, parameters: str, sends: str | None, receives: str | None) -> dict[str, _Api]:
-    return dict.fromkeys(names.split(), _Api(parameters.split(), sends, receives))
+def _apis(names: str, signature: str, sends: str | None, receives: str | None) -> dict[str, _Api]:
+    parameters = signature.split()
+    address = next((word for word in ("dst", "src") if word in parameters), None)
+    return {name: _Api(parameters, sends, receives, op_of(name), address) for name in names.split()}
 
 
 _APIS = {
@@ -89,7 +94,10 @@ def summary_of(value: Any) -> Summary:
     """Of a tensor, or of a list of tensors taken together."""
     if type(value) is dict:
         get = value.get
-        return _number(get("Max")), _number(get("Min")), _number(get("Mean")), _number(get("Norm"))
+        high, low, mean, norm = get("Max"), get("Min"), get("Mean"), get("Norm")
+        if type(high) is type(low) is type(mean) is type(norm) is float and not isnan(high + low + mean + norm):
+            return high, low, mean, norm
+        return _number(high), _number(low), _number(mean), _number(norm)
     parts = [summary for summary in map(summary_of, map(as_dict, as_list(value))) if not isnan(summary[0])]
     if not parts:
         return NO_SUMMARY
@@ -102,13 +110,11 @@ def _scalar(value: Any) -> Any:
 
 
 def _describe(call: Call, value: Any) -> None:
-    if type(value) is list:
-        tensors = [as_dict(item) for item in value]
-        call.shape = " ".join(dict.fromkeys(shape_text(tensor.get("shape")) or "?" for tensor in tensors)) or None
-        value = tensors[0] if tensors else None
-    elif type(value) is dict:
-        call.shape = shape_text(value.get("shape"))
-    call.dtype = as_text(as_dict(value).get("dtype"))
+    if type(value) is dict:
+        call.shape, call.dtype = shape_text(value.get("shape")), as_text(value.get("dtype"))
+    elif tensors := [as_dict(item) for item in as_list(value)]:
+        call.shape = " ".join(dict.fromkeys(shape_text(tensor.get("shape")) or "?" for tensor in tensors))
+        call.dtype = as_text(tensors[0].get("dtype"))
 
 
 class RecordReader:
@@ -129,19 +135,20 @@ class RecordReader:
             return [Call(name, api, api, self._group(name, given[0]) if given else None, state=state, blocking=False)]
 
         spec = _APIS[api]
-        before = dict(zip(spec.parameters, positional, strict=False)) | keywords
+        before = dict(zip(spec.parameters, positional))  # noqa: B905 - a keyword makes this hot call half as fast
+        before.update(keywords)
         output = as_list(record.get("output"))
         # `recv` and batches use `irecv` inside, and that inner call, which has four or five arguments, can
         # overwrite the output of the last direct one.
         intact = len(output) == len(before) and not (api == "irecv" and has_inner_receives and len(output) >= 4)
-        after = dict(zip(before, output, strict=True)) if intact else {}
-        call = Call(name, api, op_of(api), self._group(name, before.get("group")), state=state)
-        call.blocking = api not in ("isend", "irecv") and not _scalar(before.get("async_op"))
+        received = output[list(before).index(spec.receives)] if intact and spec.receives in before else None
+        call = Call(name, api, spec.op, self._group(name, before.get("group")), state=state)
+        call.blocking = api not in ("isend", "irecv") and not ("async_op" in before and _scalar(before["async_op"]))
         if "op" in spec.parameters:
             call.reduce_op = _reduce_op(before.get("op"))
-        if "dst" in spec.parameters or "src" in spec.parameters:
-            self._address(call, before, "dst" if "dst" in spec.parameters else "src")
-        self._payload(call, before.get(spec.sends or ""), after.get(spec.receives or ""))
+        if spec.address:
+            self._address(call, before, spec.address)
+        self._payload(call, before.get(spec.sends or ""), received)
         if call.op == "all_to_all" and (api == "all_to_all" or before.get("input_split_sizes")):
             call.shape = None
         return [call]

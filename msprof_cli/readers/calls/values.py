@@ -33,7 +33,9 @@ def parse_json(path: Path, text: str) -> Any:
                 # would pass it too, and no writer could encode that.
                 return json.loads(re.sub(r"\\u[dD][89a-fA-F]", r"\\u00", text))
     except ValueError as error:
-        raise InputError(path, f"it is not valid JSON: {error}", COPY_AGAIN) from error
+        reason = str(error)
+    # Raised out here, since the parser's error holds the whole text and ours is kept for every unreadable rank.
+    raise InputError(path, f"it is not valid JSON: {reason}", COPY_AGAIN)
 
 
 def as_dict(value: object) -> dict[Any, Any]:
@@ -71,12 +73,19 @@ def _ranks_in(text: str) -> tuple[int, ...]:
 def shape_text(shape: object) -> str | None:
     if type(shape) is not list and type(shape) is not tuple:
         return None
-    sizes = shape[:_MOST_SHAPES]
+    try:
+        return _sizes_text(*shape[:_MOST_SHAPES])
+    except TypeError:  # A size that is itself a list.
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _sizes_text(*sizes: object) -> str | None:
     return str(list(sizes)) if all(type(size) is int and abs(size) < 2**63 for size in sizes) else None
 
 
 def shapes_text(shapes: object) -> str | None:
-    return " ".join(shape_text(shape) or "?" for shape in as_list(shapes)[:_MOST_SHAPES]) or None
+    return " ".join([shape_text(shape) or "?" for shape in as_list(shapes)[:_MOST_SHAPES]]) or None
 
 
 @lru_cache(maxsize=1 << 14)

@@ -1,0 +1,46 @@
+"""Flight Recorder dumps of hung NCCL jobs: two real ones, and simulated ones with other groups and culprits."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from support import public, report
+from support.match import entry, findings, write_recorder
+from support.match_nccl import random_hang, write_job
+
+
+def named_first(result):
+    return {rank for _, ranks in findings(result)[:2] for rank in ranks}
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gpu_error_1st", "stalled"), ("lock_gil_1st", "never_joined")])
+def test_a_real_hang_is_laid_to_the_injected_ranks(name, kind):
+    folder = public("nccl_hangs") / name
+    injected = json.loads((folder / "truth.json").read_text())["fault"]["ranks"]
+    assert findings(report("match", folder)) == [(kind, injected)]
+
+
+@pytest.mark.parametrize("lost", [[9], [9, 14], [3]])
+def test_a_real_hang_of_which_some_dumps_are_lost(tmp_path, lost):
+    ignore = shutil.ignore_patterns(*(f"_dump_{rank}" for rank in lost))
+    shutil.copytree(public("nccl_hangs/lock_gil_1st"), tmp_path / "run", ignore=ignore)
+    assert named_first(report("match", tmp_path / "run")) == {9, 14}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_simulated_hang_is_laid_to_its_culprits(tmp_path, seed):
+    groups, logs, culprits = random_hang(random.Random(seed))
+    assert culprits
+    for keep in (None, 40):
+        assert named_first(report("match", write_job(tmp_path / str(keep), groups, logs, keep=keep))) == culprits
+
+
+def test_ring_buffers_that_dropped_different_calls_blame_nobody(tmp_path):
+    ranks = {
+        rank: [entry("nccl:all_reduce", "0", n, state="completed") for n in range(50 + rank, 60)] for rank in range(4)
+    }
+    result = report("match", write_recorder(tmp_path, ranks, {"0": range(4)}, first_record=50))
+    assert findings(result) == []
+    assert result["summary"]["exchanges"] == 9
