@@ -9,8 +9,6 @@ from msprof_cli.errors import InputError
 from msprof_cli.simulator.cost.correction import Correction
 
 FAMILIES = ("A2", "A3", "310P", "950", "GPU")
-ASSUMED = "assumed"
-"""A source whose text starts with this word is a guess."""
 
 
 class Bounds(NamedTuple):
@@ -65,6 +63,10 @@ class MissingFigureError(InputError):
 class Figure(NamedTuple):
     value: float
     source: str
+
+    @property
+    def is_assumed(self) -> bool:
+        return self.source.lower().startswith("assumed")
 
 
 @dataclass(frozen=True)

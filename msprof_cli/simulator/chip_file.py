@@ -61,8 +61,8 @@ class _ChipFile:
             raise self.fault(f"{where} has two keys that differ only in letter case")
         for key in lowered:
             if keys is not None and key not in keys:
-                close = difflib.get_close_matches(key, keys, n=1)
-                hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(keys)}"
+                close = difflib.get_close_matches(key, keys, n=2)
+                hint = f"did you mean {' or '.join(map(repr, close))}?" if close else f"it takes {', '.join(keys)}"
                 raise self.fault(f"{where} has the unknown key {key!r} ({hint})")
         return lowered
 

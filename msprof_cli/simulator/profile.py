@@ -12,10 +12,12 @@ from msprof_cli.simulator.workload.job import Job
 from msprof_cli.simulator.workload.timeline import Stretch, simulate
 from msprof_cli.simulator.workload.truth import Truth
 from msprof_cli.simulator.writers.ascend import AscendWriter
-from msprof_cli.simulator.writers.folder import SIDES, TRUTH_FILE, check_folder, filling
+from msprof_cli.simulator.writers.folder import TRUTH_FILE, check_folder, filling
 from msprof_cli.simulator.writers.kineto import KinetoWriter
 from msprof_cli.simulator.writers.nsys import NsysWriter
 from msprof_cli.simulator.writers.trace_view import TraceViewWriter
+
+SIDES = ("baseline", "candidate")
 
 
 class Writer(Protocol):
@@ -29,6 +31,8 @@ class Destination:
     folder: Path | None = None
     chrome: Path | None = None
     overwrite: bool = False
+    sides: tuple[str, str] = SIDES
+    """The folders of a pair, inside those."""
 
     def __post_init__(self) -> None:
         if self.folder and self.chrome:
@@ -36,7 +40,7 @@ class Destination:
             if folder.is_relative_to(chrome) or chrome.is_relative_to(folder):
                 raise UsageError("-o and --chrome need separate folders, or readers would find each rank twice.")
         for folder in self.folders:
-            check_folder(folder, overwrite=self.overwrite)
+            check_folder(folder, self.sides, overwrite=self.overwrite)
 
     @property
     def folders(self) -> list[Path]:
@@ -47,8 +51,8 @@ def run_jobs(jobs: Sequence[Job], destination: Destination) -> list[Truth]:
     """Run one job, or a baseline and a candidate, which get a folder each."""
     truths = [Truth(job) for job in jobs]
     with ExitStack() as stack:
-        scratches = {folder: stack.enter_context(filling(folder)) for folder in destination.folders}
-        for job, truth, side in zip(jobs, truths, SIDES if len(jobs) > 1 else [""], strict=True):
+        scratches = {folder: stack.enter_context(filling(folder, destination.sides)) for folder in destination.folders}
+        for job, truth, side in zip(jobs, truths, destination.sides if len(jobs) > 1 else [""], strict=True):
             writers: list[Writer] = []
             for folder, scratch in scratches.items():
                 (scratch / side).mkdir(exist_ok=True)

@@ -4,14 +4,14 @@ import pandas as pd
 
 from msprof_cli.report.blocks import Block, Column, Text
 from msprof_cli.report.model import Report
-from msprof_cli.simulator.chip import ASSUMED, Chip
+from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.profile import Destination
 
 
 def figures_table(*chips: Chip) -> pd.DataFrame:
-    rows = [(chip.name, name, *chip.figures[name]) for chip in chips for name in sorted(chip.used)]
-    table = pd.DataFrame(rows, columns=["chip", "figure", "value", "source"])
-    return table.assign(assumed=[source.lower().startswith(ASSUMED) for source in table["source"]])
+    used = ((chip.name, name, chip.figures[name]) for chip in chips for name in sorted(chip.used))
+    rows = [(chip, name, *figure, figure.is_assumed) for chip, name, figure in used]
+    return pd.DataFrame(rows, columns=["chip", "figure", "value", "source", "assumed"])
 
 
 def simulated_summary(chip: Chip, destination: Destination) -> dict[str, object]:

@@ -66,6 +66,7 @@ def command() -> None:
 @click.option("--slow-link", type=types.SLOW_LINK, help="Plant a slow link between two ranks (default: 5x).")
 @click.option("--ai-cpu", metavar="NAME", help="Plant a module whose vector kernels fall back to the AI CPU.")
 @click.option("--baseline", metavar="CHIP", help="Write a pair: DIR/baseline on this chip, and DIR/candidate.")
+@click.option("--sides", type=types.SIDES, help="Other names for the pair's two folders, such as gpu,npu.")
 @profile_outputs
 def model(**options: Any) -> "Report":
     """Simulate a transformer job, and write its profile with -o DIR.

@@ -10,7 +10,7 @@ from msprof_cli.report.model import Report
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import chip_path, load_chip
 from msprof_cli.simulator.comm.fabric import Fabric, SlowLink
-from msprof_cli.simulator.profile import Destination, run_jobs
+from msprof_cli.simulator.profile import SIDES, Destination, run_jobs
 from msprof_cli.simulator.workload.architecture import config_path, load_architecture
 from msprof_cli.simulator.workload.faults import Faults, LateRank, SlowModule, fall_back_to_ai_cpu, paths_inside
 from msprof_cli.simulator.workload.job import Job
@@ -43,12 +43,15 @@ def simulate_model(
     slow_link: tuple[tuple[int, int], float] | None = None,
     ai_cpu: str | None = None,
     baseline: str | Path | None = None,
+    sides: tuple[str, str] = SIDES,
     folder: Path | None = None,
     chrome: Path | None = None,
     overwrite: bool = False,
 ) -> Report:
     """Simulate a job. With `baseline`, the same job also runs on that chip, without the faults."""
-    destination = Destination(folder, chrome, overwrite)
+    if sides != SIDES and not baseline:
+        raise UsageError("--sides names the folders of a pair, so it needs --baseline CHIP.")
+    destination = Destination(folder, chrome, overwrite, sides)
     chips = [load_chip(name) for name in (baseline, chip) if name]
     architecture, warnings = load_architecture(model)
     architecture = architecture._replace(layers=layers or architecture.layers)

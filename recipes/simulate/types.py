@@ -86,6 +86,13 @@ def _late_rank(text: str) -> tuple[int, int]:
     return int(rank), round(_within(delay_ns, 1, _LONGEST_DELAY_NS))
 
 
+def _sides(text: str) -> tuple[str, str]:
+    first, second = _groups(r"(\w[\w-]{0,60})\s*,\s*(\w[\w-]{0,60})", text)
+    if first.lower() == second.lower():
+        raise ValueError(text)
+    return first, second
+
+
 _FACTORS = f"with a factor above 1 and up to {_LARGEST_FACTOR}"
 SIZE = Parsed("size", _size, "a size from 1 byte to 1024G, such as 512K")
 SIZES = Parsed("sizes", _sizes, "a list of sizes from 1 byte to 1024G, such as 4K,1M or 4K:64M (doubling)")
@@ -93,4 +100,5 @@ SHAPE = Parsed("shape", _shape, "a shape such as 4096,1024, of at most 2^44 elem
 SLOW_MODULE = Parsed("name[=factor]", _slow_module, f"a module such as RMSNorm or RMSNorm=5, {_FACTORS}")
 SLOW_LINK = Parsed("a-b[=factor]", _slow_link, f"two ranks such as 0-1 or 0-1=5, {_FACTORS}")
 LATE_RANK = Parsed("rank[=delay]", _late_rank, "a rank such as 1 or 1=20ms, with a delay in us, ms or s of up to 600 s")
+SIDES = Parsed("a,b", _sides, "two different folder names, such as gpu,npu")
 NOISE = Parsed("share", lambda text: _within(float(text), 0, 0.5), "a number from 0 to 0.5")

@@ -27,9 +27,8 @@ A, NB, NG, F = 50_000, N / 10, N / 40, 7 / 8
 def row_of(tmp_path):
     chip = tmp_path / "plain.toml"
     chip.write_text(PLAIN_CHIP)
-    return lambda *options: report("simulate", "collective", "--chip", chip, "--sizes", N, *options)["tables"]["sizes"][
-        0
-    ]
+    command = "simulate", "collective", "--chip", chip, "--sizes", N
+    return lambda *options: report(*command, *options)["tables"]["sizes"][0]
 
 
 @pytest.mark.parametrize(

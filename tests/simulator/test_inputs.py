@@ -1,34 +1,15 @@
 """Options, chip files and model configurations, good and bad."""
 
 import json
-import random
 import re
 import shlex
 
 import pytest
-from click.testing import CliRunner
 
-from msprof_cli.cli.main import main
 from msprof_cli.simulator.chip_file import load_chip, render_chip, shipped_chips
 from msprof_cli.simulator.workload.architecture import PRESETS
-from support import ROOT, report, run
-from support.simulator import PUBLISHED_MATMULS, write_matmuls
-
-STORED = ROOT / "tests" / "stored" / "chip_v1.toml"
-QWEN3_MOE = {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "head_dim": 128,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_attention_heads": 32,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "num_hidden_layers": 48,
-    "num_key_value_heads": 4,
-    "sliding_window": None,
-    "vocab_size": 151936,
-}
+from support import report, run
+from support.simulator import QWEN3_MOE, STORED_CHIP
 
 
 def matmul_ns(chip, m, n, k):
@@ -50,14 +31,14 @@ def test_help_lists_the_chips_and_presets():
 
 
 def test_a_version_1_chip_file_opens_and_keeps_its_meaning(tmp_path):
-    chip = load_chip(STORED)
+    chip = load_chip(STORED_CHIP)
     assert (chip.name, chip.family) == ("Stored", "A2")
     assert chip.figures["hardware.memory_gb_per_s"] == (1000, "A data sheet")
     plain = tmp_path / "plain.toml"
-    plain.write_text(STORED.read_text().partition("[correction")[0])
+    plain.write_text(STORED_CHIP.read_text().partition("[correction")[0])
     # At the point itself, exp(0.5 x 1.386) = 2. One reach away in M + 8, the exponent falls to 61%.
     for m, factor in ((120, 2), (248, 1.5226), (16384, 1)):
-        assert matmul_ns(STORED, m, 512, 256) / matmul_ns(plain, m, 512, 256) == pytest.approx(factor, rel=1e-3)
+        assert matmul_ns(STORED_CHIP, m, 512, 256) / matmul_ns(plain, m, 512, 256) == pytest.approx(factor, rel=1e-3)
 
 
 def test_a_written_chip_reads_back(tmp_path):
@@ -80,7 +61,7 @@ def test_a_chip_file_as_windows_saves_it(tmp_path):
         ("version = 1", "`base`"),
         ('version = 1\nbase = "910B9"', "910B2"),
         ('version = 1\nfamily = "A2"', "no figure for"),
-        ('version = 1\nbase = "A3"\nhardware.memory_gb_s = 1', "did you mean 'memory_gb_per_s'"),
+        ('version = 1\nbase = "A3"\nhardware.memory_gb_s = 1', "'memory_gb_per_s'?"),
         ('version = 1\nbase = "A3"\nhardware.l2_mib = "192 MiB"', "must be a number"),
         ('version = 1\nbase = "A3"\nmatmul.compute_efficiency = 70', "from 0.001 to 1"),
         ('version = 1\nbase = "A3"\nhardware.l2_mib = nan', "nan"),
@@ -139,6 +120,8 @@ def test_what_a_config_has_beyond_the_model_is_reported(tmp_path):
         ("model --chip A3 --layers 1 --slow-module Conv", "RMSNorm"),
         ("model --chip A3 --layers 1 --ai-cpu QKVParallelLinear", "no vector kernel"),
         ("model --chip H100 --ai-cpu RMSNorm", "no AI CPU"),
+        ("model --chip A3 --sides gpu,npu", "needs --baseline"),
+        ("model --chip A3 --baseline A100 --sides ../gpu,npu", "folder names"),
         ("model --chip A3 --steps 10000000", "limit"),
         ("model --chip A3 --layers 1 --batch 65536 --sequence 2000000", "limit"),
         ("op conv --chip A3", "exponential"),
@@ -155,21 +138,3 @@ def test_what_a_config_has_beyond_the_model_is_reported(tmp_path):
 )
 def test_bad_options_are_wrong_usage(command, cause):
     assert cause in run("simulate", *shlex.split(command), status=2).stderr
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("kind", ["chip.toml", "config.json", "kernel_details.csv"])
-def test_no_mutated_input_is_our_fault(tmp_path, kind):
-    path, chance = tmp_path / kind, random.Random(0)
-    text, command = {
-        "chip.toml": (STORED.read_text(), ["op", "matmul", "--chip", path]),
-        "config.json": (json.dumps(QWEN3_MOE), ["model", "--chip", "A3", "--layers", 1, "--model", path]),
-        "kernel_details.csv": (write_matmuls(path, PUBLISHED_MATMULS[:3]).read_text(), ["check", "--chip", "A3", path]),
-    }[kind]
-    words = list(re.finditer(r'[\d.]+|"[^"]*"|\w+', text))
-    odd = ["0", "-1", "1e308", "9" * 30, "16777216", "0.5", "nan", '""', '"x"', "[]", "{}", "true", "null", ""]
-    for _ in range(40):
-        word = chance.choice(words)
-        path.write_text(text[: word.start()] + chance.choice(odd) + text[word.end() :])
-        result = CliRunner().invoke(main, ["simulate", *map(str, command), "--format", "json"])
-        assert result.exit_code in (0, 2, 3), path.read_text() + result.output

@@ -1,6 +1,7 @@
 import json
 import re
 import shlex
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -167,19 +168,19 @@ def test_calibrate_finds_what_was_planted(tmp_path):
     )
     for pair in ((tmp_path / "baseline", tmp_path / "candidate"), (SAMPLES / "demo/gpu", SAMPLES / "demo/npu")):
         found = report("calibrate", "--jobs", 1, "--baseline", *pair)
-        assert max(found["tables"]["modules"], key=lambda row: row["diff_ns"])["candidate_path"].endswith("/SiluAndMul")
+        assert found["tables"]["modules"][0]["candidate_path"].endswith("/SiluAndMul")
         assert is_marked(found)
-        shown = " ".join(run("calibrate", "--jobs", 1, "--baseline", *pair).stdout.split())
-        assert shown.index("SiluAndMul") < shown.index("RotaryEmbedding")
-        assert re.search(r"RotaryEmbedding.{0,200}AI CPU", shown)
+        (fallback,) = (row for row in found["tables"]["findings"] if row["kind"] == "ai_cpu")
+        assert fallback["path"].endswith("/RotaryEmbedding")
 
 
 def test_the_documented_command_makes_the_demo_pair(tmp_path):
     text = (ROOT / "docs" / "simulate.md").read_text().replace("\\\n", " ")
-    commands = re.findall(r"^msprof-cli (simulate model .*) -o samples/demo/(\w+) --overwrite$", text, re.MULTILINE)
-    assert [side for _, side in commands] == ["gpu", "npu"]
-    for command, side in commands:
-        run(*shlex.split(command), "-o", tmp_path / side)
+    (command,) = re.findall(r"^msprof-cli (simulate model .*) -o samples/demo --overwrite$", text, re.MULTILINE)
+    shutil.copytree(SAMPLES / "demo", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "gpu" / "gpu.sqlite").write_text("stale")
+    run(*shlex.split(command), "-o", tmp_path, "--overwrite")
+    for side in ("gpu", "npu"):
         assert content(tmp_path / side) == content(SAMPLES / "demo" / side)
 
 

@@ -3,7 +3,13 @@
 import csv
 import json
 
-from support import report
+import numpy as np
+
+from msprof_cli.simulator.cost.demand import demand_of
+from msprof_cli.simulator.cost.fitting import Sample, fit_figures
+from msprof_cli.simulator.cost.roofline import Demands
+from msprof_cli.simulator.kernel import Kernel, Tensor
+from support import ROOT, report
 
 # bf16 matmul times in us on a 910B with N = K, from hudingyi688/aiconfigurator-npu@90d7765.
 PUBLISHED_MATMULS = [
@@ -17,10 +23,44 @@ PUBLISHED_MATMULS = [
     }.items()
     for side, time in zip((256, 1024, 4096, 8192), times, strict=True)
 ]
-HEADER = (
-    "Name,Type,Accelerator Core,Start Time(us),Duration(us),Input Shapes,Input Data Types,Output Shapes,"
-    "Output Data Types"
-).split(",")
+# The shipped figures have seen the times that they are tested on, so a fair test starts again from round ones.
+ROUND_FIGURES = {
+    "matmul.fixed_us": 5,
+    "matmul.compute_efficiency": 0.7,
+    "matmul.memory_efficiency": 0.6,
+    "matmul.cache_share": 0.2,
+    "matmul.flops_per_cache_byte": 100,
+    "matmul.ramp_k": 100,
+    "matmul.ns_per_k": 1,
+    "matmul.overlap": 2,
+}
+HEADER = ["Name", "Type", "Accelerator Core", "Start Time(us)", "Duration(us)"]
+HEADER += ["Input Shapes", "Input Data Types", "Output Shapes", "Output Data Types"]
+QWEN3_MOE = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "head_dim": 128,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_attention_heads": 32,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "sliding_window": None,
+    "vocab_size": 151936,
+}
+STORED_CHIP = ROOT / "tests" / "stored" / "chip_v1.toml"
+    "Name",
+    "Type",
+    "Accelerator Core",
+    "Start Time(us)",
+    "Duration(us)",
+    "Input Shapes",
+    "Input Data Types",
+    "Output Shapes",
+    "Output Data Types",
+]
 
 
 def simulate_model(folder, *options, chip="910B2", model="tiny"):
@@ -49,3 +89,17 @@ def write_matmuls(path, rows):
     return write_kernels(
         path, [("MatMulV2", "AI_CORE", time, f"{m},{k};{n},{k}", f"{m},{n}") for m, n, k, time in rows]
     )
+
+
+def matmul(*shapes):
+    left, right, out = (Tensor(shape, "bf16") for shape in shapes)
+    return demand_of(Kernel("MatMulV2", (left, right), (out,)))
+
+
+def sample_of(rows):
+    demands = [matmul((m, k), (n, k), (m, n)) for m, n, k, _ in rows]
+    return Sample(Demands.of(demands), np.array([1000 * row[3] for row in rows]))
+
+
+def figures_fitted_to(rows, chip):
+    return fit_figures(chip.with_figures(ROUND_FIGURES, "Round"), [sample_of(rows)], "Fitted")

@@ -21,5 +21,8 @@ def simulate(request: Request) -> Outcome:
         raise UsageError(f"A matmul takes one of {', '.join(_DTYPES)}.")
     a, b, out = (Tensor(shape, request.dtype) for shape in (left, right, (left[0], right[1])))
     call = Call("aten::mm", "aclnnMm", [Kernel("MatMulV2", (a, b), (out,))])
-    calibrated = request.chip.family == "A2" and request.dtype in ("bf16", "fp16")
+    # The A3 borrows the 910B's fitted figures, and only 16-bit floats were measured.
+    figure = request.chip.figures.get("matmul.compute_efficiency")
+    fitted = figure is not None and not figure.is_assumed and request.chip.family != "A3"
+    calibrated = fitted and request.dtype in ("bf16", "fp16")
     return Outcome(call, {"output_shape": list(out.shape), "flops": 2 * a.elements * right[1]}, calibrated)

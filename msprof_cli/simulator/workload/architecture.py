@@ -87,7 +87,9 @@ class _Config:
         value, least = self.values[key], 0 if default == 0 else 1
         if type(value) not in (int, float) or not least <= value <= _LARGEST_SIZE or value % 1:
             cause = f"{key} must be a whole number from {least} to {_LARGEST_SIZE:,}, but is {value!r}"
-            raise InputError(self.path, cause, "Correct that value; a number has no quotes.")
+            raise InputError(
+                self.path, cause, "Write the number without quotes." if isinstance(value, str) else _REMEDY
+            )
         return int(value)
 
     def family(self) -> str:

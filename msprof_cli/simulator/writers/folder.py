@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from msprof_cli.simulator.writers.nsys import NSYS_FILE
 from msprof_cli.simulator.writers.rank_folder import RANK_FOLDER
 
 TRUTH_FILE = "truth.json"
-SIDES = ("baseline", "candidate")
 _OURS = (TRUTH_FILE, NSYS_FILE, RANK_FOLDER.format("*"), KINETO_FILE.format("*"))
 
 
@@ -24,19 +23,19 @@ def _is_simulated(folder: Path) -> bool:
         return False
 
 
-def _earlier_output(folder: Path) -> list[Path]:
-    simulated = [place for place in (folder, *(folder / side for side in SIDES)) if _is_simulated(place)]
+def _earlier_output(folder: Path, sides: Sequence[str]) -> list[Path]:
+    simulated = [place for place in (folder, *(folder / side for side in sides)) if _is_simulated(place)]
     return [path for place in simulated for pattern in _OURS for path in place.glob(pattern)]
 
 
-def check_folder(folder: Path, *, overwrite: bool) -> None:
+def check_folder(folder: Path, sides: Sequence[str], *, overwrite: bool) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
         raise UsageError(f"{folder} is a file. A profile needs a folder.")
     if all(path.name.startswith(".") for path in folder.iterdir()):
         return
-    if not _earlier_output(folder):
+    if not _earlier_output(folder, sides):
         raise UsageError(f"{folder} is not empty, and holds no simulated profile to replace. Choose a new folder.")
     if not overwrite:
         raise UsageError(f"{folder} already holds a simulated profile. Choose a new folder, or add --overwrite.")
@@ -51,13 +50,13 @@ def _move_into(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
+def filling(folder: Path, sides: Sequence[str]) -> Iterator[Path]:
     """Yield a scratch folder, whose content replaces any earlier simulated profile in `folder`. Other files stay."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
             yield Path(scratch)
-            earlier = _earlier_output(folder)
+            earlier = _earlier_output(folder, sides)
             fresh = (
                 folder / path.relative_to(scratch) for pattern in _OURS for path in Path(scratch).glob(f"**/{pattern}")
             )
