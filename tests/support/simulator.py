@@ -51,16 +51,6 @@ QWEN3_MOE = {
     "vocab_size": 151936,
 }
 STORED_CHIP = ROOT / "tests" / "stored" / "chip_v1.toml"
-    "Name",
-    "Type",
-    "Accelerator Core",
-    "Start Time(us)",
-    "Duration(us)",
-    "Input Shapes",
-    "Input Data Types",
-    "Output Shapes",
-    "Output Data Types",
-]
 
 
 def simulate_model(folder, *options, chip="910B2", model="tiny"):
