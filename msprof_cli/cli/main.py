@@ -49,7 +49,7 @@ def _fail(message: str, status: int) -> NoReturn:
 
 def _discard_stdout() -> None:
     """Keep Python from failing again when it flushes at exit."""
-    if sys.stdout is sys.__stdout__:
+    if sys.stdout and sys.stdout is sys.__stdout__:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

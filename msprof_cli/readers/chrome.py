@@ -50,7 +50,7 @@ class ChromeTrace:
             raise InputError(path, "it is JSON, but has no traceEvents", "Pass the trace that the profiler exported.")
 
     def batches(self, event_type: type[EventT]) -> Iterator[list[EventT]]:
-        """The events as `event_type`, a msgspec struct; once only. Those that do not fit it are counted and left out."""
+        """The events as a msgspec struct; once only. Those that do not fit it are counted and left out."""
         events, self.header.trace_events = self.header.trace_events or [], []
         many, one = msgspec.json.Decoder(list[event_type]), msgspec.json.Decoder(event_type)  # type: ignore[valid-type]
         for first in range(0, len(events), _BATCH_EVENTS):

@@ -17,7 +17,7 @@ _REMEDIES = {
         "ascend": _ASCEND_MODULES,
     },
     "ops": {
-        "nsys": "Pass --pytorch=autograd-nvtx to nsys, or run the model in `with torch.autograd.profiler.emit_nvtx():`.",
+        "nsys": "Pass --pytorch=autograd-nvtx to nsys, or run the model under torch.autograd.profiler.emit_nvtx().",
         "kineto": "Include ProfilerActivity.CPU in activities.",
         "ascend-csv": _WHOLE_FOLDER,
         "ascend": _TORCH_NPU,
@@ -107,7 +107,7 @@ def warnings_about(summary: Summary, asked_steps: frozenset[int] | None) -> list
             f"{duration(early)} of device work was launched before recording began. It is under (outside steps), and "
             "is left out of figures per step."
         )
-    if absent := (asked_steps or set()) - {step for used in ranks["steps_used"] for step in used}:
+    if absent := set(asked_steps or ()) - {step for used in ranks["steps_used"] for step in used}:
         warnings.append(f"--steps asks for {spans(absent)}, which the profile does not have or which hold no work.")
     if (several := ranks["devices"].map(len) > 1).any():
         warnings.append(f"Rank {spans(ranks['rank'][several])} drives several devices, whose work is added together.")

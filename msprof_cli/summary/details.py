@@ -52,7 +52,7 @@ def detail_rows(
     )
     # Rows can differ only in the types of later operands, which the summary does not keep.
     same = rows.groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False)
-    return same.agg(DETAIL_FIGURES), same.ngroup().to_numpy(np.int32)[detail]
+    return same.agg(DETAIL_FIGURES), np.asarray(same.ngroup(), np.int32)[detail]
 
 
 def _op_calls(op: Ints, detail: Ints, count: int) -> Ints:

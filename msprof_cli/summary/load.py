@@ -101,7 +101,7 @@ class _Plan:
         ]
         if lacking := set(self.lacking) - {*parts}:
             summary.warnings.append(f"The folders of ranks {spans(lacking)} hold no kernel data, so they are left out.")
-        if absent := (self.options.ranks or set()) - {*chosen, *lacking}:
+        if absent := set(self.options.ranks or ()) - {*chosen, *lacking}:
             summary.warnings.append(f"--ranks asks for {spans(absent)}, which the profile does not have.")
         if not self.is_lone and any(stated is None for _, _, stated in captures):
             summary.warnings.append("Some files state no rank, so they were numbered in the order of their names.")

@@ -89,7 +89,7 @@ def with_totals(rows: pd.DataFrame, tree: Tree) -> pd.DataFrame:
     """Add `total_ns`: each module's `self_ns` and its descendants'. Work goes up the tree one level at a time."""
     parents, depths = np.array(tree.parents), np.array(tree.depths)
     rows = rows.assign(total_ns=rows["self_ns"])
-    levels = dict(list(rows.groupby(depths[rows["module"]])))
+    levels: dict[object, pd.DataFrame] = dict(list(rows.groupby(depths[rows["module"]])))
     done, carried = [rows.iloc[:0]], rows.iloc[:0]
     for depth in range(int(depths[rows["module"]].max(initial=-1)), ROOT, -1):
         level = pd.concat([levels.get(depth, done[0]), carried]).groupby(MODULE_KEYS, as_index=False).sum()

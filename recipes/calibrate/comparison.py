@@ -63,7 +63,7 @@ class Comparison:
 
     def both(self, rows_of: Callable[[Side], pd.DataFrame], keys: Sequence[str] = ()) -> pd.DataFrame:
         """Each side's rows next to the other's, by candidate rank and `keys`, with the side before each name."""
-        return next_to(*(side.paired(rows_of(side)) for side in self.sides), ["rank", *keys])
+        return next_to([side.paired(rows_of(side)) for side in self.sides], ["rank", *keys])
 
     def mean(self, rows: pd.DataFrame, keys: Sequence[str], figures: Sequence[str]) -> pd.DataFrame:
         """Over the ranks. A rank that lacks a row counts as 0, unless all do."""
@@ -71,10 +71,10 @@ class Comparison:
         return (sums / len(self.candidate.ranks)).reset_index()
 
 
-def next_to(baseline: pd.DataFrame, candidate: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+def next_to(sides: Sequence[pd.DataFrame], keys: list[str]) -> pd.DataFrame:
     left, right = (
         rows.rename(columns={column: f"{side}_{column}" for column in rows.columns if column not in keys})
-        for side, rows in zip(SIDE_NAMES, (baseline, candidate), strict=True)
+        for side, rows in zip(SIDE_NAMES, sides, strict=True)
     )
     return left.merge(right, on=keys, how="outer")
 
@@ -109,7 +109,7 @@ def compare(summaries: Sequence[Summary], module_map: ModuleMap | None, threshol
 
 
 def _paired_ranks(baseline: list[int], candidate: list[int]) -> tuple[pd.Series, pd.Series]:
-    """By number. A candidate rank that the baseline lacks takes the baseline's spare ranks, or all its ranks, in turn."""
+    """By number. Candidate ranks that the baseline lacks take its spare ranks, or all its ranks, in turn."""
     known = set(baseline)
     spare = sorted(known - {*candidate}) or baseline
     partners = {rank: spare[n % len(spare)] for n, rank in enumerate(sorted({*candidate} - known))}

@@ -1,6 +1,7 @@
 """Known causes of a slower step. A finding's cost is what the candidate spends on it beyond the baseline."""
 
 from collections.abc import Callable, Iterator, Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -93,7 +94,7 @@ def _overheads(figures: Figures) -> Iterator[Finding]:
         if after.empty:
             continue
         after = after.assign(name=after["op_type"].astype(object).fillna(after["kernel"]))
-        places = next_to(*(figures.comparison.mean(rows, _PLACE, ["total_ns"]) for rows in (before, after)), _PLACE)
+        places = next_to([figures.comparison.mean(rows, _PLACE, ["total_ns"]) for rows in (before, after)], _PLACE)
         places = places.merge(after.groupby(_PLACE, as_index=False)["name"].first(), how="left")
         places = places.assign(diff_ns=difference(places, "total_ns"), what=places["name"].fillna("").map(_brief))
         heaviest = after.groupby("name")["total_ns"].sum().nlargest(_MOST_PLACES).index
@@ -142,7 +143,7 @@ def _dtypes(figures: Figures) -> Iterator[Finding]:
         rows = rows[rows["category"].isin(_TYPED_CATEGORIES) & rows["dtype"].notna()]
         rows = figures.comparison.mean(rows, [*keys, "dtype"], ["total_ns"]).sort_values("total_ns", ascending=False)
         sides.append(rows.groupby(keys, as_index=False).agg(dtype=("dtype", "first"), ns=("total_ns", "sum")))
-    rows = next_to(sides[0], sides[1], keys).dropna()
+    rows = next_to(sides, keys).dropna()
     rows = rows[rows["baseline_dtype"] != rows["candidate_dtype"]]
     what = [f"{kind} in {new}, against {old}" for kind, old, new in rows[["category", *of_both("dtype")]].to_numpy()]
     return _from_places(figures, "dtype", "Types differ", rows.assign(diff_ns=difference(rows, "ns"), what=what))
@@ -154,10 +155,10 @@ def _slow_ranks(figures: Figures) -> Iterator[Finding]:
     if len(ranks) < 2:
         return
     growth = difference(ranks, "wall_ns") - difference(ranks, "peer_wait_ns")
-    usual = growth.quantile(0.5, interpolation="lower")
-    scatter = (growth - usual).abs().quantile(0.5, interpolation="lower")
+    beyond_usual = growth - median_low(growth)
+    scatter = median_low(beyond_usual.abs())
     own = ranks["candidate_wall_ns"] - ranks["candidate_peer_wait_ns"]
-    lag = np.minimum(growth - usual, own - own.quantile(0.5, interpolation="lower"))
+    lag = np.minimum(beyond_usual, own - median_low(own))
     if len(slow := lag[lag > max(6 * scatter, 0.03 * own.median(), lag.max() / 2)]):
         others = ranks.drop(slow.index).median()
         evidence = [

@@ -33,7 +33,7 @@ class Match(NamedTuple):
 
 def match_modules(outlines: Sequence[Outline], overrides: Overrides, threshold: float) -> list[Match]:
     matches = [Match(*pair, "manual") for pair in overrides.pinned]
-    taken = [{match[side] for match in matches} for side in SIDES]
+    taken = [{pair[side] for pair in overrides.pinned} for side in SIDES]
     pending = [(ROOT, ROOT), *overrides.pinned]
     while pending:
         found = _Siblings(outlines, pending.pop(), overrides, taken).match(threshold)
@@ -193,5 +193,5 @@ def _mutual_best(scores: Floats, lead: float) -> Iterator[tuple[int, int]]:
         np.partition(padded, -2, axis=0)[-2, :-1],
     )
     rivals = np.maximum(second_in_row[:, None], second_in_column)
-    for row, column in np.argwhere((scores > 0) & ((scores > rivals + lead) | (rivals <= 0))).tolist():
-        yield row, column
+    rows, columns = np.nonzero((scores > 0) & ((scores > rivals + lead) | (rivals <= 0)))
+    return zip(rows.tolist(), columns.tolist(), strict=True)

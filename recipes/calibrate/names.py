@@ -85,6 +85,7 @@ def similarities(left: Sequence[Name], right: Sequence[Name]) -> npt.NDArray[np.
     edits = cdist([name.tokens for name in left], [name.tokens for name in right], scorer=Indel.distance)
     alike = 1 - edits / np.add.outer(*lengths)
     only_extra_tokens = edits == np.abs(np.subtract.outer(*lengths))
+    scores: npt.NDArray[np.float64]
     scores = np.where(only_extra_tokens, _INSERTION_BASE + (1 - _INSERTION_BASE) * alike, alike)
 
     numbers = [np.array([name.number for name in names]) for names in (left, right)]

@@ -64,7 +64,7 @@ def _side_by_side(
         pair[alone.index] = alike.transform("first")
         alone = alone[alike.transform("size") == 1]
     rows = rows.assign(pair=pair)
-    rows = next_to(rows[rows["side"] == 0], rows[rows["side"] == 1], [*_PLACE, "pair"])
+    rows = next_to([rows[rows["side"] == side] for side in (0, 1)], [*_PLACE, "pair"])
     rows["category"] = rows["candidate_category"].fillna(rows["baseline_category"])
     rows["diff_ns"] = difference(rows, "ns")
     return most_different_first(rows[[*_PLACE, "category", *of_both(name, *figures, "share"), "diff_ns"]])

@@ -87,13 +87,9 @@ def _causes(figures: Figures) -> Table:
         if before or after:
             rows.append((cause, 0, before, after))
         label, figure = _PARTS_OF_CAUSES.get(cause, ("", ""))
-        if (
-            figure
-            and max(times := [figures.mean[name] for name in of_both(figure)])
-            >= SMALLEST_SHARE * max(before, after)
-            > 0
-        ):
-            rows.append((f"of which {label}", 1, *times))
+        old, new = (figures.mean.get(name, 0) for name in of_both(figure))
+        if figure and max(old, new) >= SMALLEST_SHARE * max(before, after) > 0:
+            rows.append((f"of which {label}", 1, old, new))
     table = pd.DataFrame(rows, columns=["cause", "depth", *of_both("ns")])
     table["diff_ns"] = difference(table, "ns")
     title = f"Wall time by cause, {figures.comparison.basis.unit}"

@@ -1,0 +1,48 @@
+# Each target sets up what it needs in $(VENV). Only Python 3.11 or later and make are required.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PEER := .bench/peer
+
+.PHONY: demo test lint fuzz bench check-peer reference
+
+demo: $(VENV)/.core
+	$(BIN)/msprof-cli calibrate --baseline samples/demo/gpu samples/demo/npu
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict msprof_cli recipes
+
+MUTATIONS ?= 12000
+fuzz: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m support.fuzz $(MUTATIONS)
+
+bench: $(VENV)/.test $(PEER)/.installed
+	$(BIN)/python -m benchmarks --peer $(PEER)/bin/msprof-analyze $(CASES)
+
+check-peer: $(VENV)/.core $(PEER)/.installed
+	$(BIN)/python tests/simulator/check_with_peer.py $(PEER)/bin/msprof-analyze
+
+reference: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m support.reference > docs/reference.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --constraint constraints.txt --editable '.[$(@F:.%=%)]'
+	@touch $@
+
+$(PEER)/.installed:
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/python -m pip install --quiet --disable-pip-version-check msprof-analyze==26.2.0
+	@touch $@
