@@ -26,7 +26,7 @@ MERGED_COLUMNS = [*(f"({label}) {column}" for label in _LABELS.values() for colu
 
 def compared_rows(comparison: Comparison, gpu_ops: pd.DataFrame, npu_ops: pd.DataFrame) -> pd.DataFrame:
     """From each side's `op_rows`, once they are `paired`. The first column is the rank."""
-    rows = next_to(_by_size(gpu_ops), _by_size(npu_ops), [*_MODULE, "place"])
+    rows = next_to([_by_size(gpu_ops), _by_size(npu_ops)], [*_MODULE, "place"])
     gpu_us, npu_us = (rows.groupby(_MODULE)[f"{side}_total_us"].transform("sum") for side in _LABELS)
     # The GPU's time is scaled to as many steps as the NPU ran.
     gpu_us *= _steps(comparison.candidate, rows) / _steps(comparison.baseline, rows)
