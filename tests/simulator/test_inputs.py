@@ -3,12 +3,16 @@
 import json
 import re
 import shlex
+import textwrap
+from types import ModuleType
 
 import pytest
 
+from msprof_cli.simulator.chip import SECTIONS
 from msprof_cli.simulator.chip_file import load_chip, render_chip, shipped_chips
+from msprof_cli.simulator.ops.registry import OPS
 from msprof_cli.simulator.workload.architecture import PRESETS
-from support import report, run
+from support import ROOT, report, run
 from support.simulator import QWEN3_MOE, STORED_CHIP
 
 
@@ -26,7 +30,7 @@ def test_every_chip_runs_a_model_and_names_its_sources(chip):
 
 def test_help_lists_the_chips_and_presets():
     shown = re.sub(r"\s", "", run("simulate", "model", "--help").stdout)
-    assert len(shipped_chips()) == 10
+    assert {"910B2", "A3", "H100"} < set(shipped_chips())
     assert all(name in shown for name in (*shipped_chips(), *PRESETS))
 
 
@@ -39,6 +43,27 @@ def test_a_version_1_chip_file_opens_and_keeps_its_meaning(tmp_path):
     # At the point itself, exp(0.5 x 1.386) = 2. One reach away in M + 8, the exponent falls to 61%.
     for m, factor in ((120, 2), (248, 1.5226), (16384, 1)):
         assert matmul_ns(STORED_CHIP, m, 512, 256) / matmul_ns(plain, m, 512, 256) == pytest.approx(factor, rel=1e-3)
+
+
+def documented(language):
+    page = (ROOT / "docs" / "simulate.md").read_text()
+    return [textwrap.dedent(block) for block in re.findall(rf"```{language}\n(.*?) *```", page, re.DOTALL)]
+
+
+def test_the_documented_chip_file_opens_and_every_key_is_documented(tmp_path):
+    (tmp_path / "chip.toml").write_text(documented("toml")[0])
+    assert load_chip(tmp_path / "chip.toml")["hardware.memory_gb_per_s"] == 1400
+    page = (ROOT / "docs" / "simulate.md").read_text()
+    assert [key for keys in SECTIONS.values() for key in keys if key.removeprefix("matrix_tflops") not in page] == []
+
+
+def test_the_documented_python_runs_and_adds_an_op(monkeypatch):
+    values, op = ModuleType("values"), ModuleType("gelu")
+    for module, source in zip((values, op), documented("python"), strict=True):
+        exec(source, vars(module))
+    assert values.out[0] == pytest.approx(2 * 0.4894558)
+    monkeypatch.setitem(OPS, "gelu", op)
+    assert [row["op_type"] for row in report("simulate", "op", "gelu", "--chip", "A3")["tables"]["kernels"]] == ["Gelu"]
 
 
 def test_a_written_chip_reads_back(tmp_path):

@@ -199,11 +199,12 @@ def test_the_parts_of_any_transfer_tile_it():
         assert at == length
 
 
-@pytest.mark.parametrize(("chip", "link"), PUBLISHED)
-def test_bandwidth_is_near_the_vendors(chip, link):
-    sizes = report("simulate", "transport", "--chip", chip, "--link", link)["tables"]["sizes"]
-    errors = np.array([row["gb_per_s"] for row in sizes]) / PUBLISHED[chip, link] - 1
-    assert np.abs(errors).mean() < 0.05
+def test_the_documented_error_against_the_vendors_bandwidths():
+    errors = []
+    for (chip, link), published in PUBLISHED.items():
+        sizes = report("simulate", "transport", "--chip", chip, "--link", link)["tables"]["sizes"]
+        errors += [abs(row["gb_per_s"] / rate - 1) for row, rate in zip(sizes, published, strict=True)]
+    assert (np.mean(errors), max(errors)) == pytest.approx((0.013, 0.188), abs=0.001)
 
 
 def test_the_wires_time_shows_in_the_wait_after_the_sends(tmp_path):
