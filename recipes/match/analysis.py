@@ -57,13 +57,10 @@ def analyse(job: Job, tolerance: float) -> Analysis:
 
 def _unknowns(analysis: Analysis) -> list[str]:
     job, exchanges, warnings = analysis.job, analysis.exchanges, []
-    absent = set(job.absent)
-    if analysis.links is not None:
-        absent |= set(analysis.links["target"].tolist()) - job.dumps.keys()
-    if absent - job.left_out:
-        warnings.append(
-            f"There are no {job.source.label} of {ranks_text(absent - job.left_out)}: what they did is unknown."
-        )
+    if analysis.links is not None:  # Links can tell of ranks that no group lists.
+        job.world_size = int(analysis.links["target"].to_numpy().max(initial=job.world_size - 1)) + 1
+    if absent := set(job.absent) - job.left_out - job.unreadable:
+        warnings.append(f"There are no {job.source.label} of {ranks_text(absent)}: what they did is unknown.")
     if job.source == MSPROBE:
         steps = {step for dump in job.dumps.values() for step in dump.records}
         if partial := [rank for rank, dump in job.dumps.items() if steps - dump.records.keys()]:

@@ -152,7 +152,8 @@ class Hangs:
         job, row = self.job, self.waited_at[ranks[0]]
         lost = [rank for rank in ranks if rank not in job.left_out]
         if lost and len(ranks) == len(lost) and (len(job.absent) < len(job.dumps) or job.world_size == 2):
-            message = f"{ranks_text(lost)} left no dump, and others wait for it in {self._due(lost)}."
+            what = "readable dump" if job.unreadable & {*lost} else "dump"
+            message = f"{ranks_text(lost)} left no {what}, and others wait for it in {self._due(lost)}."
             finding = Finding("missing_rank", lost, sentence(message))
             finding.details.append("It may have died, or only its dump may be lost.")
             return finding.at(job, row)

@@ -44,6 +44,7 @@ class Job:
     calls: pd.DataFrame
     left_out: frozenset[int] = frozenset()
     """Ranks that have a dump, but were not chosen."""
+    unreadable: frozenset[int] = frozenset()
     groups: list[Group] = field(default_factory=list)
     world_size: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -171,7 +172,14 @@ def _stated_members(job: Job) -> dict[str, list[tuple[int, ...]]]:
 
 
 def _world_size(job: Job, stated: Mapping[str, Sequence[tuple[int, ...]]]) -> int:
-    size = 1 + max([*job.dumps, *job.left_out, *(max(ranks) for variants in stated.values() for ranks in variants)])
+    size = 1 + max(
+        [
+            *job.dumps,
+            *job.left_out,
+            *job.unreadable,
+            *(max(ranks) for variants in stated.values() for ranks in variants),
+        ]
+    )
     size = max(size, *(dump.world_size for dump in job.dumps.values()))
     # An item of a batch gives only its group's id, which may be that of a world larger than what was captured.
     if job.source == MSPROBE and (unknown := set(job.calls["group"].cat.categories) - {*stated, DEFAULT_GROUP}):

@@ -34,6 +34,7 @@ def load(
     if not dumps:
         return None, errors
     job = assemble(source, dumps, steps, frozenset(() if ranks is None else every_rank - ranks))
+    job.unreadable = frozenset(item.rank for item in chosen if item.rank is not None) - dumps.keys()
     job.warnings += [warning for dump in dumps.values() for warning in dump.warnings]
     if unnamed and len(read) > 1:
         job.warnings.append(

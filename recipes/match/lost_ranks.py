@@ -57,6 +57,8 @@ def _unseen(job: Job, *, untried_too: bool) -> dict[int, int]:
 
 def _lost(job: Job) -> list[int]:
     """The ranks without a dump, taking in the last one if only a group that is one short tells of it."""
+    if job.unreadable:  # They lived to write a file, and it would have told.
+        return []
     if job.absent or job.left_out:
         lost = job.absent if not job.left_out and len(job.absent) < len(job.dumps) else []
         return lost if all(dump.backend == "gloo" for dump in job.dumps.values()) else []

@@ -119,6 +119,6 @@ class Precedents:
         best_run, best_period = 0, 0
         for period in np.flatnonzero(tokens == tokens[:1])[1 : 1 + 4 * _CONTEXT].tolist():
             run = int(np.append(tokens[period:] == tokens[:-period], False).argmin())
-            if run + period > best_run + best_period and run > 0:
+            if run >= max(best_run, 1):
                 best_run, best_period = run, period
         return best_period > 0 and best_run % best_period != 0 and best_run + best_period >= len(tokens) - _CONTEXT

@@ -61,8 +61,8 @@ def test_a_pickle_that_would_run_code_exits_3_and_is_not_loaded(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def resaved_pickle(protocol):
-    return lambda data: pickle.dumps(pickle.loads(data), protocol)
+def with_points(data):
+    return json.dumps(json.loads(data, parse_int=float)).encode()
 
 
 @pytest.mark.parametrize(
@@ -70,9 +70,11 @@ def resaved_pickle(protocol):
     [
         ("msprobe", lambda data: codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n")),
         ("fr_json", lambda data: codecs.BOM_UTF8 + b"\r\n" * 100 + json.dumps(json.loads(data), indent=2).encode()),
+        ("msprobe", with_points),
+        ("fr_json", with_points),
         ("fr_json", gzip.compress),
         ("fr_pickle", gzip.compress),
-        ("fr_pickle", resaved_pickle(5)),
+        ("fr_pickle", lambda data: pickle.dumps(pickle.loads(data), 5)),
     ],
 )
 def test_files_saved_another_way_give_the_same_report(tmp_path, kind, save):
@@ -131,6 +133,12 @@ def test_two_runs_in_one_folder_are_refused(tmp_path, kind):
     for name in ("monday", "tuesday"):
         copy(kind, tmp_path / name)
     assert "second dump of rank" in run("match", tmp_path, status=3).stderr
+
+
+def test_a_dump_whose_keys_were_sorted_gets_a_warning(tmp_path):
+    file = copy("msprobe", tmp_path) / "step0/rank0/dump.json"
+    file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))
+    assert f"{file}: its keys have been reordered" in report("match", tmp_path)["warnings"][0]
 
 
 def test_bad_records_are_counted(tmp_path):

@@ -86,10 +86,10 @@ def test_the_late_rank_is_told_with_its_delay_and_what_it_did():
     assert waits == pytest.approx({rank: (rank != fault["rank"]) * fault["delay_s"] for rank in range(4)}, abs=0.005)
 
 
-@pytest.mark.parametrize("dumps", ["healthy/msprobe", "healthy/fr_pickle", "healthy/kineto", "healthy_tricky/msprobe"])
+@pytest.mark.parametrize("dumps", ["healthy/msprobe", "healthy/fr_pickle", "healthy/kineto", "ddp_straggler/fr_json"])
 @pytest.mark.parametrize("lost", ["[0]", "[3]", "[13]"])
 def test_a_capture_of_some_ranks_blames_nobody(tmp_path, dumps, lost):
-    shutil.copytree(GLOO / dumps, tmp_path / "part", ignore=shutil.ignore_patterns(f"rank{lost}*", f"trace_{lost}"))
+    shutil.copytree(GLOO / dumps, tmp_path / "part", ignore=shutil.ignore_patterns(f"rank{lost}*", f"trace_{lost}*"))
     result = report("match", tmp_path / "part")
     assert len(result["summary"]["ranks"]) == 6 - len(lost)
     assert findings(result) == []

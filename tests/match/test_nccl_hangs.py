@@ -19,14 +19,14 @@ def named_first(result):
 def test_a_real_hang_is_laid_to_the_injected_ranks(name, kind):
     folder = public("nccl_hangs") / name
     injected = json.loads((folder / "truth.json").read_text())["fault"]["ranks"]
-    assert findings(report("match", folder)) == [(kind, injected)]
+    assert findings(report("match", folder, "--jobs", "1")) == [(kind, injected)]
 
 
 @pytest.mark.parametrize("lost", [[9], [9, 14], [3]])
 def test_a_real_hang_of_which_some_dumps_are_lost(tmp_path, lost):
     ignore = shutil.ignore_patterns(*(f"_dump_{rank}" for rank in lost))
     shutil.copytree(public("nccl_hangs/lock_gil_1st"), tmp_path / "run", ignore=ignore)
-    assert named_first(report("match", tmp_path / "run")) == {9, 14}
+    assert named_first(report("match", tmp_path / "run", "--jobs", "1")) == {9, 14}
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -34,7 +34,8 @@ def test_a_simulated_hang_is_laid_to_its_culprits(tmp_path, seed):
     groups, logs, culprits = random_hang(random.Random(seed))
     assert culprits
     for keep in (None, 40):
-        assert named_first(report("match", write_job(tmp_path / str(keep), groups, logs, keep=keep))) == culprits
+        folder = write_job(tmp_path / str(keep), groups, logs, keep=keep)
+        assert named_first(report("match", folder, "--jobs", "1")) == culprits
 
 
 def test_ring_buffers_that_dropped_different_calls_blame_nobody(tmp_path):

@@ -61,16 +61,15 @@ def test_a_process_pool_gives_the_same_report():
 
 
 @pytest.mark.xdist_group("dask")
-def test_a_dask_cluster_gives_the_same_report(tmp_path, monkeypatch):
+def test_a_dask_cluster_gives_the_same_report(tmp_path):
     distributed = pytest.importorskip("distributed")
     shutil.copytree(GLOO / "ddp_straggler", tmp_path / "run")
     (tmp_path / "run/fr_pickle/trace_1").write_bytes(b"")
-    monkeypatch.chdir(tmp_path)
     local = {"host": "127.0.0.1", "protocol": "tcp", "scheduler_port": 0, "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=1, processes=False, **local) as cluster:
-        result = report("match", "run", "--scheduler", cluster.scheduler_address)
+        result = report("match", tmp_path, "--scheduler", cluster.scheduler_address)
     assert findings(result) == [("late_rank", [2])]
-    assert result == report("match", "run", "--jobs", "1")
+    assert result == report("match", tmp_path, "--jobs", "1")
 
 
 def test_the_benchmark_finds_its_culprit():

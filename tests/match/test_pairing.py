@@ -2,8 +2,6 @@
 
 import math
 
-import pytest
-
 from support import report
 from support.match import call, entry, findings, group, matched, op, tensor, write_recorder
 

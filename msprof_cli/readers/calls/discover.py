@@ -3,10 +3,11 @@
 import gc
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from msprof_cli.errors import InputError
 from msprof_cli.readers.calls.ascend import rank_beside, read_communication_json, read_database
@@ -14,12 +15,13 @@ from msprof_cli.readers.calls.flight_recorder import read_flight_recorder
 from msprof_cli.readers.calls.kernels import read_kernels
 from msprof_cli.readers.calls.kineto import read_kineto
 from msprof_cli.readers.calls.msprobe import Reference, read_msprobe
+from msprof_cli.readers.calls.ranks import is_rankless, ranks_of_files, ranks_of_folders
 from msprof_cli.readers.files import read_head, reading, walk
 from msprof_cli.readers.sqlite import SQLITE_MAGIC, open_database
 from msprof_cli.trace.calls import MOST_RANKS, Dump
 
-_LAST_NUMBER = re.compile(r"(\d+)\D*$")
-_WORTH_A_LOOK = re.compile(r"(\d|\.json|\.pkl|\.pickle|\.db|\.sqlite3?)(\.gz)?$", re.IGNORECASE)
+_WORTH_A_LOOK = re.compile(r"(\d\)?|\.(json|pkl|pickle|bin|dump|trace|db|sqlite3?))(\.gz)?$", re.IGNORECASE)
+_STEP = re.compile(r"step_?(\d{1,18})", re.IGNORECASE)
 _MSPROBE_FILES = ("dump.json", "construct.json", "stack.json")
 
 
@@ -56,21 +58,23 @@ def find_dumps(
     files = _files(path)
     kinds = _sort_out(files, only_one=path.is_file())
     references = _baseline_files(baseline) if baseline else {}
+    placed = _msprobe_files(files)
     found = {
         MSPROBE: [
             _found(
                 read_msprobe, max(chosen.values()), rank, rank, chosen, Reference(references.get(rank, {}), tolerance)
             )
-            for rank, by_step in _msprobe_files(files).items()
+            for rank, by_step in placed.items()
             if (chosen := {step: file for step, file in by_step.items() if steps is None or step in steps})
-        ],
+        ]
+        + _unplaced(files, placed),
         FLIGHT_RECORDER: _flight_recorder(kinds["pickle"], kinds["recorder_json"]),
         KINETO: [_found(read_kineto, file, None, file) for file in kinds["kineto"]],
         ASCEND: _ascend(files, kinds["ascend"]),
         NSYS: [Found(file, None, partial(read_kernels, file)) for file in kinds["nsys"]],
     }
     if not any(found.values()):
-        if steps is not None and _msprobe_files(files):
+        if steps is not None and placed:
             raise InputError(path, "it has no dump of the chosen steps", "Choose other --steps.")
         raise InputError(
             path,
@@ -107,21 +111,24 @@ def _files(path: Path) -> list[Path]:
     return list(walk(path))
 
 
-def _numbered(pattern: str, name: str) -> int | None:
-    found = re.fullmatch(pattern, name, re.IGNORECASE)
-    return int(found[1]) if found else None
+def _refuse(file: Path) -> NoReturn:
+    raise InputError(file, "the name of its folder does not tell its rank", "Name the folder rank<N>.")
+
+
+def _unplaced(files: Iterable[Path], placed: Mapping[int, Mapping[int, Path]]) -> list[Found]:
+    known = {file for by_step in placed.values() for file in by_step.values()}
+    strays = (file for file in files if file.name == _MSPROBE_FILES[0] and file not in known)
+    return [Found(file, None, partial(_refuse, file)) for file in strays if not is_rankless(file.parent.name)]
 
 
 def _msprobe_files(files: Iterable[Path]) -> dict[int, dict[int, Path]]:
     """Each rank's dump.json of each step. Only the folders' names tell which is which."""
     folders = {file: file.resolve().parent for file in files if file.name == _MSPROBE_FILES[0]}
-    ranks = {file: _numbered(r"rank_?(\d{1,6})", folder.name) for file, folder in folders.items()}
-    if all(rank is None for rank in ranks.values()):  # A process that has no rank writes proc<pid>.
-        names = sorted({folder.name for folder in folders.values()})
-        ranks = {file: names.index(folder.name) for file, folder in folders.items()}
+    ranks = ranks_of_folders([folder.name for folder in folders.values()])
     found: dict[int, dict[int, Path]] = defaultdict(dict)
-    for file, rank in ranks.items():
-        step = _numbered(r"step_?(\d{1,18})", folders[file].parent.name) or 0
+    for file, folder in folders.items():
+        rank, numbered = ranks.get(folder.name), _STEP.fullmatch(folder.parent.name)
+        step = int(numbered[1]) if numbered else 0
         if rank is not None and (first := found[rank].setdefault(step, file)) != file:
             raise one_run_only(first, file, rank)
     return dict(sorted(found.items()))
@@ -175,9 +182,7 @@ def _flight_recorder(pickles: Sequence[Path], texts: Sequence[Path]) -> list[Fou
     chosen: dict[int, Path] = {}
     for files in (texts, pickles):
         ranks: dict[int, Path] = {}
-        for file in files:
-            found = _LAST_NUMBER.search(file.name) or _LAST_NUMBER.search(file.parent.name)
-            rank = int(found[1]) if found else 0
+        for file, rank in zip(files, ranks_of_files(files), strict=True):
             if rank >= MOST_RANKS:
                 raise InputError(file, "its name does not end in its rank", "Name the files <prefix><rank>.")
             if ranks.setdefault(rank, file) != file:

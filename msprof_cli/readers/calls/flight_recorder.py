@@ -1,5 +1,6 @@
 """PyTorch Flight Recorder dumps, as a pickle or as JSON. Peers are given as indexes into the group."""
 
+import pickle
 import re
 from functools import lru_cache
 from pathlib import Path
@@ -47,7 +48,9 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 def read_flight_recorder(path: Path, rank: int | None) -> Dump:
-    is_json = decode(read_head(path, 64)).lstrip().startswith(("{", "["))
+    if not (head := read_head(path)):
+        raise InputError(path, "it is empty", "The rank may have been killed before it could write its dump.")
+    is_json = decode(head).lstrip().startswith(("{", "[")) or (".json" in path.suffixes and head[:1] != pickle.PROTO)
     content = as_dict(read_json(path) if is_json else load_plain(path))
     if type(content.get("entries", [] if "pg_config" in content else None)) is not list:
         raise InputError(path, "it has no list of Flight Recorder entries", "Pass the files that PyTorch dumped.")
@@ -77,7 +80,7 @@ def _entries(raw: list[Any]) -> list[_Entry]:
     entries = []
     for item in raw:
         try:
-            entries.append(msgspec.convert(item, _Entry))
+            entries.append(msgspec.convert(item, _Entry, strict=False))
         except msgspec.ValidationError:
             continue
     return sorted(entries, key=lambda entry: entry.record_id)

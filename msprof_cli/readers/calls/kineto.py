@@ -14,6 +14,7 @@ from msprof_cli.readers.calls.values import (
     as_count,
     as_dict,
     as_list,
+    as_rank,
     as_ranks,
     as_text,
     frame_text,
@@ -22,7 +23,7 @@ from msprof_cli.readers.calls.values import (
 )
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.report.formatting import counted
-from msprof_cli.trace.calls import DEFAULT_GROUP, MOST_RANKS, NONE, Call, Dump, call_table, op_of, rank_or_none
+from msprof_cli.trace.calls import DEFAULT_GROUP, MOST_RANKS, NONE, Call, Dump, call_table, op_of
 from msprof_cli.trace.categories import collective_of, function_name, is_communication
 
 PYTHON_CALL = re.compile(r"(.*)\((\d{1,9})\): (.*)")
@@ -38,7 +39,7 @@ class _Event(msgspec.Struct, gc=False):
     ph: str = ""
     name: str = ""
     cat: str = ""
-    tid: int | str = 0
+    tid: float | str = 0
     ts: float | str = 0.0
     dur: float = 0.0
     args: msgspec.Raw = msgspec.Raw(b"{}")
@@ -60,12 +61,23 @@ class Span(NamedTuple):
             return {}
 
 
+def _thread(tid: float | str) -> int | str:
+    return tid if isinstance(tid, str) else int(tid)
+
+
 def spans_in(trace: ChromeTrace) -> Iterator[Span]:
     for batch in trace.batches(_Event):
         for event in batch:
             if event.ph == "X" and isinstance(event.ts, float) and abs(event.ts) < _LATEST_US > event.dur >= 0:
                 start = round(event.ts * 1000)
-                yield Span(start, start + round(event.dur * 1000), event.tid, event.name, event.cat.lower(), event.args)
+                yield Span(
+                    start,
+                    start + round(event.dur * 1000),
+                    _thread(event.tid),
+                    event.name,
+                    event.cat.lower(),
+                    event.args,
+                )
 
 
 def _role(span: Span) -> str | None:
@@ -94,7 +106,7 @@ def read_kineto(path: Path) -> Dump:
         spans.sort(key=lambda span: (span.start, -span.end))
 
     info = as_dict(trace.header.distributed_info)
-    rank = rank_or_none(info.get("rank"))
+    rank = as_rank(info.get("rank"))
     dump = Dump([path], None if rank == NONE else rank, call_table([]), simulated=bool(trace.header.simulated))
     dump.world_size = as_count(info.get("world_size"), 0) % MOST_RANKS
     for group in map(as_dict, as_list(info.get("pg_config"))):
@@ -126,7 +138,7 @@ def _nccl_calls(found: dict[str | None, list[Span]], dump: Dump) -> list[tuple[C
             dump.members[group] = ranks
         call = Call(kernel.name, api, op, group, start=kernel.start, end=kernel.end)
         if op in ("send", "recv"):
-            call.peer = rank_or_none(args.get("Dst Rank" if op == "send" else "Src Rank"))
+            call.peer = as_rank(args.get("Dst Rank" if op == "send" else "Src Rank"))
         if op not in ("all_to_all", "send_recv", "barrier") and op_of(api) == op:
             size = as_count(args.get("Out msg nelems" if op == "scatter" else "In msg nelems"))
             call.shape, call.dtype = f"[{size}]" if size > 0 else None, as_text(args.get("dtype"))
@@ -154,7 +166,7 @@ def _gloo_calls(works: Sequence[Span], issues: Sequence[Span], dump: Dump) -> li
         issue = waiting[op].popleft() if waiting[op] and waiting[op][0].start <= work.start else work
         call = Call(work.name, api, op, lanes.get(work.thread), start=work.start, end=work.end)
         inputs = as_list(issue.args.get("Concrete Inputs"))[_ADDRESS_AT.get(op, 0) :] if op in _ADDRESS_AT else []
-        address = rank_or_none(as_count(inputs[0])) if inputs and "any_source" not in issue.name else NONE
+        address = as_rank(inputs[0]) if inputs and "any_source" not in issue.name else NONE
         if op in ("send", "recv"):
             call.group, call.peer = next(iter(dump.members), DEFAULT_GROUP), address
             call.tag = as_count(inputs[1], 0) if len(inputs) > 1 else 0

@@ -90,9 +90,12 @@ def read_msprobe(rank: int, files: Mapping[int, Path], reference: Reference) -> 
 
 def _read_records(path: Path, dump: Dump) -> tuple[dict[str, Record], bool]:
     text = read_text(path)
-    data = as_dict(parse_json(path, text)).get("data")
+    content = as_dict(parse_json(path, text))
+    data = content.get("data")
     if type(data) is not dict:
         raise InputError(path, 'it has no "data" object', "Pass the dump.json that msprobe wrote.")
+    if "task" in content and list(content).index("data") < list(content).index("task"):
+        dump.warnings.append(f"{path}: its keys have been reordered, and only their order tells that of the calls.")
     records = {name: record for name, record in data.items() if type(record) is dict and "." in name}
     if lost := [name for name in data if name not in records]:
         dump.warnings.append(f"{path}: left out {counted(len(lost), 'record')} that could not be read ({lost[0]!r}).")

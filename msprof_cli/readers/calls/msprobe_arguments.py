@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import inf, isnan, nan, sqrt
 from typing import Any, NamedTuple
 
-from msprof_cli.readers.calls.values import as_count, as_dict, as_list, as_ranks, as_text, shape_text
+from msprof_cli.readers.calls.values import as_count, as_dict, as_list, as_rank, as_ranks, as_text, shape_text
 from msprof_cli.trace.calls import (
     ANY_SOURCE,
     DEFAULT_GROUP,
@@ -18,7 +18,6 @@ from msprof_cli.trace.calls import (
     State,
     Summary,
     op_of,
-    rank_or_none,
 )
 
 log = logging.getLogger(__name__)
@@ -171,14 +170,14 @@ class RecordReader:
         return key
 
     def _address(self, call: Call, arguments: Record, word: str) -> None:
-        rank, index = _scalar(arguments.get(word)), _scalar(arguments.get(f"group_{word}"))
-        if rank is None and rank_or_none(index) != NONE:
+        rank, index = _scalar(arguments.get(word)), as_rank(_scalar(arguments.get(f"group_{word}")))
+        if rank is None and index != NONE:
             members = self.members.get(call.group or "", ())
             rank = index if call.group == DEFAULT_GROUP else members[index] if index < len(members) else NONE
         if call.op not in ("send", "recv"):
-            call.root = 0 if rank is None and call.op in ("scatter", "gather") else rank_or_none(rank)
+            call.root = 0 if rank is None and call.op in ("scatter", "gather") else as_rank(rank)
             return
-        call.peer = ANY_SOURCE if rank is None and call.op == "recv" else rank_or_none(rank)
+        call.peer = ANY_SOURCE if rank is None and call.op == "recv" else as_rank(rank)
         call.tag = as_count(_scalar(arguments.get("tag")), 0)
         if call.peer == NONE:
             log.debug("%s names no peer", call.name)
@@ -207,7 +206,7 @@ def _reduce_op(value: Any) -> str | None:
 
 def _batch(name: str, items: Any, state: State) -> Iterator[Call]:
     for item in map(as_dict, as_list(items)):
-        op, peer = op_of(as_text(item.get("op")) or ""), rank_or_none(item.get("peer"))
+        op, peer = op_of(as_text(item.get("op")) or ""), as_rank(item.get("peer"))
         if op not in ("send", "recv") or peer == NONE:
             log.debug("an item of %s has no op or no peer", name)
             continue

@@ -51,23 +51,27 @@ def as_text(value: object) -> str | None:
 
 
 def as_count(value: object, missing: int = NONE) -> int:
-    """A whole number that fits a column. Some dumps write theirs as text."""
-    if type(value) is str and re.fullmatch(r"[0-9]{1,18}", value):
-        return int(value)
+    """A whole number that fits a column. Some dumps write theirs as text, and some tools add a point."""
+    if (type(value) is str and re.fullmatch(r"[0-9]{1,18}", value)) or (type(value) is float and value.is_integer()):
+        value = int(value)
     return value if type(value) is int and 0 <= value < 2**62 else missing
+
+
+def as_rank(value: object) -> int:
+    return rank_or_none(as_count(value))
 
 
 def as_ranks(value: object) -> tuple[int, ...]:
     """A list of ranks, or the text of one. Empty if it is neither, or has been cut short with `...`."""
     if type(value) is str:
         return _ranks_in(value)
-    ranks = tuple(map(rank_or_none, as_list(value)))
+    ranks = tuple(map(as_rank, as_list(value)))
     return () if NONE in ranks or len(set(ranks)) < len(ranks) else ranks
 
 
 @lru_cache(maxsize=1024)
 def _ranks_in(text: str) -> tuple[int, ...]:
-    return as_ranks([as_count(part.strip()) for part in text.strip("[] ").split(",")])
+    return as_ranks([part.strip() for part in text.strip("[] ").split(",")])
 
 
 def shape_text(shape: object) -> str | None:
@@ -81,11 +85,13 @@ def shape_text(shape: object) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _sizes_text(*sizes: object) -> str | None:
-    return str(list(sizes)) if all(type(size) is int and abs(size) < 2**63 for size in sizes) else None
+    counts = list(map(as_count, sizes))
+    return None if NONE in counts else str(counts)
 
 
 def shapes_text(shapes: object) -> str | None:
-    return " ".join([shape_text(shape) or "?" for shape in as_list(shapes)[:_MOST_SHAPES]]) or None
+    texts = list(map(shape_text, as_list(shapes)[:_MOST_SHAPES]))
+    return None if None in texts else " ".join(filter(None, texts)) or None
 
 
 @lru_cache(maxsize=1 << 14)
