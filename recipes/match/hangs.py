@@ -15,10 +15,9 @@ from .findings import MOST_CANDIDATES, UNDECIDED, Finding
 from .job import Array
 from .lost_ranks import cut_short, died_quietly, is_untried, unseen_ranks
 from .precedent import Precedents
-from .waits import ends_of_chains, find_waits
+from .waits import MOST_WAITS_TOLD, chain_of_waits, ends_of_chains, find_waits
 from .wording import call_text, ranks_text, sentence
 
-_MOST_WAITS_TOLD = 6
 _HOST_ADVICE = "The host stopped issuing calls: look at its log, and at its stack with `py-spy dump`."
 _GLOO_HANG = "gloo logs neither roots, messages nor failures. msprobe dumps would show more."
 _GLOO_BLIND = "gloo logs no sends or receives, so a rank that is stuck in one looks as if it had stopped."
@@ -60,7 +59,7 @@ class Hangs:
         held_up = self._held_up_by({rank for finding in found if finding.certain for rank in finding.ranks})
         found = _merged([finding for finding in found if finding.certain or not held_up & {*finding.ranks}])
         for finding in found[:1]:
-            finding.consequences += self._chain()
+            finding.consequences += chain_of_waits(self.waits, self.exchanges)
         return found
 
     def _cycles_behind(self, ends: Sequence[int]) -> list[list[int]]:
@@ -91,7 +90,7 @@ class Hangs:
             row = self.waits.stalled[stalled[0]]
             message = f"{ranks_text(stalled)} stalled, waiting for nobody: {call_text(job, row)} never finished on "
             message += f"rank {stalled[0]}, though it did on a partner."
-            rows = [self.waits.stalled[rank] for rank in stalled[1:_MOST_WAITS_TOLD]]
+            rows = [self.waits.stalled[rank] for rank in stalled[1:MOST_WAITS_TOLD]]
             details = [f"Likewise {call_text(job, other)} on rank {job['rank'][other]}." for other in rows]
             details.append("Look for an error on the device or in that call.")
             found.append(Finding("stalled", stalled, sentence(message), details=details).at(job, row, *rows))
@@ -145,7 +144,7 @@ class Hangs:
         for rank in ranks[:MOST_CANDIDATES]:
             by_call[self._due([rank])].append(rank)
         told = [f"Others wait for {ranks_text(those)} in {call}." for call, those in by_call.items()]
-        return told[:_MOST_WAITS_TOLD] if len(told) > 1 else []
+        return told[:MOST_WAITS_TOLD] if len(told) > 1 else []
 
     def _absent(self, ranks: list[int]) -> Finding:
         """Many absent ranks are a capture of some ranks, not many deaths."""
@@ -298,7 +297,7 @@ class Hangs:
         return [self._lag_finding(lagging)] if lagging and len(lagging) <= max(len(named), 2) else []
 
     def _held_up_by(self, culprits: set[int]) -> set[int]:
-        """Ranks with any unfinished call that lacks a culprit. Receives posted early can make them look like a cycle."""
+        """Ranks with an unfinished call that lacks a culprit. Early receives can make them look like a cycle."""
         job, exchanges = self.job, self.exchanges
         pending = (job["state"] == State.UNFINISHED) & self.absences.lacks_captured[exchanges.of_row]
         return {
@@ -308,28 +307,11 @@ class Hangs:
             for rank in job["rank"][exchanges.rows(exchange)].tolist()
         }
 
-    def _chain(self) -> list[str]:
-        job, told = self.job, []
-        callers: dict[int, list[int]] = defaultdict(list)
-        for rank, rows in self.waits.rows.items():
-            if rank not in self.waits.stalled and job["state"][rows[-1]] != State.FINISHED:
-                callers[self.exchanges.of_row[rows[-1]]].append(rows[-1])
-        for exchange, rows in sorted(callers.items(), key=lambda item: -len(item[1])):
-            waiting = job["rank"][rows].tolist()
-            awaited = set(self.waits.awaited[exchange]) - set(waiting)
-            whom = f" for {ranks_text(awaited)}" if awaited else ""
-            verb = "waits" if len(waiting) == 1 else "wait"
-            told.append(sentence(f"{ranks_text(waiting)} {verb}{whom} in {call_text(job, rows[0])}."))
-        if len(told) > _MOST_WAITS_TOLD:
-            rest = sum(sorted(map(len, callers.values()), reverse=True)[_MOST_WAITS_TOLD:])
-            told[_MOST_WAITS_TOLD:] = [f"{rest} more wait in other calls."]
-        return told
-
 
 def _merged(findings: list[Finding]) -> list[Finding]:
     """One hang, however many cycles of doubtful ranks it has, is told once."""
     doubtful = [finding for finding in findings if not finding.certain and finding.ranks]
     for finding in doubtful[1:]:
         doubtful[0].ranks = sorted({*doubtful[0].ranks, *finding.ranks})
-        doubtful[0].details += [finding.message.removesuffix(UNDECIDED)][: len(doubtful[0].details) < _MOST_WAITS_TOLD]
+        doubtful[0].details += [finding.message.removesuffix(UNDECIDED)][: len(doubtful[0].details) < MOST_WAITS_TOLD]
     return [finding for finding in findings if not any(finding is other for other in doubtful[1:])]

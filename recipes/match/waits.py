@@ -10,6 +10,10 @@ from msprof_cli.trace.calls import ANY_SOURCE, State
 
 from .absences import Absence, Absences
 from .job import Array, first_rows
+from .pairing import Exchanges
+from .wording import call_text, ranks_text, sentence
+
+MOST_WAITS_TOLD = 6
 
 
 @dataclass
@@ -141,3 +145,22 @@ def ends_of_chains(waits: Waits, of_row: Array) -> tuple[list[int], list[list[in
             cycles[parts[node]].append(rank)
     ends = [rank for rank in ranks if (rank in awaited or rank in waits.stalled) and rank_node[rank] not in waiting]
     return ends, list(cycles.values())
+
+
+def chain_of_waits(waits: Waits, exchanges: Exchanges) -> list[str]:
+    """Where the held-up ranks are, in collectives first. All who wait to send, or to receive, are one crowd."""
+    job, told = exchanges.job, []
+    crowds: dict[tuple[bool, int], list[int]] = defaultdict(list)
+    for rank, (*_, row) in waits.rows.items():
+        if rank not in waits.stalled and job["state"][row] != State.FINISHED:
+            crowds[job["p2p"][row], job["op"][row] if job["p2p"][row] else exchanges.of_row[row]].append(row)
+    largest = sorted(crowds.values(), key=lambda rows: (job["p2p"][rows[0]], -len(rows)))
+    for rows in largest[:MOST_WAITS_TOLD]:
+        waiting, places = set(job["rank"][rows].tolist()), set(exchanges.of_row[rows].tolist())
+        awaited = {rank for place in places for rank in waits.awaited[place]} - (waiting if len(places) == 1 else set())
+        whom = f" for {ranks_text(awaited)}" if awaited else ""
+        where = call_text(job, rows[0]) if len(places) == 1 else job.text("op", rows[0])
+        told.append(sentence(f"{ranks_text(waiting)} {'waits' if len(waiting) == 1 else 'wait'}{whom} in {where}."))
+    if rest := [row for rows in largest[MOST_WAITS_TOLD:] for row in rows]:
+        told.append(f"Held up in other calls: {ranks_text(job['rank'][rest])}.")
+    return told

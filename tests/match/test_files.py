@@ -141,6 +141,15 @@ def test_a_dump_whose_keys_were_sorted_gets_a_warning(tmp_path):
     assert f"{file}: its keys have been reordered" in report("match", tmp_path)["warnings"][0]
 
 
+def test_a_file_name_that_is_not_utf8_in_a_frame_can_still_be_written(tmp_path):
+    for file in copy("fr_pickle", tmp_path).iterdir():
+        content = pickle.loads(file.read_bytes())
+        for entry in content["entries"]:
+            entry["frames"] = [{"name": "step", "filename": "caf\udce9.py", "line": 7}]
+        file.write_bytes(pickle.dumps(content, 2))
+    assert report("match", tmp_path)["tables"]["findings"][0]["site"] == "caf?.py:7 in step"
+
+
 def test_bad_records_are_counted(tmp_path):
     file = copy("fr_json", tmp_path) / "trace_0.json"
     content = json.loads(file.read_text())

@@ -1,4 +1,4 @@
-"""The cases that msprobe's own matcher is tested on, as behaviour. Where it leaves real partners apart, we pair them."""
+"""The cases of msprobe's own matcher, as behaviour. Where it leaves real partners apart, we pair them."""
 
 import logging
 import math

@@ -81,7 +81,7 @@ def _entries(raw: list[Any]) -> list[_Entry]:
     for item in raw:
         try:
             entries.append(msgspec.convert(item, _Entry, strict=False))
-        except msgspec.ValidationError:
+        except (msgspec.ValidationError, UnicodeError):
             continue
     return sorted(entries, key=lambda entry: entry.record_id)
 

@@ -47,7 +47,10 @@ def as_list(value: object) -> list[Any]:
 
 
 def as_text(value: object) -> str | None:
-    return value if type(value) is str else None
+    """A pickle can hold half a surrogate pair, which no writer could encode."""
+    if type(value) is not str:
+        return None
+    return value if value.isascii() else value.encode(errors="replace").decode()
 
 
 def as_count(value: object, missing: int = NONE) -> int:
