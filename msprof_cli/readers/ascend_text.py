@@ -16,6 +16,7 @@ from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Ints, Ki
 
 FORMAT = "ascend-text"
 _DEVICE_TRACK = "Ascend Hardware"
+_SIMULATED_TRACK = "Simulated by msprof-cli"
 _KERNEL_TASK = re.compile(r"AI_?(CORE|CPU|VECTOR_CORE)|MIX_AI[CV]|DSA_SQE|KERNEL_\w+|DVPP")
 # The two files round a start differently, and a spreadsheet moves it by up to 10 us.
 _SAME_START_NS = 10_000
@@ -68,7 +69,8 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, opt
     marks = subset(spans, is_mark & ~is_op).rename(columns={"name": "label", "detail": "domain"})
     ranges = concat([op_ranges(subset(spans, is_op)), marks_on_calling_threads(marks, work, call_thread, call_start)])
     work = finished_work(with_plain_collective_names(work))
-    return Trace(path, FORMAT, None, work, ranges, backward_links(flows), _syncs(calls), warnings=warnings)
+    links, simulated = backward_links(flows), _SIMULATED_TRACK in tracks
+    return Trace(path, FORMAT, None, work, ranges, links, _syncs(calls), simulated=simulated, warnings=warnings)
 
 
 def _device_tasks(spans: pd.DataFrame, on_device: Mask, on_collective_track: Mask) -> pd.DataFrame:

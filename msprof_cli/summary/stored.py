@@ -166,6 +166,9 @@ def _only_ranks(summary: Summary, ranks: frozenset[int] | None, path: Path) -> S
             path, f"it has no rank {spans(ranks)}", f"Choose among its ranks: {spans(summary.ranks['rank'])}."
         )
     tables = {name: (rows := getattr(summary, name))[rows["rank"].isin(ranks)] for name in TABLES}
+    if len(tables["ranks"]) == 1:
+        # As when one rank of a capture is read: there is no peer to have waited for.
+        tables |= {name: tables[name].assign(peer_wait_ns=0) for name in ("module_steps", "timeline")}
     return replace(summary, **tables, missing_ranks=[rank for rank in summary.missing_ranks if rank in ranks])
 
 

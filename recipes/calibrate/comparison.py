@@ -76,7 +76,8 @@ def next_to(sides: Sequence[pd.DataFrame], keys: list[str]) -> pd.DataFrame:
         rows.rename(columns={column: f"{side}_{column}" for column in rows.columns if column not in keys})
         for side, rows in zip(SIDE_NAMES, sides, strict=True)
     )
-    return left.merge(right, on=keys, how="outer")
+    # pandas fails in an outer merge of two empty tables on Arrow strings.
+    return left.merge(right, on=keys, how="outer" if len(left) or len(right) else "inner")
 
 
 def of_both(*figures: str) -> list[str]:

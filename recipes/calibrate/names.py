@@ -107,7 +107,7 @@ def rule_out(left: Name, right: Name) -> bool:
         return False
     shorter, longer = sorted((left.tokens, right.tokens), key=len)
     if shorter == longer[-1:] and shorter[0] in _WORDS["general"] and left.signature != right.signature:
-        return False
+        return shorter[0] != "norm" and "norm" in longer  # LayerNormLinear is two modules fused.
     # Names that differ only by extra tokens are for the threshold to decide.
     if shorter != longer and Indel.distance(shorter, longer) == len(longer) - len(shorter):
         return True

@@ -37,7 +37,8 @@ def view(figures: Figures, report: Report) -> list[Block]:
     unit = figures.comparison.basis.unit
     ranked = _ranked_modules(figures)
     columns = [Column("module", "module", keep_end=True), Column("match", "match"), *_TIMES]
-    modules = [Table(f"Device time by module (self), {unit}", ranked, columns)] if figures.matched_share else []
+    is_comparable = (~ranked["match"].isin([UNMATCHED, ""])).any()
+    modules = [Table(f"Device time by module (self), {unit}", ranked, columns)] if is_comparable else []
     categories = figures.comparison.mean(figures.categories, ["category"], [*of_both("ns"), "diff_ns"])
     by_category = Table(
         f"Device time by kernel category, {unit}", _by_size(categories), [Column("category", "category"), *_TIMES]

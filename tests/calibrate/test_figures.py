@@ -28,18 +28,14 @@ def per_step(found, side, rank):
     return {(row["phase"], row[f"{side}_path"]): row[f"{side}_self_ns"] for row in rows}
 
 
-def matched(found):
-    rows = found["tables"]["modules"]
-    return {(row["baseline_path"], row["candidate_path"]) for row in rows if row["match"] != "none"}
-
-
 def test_every_figure_and_pair_of_the_synthetic_sample():
     found = calibrate(PAIR / "gpu.sqlite", PAIR / "npu")
     for side, vendor in (("baseline", "gpu"), ("candidate", "npu")):
-        for rank, times in TRUTH[vendor].items():
+        for rank, times in enumerate(TRUTH[vendor]):
             expected = {tuple(key.split(":")): ns / TRUTH["steps"][vendor] for key, ns in times.items() if ns}
-            assert per_step(found, side, int(rank)) == pytest.approx(expected, rel=1e-12)
-    assert matched(found) - {("(no module)",) * 2} == {tuple(pair) for pair in TRUTH["pairs"]}
+            assert per_step(found, side, rank) == pytest.approx(expected, rel=1e-12)
+    paths = {(row["baseline_path"], row["candidate_path"]) for row in found["tables"]["modules"]}
+    assert paths - {("(no module)",) * 2} == {tuple(pair) for pair in TRUTH["pairs"]}
 
 
 @pytest.mark.parametrize(

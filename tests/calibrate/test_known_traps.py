@@ -53,7 +53,7 @@ def test_several_causes_at_once_are_ranked_and_add_up(tmp_path):
 
     paths = (
         nsys(tmp_path / "a", model("ncclAllReduce", 100, 20, 9)),
-        ascend(tmp_path, model("hcom_allReduce_", 130, 90, 19)),
+        ascend(tmp_path / "b", model("hcom_allReduce_", 130, 90, 19)),
     )
     found = report("calibrate", "--baseline", *paths)
     causes = [(row["cause"], row["diff_ns"] / US) for row in found["tables"]["causes"]]

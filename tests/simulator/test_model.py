@@ -66,11 +66,7 @@ def test_every_format_reads_as_its_truth(tmp_path, monkeypatch, chip, options):
     assert is_marked(assert_reads_as_its_truth(tmp_path / "native"))
     chrome = assert_reads_as_its_truth(tmp_path / "chrome")
     assert chrome["tables"]["ranks"][0]["format"] == ("kineto" if chip == "H100" else "ascend-text")
-    if chip == "H100":
-        assert is_marked(chrome)
-    else:
-        events = json.loads(next((tmp_path / "chrome").rglob("trace_view.json")).read_text())
-        assert {"name": "Simulated by msprof-cli"} in [event.get("args") for event in events]
+    assert is_marked(chrome)
 
 
 def test_gpu_ranks_keep_their_numbers_beyond_one_server(tmp_path):
