@@ -1,0 +1,1 @@
+"""Whole-process benchmarks. Run them with `make bench`."""

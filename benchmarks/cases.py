@@ -1,0 +1,127 @@
+"""Each case measures some commands side by side, checks their results, and yields its targets."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from . import inputs
+from .measure import GIB, OURS, Command, in_turn, run
+
+_REPORT = inputs.FOLDER / "report.json"
+
+
+class Target(NamedTuple):
+    what: str
+    value: float
+    least: float = 0
+    most: float = float("inf")
+
+
+@dataclass(frozen=True)
+class Settings:
+    peer: Path | None
+    rounds: int
+
+
+def _calibrate(pair: Path) -> Command:
+    """As a user runs it: the answer goes to the terminal."""
+    return [*OURS, "calibrate", "--baseline", pair / "gpu", pair / "npu"]
+
+
+def _check_pair(pair: Path) -> None:
+    run([*_calibrate(pair), "-o", _REPORT])
+    inputs.check(_REPORT, pair / "gpu", "baseline")
+    inputs.check(_REPORT, pair / "npu", "candidate")
+
+
+def _bare_read(pair: Path) -> Command:
+    return [sys.executable, Path(__file__).with_name("bare_read.py"), pair]
+
+
+def small(settings: Settings) -> Iterator[Target]:
+    _check_pair(pair := inputs.pair(100_000))
+    commands = {"msprof-cli": _calibrate(pair), "bare read": _bare_read(pair)}
+    with tempfile.TemporaryDirectory() as scratch:
+        if settings.peer:
+            sides = "-d", pair.resolve() / "npu", "--baseline_profiling_path", pair.resolve() / "gpu/gpu.sqlite"
+            options = "-m", "calibrate_npu_gpu", "-o", scratch, "--force"
+            commands["msprof-analyze"] = [settings.peer, "cluster", *sides, *options]
+        ours, _, *peer = in_turn(commands, settings.rounds)
+        if peer and not any(Path(scratch).rglob("*.db")):
+            sys.exit("msprof-analyze wrote no result.")
+    yield from (Target("0.1M: times faster than msprof-analyze", own.seconds / ours.seconds, least=15) for own in peer)
+
+
+def million(settings: Settings) -> Iterator[Target]:
+    _check_pair(pair := inputs.pair(1_000_000))
+    ours, bare = in_turn({"msprof-cli": _calibrate(pair), "bare read": _bare_read(pair)}, settings.rounds)
+    yield Target("1M: time over the bare read's", ours.seconds / bare.seconds, most=1.5)
+    yield Target("1M: peak GiB", ours.peak / GIB, most=1)
+
+
+def ten_million(settings: Settings) -> Iterator[Target]:
+    _check_pair(pair := inputs.pair(10_000_000))
+    commands = {"10M": _calibrate(pair), "1M": _calibrate(inputs.pair(1_000_000))}
+    large, tenth = in_turn(commands, min(settings.rounds, 2))
+    yield Target("10M: time over ours for 1M", large.seconds / tenth.seconds, most=12)
+    yield Target("10M: peak GiB", large.peak / GIB, most=4)
+
+
+def large_json(settings: Settings) -> Iterator[Target]:
+    for side, kind in (("gpu", "Kineto"), ("npu", "trace_view.json")):
+        folder = inputs.large_json(side)
+        trace = max(folder.rglob("*.json"), key=lambda path: path.stat().st_size)
+        load = [sys.executable, "-c", "import json, os, sys; json.load(open(sys.argv[1])); os._exit(0)", trace]
+        commands = {f"{kind}, modules": [*OURS, "modules", folder, "-o", _REPORT], f"{kind}, json.load": load}
+        ours, plain = in_turn(commands, min(settings.rounds, 2))
+        inputs.check(_REPORT, folder)
+        yield Target(f"1 GB {kind}: time over json.load's", ours.seconds / plain.seconds, most=1)
+        yield Target(f"1 GB {kind}: peak over the file's size", ours.peak / trace.stat().st_size, most=2)
+
+
+def pool(settings: Settings) -> Iterator[Target]:
+    folder = inputs.ranks(64, "--layers", 33, "--steps", 50)
+    commands = {f"--jobs {jobs}": [*OURS, "modules", folder, "--jobs", jobs, "-o", _REPORT] for jobs in (1, 2)}
+    one, two = in_turn(commands, settings.rounds)
+    inputs.check(_REPORT, folder)
+    yield Target("64 ranks: speed-up with --jobs 2", one.seconds / two.seconds, least=1.6)
+
+
+def dask(settings: Settings) -> Iterator[Target]:
+    folder = inputs.ranks(1024, "--model", "tiny")
+    command = [*OURS, "modules", folder, "-o", _REPORT]
+    in_turn({"in process": [*command, "--jobs", 1]}, 1)
+    inputs.check(_REPORT, folder)
+    expected = json.loads(_REPORT.read_text())
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        common = ["--scheduler-file", Path(scratch) / "scheduler.json", "--host", "127.0.0.1", "--no-dashboard"]
+        scheduler = ["scheduler", *common, "--port", 0, "--dashboard-address", "127.0.0.1:0"]
+        worker = ["worker", *common, "--nthreads", 1, "--no-nanny", "--dashboard-address", "127.0.0.1:0"]
+        for arguments in (scheduler, worker, worker):
+            started = [sys.executable, "-m", "dask", *map(str, arguments)]
+            last = stack.enter_context(subprocess.Popen(started, stderr=subprocess.DEVNULL))
+            stack.callback(last.kill)
+        time.sleep(5)
+        (whole,) = in_turn({"two Dask workers": [*command, *common[:2]]}, 1)
+        yield Target("1,024 ranks on Dask: the same result", json.loads(_REPORT.read_text()) == expected, least=1)
+        threading.Timer(whole.seconds / 2, last.kill).start()
+        in_turn({"one of them killed midway": [*command, *common[:2]]}, 1)
+        survived = last.poll() is not None and json.loads(_REPORT.read_text()) == expected
+    yield Target("1,024 ranks on Dask: the same after a kill", survived, least=1)
+    yield Target("1,024 ranks on Dask: the driver's peak GiB", whole.peak / GIB, most=1)
+
+
+def match(settings: Settings) -> Iterator[Target]:
+    done = subprocess.run([sys.executable, Path(__file__).with_name("match_scale.py")], check=False)
+    yield Target("match, 1,024 ranks: right, within 30 s and 2 GiB", not done.returncode, least=1)
+
+
+CASES = {case.__name__: case for case in (small, million, ten_million, large_json, pool, dask, match)}

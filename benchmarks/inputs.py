@@ -1,0 +1,49 @@
+"""Simulated inputs, kept in .bench/ between runs, and checks of results against their truth files."""
+
+import json
+import sys
+from pathlib import Path
+
+from .measure import OURS, run
+
+FOLDER = Path(".bench")
+CHIPS = {"gpu": "A100", "npu": "910B2"}
+_MODEL = ("--tp", 1, "--layers", 33)
+_KERNELS_A_STEP = 400
+_STEPS_IN_1_GB = {"gpu": 3450, "npu": 1570}
+
+
+def _simulated(folder: Path, side: str, *options: object, output: str = "-o") -> Path:
+    if not (folder / "truth.json").exists():
+        print(f"  writing {folder}", flush=True)
+        run([*OURS, "simulate", "model", "--chip", CHIPS[side], *options, output, folder])
+    return folder
+
+
+def pair(kernels: int) -> Path:
+    """A folder with `gpu` and `npu`: one rank a side, with that many kernels."""
+    for side in CHIPS:
+        _simulated(FOLDER / f"pair-{kernels}" / side, side, *_MODEL, "--steps", kernels // _KERNELS_A_STEP)
+    return FOLDER / f"pair-{kernels}"
+
+
+def large_json(side: str) -> Path:
+    return _simulated(FOLDER / f"json-{side}", side, *_MODEL, "--steps", _STEPS_IN_1_GB[side], output="--chrome")
+
+
+def ranks(count: int, *options: object) -> Path:
+    return _simulated(FOLDER / f"ranks-{count}", "npu", "--tp", 8, "--dp", count // 8, *options)
+
+
+def check(report: Path, profile: Path, side: str | None = None) -> None:
+    """Exit unless each module's time in a report of `modules`, or on one side of `calibrate`, is the truth's."""
+    truth = json.loads((profile / "truth.json").read_text())
+    expected = {(own["rank"], key): ns for own in truth["ranks"] for key, ns in own["self_ns"].items() if ns}
+    prefix, steps = (f"{side}_", truth["steps"]) if side else ("", 1)
+    found = {
+        (row["rank"], f"{row['phase']}:{row[f'{prefix}path']}"): round(row[f"{prefix}self_ns"] * steps)
+        for row in json.loads(report.read_text())["tables"]["modules"]
+        if row[f"{prefix}self_ns"]
+    }
+    if found != expected:
+        sys.exit(f"Wrong result for {profile}: {sorted(found.items() ^ expected.items())[:4]}")
