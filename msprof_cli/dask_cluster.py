@@ -68,9 +68,19 @@ def _address_in(path: Path, patience: float) -> str:
         time.sleep(0.1)
 
 
+class _Client(distributed.Client):  # type: ignore[misc]
+    def start(self, **options: Any) -> None:
+        try:
+            super().start(**options)
+        except Exception:
+            # Else the garbage collector closes it, which deadlocks if another client is starting just then.
+            self.close()
+            raise
+
+
 def _client(address: str, patience: float) -> Any:
     try:
-        return distributed.Client(address, timeout=patience, set_as_default=False)
+        return _Client(address, timeout=patience, set_as_default=False)
     except (ValueError, AssertionError) as error:
         raise UsageError(f"{address!r} is not a scheduler's address, such as tcp://HOST:8786.") from error
     except (TypeError, RuntimeError) as error:

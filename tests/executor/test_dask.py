@@ -17,7 +17,7 @@ from msprof_cli.errors import InputError, UsageError
 from msprof_cli.executor import Task, Workers, run_tasks
 from support import SAMPLES, report, run
 
-pytest.importorskip("distributed")
+distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.xdist_group("dask")
 PATIENCE = "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT"
 
@@ -150,6 +150,14 @@ def test_a_scheduler_that_is_not_there(tmp_path, monkeypatch):
         run_tasks([], Workers(scheduler_file=tmp_path / "absent.json"))
     with pytest.raises(InputError, match="names no scheduler"):
         run_tasks([], Workers(scheduler_file=SAMPLES / "pair/truth.json"))
+
+
+def test_a_client_that_could_not_connect_is_closed(monkeypatch):
+    clients, start = [], distributed.Client.start
+    monkeypatch.setattr(distributed.Client, "start", lambda self, **more: (clients.append(self), start(self, **more)))
+    with pytest.raises(UsageError):
+        run_tasks([], Workers(scheduler="nonsense://127.0.0.1"))
+    assert [client.status for client in clients] == ["closed"]
 
 
 def test_without_the_extra(tmp_path, monkeypatch):
