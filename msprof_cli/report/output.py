@@ -20,6 +20,8 @@ FORMATS = {"table": "", "json": ".json", "csv": ".csv", "markdown": ".md"}
 
 def show(report: "Report", output_format: str, *, table: str | None = None, top: int = DEFAULT_TOP) -> None:
     """Write the report to stdout."""
+    if sys.stdout is None:  # The shell closed it.
+        return
     if output_format == "table":
         from msprof_cli.report.terminal import print_report
 

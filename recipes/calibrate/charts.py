@@ -54,7 +54,8 @@ def _waterfall(figures: Figures) -> Waterfall:
         if round(ns):
             parts.append((cause, ns))
     title = f"From baseline to candidate: wall time {figures.comparison.basis.unit}"
-    return Waterfall(title, start, parts, end, "Compute is split into the parts that differ most." * bool(named))
+    hint = "Compute is split into the parts that differ most; their bars leave out communication and copies."
+    return Waterfall(title, start, parts, end, hint if named else "")
 
 
 def _side_label(side: Side) -> str:

@@ -86,6 +86,10 @@ def test_a_closed_pipe_changes_nothing(tmp_path, output_format):
     assert (tmp_path / "r.json").exists()
 
 
+def test_no_stdout_at_all():
+    assert run_apart(lambda: setattr(sys, "stdout", None), "demo")[0] == 0
+
+
 def test_stdout_on_a_full_disk(tmp_path):
     def prepare():
         os.dup2(os.open(tmp_path / "stdout", os.O_CREAT | os.O_WRONLY), 1)

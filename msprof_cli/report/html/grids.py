@@ -19,7 +19,8 @@ _NUMERIC = ("integer", "floating", "mixed-integer-float")
 
 def table(block: Table, most: int) -> Widget:
     rows = top_rows(replace(block, whole=False), most)
-    data = _grid(rows, block.columns) | {"whole": block.whole}
+    data: dict[str, Any] = _grid(rows, block.columns)
+    data["whole"] = block.whole
     if block.depth:
         data["depths"] = rows[block.depth].tolist()
     width = sum(_NUMBER_WIDTH if c["numbers"] else max(map(len, [c["label"], *c["texts"]])) for c in data["columns"])
