@@ -146,6 +146,19 @@ def _ascend_device(tables, scene):
             tables.add("COMPUTE_TASK_INFO", globalTaskId=number, **{k: tables.text(v) for k, v in texts.items()})
 
 
+def kernel_table(path, scene):
+    """A kernel_details.csv, with times since 1970 and the tab that the profiler puts after each."""
+    steps = [span for span in scene.ranges if span.kind == "step"]
+    lines = ["Step Id,Name,Type,Accelerator Core,Start Time(us),Duration(us),Input Shapes,Input Data Types"]
+    for work in (work for work in scene.work if work.kind != "copy"):
+        step, start = sum(span.start <= work.launch for span in steps), 1_780_000_000 * 10**9 + work.start + 123
+        times = f"{start // 1000}.{start % 1000:03}\t,{(work.end - work.start) / 1000:.3f}"
+        core = "HCCL" if work.kind == "comm" else work.core
+        lines.append(f'{step},{work.name},{work.name},{core},{times},"""32,64;64,64""",{work.dtype};{work.dtype}')
+    path.with_suffix(".csv").write_text("\n".join(lines) + "\n")
+    return path.with_suffix(".csv")
+
+
 WRITERS = [nsys, kineto, ascend]
 
 

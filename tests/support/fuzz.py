@@ -1,0 +1,109 @@
+"""Run the command line on damaged copies of our own samples: python -m support.fuzz COUNT [FIRST_SEED]"""
+
+import json
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from msprof_cli.cli.main import main
+from support import ROOT, SAMPLES, run
+from support.mutations import mutate
+from support.scene import flat, repeated
+from support.scene_files import ascend, kernel_table, kineto, nsys
+
+_HANG_S = 60
+
+
+class Hang(BaseException):
+    """Not an `Exception`, so that the code under test cannot catch it."""
+
+
+def _training(scene):
+    with scene.module("Model"):
+        for name in ("Alpha", "Beta"):
+            scene.leaf(name, 20, "MatMulV2", backward=30)
+        scene.op("c10d::allreduce_", "hcom_allReduce_", 9, kind="comm")
+        scene.launch("Memcpy", 3, kind="copy")
+
+
+def make_cases(folder):
+    """For each reader: a sound input, the files in it to damage, and the commands that read it as INPUT."""
+    scene, stored, gloo = repeated(_training, 2), ROOT / "tests/stored", SAMPLES / "gloo"
+    sound, renamed = kineto(folder / "sound", scene), kineto(folder / "renamed", flat(Alpha=100, Gamma=260))
+    for chip in ("A100", "910B2"):
+        options = "--model", "tiny", "--layers", 1, "--steps", 2, "--chrome", folder / f"{chip}-chrome"
+        run("simulate", "model", "--chip", chip, *options, "-o", folder / chip)
+    alone = [["modules", "INPUT"]] * 5 + [["inspect", "INPUT"], ["calibrate", "--baseline", sound, "INPUT"]]
+    with_match = [*alone, ["match", "INPUT"], ["match", "INPUT"]]
+    gate = ["calibrate", "--baseline", stored / "baseline_v1.json", renamed]
+    match = [["match", "INPUT"]]
+    return {
+        "nsys": (nsys(folder / "nsys", scene), "", alone),
+        "simulated nsys": (folder / "A100", "*.sqlite", with_match),
+        "ascend": (ascend(folder / "ascend", scene), "**/*.db", alone),
+        "simulated ascend": (folder / "910B2", "**/*.db", with_match),
+        "kineto": (sound, "", alone),
+        "simulated kineto": (folder / "A100-chrome", "*.trace.json*", with_match),
+        "trace_view": (folder / "910B2-chrome", "**/trace_view.json", with_match),
+        "kernel table": (kernel_table(folder / "kernel_details", scene), "", alone),
+        "baseline": (stored / "baseline_v1.json", "", [["calibrate", "--baseline", "INPUT", sound, "--max-ratio", 2]]),
+        "map": (stored / "map_v1.toml", "", [[*gate, "--map", "INPUT"]]),
+        "budget": (stored / "budget_v1.toml", "", [[*gate, "--budget", "INPUT"]]),
+        "msprobe": (gloo / "nan_spread/msprobe", "**/*.json", match),
+        "flight recorder": (gloo / "skip_collective/fr_pickle", "trace_*", match),
+        "flight recorder json": (gloo / "healthy_tricky/fr_json", "*.json", match),
+    }
+
+
+def try_one(case, seed, scratch):
+    """The exit status of one damaged input. It raises if that is not one for input, or if figures do not add up."""
+    rng, (source, pattern, commands) = random.Random(seed), case
+    damaged = scratch / f"{seed}" / source.name
+    damaged.parent.mkdir()
+    (shutil.copytree if pattern else shutil.copyfile)(source, damaged)
+    mutate(rng.choice(sorted(damaged.glob(pattern))) if pattern else damaged, rng)
+    command = [str(damaged if word == "INPUT" else word) for word in rng.choice(commands)]
+    command += ["--jobs", "1", "--format", rng.choice(["json", "json", "json", "table"])]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        result = CliRunner().invoke(main, command, env={"MSPROF_CLI_DEBUG": "1"}, catch_exceptions=False)
+    context = f"msprof-cli {' '.join(command)}\n{result.stderr[-1500:]}"
+    assert result.exit_code in (0, 1, 3), context
+    if result.exit_code == 0 and (command[0], command[-1]) == ("modules", "json"):
+        tables = json.loads(result.stdout)["tables"]
+        total = sum(rank[f"{kind}_ns"] for rank in tables["ranks"] for kind in ("compute", "comm", "copy"))
+        assert sum(row["self_ns"] for row in tables["modules"]) == total >= 0, context
+    shutil.rmtree(damaged.parent)
+    return result.exit_code
+
+
+def _raise_hang(*_):
+    raise Hang(f"no answer in {_HANG_S} s")
+
+
+def fuzz(count, first_seed=0):
+    scratch, outcomes = Path(tempfile.mkdtemp(prefix="fuzz")), Counter()
+    cases = list(make_cases(scratch).items())
+    signal.signal(signal.SIGALRM, _raise_hang)
+    for seed in range(first_seed, first_seed + count):
+        name, case = cases[seed % len(cases)]
+        signal.alarm(_HANG_S)
+        try:
+            outcomes[f"exit {try_one(case, seed, scratch)}"] += 1
+        except (AssertionError, Hang) as error:
+            outcomes["faults"] += 1
+            print(f"Seed {seed}, {name}, kept in {scratch}/{seed}: {error}\n", flush=True)
+    signal.alarm(0)
+    print(dict(sorted(outcomes.items())))
+    return outcomes["faults"] or shutil.rmtree(scratch)
+
+
+if __name__ == "__main__":
+    sys.exit(bool(fuzz(*map(int, sys.argv[1:]))))
