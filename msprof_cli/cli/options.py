@@ -59,6 +59,10 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
             for path in outputs:
                 output.check_ending(path, endings)
                 output.check_not_input(path, [value for value in arguments.values() if isinstance(value, Path)])
+            if db:
+                from msprof_cli.report.connection import parse_url
+
+                parse_url(db)  # A slip must not come to light only after a long run.
             with limits.overridden(dict(raised_limits)):
                 report = function(**arguments)
             for path in outputs:

@@ -31,6 +31,8 @@ class Found:
     sources: list[Source]
     lacking: list[int] = field(default_factory=list)
     """Ranks that have a folder with no kernel data in it."""
+    beside: list[Path] = field(default_factory=list)
+    """The profiler's other files, which no output may replace either."""
 
 
 def discover(path: Path) -> Found:
@@ -78,6 +80,8 @@ def _in_folder(root: Path) -> Found:
         ascend = [source for source in candidates if source.format.family == "Ascend"]
         found.sources += [_with_rank(source, notes) for source in _best_ascend(ascend, folder)]
         found.sources += _without_exported_reports([source for source in candidates if source not in ascend])
+        found.beside += [source.path for source in candidates]
+        found.beside += [path for path in paths if path.parent != folder or path.name.startswith("profiler_")]
         if not candidates:
             stand_in = _with_rank(Source(folder, Format.ASCEND_RAW), paths)
             if len(parsed) < len(paths):

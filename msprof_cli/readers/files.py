@@ -68,7 +68,7 @@ def read_text(path: Path, limit: str = "text-bytes") -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         with reading(path):
-            return tomllib.loads(read_text(path, "settings-bytes"))
+            return tomllib.loads("\n".join(read_text(path, "settings-bytes").splitlines()))
     except ValueError as error:
         remedy = "Correct that line (a title or note needs a # before it), and save the file as UTF-8."
         raise InputError(path, f"it is not valid TOML: {error}", remedy) from error

@@ -21,6 +21,7 @@ class Verdict:
 class Text:
     text: str
     tone: Tone = "plain"
+    in_html: bool = True
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class _Plan:
         self.path, self.options = path, options
         found = discover(path)
         self.lacking = [rank for rank in found.lacking if self._wants(rank)]
+        self.beside = found.beside
         self.all_sources = with_ranks_from_names(found.sources, path)
         self.sources = self.all_sources
         # Ranks that are not stated are numbered from those that are, so then every file must be read.
@@ -92,6 +93,7 @@ class _Plan:
         summary = with_peer_waits(merged(list(parts.values()), list(parts)))
         summary.ranks = summary.ranks.drop(columns="place").assign(file=[chosen[rank][0].path.name for rank in parts])
         summary.inputs = [path for source in self.all_sources for path in (source.path, *source.companions)]
+        summary.inputs += self.beside
         summary.missing_ranks = sorted({*self.lacking, *chosen} - {*parts})
         summary.warnings = _folded_warnings(parts)
         summary.warnings += [

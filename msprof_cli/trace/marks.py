@@ -82,7 +82,7 @@ def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
     meaning, first = group(*columns)
     labels, domains = [*texts_of(ranges["label"]), ""], [*texts_of(ranges["domain"]), DEFAULT_DOMAIN]
     distinct = [
-        (labels[label], Origin(origin), domains[domain])
+        (labels[label].strip(), Origin(origin), domains[domain])
         for label, origin, domain in zip(*(column[first].tolist() for column in columns), strict=True)
     ]
     meanings = [_meaning(*key, options) for key in distinct]

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Tone, Verdict
+from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Tone, Verdict
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
 from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_spread, describe_steps
@@ -56,6 +56,7 @@ def view(figures: Figures, report: Report) -> list[Block]:
         _one_sided(figures),
         *charts(figures),
         _facts(figures),
+        Text("More: --table ops, --table kernels, or -o report.html for charts.", "muted", in_html=False),
     ]
 
 
@@ -195,6 +196,5 @@ def _facts(figures: Figures) -> Facts:
         "work that is counted above"
         if any(blocked)
         else None,
-        "More": "--table ops, --table kernels, or -o report.html for charts",
     }
     return Facts([(label, text) for label, text in items.items() if text])

@@ -1,8 +1,11 @@
 """The `modules` report for people. Figures are per step, as means over the ranks."""
 
+from collections.abc import Callable
+from functools import partial
+
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Column, Facts, HeatMap, Icicle, Table, TreeTable, Verdict
+from msprof_cli.report.blocks import Block, Column, Facts, HeatMap, Icicle, OnPage, Table, TreeTable, Verdict
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
 from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_spread, describe_steps, in_preorder
@@ -37,16 +40,20 @@ def view(report: Report) -> list[Block]:
         return Table(f"{title}, {unit}", rows, [*columns, Column("total_ns", "", bar=True)])
 
     nodes = per_step(tables["modules"], ["phase", "path", "name", "parent", "depth"], ["calls", "self_ns", "total_ns"])
-    kernels = per_step(tables["details"], ["phase", "path", "op", "kernel"], ["calls", "total_ns"])
+    kernels = partial(per_step, tables["details"], ["phase", "path", "op", "kernel"], ["calls", "total_ns"])
     verdict = f"Device time is {duration(summary['device_ns'])} {unit}, and wall time {duration(summary['wall_ns'])}."
     blocks: list[Block] = [Verdict(verdict), _facts(report)]
     for phase, rows in nodes.groupby("phase", sort=False):
-        blocks += _tree(f"Modules, {phase}, {unit}", in_preorder(rows[rows["total_ns"] > 0]), kernels)
+        rows, which = in_preorder(rows[rows["total_ns"] > 0]), f"{phase}, {unit}"
+        columns = [*_TREE_COLUMNS, Column("total_ns", "", bar=True)]
+        blocks.append(Table(f"Modules, {which}", rows, columns, depth="depth", weight="total_ns", in_html=False))
+        blocks.append(OnPage(partial(_tree_on_page, which, rows, kernels)))
     blocks += [heaviest("Categories", "category", "calls"), heaviest("Ops", "op", "op_calls")]
     blocks.append(heaviest("Kernels", "kernel", "calls"))
     if len(ranks) > 1:
-        axes = Column("rank", "rank"), Column("step", "step"), Column("compute_ns", "compute")
-        blocks.append(HeatMap("Compute time by rank and step", tables["timeline"].fillna({"step": 0}), *axes))
+        steps, axes = tables["timeline"].fillna({"step": 0}), (Column("rank", "rank"), Column("step", "step"))
+        for part in ("compute", "idle"):
+            blocks.append(HeatMap(f"{part.title()} time by rank and step", steps, *axes, Column(f"{part}_ns", part)))
     return blocks
 
 
@@ -72,18 +79,11 @@ def _facts(report: Report) -> Facts:
     return Facts([(label, text) for label, text in items.items() if text])
 
 
-def _tree(title: str, rows: pd.DataFrame, kernels: pd.DataFrame) -> list[Block]:
-    details = kernels.merge(rows[["phase", "path"]].reset_index(names="row"), on=["phase", "path"])
+def _tree_on_page(which: str, rows: pd.DataFrame, kernels: Callable[[], pd.DataFrame]) -> list[Block]:
+    details = kernels().merge(rows[["phase", "path"]].reset_index(names="row"), on=["phase", "path"])
     details = details.assign(kernel=details["kernel"].map(short_name)).sort_values("total_ns", ascending=False)
-    detail_columns = [
-        Column("op", "op"),
-        Column("kernel", "kernel"),
-        Column("calls", "calls"),
-        Column("total_ns", "total"),
-    ]
-    bar = Column("total_ns", "", bar=True)
+    columns = [*(Column(name, name) for name in ("op", "kernel", "calls")), Column("total_ns", "total")]
     return [
-        Table(title, rows, [*_TREE_COLUMNS, bar], depth="depth", weight="total_ns", in_html=False),
-        Icicle(title, rows[["name", "depth"]].assign(size_ns=rows["total_ns"])),
-        TreeTable(title, rows, _TREE_COLUMNS, details, detail_columns),
+        Icicle(f"Where the time goes, {which}", rows[["name", "depth"]].assign(size_ns=rows["total_ns"])),
+        TreeTable(f"Modules and their kernels, {which}", rows, _TREE_COLUMNS, details, columns),
     ]

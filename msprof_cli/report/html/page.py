@@ -68,6 +68,8 @@ def _is_shown(block: blocks.Block, before: blocks.Block | None) -> bool:
     match block:
         case blocks.Facts() | blocks.Items():
             return bool(block.items)
+        case blocks.Text(in_html=False):
+            return False
         case blocks.Text(tone="muted"):
             return not isinstance(before, blocks.Table) or before.in_html
         case blocks.Verdict() | blocks.Text() | blocks.Waterfall():
