@@ -58,6 +58,8 @@ class Hangs:
         found += self._stopped_hosts(named)
         held_up = self._held_up_by({rank for finding in found if finding.certain for rank in finding.ranks})
         found = _merged([finding for finding in found if finding.certain or not held_up & {*finding.ranks}])
+        for finding in found:
+            finding.certain &= _GLOO_BLIND not in finding.details
         for finding in found[:1]:
             finding.consequences += chain_of_waits(self.waits, self.exchanges)
         return found
@@ -95,14 +97,14 @@ class Hangs:
             details.append("Look for an error on the device or in that call.")
             found.append(Finding("stalled", stalled, sentence(message), details=details).at(job, row, *rows))
         idle = set(kinds["idle"])
-        for rows in self._ended_together(kinds["idle"]):
-            together = job["rank"][rows].tolist()
-            message = f"{ranks_text(together)} went no further than {call_text(job, rows[0])}, so it may have hung."
+        for lasts in self._ended_together(kinds["idle"]):
+            together = job["rank"][lasts].tolist()
+            message = f"{ranks_text(together)} went no further than {call_text(job, lasts[0])}, so it may have hung."
             finding = Finding("hang", together, sentence(message), certain=False, details=[_GLOO_HANG])
-            if is_untried(job, rows[0]):
+            if is_untried(job, lasts[0]):
                 finding.ranks = sorted({*ranks, *self.waits.rows})
                 finding.details.append("It is the first call on its group, so any rank may be a member that it lacks.")
-            found.append(finding.at(job, rows[0]))
+            found.append(finding.at(job, lasts[0]))
             idle -= {*together}
         if idle:
             found.append(self._idle(sorted(idle)))
@@ -116,7 +118,7 @@ class Hangs:
         A rooted call can be over for some members, so there it is enough that several got no further.
         """
         job, exchanges = self.job, self.exchanges
-        lasts = {rank: rows[-1] for rank in job.dumps if (rows := job.rows_of(rank))}
+        lasts = {rank: own[-1] for rank in job.dumps if (own := job.rows_of(rank))}
         ends = {rank: exchanges.of_row[row] for rank, row in lasts.items() if job["state"][row] == State.UNKNOWN}
         counts, chosen = Counter(ends.values()), sorted({ends[rank] for rank in idle if rank in ends})
         found = []

@@ -55,7 +55,7 @@ def verdict(report: Report) -> str:
     if not first["ranks"]:
         return f"The job hangs on ranks that are not in the capture{step}."
     who = ranks_text(first["ranks"]).capitalize()
-    if not first["certain"] and first["kind"] not in ("deadlock", "hang"):
+    if not first["certain"] and first["kind"] not in HANG_KINDS:
         who = f"One of {who.lower()}"
     return f"{who} {_HEADLINES[first['kind']]}{step}."
 

@@ -29,7 +29,7 @@ def window_table(analysis: Analysis, finding: Finding | None) -> pd.DataFrame:
     due = [rank for row in (finding.rows if finding else ()) for rank in exchanges.lacking(exchanges.of_row[row])]
     ranks = list(dict.fromkeys([*culprits, *together, *(rank for rank in due if rank in job.dumps), *job.dumps]))
     flawed = is_flawed(job, "sent") | is_flawed(job, "received")
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for rank in ranks[:_MOST_RANKS]:
         own = job.rows_of(rank)
         centre = (

@@ -151,11 +151,12 @@ def test_a_file_name_that_is_not_utf8_in_a_frame_can_still_be_written(tmp_path):
 
 
 def test_bad_records_are_counted(tmp_path):
-    file = copy("fr_json", tmp_path) / "trace_0.json"
-    content = json.loads(file.read_text())
-    file.write_text(json.dumps(content | {"entries": [None, {"profiling_name": 7}, *content["entries"]]}))
+    file = copy("fr_pickle", tmp_path) / "trace_0"
+    content = pickle.loads(file.read_bytes())
+    bad = [None, {"profiling_name": 7}, content["entries"][0] | {"process_group": ["\ud800", ""]}]
+    file.write_bytes(pickle.dumps(content | {"entries": [*bad, *content["entries"]]}, 2))
     result = report("match", file.parent)
-    assert result["warnings"] == [f"{file}: left out 2 records that could not be read."]
+    assert result["warnings"] == [f"{file}: left out 3 records that could not be read."]
     assert culprits(result) == [[1]]
 
 

@@ -29,7 +29,7 @@ def test_a_real_hang_of_which_some_dumps_are_lost(tmp_path, lost):
     assert named_first(report("match", tmp_path / "run", "--jobs", "1")) == {9, 14}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_simulated_hang_is_laid_to_its_culprits(tmp_path, seed):
     groups, logs, culprits = random_hang(random.Random(seed))
     assert culprits

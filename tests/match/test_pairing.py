@@ -100,6 +100,12 @@ def test_a_rank_that_is_stuck_in_an_unlogged_message_does_not_hide_a_cycle(tmp_p
     assert [ranks for _, ranks in findings(gloo_job(tmp_path, logs))] == [[3]]
 
 
+def test_a_gloo_rank_that_only_seems_to_have_stopped_is_named_with_doubt(tmp_path):
+    logs = dict.fromkeys((0, 1), "all_reduce@0 all_reduce@0") | {2: "all_reduce@0"}
+    (finding,) = gloo_job(tmp_path, logs)["tables"]["findings"]
+    assert (finding["kind"], finding["ranks"], finding["certain"]) == ("never_joined", [2], False)
+
+
 def test_ranks_that_end_in_one_broadcast_may_have_hung_in_it(tmp_path):
     logs = dict.fromkeys((0, 1), "all_reduce@0 broadcast@0") | {2: "all_reduce@0 broadcast@0 all_reduce@0"}
     (finding,) = gloo_job(tmp_path, logs)["tables"]["findings"]

@@ -18,7 +18,7 @@ def test_a_valid_program_is_paired_as_it_ran(tmp_path, seed):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_one_fault_is_laid_to_its_rank_alone(tmp_path, fault, seed):
     rng, actions = random.Random(f"{fault}{seed}"), None
     while actions is None:

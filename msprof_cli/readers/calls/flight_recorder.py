@@ -80,7 +80,9 @@ def _entries(raw: list[Any]) -> list[_Entry]:
     entries = []
     for item in raw:
         try:
-            entries.append(msgspec.convert(item, _Entry, strict=False))
+            entry = msgspec.convert(item, _Entry, strict=False)
+            f"{entry.profiling_name}{entry.process_group[0]}".encode()  # A pickle can hold half a surrogate pair.
+            entries.append(entry)
         except (msgspec.ValidationError, UnicodeError):
             continue
     return sorted(entries, key=lambda entry: entry.record_id)

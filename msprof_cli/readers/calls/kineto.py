@@ -23,7 +23,7 @@ from msprof_cli.readers.calls.values import (
 )
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.report.formatting import counted
-from msprof_cli.trace.calls import DEFAULT_GROUP, MOST_RANKS, NONE, Call, Dump, call_table, op_of
+from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, call_table, op_of
 from msprof_cli.trace.categories import collective_of, function_name, is_communication
 
 PYTHON_CALL = re.compile(r"(.*)\((\d{1,9})\): (.*)")
@@ -108,7 +108,7 @@ def read_kineto(path: Path) -> Dump:
     info = as_dict(trace.header.distributed_info)
     rank = as_rank(info.get("rank"))
     dump = Dump([path], None if rank == NONE else rank, call_table([]), simulated=bool(trace.header.simulated))
-    dump.world_size = as_count(info.get("world_size"), 0) % MOST_RANKS
+    dump.world_size = max(as_rank(info.get("world_size")), 0)
     for group in map(as_dict, as_list(info.get("pg_config"))):
         if (name := as_text(group.get("pg_name"))) and (ranks := as_ranks(group.get("ranks"))):
             dump.members[name] = ranks
