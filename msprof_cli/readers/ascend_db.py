@@ -37,9 +37,10 @@ def read_ascend_db(path: Path, options: ReadOptions) -> Iterator[Trace]:
     with open_database(path) as database:
         strings = Strings(database, "STRING_IDS")
         host = Host(database, strings)
+        warnings: list[str] = []
         ops, work, connections, calls, marks = database.together(
             host.read_ops,
-            partial(_read_work, database, strings, options),
+            partial(_read_work, database, strings, options, warnings),
             host.read_connections,
             host.read_calls,
             host.read_marks,
@@ -71,12 +72,13 @@ def read_ascend_db(path: Path, options: ReadOptions) -> Iterator[Trace]:
             device_name=_device_name(database),
             version=metadata.get("SCHEMA_VERSION"),
             simulated="SIMULATED" in metadata,
+            warnings=warnings,
         )
         del ops, marks, owner, work, ranges, call_thread, call_start
     yield trace
 
 
-def _read_work(database: Database, strings: Strings, options: ReadOptions) -> pd.DataFrame:
+def _read_work(database: Database, strings: Strings, options: ReadOptions, warnings: list[str]) -> pd.DataFrame:
     """A kernel is a task that has an info row. Wrappers and the sub-tasks of collectives have none."""
     database.require("TASK", "startNs", "endNs", "connectionId", "globalTaskId")
     database.require("COMPUTE_TASK_INFO", "name", "globalTaskId")
@@ -96,6 +98,8 @@ def _read_work(database: Database, strings: Strings, options: ReadOptions) -> pd
     details = _DETAILS | (_SHAPES if options.shapes else {})
     optional = {name: key(database.optional("COMPUTE_TASK_INFO", column)) for name, column in details.items()}
     infos = database.scan("COMPUTE_TASK_INFO", {"id": key("globalTaskId"), "name": key("name")} | optional)
+    if lost := int((find(tasks["id"], infos["id"]) < 0).sum()):
+        warnings.append(f"Kernels left out because the file has no times for them: {lost:,}.")
     info = find(infos.pop("id"), tasks["id"])
     rows = rows_where(info >= 0)
     texts = {name: renamed(strings.names(infos.pop(name)[info[rows]]), _unquoted) for name in list(infos)}

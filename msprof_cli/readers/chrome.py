@@ -1,10 +1,10 @@
-"""Chrome trace files, decoded a batch of events at a time so that memory stays near the size of the text."""
+"""Chrome trace files, decoded a piece at a time so that the text is never all in memory."""
 
 import codecs
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,64 +13,94 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from msprof_cli.errors import InputError
-from msprof_cli.readers.files import decode, read_bytes, reading
+from msprof_cli.readers.files import decode, read_chunks, reading
 from msprof_cli.readers.microseconds import parse_microseconds
 
-_BATCH_EVENTS = 20_000
+_BETWEEN_OBJECTS = re.compile(rb"\}\s*(,)\s*\{")
+_CUT_WITHIN_BYTES = 1 << 14
+# Python's json module writes these, though JSON has no such words.
+_NOT_A_NUMBER = re.compile(rb"(?<=[:,\[\s])(NaN|-?Infinity)(?=\s*[,\]}])")
+_MEND = "Export it again, or mend the text at that offset. Stack capture can leave bare quotes in names."
 
 EventT = TypeVar("EventT")
 
 
-class _Header(msgspec.Struct, rename="camel"):
-    trace_events: list[msgspec.Raw] | None = None
+class _File(msgspec.Struct, Generic[EventT], rename="camel"):
+    trace_events: list[EventT] | None = None
     distributed_info: Any = None
     device_properties: Any = None
-    base_time_nanoseconds: Any = None
     simulated: Any = None
 
 
 class ChromeTrace:
-    """The events of one file, and the few top-level values that readers use."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
         self.unreadable_events = 0
-        data = read_bytes(path)
-        if data.startswith(codecs.BOM_UTF8):
-            data[:3] = b"   "  # Blanked rather than cut, so that offsets in errors stay true.
-        try:
-            with reading(path):
-                parsed = msgspec.json.decode(data, type=_Header | list[msgspec.Raw])
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            reason = str(error) if re.search(r"byte \d|position", str(error)) else f"{error} (byte {len(data)})"
-            remedy = "Export it again, or mend the text at that offset. Stack capture can leave bare quotes in names."
-            raise InputError(path, f"it is not valid JSON: {reason}", remedy) from error
-        self.header: _Header = _Header(parsed) if isinstance(parsed, list) else parsed
-        if self.header.trace_events is None:
-            raise InputError(path, "it is JSON, but has no traceEvents", "Pass the trace that the profiler exported.")
+        self.header: _File[Any] = _File()
+        """The few top-level values that readers use. They are known once the batches have been read."""
 
     def batches(self, event_type: type[EventT]) -> Iterator[list[EventT]]:
-        """The events as a msgspec struct; once only. Those that do not fit it are counted and left out."""
-        events, self.header.trace_events = self.header.trace_events or [], []
-        many, one = msgspec.json.Decoder(list[event_type]), msgspec.json.Decoder(event_type)  # type: ignore[valid-type]
-        for first in range(0, len(events), _BATCH_EVENTS):
-            raws = events[first : first + _BATCH_EVENTS]
-            with reading(self.path):
-                try:
-                    batch = many.decode(decode(b"[" + b",".join(raws) + b"]"))
-                except msgspec.DecodeError:
-                    batch = [event for raw in raws if (event := self._decode_one(one, raw)) is not None]
-            yield batch
+        """The events as a msgspec struct. Those that do not fit it are counted and left out.
 
-    def _decode_one(self, decoder: "msgspec.json.Decoder[EventT]", raw: msgspec.Raw) -> EventT | None:
+        The text is cut at a comma between two objects, and closed with brackets. That parses only if the comma lay
+        between events; if not, the piece grows and is tried again.
+        """
+        pending, opening, offset, tried = bytearray(), b"", 0, 0
+        for chunk in read_chunks(self.path):
+            # A byte-order mark is blanked rather than cut, so that offsets in errors stay true.
+            pending += chunk if pending or offset else re.sub(b"^" + codecs.BOM_UTF8, b"   ", chunk, count=1)
+            cut = _BETWEEN_OBJECTS.search(pending, max(len(pending) - _CUT_WITHIN_BYTES, 0))
+            if cut and len(pending) > 2 * tried:
+                comma, is_array = cut.start(1), (opening or pending[:100].lstrip()).startswith(b"[")
+                closing = b"]" if is_array else b"]}"
+                events = self._events(opening + pending[:comma], closing, offset - len(opening), event_type)
+                tried = len(pending) if events is None else 0
+                if events is not None:
+                    opening, offset = b"[" if is_array else b'{"traceEvents":[', offset + comma + 1
+                    pending = pending[comma + 1 :]
+                    yield events
+        if (events := self._events(opening + pending, b"", offset - len(opening), event_type)) is None:
+            remedy = "Pass the trace that the profiler exported."
+            raise InputError(self.path, "it is JSON, but has no traceEvents", remedy)
+        yield events
+
+    def _events(self, text: bytes, closing: bytes, offset: int, event_type: type[EventT]) -> list[EventT] | None:
+        """None if the text holds no events, or if only our own `closing` is at fault."""
         try:
-            return decoder.decode(decode(bytes(raw)))
-        except msgspec.DecodeError:
-            self.unreadable_events += 1
-            return None
+            return self._parse(text + closing, event_type)
+        except msgspec.DecodeError as error:
+            reason, _, place = str(error).removesuffix(")").partition(" (byte ")
+            at = int(place) if place.isdecimal() else len(text)
+            if closing and at >= len(text):
+                return None
+            raise InputError(self.path, f"it is not valid JSON: {reason} (byte {offset + at})", _MEND) from error
+
+    def _parse(self, piece: bytes, event_type: Any) -> list[Any] | None:
+        with reading(self.path):
+            try:
+                parsed = msgspec.json.decode(decode(piece), type=_File[event_type] | list[event_type])
+            except msgspec.DecodeError:
+                mended = decode(_NOT_A_NUMBER.sub(lambda found: b'""'.ljust(len(found[0])), piece))
+                parsed = msgspec.json.decode(mended, type=_File[msgspec.Raw] | list[msgspec.Raw])
+                if raws := parsed if isinstance(parsed, list) else parsed.trace_events:
+                    raws[:] = self._that_fit(raws, msgspec.json.Decoder(event_type))
+        file: _File[Any] = _File(parsed) if isinstance(parsed, list) else parsed
+        for name in file.__struct_fields__[1:]:
+            setattr(self.header, name, getattr(self.header, name) or getattr(file, name))
+        return file.trace_events
+
+    def _that_fit(self, raws: list[msgspec.Raw], decoder: "msgspec.json.Decoder[Any]") -> list[Any]:
+        events = []
+        for raw in raws:
+            try:
+                events.append(decoder.decode(raw))
+            except msgspec.DecodeError:
+                self.unreadable_events += 1
+        return events
 
 
 def timestamps(raws: Sequence[msgspec.Raw]) -> npt.NDArray[np.int64]:
     """`ts` values, strings or numbers, in exact nanoseconds. A double cannot hold an epoch time with decimals."""
-    texts = pa.array([bytes(raw) for raw in raws], pa.binary()).cast(pa.string())
-    return parse_microseconds(pc.ascii_trim(texts, '" '))
+    # JSON has no bare NUL, so that can part them.
+    texts = pc.split_pattern(pa.array([b"\0".join(raws)]), b"\0").flatten().view(pa.string())
+    return parse_microseconds(pc.ascii_trim(texts, '" '))[: len(raws)]

@@ -1,5 +1,6 @@
 """The events of a Chrome trace as columns, for the Kineto and Ascend readers alike."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
@@ -15,23 +16,23 @@ from msprof_cli.trace.model import NO_TIME, Ints
 
 _NULL = msgspec.Raw(b"null")
 _FLOWS = frozenset({"fwdbwd", "async_npu"})
-_UNUSED = frozenset({"gpu_user_annotation", "overhead", "Trace"})
+_UNUSED = frozenset({"gpu_user_annotation", "overhead", "Trace", "python_function"})
 MODULE_PREFIX = "nn.Module: "
 _Numbering = dict[tuple[object, object], int]
 
 
 class _Arguments(msgspec.Struct, gc=False):
     name: Any = None
-    device: Any = None
-    correlation: Any = None
-    connection_id: Any = None
-    correlation_id: Any = None
+    device: Any = -1
+    correlation: Any = -1
+    connection_id: Any = -1
+    correlation_id: Any = -1
     domain: Any = None
-    sequence: Any = msgspec.field(default=None, name="Sequence number")
-    forward_thread: Any = msgspec.field(default=None, name="Fwd thread id")
+    sequence: Any = msgspec.field(default=-1, name="Sequence number")
+    forward_thread: Any = msgspec.field(default=-1, name="Fwd thread id")
     input_types: Any = msgspec.field(default=None, name="Input type")
     task_type: Any = msgspec.field(default=None, name="Task Type")
-    model: Any = msgspec.field(default=None, name="Model Id")
+    model: Any = msgspec.field(default=-1, name="Model Id")
     group: Any = msgspec.field(default=None, name="Process Group Name")
 
 
@@ -42,11 +43,11 @@ class _Event(msgspec.Struct, gc=False):
     ph: str = ""
     cat: str | None = None
     name: str | None = None
-    pid: int | str | None = None
-    tid: int | str | None = None
+    pid: int | float | str | None = None
+    tid: int | float | str | None = None
     ts: msgspec.Raw = _NULL
     dur: float | str | None = None
-    id: int | str | None = None
+    id: Any = -1
     args: _Arguments | None = None
 
 
@@ -71,25 +72,25 @@ def read_events(trace: ChromeTrace) -> Events:
     spans, ends = [_spans([], threads)], [_flow_ends([], threads)]
     process_names, thread_names = {}, {}
     for batch in trace.batches(_Event):
-        spans.append(_spans([event for event in batch if event.ph == "X" and _is_used(event)], threads))
-        ends.append(_flow_ends([event for event in batch if event.cat in _FLOWS and event.ph in ("s", "f")], threads))
+        complete, flow_ends = [], []
         for event in batch:
-            if event.ph == "M" and event.args:
+            if event.ph == "X":
+                if event.cat not in _UNUSED or (event.name or "").startswith(MODULE_PREFIX):
+                    complete.append(event)
+            elif event.cat in _FLOWS and event.ph in ("s", "f"):
+                flow_ends.append(event)
+            elif event.ph == "M" and event.args:
                 if event.name == "process_name":
                     process_names[str(event.pid)] = str(event.args.name)
                 elif event.name == "thread_name":
                     thread_names[str(event.pid), str(event.tid)] = str(event.args.name)
+        spans.append(_spans(complete, threads))
+        ends.append(_flow_ends(flow_ends, threads))
     described = [
         Thread(str(tid), thread_names.get((str(pid), str(tid)), ""), process_names.get(str(pid), ""))
         for pid, tid in threads
     ]
     return Events(concat(spans), _pair_flows(concat(ends)), described)
-
-
-def _is_used(event: _Event) -> bool:
-    if event.cat == "python_function":
-        return (event.name or "").startswith(MODULE_PREFIX)
-    return event.cat not in _UNUSED
 
 
 def _texts(values: list[Any]) -> Names:
@@ -98,9 +99,12 @@ def _texts(values: list[Any]) -> Names:
 
 
 def _integers(values: list[Any]) -> Ints:
-    """-1 for whatever is not a whole number."""
-    whole = [value if type(value) is int and -1 <= value < 2**63 else -1 for value in values]
-    return np.array(whole, np.int64)
+    """-1 for whatever is not a number. NumPy takes 7, 7.0 and "7" alike."""
+    try:
+        return np.fromiter(values, np.int64, len(values))
+    except (TypeError, ValueError, OverflowError):
+        whole = [re.fullmatch(r"(\d{1,19})(\.0)?", str(value)) for value in values]
+        return np.array([int(found[1]) % 2**63 if found else -1 for found in whole], np.int64)
 
 
 def _place(events: list[_Event], threads: _Numbering) -> dict[str, Any]:
@@ -117,9 +121,12 @@ def _spans(events: list[_Event], threads: _Numbering) -> pd.DataFrame:
     microseconds = pd.to_numeric(np.array([event.dur for event in events], object), errors="coerce").astype(float)
     timed = np.abs(microseconds) < 1e15
     duration = np.rint(np.where(timed, microseconds, 0) * 1000).astype(np.int64)
-    links = [a.correlation if a.correlation is not None else a.connection_id or a.correlation_id for a in arguments]
-    details = [a.task_type or a.domain or a.group or a.input_types for a in arguments]
-    details = [detail[0] if type(detail) is list and detail else detail for detail in details]
+    links = [
+        a.correlation if a.correlation != -1 else a.connection_id if a.connection_id != -1 else a.correlation_id
+        for a in arguments
+    ]
+    details = [a.task_type or a.domain or a.group or a.input_types or None for a in arguments]
+    details = [detail[0] if type(detail) is list else detail for detail in details]
     columns |= {
         "end": np.where(timed & (columns["start"] != NO_TIME), columns["start"] + duration, NO_TIME),
         "name": _texts([event.name for event in events]),
@@ -127,14 +134,14 @@ def _spans(events: list[_Event], threads: _Numbering) -> pd.DataFrame:
         "detail": _texts([detail if type(detail) is str else None for detail in details]),
         "device": _integers([a.device for a in arguments]).astype(np.int16),
         "sequence": _integers([a.sequence for a in arguments]).astype(np.int32),
-        "backward": np.array([type(a.forward_thread) is int and a.forward_thread > 0 for a in arguments], np.bool_),
-        "in_model": np.array([a.model not in (None, -1, 0xFFFFFFFF) for a in arguments], np.bool_),
+        "backward": _integers([a.forward_thread for a in arguments]) > 0,
+        "in_model": ~np.isin(_integers([a.model for a in arguments]), (-1, 0xFFFFFFFF)),
     }
     return pd.DataFrame(columns, copy=False)
 
 
 def _flow_ends(events: list[_Event], threads: _Numbering) -> pd.DataFrame:
-    ids = [int(e.id) if type(e.id) is str and e.id.isdecimal() and len(e.id) < 20 else e.id for e in events]
+    ids = [event.id for event in events]
     opens = np.array([event.ph == "s" for event in events], np.bool_)
     return pd.DataFrame(_place(events, threads) | {"id": _integers(ids), "opens": opens}, copy=False)
 

@@ -6,6 +6,7 @@ import tomllib
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -36,29 +37,32 @@ def decode(data: bytes | bytearray) -> str:
     return data.decode("utf-8-sig", errors="replace")
 
 
-def _chunks(path: Path, size: int) -> Iterator[bytes]:
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[BufferedIOBase, BufferedReader]]:
+    """A stream of the file's content, unzipped if need be, and the file itself."""
     with reading(path), path.open("rb") as file:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
-        yield from iter(lambda: stream.read(size), b"")
+        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file, file
 
 
 def read_head(path: Path, size: int = 1 << 16) -> bytes:
-    """The first bytes of a file, unzipped if need be."""
-    return next(_chunks(path, size), b"")
+    with _opened(path) as (stream, _):
+        return stream.read(size)
 
 
-def read_bytes(path: Path, limit: str = "text-bytes") -> bytearray:
-    """A whole file, unzipped if need be."""
-    with reading(path):
-        stored = path.stat().st_size
-    limits.enforce(limit, stored, path)
-    data = bytearray()
-    for chunk in _chunks(path, _CHUNK):
-        data += chunk
-        limits.enforce(limit, len(data), path)
-        if stored and len(data) > _RATIO_COUNTS_FROM:
-            limits.enforce("gzip-ratio", len(data) // stored, path)
-    return data
+def read_chunks(path: Path, limit: str = "text-bytes") -> Iterator[bytes]:
+    with _opened(path) as (stream, file):
+        limits.enforce(limit, path.stat().st_size, path)
+        length = 0
+        while chunk := stream.read(_CHUNK):
+            length += len(chunk)
+            limits.enforce(limit, length, path)
+            if length > _RATIO_COUNTS_FROM:
+                limits.enforce("gzip-ratio", length // file.tell(), path)
+            yield chunk
+
+
+def read_bytes(path: Path, limit: str = "text-bytes") -> bytes:
+    return b"".join(read_chunks(path, limit))
 
 
 def read_text(path: Path, limit: str = "text-bytes") -> str:

@@ -1,20 +1,10 @@
 """Things that people have reported going wrong with tools of this kind. Each test is named for its cause."""
 
-import sqlite3
-from contextlib import closing
-
 import pytest
 
 from support import report, run
 from support.scene import AUTOGRAD, US, Scene, flat, repeated
-from support.scene_files import WRITERS, ascend, kineto, nsys, self_times
-
-
-def altered(path, script):
-    database = path if path.is_file() else next(path.rglob("*.db"))
-    with closing(sqlite3.connect(database)) as connection:
-        connection.executescript(script)
-    return path
+from support.scene_files import WRITERS, altered, ascend, kineto, nsys, self_times
 
 
 def test_idle_time_between_small_kernels_is_charged_to_the_module_that_launches_next(tmp_path):

@@ -162,6 +162,16 @@ def kernel_table(path, scene):
 WRITERS = [nsys, kineto, ascend]
 
 
+def file_of(profile):
+    return profile if profile.is_file() else next(profile.rglob("*.db"))
+
+
+def altered(profile, script):
+    with closing(sqlite3.connect(file_of(profile))) as connection:
+        connection.executescript(script)
+    return profile
+
+
 def self_times(report, rank=0):
     """The `modules` table in the form of a scene's truth."""
     rows = report["tables"]["modules"]

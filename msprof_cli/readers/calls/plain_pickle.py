@@ -51,7 +51,7 @@ class _Loader(pickle.Unpickler):
 
 
 def load_plain(path: Path) -> Any:
-    data = bytes(read_bytes(path))
+    data = read_bytes(path)
     _check_opcodes(path, data)
     try:
         return _Loader(io.BytesIO(data)).load()
