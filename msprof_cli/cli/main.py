@@ -49,8 +49,8 @@ def _fail(message: str, status: int) -> NoReturn:
 
 def _discard_stdout() -> None:
     """Keep Python from failing again when it flushes at exit."""
-    if sys.stdout and sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if (stdout := sys.__stdout__) and stdout is sys.stdout:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())
 
 
 class RecipeGroup(click.Group):

@@ -85,7 +85,6 @@ def similarities(left: Sequence[Name], right: Sequence[Name]) -> npt.NDArray[np.
     edits = cdist([name.tokens for name in left], [name.tokens for name in right], scorer=Indel.distance)
     alike = 1 - edits / np.add.outer(*lengths)
     only_extra_tokens = edits == np.abs(np.subtract.outer(*lengths))
-    scores: npt.NDArray[np.float64]
     scores = np.where(only_extra_tokens, _INSERTION_BASE + (1 - _INSERTION_BASE) * alike, alike)
 
     numbers = [np.array([name.number for name in names]) for names in (left, right)]
@@ -94,7 +93,7 @@ def similarities(left: Sequence[Name], right: Sequence[Name]) -> npt.NDArray[np.
     scores[np.logical_and.outer(*numbered) & (numbers[0][:, None] != numbers[1])] = 0
     of_model = [np.array([_names_a_model(name) for name in names]) for names in (left, right)]
     scores[np.outer(lengths[0] == 1, of_model[1]) | np.outer(of_model[0], lengths[1] == 1)] = 0
-    return scores
+    return np.asarray(scores, np.float64)
 
 
 def _names_a_model(name: Name) -> bool:
