@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PEER := .bench/peer
 
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint fuzz bench check-peer reference
 
 demo: $(VENV)/.core
