@@ -87,24 +87,25 @@ def test_no_worker_outlives_the_run(jobs, tmp_path, stop):
         assert b"Process Fork" not in driver.communicate(timeout=30)[1]
 
 
-def _terminal_output(command):
+def _terminal_output(command, interrupt_at=None):
     screen, terminal = pty.openpty()
-    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}):
+    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:
         os.close(terminal)
         shown = b""
         with suppress(OSError):
             while chunk := os.read(screen, 4096):
                 shown += chunk
+                if interrupt_at and interrupt_at in shown:
+                    process.kill()
     os.close(screen)
     return shown
 
 
 def test_progress_is_for_long_work_on_a_terminal(jobs, tmp_path):
     command = [sys.executable, jobs.__file__, tmp_path, "a"]
-    with subprocess.Popen([*command, "sleep 1.3"], stderr=subprocess.PIPE) as piped:
-        assert b"1/2" in _terminal_output([*command, "sleep 1.3"])
-        assert piped.stderr.read() == b""
-    assert _terminal_output([*command, "b"]) == b""
+    assert b"1/2" in _terminal_output([*command, "sleep 30"], interrupt_at=b"1/2")
+    assert subprocess.run([*command, "sleep 1.3"], stderr=subprocess.PIPE, check=True).stderr == b""
+    assert _terminal_output(command) == b""
 
 
 def test_only_one_place_can_be_chosen():
