@@ -37,10 +37,11 @@ def finished_work(work: pd.DataFrame) -> pd.DataFrame:
     carrier &= kind == Kind.COMPUTE
     if not carrier.any():
         return work
-    collectives = work[(kind == Kind.COMM) & (work["start"] > NO_TIME) & (work["end"] >= work["start"])]
-    collectives = collectives.sort_values("start")
-    busy = Busy(collectives["start"].to_numpy(), collectives["end"].to_numpy())
-    counted = carrier & (busy.between(work["start"].to_numpy(), work["end"].to_numpy()) > 0)
+    start, end = work["start"].to_numpy(), work["end"].to_numpy()
+    collectives = rows_where((kind == Kind.COMM) & (start > NO_TIME) & (end >= start))
+    busy = Busy(start, end, collectives[np.argsort(start[collectives])])
+    counted = carrier.copy()
+    counted[carrier] = busy.between(start[carrier], end[carrier]) > 0
     return subset(work.assign(kind=np.where(carrier, np.int8(Kind.COMM), kind)), ~counted)
 
 

@@ -17,8 +17,9 @@ from msprof_cli.readers.ascend import COLLECTIVE_CORES, collective_names, finish
 from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes
 from msprof_cli.readers.microseconds import parse_microseconds
 from msprof_cli.readers.options import ReadOptions
-from msprof_cli.trace.arrays import Names, codes_of, concat, names, texts_of, where_text
+from msprof_cli.trace.arrays import Names, codes_of, names, texts_of, where_text
 from msprof_cli.trace.model import NO_TIME, SHAPE_COLUMNS, WORK_COLUMNS, Ints, Kind, Trace, table
+from msprof_cli.trace.stacking import concat
 
 FORMAT = "ascend-csv"
 # Headings without case, spaces or punctuation: torch_npu's, then msprof's.

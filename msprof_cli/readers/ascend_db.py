@@ -12,8 +12,9 @@ from msprof_cli.readers.ascend_db_host import Host
 from msprof_cli.readers.options import ReadOptions
 from msprof_cli.readers.sqlite import Columns, Database, key, open_database, time
 from msprof_cli.readers.strings import Strings
-from msprof_cli.trace.arrays import concat, find, renamed, rows_where, take
+from msprof_cli.trace.arrays import find, renamed, rows_where, take
 from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Trace, constant_text, table
+from msprof_cli.trace.stacking import concat
 
 FORMAT = "ascend-db"
 _NO_MODEL = 0xFFFFFFFF

@@ -6,8 +6,9 @@ import pandas as pd
 from msprof_cli.readers.ascend import WAITING_CALL, through_queue
 from msprof_cli.readers.sqlite import Columns, Database, Keep, integer, key, time
 from msprof_cli.readers.strings import Strings, Threads
-from msprof_cli.trace.arrays import concat, find, names, rows_where, take, where_text
+from msprof_cli.trace.arrays import find, names, rows_where, take, where_text
 from msprof_cli.trace.model import LINK_COLUMNS, NO_TIME, RANGE_COLUMNS, SYNC_COLUMNS, Ints, Origin, table
+from msprof_cli.trace.stacking import concat
 
 _API = "PYTORCH_API"
 _OP, _QUEUE, _PYTHON_CALL = 50001, 50002, 50003

@@ -11,8 +11,9 @@ from msprof_cli.readers.ascend_csv import read_kernel_table, with_plain_collecti
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.kineto import backward_links, op_ranges
 from msprof_cli.readers.options import ReadOptions
-from msprof_cli.trace.arrays import codes_of, concat, find, joined_names, renamed, subset, take, where_text
+from msprof_cli.trace.arrays import codes_of, find, renamed, subset, take, where_text
 from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Trace, constant_text, table
+from msprof_cli.trace.stacking import concat, joined_names
 
 FORMAT = "ascend-text"
 _DEVICE_TRACK = "Ascend Hardware"

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.readers.chrome import ChromeTrace, timestamps
-from msprof_cli.trace.arrays import Names, concat, names
+from msprof_cli.trace.arrays import Names, names
 from msprof_cli.trace.model import NO_TIME, Ints
+from msprof_cli.trace.stacking import concat
 
 _NULL = msgspec.Raw(b"null")
 _FLOWS = frozenset({"fwdbwd", "async_npu"})

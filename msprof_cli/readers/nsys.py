@@ -17,8 +17,9 @@ from msprof_cli.readers.gpu import join_launches
 from msprof_cli.readers.options import ReadOptions
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
 from msprof_cli.readers.strings import Strings, Threads
-from msprof_cli.trace.arrays import Names, concat, names, subset, take
+from msprof_cli.trace.arrays import Names, names, subset, take
 from msprof_cli.trace.model import Ints, Kind, Trace, constant_text
+from msprof_cli.trace.stacking import concat
 
 FORMAT = "nsys"
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"

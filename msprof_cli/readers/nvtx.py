@@ -1,5 +1,7 @@
 """The NVTX ranges of an Nsight Systems export. Each op range has its own text, so texts are cut in Arrow."""
 
+from itertools import chain
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -7,8 +9,9 @@ import pyarrow.compute as pc
 
 from msprof_cli.readers.sqlite import Database, integer
 from msprof_cli.readers.strings import Threads
-from msprof_cli.trace.arrays import Names, concat, names
+from msprof_cli.trace.arrays import Names, names
 from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, Ints, Mask, Origin, table
+from msprof_cli.trace.stacking import concat
 
 TABLE = "NVTX_EVENTS"
 PROCESS_SHIFT = 24
@@ -30,24 +33,22 @@ def read_ranges(database: Database, threads: Threads) -> pd.DataFrame:
         f"CAST(ifnull({text}, '') AS BLOB) FROM {TABLE} WHERE eventType IN ({_RANGE_TYPES})"
     )
     domains = _Domains(database, f"SELECT {integer('globalTid')}, {domain}, CAST({text} AS TEXT) FROM {TABLE}")
-    parts = [table(RANGE_COLUMNS)]
-    for batch in database.batches(query):
-        if batch.num_rows:
-            start, end, thread_id, domain_id = (column.to_numpy() for column in batch.columns[:4])
-            label, sequence, is_op = _split_labels(batch.column(4))
-            parts.append(
-                table(
-                    RANGE_COLUMNS,
-                    start=start,
-                    end=end,
-                    thread=threads.number(thread_id),
-                    label=label,
-                    origin=np.where(is_op, Origin.OP, Origin.NVTX),
-                    domain=domains.names(thread_id >> PROCESS_SHIFT, domain_id),
-                    sequence=sequence,
-                )
-            )
-    return concat(parts)
+
+    def ranges(batch: pa.RecordBatch) -> pd.DataFrame:
+        start, end, thread_id, domain_id = (column.to_numpy() for column in batch.columns[:4])
+        label, sequence, is_op = _split_labels(batch.column(4))
+        return table(
+            RANGE_COLUMNS,
+            start=start,
+            end=end,
+            thread=threads.number(thread_id),
+            label=label,
+            origin=np.where(is_op, Origin.OP, Origin.NVTX),
+            domain=domains.names(thread_id >> PROCESS_SHIFT, domain_id),
+            sequence=sequence,
+        )
+
+    return concat(chain([table(RANGE_COLUMNS)], (ranges(batch) for batch in database.batches(query) if batch.num_rows)))
 
 
 class _Domains:

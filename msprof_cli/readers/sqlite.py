@@ -21,9 +21,10 @@ from msprof_cli import limits
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, reading
 from msprof_cli.trace.model import NO_TIME
+from msprof_cli.trace.stacking import Column
 
 SQLITE_MAGIC = b"SQLite format 3\0"
-_BATCH_ROWS = 1 << 16
+_BATCH_ROWS = 1 << 15
 _PARALLEL_FROM_BYTES = 32 << 20
 _SCAN_THREADS = 4
 
@@ -92,13 +93,15 @@ class Database:
     def scan(self, table: str, columns: Mapping[str, tuple[str, Keep]], where: str = "1") -> Columns:
         """Integer columns, each given as its SQL and how to keep it. A missing table has no rows."""
         keepers = {name: _keeper(keep) for name, (_, keep) in columns.items()}
-        parts = {name: [keep(np.empty(0, np.int64))] for name, keep in keepers.items()}
+        read = {name: Column() for name in columns}
+        for name, keep in keepers.items():
+            read[name].append(keep(np.empty(0, np.int64)))
         if table in self.tables:
             query = f"SELECT {', '.join(sql for sql, _ in columns.values())} FROM {table} WHERE {where}"
             for batch in self.batches(query):
                 for (name, keep), values in zip(keepers.items(), batch.columns, strict=True):
-                    parts[name].append(keep(values.to_numpy()))
-        return {name: np.concatenate(parts.pop(name)) for name in columns}
+                    read[name].append(keep(values.to_numpy()))
+        return {name: column.finished() for name, column in read.items()}
 
     def together(self, *scans: Callable[[], Any]) -> list[Any]:
         """The results of independent scans, which run side by side where the file is large enough to gain."""

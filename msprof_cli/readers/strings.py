@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.readers.sqlite import Database
-from msprof_cli.trace.arrays import Names, names, take
+from msprof_cli.trace.arrays import Names, group, names, take
 from msprof_cli.trace.model import Ints
 
 
@@ -24,8 +24,8 @@ class Strings:
         return [None if (text := found.get(key)) in ("", "N/A") else text for key in ids]
 
     def names(self, ids: Ints) -> Names:
-        codes, distinct = pd.factorize(ids, size_hint=1024)
-        return names(self.texts(distinct.tolist()), codes)
+        codes, first = group(ids)
+        return names(self.texts(ids[first].tolist()), codes)
 
     def ids_like(self, *patterns: str) -> str:
         """SQL for the ids of the texts that match any of some GLOB patterns of ours."""

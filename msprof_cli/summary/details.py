@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.summary.model import DETAIL_FIGURES, DETAIL_KEYS, PHASES
-from msprof_cli.trace.arrays import codes_of, group, maxima, minima, sums, take, texts_of
+from msprof_cli.trace.arrays import codes_of, counts, group, maxima, minima, sums, take, texts_of
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.categories import category_of, dtype_of
 from msprof_cli.trace.model import Ints, Kind, Mask, Trace
@@ -42,7 +42,7 @@ def detail_rows(
             "kind": [Kind(number).name.lower() for number in kinds],
             "category": list(map(category_of, row["kernel"], kinds, row["op_type"], row["inner_op"])),
             "dtype": [dtype_of(kernel, own or of_op) for kernel, own, of_op in dtypes],
-            "calls": np.bincount(detail, minlength=count),
+            "calls": counts(detail, count),
             "total_ns": sums(detail, duration, count),
             "min_ns": minima(detail, duration, count, np.iinfo(np.int64).max),
             "max_ns": maxima(detail, duration, count, 0),
@@ -59,5 +59,4 @@ def _op_calls(op: Ints, detail: Ints, count: int) -> Ints:
     """Each call of an op counts once, with its first piece of work. Work with no op counts as a call of its own."""
     first_detail = np.full(int(op.max(initial=-1)) + 2, -1, np.int32)
     first_detail[op[::-1]] = detail[::-1]
-    counted = first_detail[:-1]
-    return np.bincount(counted[counted >= 0], minlength=count) + np.bincount(detail[op < 0], minlength=count)
+    return counts(first_detail[:-1], count) + counts(detail[op < 0], count)

@@ -10,10 +10,10 @@ from msprof_cli.errors import InputError
 from msprof_cli.report.formatting import spans
 from msprof_cli.summary.details import detail_rows
 from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Summary, SummaryOptions
-from msprof_cli.trace.arrays import codes_of, group, rows_where, sums, take, texts_of
+from msprof_cli.trace.arrays import codes_of, counts, group, rows_where, sums, take, texts_of
 from msprof_cli.trace.attribution import Attribution, attribute
 from msprof_cli.trace.categories import collective_of
-from msprof_cli.trace.model import Ints, Kind, Mask, Trace
+from msprof_cli.trace.model import RANGE_COLUMNS, Ints, Kind, Mask, Trace, table
 from msprof_cli.trace.timeline import Timeline, split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
 
@@ -21,6 +21,7 @@ _POINT_TO_POINT = ("send", "recv", "send_recv")
 
 
 def summarise(trace: Trace, options: SummaryOptions) -> Summary:
+    """The trace is used up: its ranges are dropped on the way, to make room."""
     return _Rank(trace, attribute(trace, options.marks, instances=options.instances), options).summary()
 
 
@@ -30,7 +31,7 @@ class _Rank:
         self.duration: Ints = self.work["end"].to_numpy() - self.work["start"].to_numpy()
         self.kind: Ints = self.work["kind"].to_numpy()
         self.numbers = found.steps.numbers
-        self.has_work: Mask = np.bincount(found.step + 1, minlength=len(self.numbers) + 1)[1:] > 0
+        self.has_work: Mask = counts(found.step, len(self.numbers)) > 0
         self.chosen = self.has_work & (options.steps is None or np.isin(self.numbers, list(options.steps)))
         if not self.chosen.any():
             raise _no_steps(trace, self.numbers[self.has_work], options)
@@ -42,8 +43,9 @@ class _Rank:
         return np.where(take(self.chosen, step, False), step, np.int32(-1))
 
     def summary(self) -> Summary:
-        timeline = split_steps(self.work, self.step, len(self.numbers))
         details, detail = detail_rows(self.trace, self.found, self.module, self.backward, self.duration)
+        self.trace.ranges = table(RANGE_COLUMNS)
+        timeline = split_steps(self.work, self.step, len(self.numbers))
         module_steps = self._module_steps(timeline)
         syncs = self._syncs()
         warnings = list(self.trace.warnings)
@@ -176,7 +178,7 @@ class _Rank:
         kinds = [(collective_of(kernels[name[row]]), groups[communicator[row]]) for row in first]
         # The key must mean the same in every worker. Sends and receives have no common instance to compare.
         keys = [-1 if kind[0] in _POINT_TO_POINT else zlib.crc32(repr(kind).encode(errors="replace")) for kind in kinds]
-        table = pd.DataFrame(
+        calls = pd.DataFrame(
             {
                 "rank": 0,
                 "series": np.array(keys, np.int64)[series],
@@ -187,8 +189,8 @@ class _Rank:
                 "exposed_ns": timeline.exposed_comm_ns,
             }
         )
-        table = table.iloc[np.argsort(self.work["start"].to_numpy()[rows], kind="stable")]
-        return table[(table["series"] >= 0) & (table["step"] >= 0)]
+        calls = calls.iloc[np.argsort(self.work["start"].to_numpy()[rows], kind="stable")]
+        return calls[(calls["series"] >= 0) & (calls["step"] >= 0)]
 
 
 def _no_steps(trace: Trace, with_work: Ints, options: SummaryOptions) -> InputError:

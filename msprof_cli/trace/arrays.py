@@ -1,6 +1,6 @@
 """Joins and groupings on plain arrays. A row number of -1 means "none" throughout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -16,46 +16,85 @@ else:
 
 # Ids that fill at least this share of their span are joined through a plain table, with no sort.
 _DENSE = 1 / 8
+_BLOCK_ROWS = 1 << 16
+
+
+def blocks(count: int) -> Iterator[slice]:
+    """Work that is done a block at a time has temporaries that are small, and stay in the processor's cache."""
+    return (slice(first, first + _BLOCK_ROWS) for first in range(0, count, _BLOCK_ROWS))
 
 
 def rows_where(mask: Mask) -> Ints:
-    return np.flatnonzero(mask).astype(np.int32)
+    rows, filled = np.empty(np.count_nonzero(mask), np.int32), 0
+    for block in blocks(len(mask)):
+        found = np.flatnonzero(mask[block])
+        rows[filled : filled + len(found)] = found + block.start
+        filled += len(found)
+    return rows
 
 
 def take(values: npt.NDArray[Any], rows: Ints, missing: Any = -1) -> npt.NDArray[Any]:
     if not len(values):
         return np.full(len(rows), missing, values.dtype)
     taken: npt.NDArray[Any] = values[rows]
-    taken[rows < 0] = missing
+    if rows.min(initial=0) < 0:
+        taken[rows < 0] = missing
     return taken
 
 
 def find(keys: Ints, wanted: Ints) -> Ints:
     """For each wanted value, the last row of `keys` that holds it. Negative values are never found."""
+    found = np.full(len(wanted), -1, np.int32)
     if not len(keys) or not len(wanted) or (highest := int(min(keys.max(), wanted.max()))) < 0:
-        return np.full(len(wanted), -1, np.int32)
+        return found
     lowest = max(int(keys.min()), int(wanted.min()), 0)
     if 0 <= (highest - lowest) * _DENSE <= len(keys):
-        table = np.full(highest - lowest + 1, -1, np.int32)
-        rows = rows_where((keys >= lowest) & (keys <= highest))
-        table[keys[rows] - lowest] = rows
-        return take(table, np.where((wanted >= lowest) & (wanted <= highest), wanted - lowest, -1))
+
+        def slots(values: Ints) -> Ints:
+            return np.where((values >= lowest) & (values <= highest), values - lowest, -1)
+
+        # Values out of range go to a spare last slot.
+        table = np.full(highest - lowest + 2, -1, np.int32)
+        for block in blocks(len(keys)):
+            table[slots(keys[block])] = np.arange(*block.indices(len(keys)), dtype=np.int32)
+        table[-1] = -1
+        for block in blocks(len(wanted)):
+            found[block] = table[slots(wanted[block])]
+        return found
     order = np.argsort(keys, kind="stable").astype(np.int32)
-    rows = take(order, np.searchsorted(keys[order], wanted, side="right") - 1)
-    rows[(keys[rows] != wanted) | (wanted < 0)] = -1
-    return rows
+    found = take(order, np.searchsorted(keys[order], wanted, side="right") - 1)
+    found[(keys[found] != wanted) | (wanted < 0)] = -1
+    return found
 
 
 def group(*columns: npt.NDArray[Any]) -> tuple[Ints, Ints]:
-    """Number the distinct rows of some small-integer columns, in order of appearance.
+    """Number the distinct rows of some integer columns, in order of appearance.
 
     Returns each row's group and each group's first row.
     """
+    if len(columns[0]) <= _BLOCK_ROWS:
+        return _group_at_once(columns)
+    numbers, firsts, known = np.empty(len(columns[0]), np.int32), [], 0
+    for block in blocks(len(numbers)):
+        local, first = _group_at_once([column[block] for column in columns])
+        numbers[block] = local + known
+        firsts.append(first + block.start)
+        known += len(first)
+    candidates = np.concatenate(firsts)
+    merged, first = _group_at_once([column[candidates] for column in columns])
+    for block in blocks(len(numbers)):
+        numbers[block] = merged[numbers[block]]
+    return numbers, candidates[first]
+
+
+def _group_at_once(columns: Sequence[npt.NDArray[Any]]) -> tuple[Ints, Ints]:
     key, span = np.zeros(len(columns[0]), np.int64), 1
     for column in columns:
         lowest, highest = (int(column.min()), int(column.max())) if len(column) else (0, 0)
         if lowest == highest:
             continue
+        if highest - lowest >= 2**31:
+            column, lowest, highest = pd.factorize(column)[0], 0, len(column)
         if span * (highest - lowest + 1) >= 2**62:
             key, distinct = pd.factorize(key)
             span = len(distinct)
@@ -70,8 +109,14 @@ def group(*columns: npt.NDArray[Any]) -> tuple[Ints, Ints]:
 def sums(groups: Ints, values: npt.NDArray[Any], count: int) -> Ints:
     """Exact, where `bincount` would go through doubles."""
     totals = np.zeros(count, np.int64)
-    np.add.at(totals, groups, values.astype(np.int64, copy=False))
+    for block in blocks(len(groups)):
+        np.add.at(totals, groups[block], values[block].astype(np.int64, copy=False))
     return totals
+
+
+def counts(groups: Ints, count: int) -> Ints:
+    """How many rows each group has. Rows of group -1 are left out."""
+    return sums(groups, np.broadcast_to(1, len(groups)), count + 1)[:-1]
 
 
 def maxima(groups: Ints, values: Ints, count: int, empty: int) -> Ints:
@@ -86,10 +131,16 @@ def minima(groups: Ints, values: Ints, count: int, empty: int) -> Ints:
     return lowest
 
 
+def code_type(count: int) -> type[np.signedinteger[Any]]:
+    """The type in which pandas keeps the codes of that many categories."""
+    return np.int8 if count < 2**7 - 1 else np.int16 if count < 2**15 - 1 else np.int32
+
+
 def names(texts: Sequence[str | None], rows: Ints | None = None) -> Names:
     """`texts[rows]` as categories. The texts may repeat."""
     numbers: dict[str, int] = {}
-    codes = np.array([-1 if text is None else numbers.setdefault(text, len(numbers)) for text in texts], np.int32)
+    listed = [-1 if text is None else numbers.setdefault(text, len(numbers)) for text in texts]
+    codes = np.array(listed, code_type(len(numbers)))
     return pd.Categorical.from_codes(
         codes if rows is None else take(codes, rows), pd.Index(list(numbers), dtype=object), validate=False
     )
@@ -114,31 +165,6 @@ def renamed(column: "pd.Series[Any] | Names", rename: Callable[[str], str | None
 def where_text(column: "pd.Series[Any] | Names", test: Callable[[str], object]) -> Mask:
     """Test each distinct text once. Null fails."""
     return take(np.array([bool(test(text)) for text in texts_of(column)], np.bool_), codes_of(column), False)
-
-
-def joined_names(parts: Sequence["pd.Series[Any] | Names"]) -> Names:
-    texts: list[str] = []
-    rows = [np.empty(0, np.int32)]
-    for part in parts:
-        own = texts_of(part)
-        rows.append(take(np.arange(len(texts), len(texts) + len(own), dtype=np.int32), codes_of(part)))
-        texts += own
-    return names(texts, np.concatenate(rows))
-
-
-def concat(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Stack tables with the same columns, keeping names as categories."""
-    tables = [table for table in tables if len(table)] or tables[:1]
-    if len(tables) == 1:
-        return tables[0]
-    columns = {
-        name: joined_names([table[name] for table in tables])
-        if isinstance(kind, pd.CategoricalDtype)
-        else np.concatenate([table[name].to_numpy() for table in tables])
-        for name, kind in tables[0].dtypes.items()
-        if isinstance(name, str)
-    }
-    return pd.DataFrame(columns, copy=False)
 
 
 def subset(table: pd.DataFrame, keep: Mask) -> pd.DataFrame:

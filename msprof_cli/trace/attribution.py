@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msprof_cli.trace.arrays import sums, take
+from msprof_cli.trace.arrays import sums
 from msprof_cli.trace.backward import link_nodes
 from msprof_cli.trace.marks import MarkOptions, Marks, read_marks
-from msprof_cli.trace.model import NO_TIME, Ints, Mask, Trace
+from msprof_cli.trace.model import Ints, Mask, Trace
 from msprof_cli.trace.module_calls import ModuleCalls
 from msprof_cli.trace.ops import Ops, find_ops
 from msprof_cli.trace.steps import Steps, marked_steps, steps_from_calls
@@ -42,7 +42,7 @@ def attribute(trace: Trace, options: MarkOptions | None = None, *, instances: bo
     owners = calls.owners(work["thread"].to_numpy(), work["launch"].to_numpy())
     if not len(steps):
         steps = steps_from_calls(_root_call_starts(calls, owners.module, (work["end"] - work["start"]).to_numpy()))
-    ops = find_ops(trace, marks, take(calls.nest.start, owners.call, NO_TIME))
+    ops = find_ops(trace, marks, calls.nest, owners.call)
     return Attribution(marks, calls, steps, owners.module, owners.backward, owners.borrowed, steps.of_work(work), ops)
 
 

@@ -1,7 +1,5 @@
 """Leaving out the rows of a trace that cannot be right, and saying how many there were."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 
@@ -15,6 +13,7 @@ _LONGEST_NS = 2**48
 
 
 def cleaned(trace: Trace) -> Trace:
+    """The same object, so that its reader does not keep the earlier tables alive."""
     work, ranges, warnings = trace.work, trace.ranges, list(trace.warnings)
 
     def note(count: int, what: str) -> None:
@@ -39,8 +38,9 @@ def cleaned(trace: Trace) -> Trace:
         ranges = ranges.assign(end=np.where(unclosed, last, ranges["end"]))
     sound = _has_sound_times(ranges) & (ranges["thread"] >= 0).to_numpy() & (codes_of(ranges["label"]) >= 0)
     note(int((~sound).sum()), "Host ranges left out for a missing name or time, or a negative duration")
-    syncs = subset(trace.syncs, _has_sound_times(trace.syncs))
-    return replace(trace, work=work, ranges=subset(ranges, sound), syncs=syncs, warnings=warnings)
+    trace.work, trace.ranges, trace.warnings = work, subset(ranges, sound), warnings
+    trace.syncs = subset(trace.syncs, _has_sound_times(trace.syncs))
+    return trace
 
 
 def _has_sound_times(rows: pd.DataFrame) -> Mask:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import codes_of, group, texts_of
+from msprof_cli.trace.arrays import code_type, codes_of, group, texts_of
 from msprof_cli.trace.model import Ints, Mask, Origin
 
 DEFAULT_DOMAIN = "default"
@@ -96,7 +96,7 @@ def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
         for (_, origin, domain), m in zip(distinct, meanings, strict=True)
         if origin == Origin.MSTX and m.role == Role.NONE
     }
-    return Marks(meanings, meaning, role, sorted(unused - {"communication"}))
+    return Marks(meanings, meaning.astype(code_type(len(meanings))), role, sorted(unused - {"communication"}))
 
 
 def _meaning(label: str, origin: Origin, domain: str, options: MarkOptions) -> Meaning:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli import limits
-from msprof_cli.trace.arrays import group, maxima, rows_where, take
+from msprof_cli.trace.arrays import code_type, group, maxima, rows_where, take
 from msprof_cli.trace.backward import Nodes
 from msprof_cli.trace.marks import Marks, Role, module_name
 from msprof_cli.trace.model import NO_TIME, Ints, Mask, Trace
@@ -36,7 +36,8 @@ class ModuleCalls:
         self._labels = [meaning.text for meaning in marks.meanings]
         self._label = marks.meaning[self.nest.rows]
         self._depth = self.nest.depths()
-        limits.enforce("depth", int(self._depth.max(initial=0)), trace.path)
+        limits.enforce("depth", deepest := int(self._depth.max(initial=0)), trace.path)
+        self._depth = self._depth.astype(code_type(deepest))  # NumPy sorts narrow keys by radix.
         self._forward_call = self.nest.innermost(nodes.forward_thread, nodes.forward_start)
 
         node = nodes.nest.innermost(self.nest.thread, self.nest.start)
@@ -44,7 +45,7 @@ class ModuleCalls:
         self.recomputed: Mask = node >= 0
         """Calls that activation checkpointing repeats inside an autograd node."""
         self._main_thread = _commonest(self.nest.thread[~np.isin(self.nest.thread, self._autograd_threads)])
-        self._ordinal = self._number_siblings(steps) if instances else np.full(len(self.nest), -1, np.int32)
+        self._ordinal = self._number_siblings(steps) if instances else np.broadcast_to(np.int32(-1), len(self.nest))
 
         # A recomputed call lacks its ancestors, so it is grafted where its node's forward op says that it belongs.
         grafted = self.recomputed & (take(self.nest.start, self.nest.parent, NO_TIME) < take(nodes.nest.start, node))
@@ -98,7 +99,7 @@ class ModuleCalls:
         return module_name(self._labels[self._label[call]], self._labels[self._label[parent]] if parent >= 0 else None)
 
     def _name_levels(self, calls: Ints, grafted: Mask, node: Ints) -> None:
-        calls = calls[np.argsort(self._depth[calls].astype(np.int16), kind="stable")]
+        calls = calls[np.argsort(self._depth[calls], kind="stable")]
         for level in np.split(calls, np.flatnonzero(np.diff(self._depth[calls])) + 1):
             parent_call = self.nest.parent[level]
             graft = grafted[level]

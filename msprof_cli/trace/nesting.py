@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import rows_where
+from msprof_cli.trace.arrays import blocks, rows_where
 from msprof_cli.trace.model import Ints, Mask
 
 
@@ -26,13 +26,15 @@ class Nest:
             ordered.append(_in_time_order(self.rows[members], start, end))
             self._spans[number] = slice(first, first := first + len(ordered[-1]))
         self.rows = np.concatenate(ordered)
-        self.start: Ints = start[self.rows]
+        del ordered
         self.end: Ints = end[self.rows]
-        self.thread: Ints = thread[self.rows]
         self.parent: Ints = np.empty(len(self.rows), np.int32)
         for span in self._spans.values():
             local = _parents(self.end[span])
             self.parent[span] = np.where(local < 0, -1, local + span.start)
+            del local
+        self.start: Ints = start[self.rows]
+        self.thread: Ints = np.broadcast_to(thread[self.rows[:1] if len(self._spans) == 1 else self.rows], len(self))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -42,11 +44,13 @@ class Nest:
         found = np.full(len(time), -1, np.int32)
         if not len(self):
             return found
-        for number, members in _by_thread(thread):
-            if span := self._spans.get(number):
-                latest = np.searchsorted(self.start[span], time[members], side="right")
-                found[members] = np.where(latest > 0, latest + (span.start - 1), -1)
-        return self._climb(found, time)
+        for block in blocks(len(time)):
+            for number, members in _by_thread(thread[block]):
+                if span := self._spans.get(number):
+                    latest = np.searchsorted(self.start[span], time[block][members], side="right")
+                    found[block][members] = np.where(latest > 0, latest + (span.start - 1), -1)
+            self._climb(found[block], time[block])
+        return found
 
     def _climb(self, found: Ints, time: Ints) -> Ints:
         """Move outwards from each range that had closed by its time."""
@@ -59,9 +63,10 @@ class Nest:
     def depths(self) -> Ints:
         """0 for a range with no parent. Pointer doubling keeps this quick however deep the tree is."""
         depth, above = (self.parent >= 0).astype(np.int32), self.parent.copy()
-        while len(pending := rows_where(above >= 0)):
-            depth[pending] += depth[above[pending]]
-            above[pending] = above[above[pending]]
+        for block in blocks(len(self)):
+            while len(pending := rows_where(above[block] >= 0) + block.start):
+                depth[pending] += depth[above[pending]]
+                above[pending] = above[above[pending]]
         return depth
 
     def count_crossing(self) -> int:
@@ -96,8 +101,9 @@ def _parents(end: Ints) -> Ints:
     """The nearest earlier position whose end is no sooner. Each round jumps over what a neighbour has ruled out."""
     parent = np.arange(-1, len(end) - 1, dtype=np.int32)
     parent[1:][np.maximum.accumulate(end)[:-1] < end[1:]] = -1
-    pending = rows_where((parent >= 0) & (end[parent] < end))
-    while len(pending):
-        parent[pending] = further = parent[parent[pending]]
-        pending = pending[end[further] < end[pending]]
+    for block in blocks(len(end)):
+        pending = rows_where((parent[block] >= 0) & (end[parent[block]] < end[block])) + block.start
+        while len(pending):
+            parent[pending] = further = parent[parent[pending]]
+            pending = pending[end[further] < end[pending]]
     return parent

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msprof_cli.trace.arrays import Names, names, rows_where, take
+from msprof_cli.trace.arrays import Names, blocks, names, rows_where, take
 from msprof_cli.trace.marks import Marks, Role
-from msprof_cli.trace.model import Ints, Trace
+from msprof_cli.trace.model import NO_TIME, Ints, Trace
 from msprof_cli.trace.nesting import Nest
 
 # Real ops nest a dozen deep. The bound keeps a damaged file from taking quadratic time.
@@ -23,10 +23,20 @@ class Ops:
     """The innermost op, such as aten::addmm or aclnnAddmm."""
 
 
-def find_ops(trace: Trace, marks: Marks, module_start: Ints) -> Ops:
+def find_ops(trace: Trace, marks: Marks, modules: Nest, call: Ints) -> Ops:
+    """`call` is the range of `modules` in which each piece of work was launched."""
     nest = Nest(trace.ranges, marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE))
-    inner = nest.innermost(trace.work["thread"].to_numpy(), trace.work["launch"].to_numpy())
     role = marks.role[nest.rows]
+    thread, launch = trace.work["thread"].to_numpy(), trace.work["launch"].to_numpy()
+    ops = Ops(np.empty(len(call), np.int32), np.empty(len(call), np.int32))
+    for block in blocks(len(call)):
+        inner = nest.innermost(thread[block], launch[block])
+        outer = _outer(nest, role, inner, take(modules.start, call[block], NO_TIME))
+        ops.outer[block], ops.inner[block] = take(nest.rows, outer), take(nest.rows, inner)
+    return ops
+
+
+def _outer(nest: Nest, role: Ints, inner: Ints, module_start: Ints) -> Ints:
     outer = inner.copy()
     settled = np.zeros(len(inner), np.bool_)
     climbing = rows_where(inner >= 0)
@@ -37,7 +47,7 @@ def find_ops(trace: Trace, marks: Marks, module_start: Ints) -> Ops:
         outer[climbing[better]], settled[climbing[better]] = op[better], True
         further = (role[op] < Role.NODE) & (nest.parent[op] >= 0)
         climbing, op = climbing[further], nest.parent[op[further]]
-    return Ops(take(nest.rows, outer), take(nest.rows, inner))
+    return outer
 
 
 def op_names(marks: Marks, rows: Ints) -> Names:

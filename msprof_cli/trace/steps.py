@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import find, maxima, minima, rows_where, take
+from msprof_cli.trace.arrays import blocks, find, maxima, minima, rows_where, take
 from msprof_cli.trace.marks import Marks, Role
 from msprof_cli.trace.model import NO_TIME, Ints, Trace
 from msprof_cli.trace.nesting import Nest
@@ -29,9 +29,11 @@ class Steps:
 
     def at(self, time: Ints) -> Ints:
         """The step that is open at each time, on any thread, or -1."""
-        latest = self._begun_by(time)
-        latest[take(self.end, latest, NO_TIME) <= time] = -1
-        return latest
+        step = np.empty(len(time), np.int32)
+        for block in blocks(len(time)):
+            latest = self._begun_by(time[block])
+            step[block] = np.where(take(self.end, latest, NO_TIME) > time[block], latest, -1)
+        return step
 
     def _begun_by(self, time: Ints) -> Ints:
         return np.searchsorted(self.start, time, side="right").astype(np.int32) - 1

@@ -5,21 +5,25 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import maxima, minima, rows_where, take
+from msprof_cli.trace.arrays import blocks, maxima, minima, rows_where, take
 from msprof_cli.trace.model import NO_TIME, Ints, Kind
 
 
 class Busy:
-    """The union of some intervals that are given in order of their starts."""
+    """The union of some intervals, whose `rows` are given in order of their starts."""
 
-    def __init__(self, start: Ints, end: Ints) -> None:
-        reach = np.maximum.accumulate(end)
-        opens = np.ones(len(start), np.bool_)
-        opens[1:] = start[1:] > reach[:-1]
-        self.openers = rows_where(opens)
+    def __init__(self, start: Ints, end: Ints, rows: Ints) -> None:
+        reach = end[rows]
+        np.maximum.accumulate(reach, out=reach)
+        opens = np.ones(len(rows), np.bool_)
+        opens[1:] = start[rows[1:]] > reach[:-1]
+        self.end = reach[np.roll(opens, -1)]
+        del reach
+        self.openers = rows[opens]
         """The interval that begins each busy stretch."""
-        self.start, self.end = start[opens], reach[np.roll(opens, -1)]
-        self._through = np.cumsum(self.end - self.start)
+        self.start = start[self.openers]
+        self._through = self.end - self.start
+        np.cumsum(self._through, out=self._through)
 
     def _until(self, time: Ints) -> Ints:
         stretch = np.searchsorted(self.start, time, side="right") - 1
@@ -47,14 +51,15 @@ def split_steps(work: pd.DataFrame, step: Ints, step_count: int) -> Timeline:
     order = np.argsort(start, kind="stable").astype(np.int32)
     places, opening, closing, has_lead = _windows(start, end, step, step_count, order)
 
-    busy_ns = []
-    for last_kind in Kind:
-        rows = order[kind[order] <= last_kind]
-        busy = Busy(start[rows], end[rows])
+    comm = kind == Kind.COMM
+    busy = Busy(start, end, order[kind[order] == Kind.COMPUTE])
+    exposed = end[comm] - start[comm] - busy.between(start[comm], end[comm])
+    busy_ns = [busy.between(opening, closing)]
+    for last_kind in (Kind.COMM, Kind.COPY):
+        if (kind == last_kind).any():
+            del busy
+            busy = Busy(start, end, order[kind[order] <= last_kind])
         busy_ns.append(busy.between(opening, closing))
-        if last_kind == Kind.COMPUTE:
-            comm = kind == Kind.COMM
-            exposed = end[comm] - start[comm] - busy.between(start[comm], end[comm])
     steps = pd.DataFrame(
         {
             "wall_ns": closing - opening,
@@ -67,12 +72,16 @@ def split_steps(work: pd.DataFrame, step: Ints, step_count: int) -> Timeline:
         index=places,
     )
     # Windows begin and end on work, so each gap lies wholly in one window or in none.
-    gap_start, gap_end = busy.end[:-1], busy.start[1:]
-    window = np.searchsorted(opening, gap_start, side="right") - 1
-    inside = gap_end <= take(closing, window, NO_TIME)
-    return Timeline(
-        steps, order[busy.openers[1:]][inside], places[window[inside]], (gap_end - gap_start)[inside], exposed
-    )
+    gap_work, gap_start, gap_end = busy.openers[1:], busy.end[:-1], busy.start[1:]
+    del busy, order
+    gap_step = np.empty(len(gap_work), np.int32)
+    for block in blocks(len(gap_work)):
+        window = np.searchsorted(opening, gap_start[block], side="right") - 1
+        gap_step[block] = np.where(gap_end[block] <= take(closing, window, NO_TIME), take(places, window), -1)
+    gap_ns = gap_end - gap_start
+    del gap_start, gap_end
+    inside = gap_step >= 0
+    return Timeline(steps, gap_work[inside], gap_step[inside], gap_ns[inside], exposed)
 
 
 def _windows(start: Ints, end: Ints, step: Ints, step_count: int, order: Ints) -> tuple[Ints, Ints, Ints, Ints]:
