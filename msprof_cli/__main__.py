@@ -1,3 +1,21 @@
+"""The command as a process of its own, with settings that a library must not make for its caller."""
+
+import gc
+import os
+
 from msprof_cli.cli.main import main
 
-main(prog_name="msprof-cli")
+
+def run() -> None:
+    # OpenBLAS would start a spinning thread for each core, and we multiply no large matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and readers make many objects and few cycles.
+    gc.set_threshold(100_000)
+    try:
+        main(prog_name="msprof-cli")
+    finally:
+        gc.freeze()  # Spares the interpreter a last search for garbage.
+
+
+if __name__ == "__main__":
+    run()

@@ -26,7 +26,7 @@ def detail_rows(
         "op_type": work["op_type"],
         "core": work["core"],
         "own_dtypes": work["input_dtypes"],
-        "op_dtypes": trace.ranges["input_dtypes"].array.take(ops.inner, allow_fill=True),
+        "op_dtypes": ops.input_dtypes,
     }
     detail, first = group(module, backward, kind, *map(codes_of, texts.values()))
     count = len(first)

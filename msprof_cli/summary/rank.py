@@ -10,7 +10,7 @@ from msprof_cli.errors import InputError
 from msprof_cli.report.formatting import spans
 from msprof_cli.summary.details import detail_rows
 from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Summary, SummaryOptions
-from msprof_cli.trace.arrays import codes_of, counts, group, rows_where, sums, take, texts_of
+from msprof_cli.trace.arrays import blocks, codes_of, counts, group, rows_where, sums, take, texts_of
 from msprof_cli.trace.attribution import Attribution, attribute
 from msprof_cli.trace.categories import collective_of
 from msprof_cli.trace.model import RANGE_COLUMNS, Ints, Kind, Mask, Trace, table
@@ -22,7 +22,9 @@ _POINT_TO_POINT = ("send", "recv", "send_recv")
 
 def summarise(trace: Trace, options: SummaryOptions) -> Summary:
     """The trace is used up: its ranges are dropped on the way, to make room."""
-    return _Rank(trace, attribute(trace, options.marks, instances=options.instances), options).summary()
+    found = attribute(trace, options.marks, instances=options.instances)
+    trace.ranges = table(RANGE_COLUMNS)
+    return _Rank(trace, found, options).summary()
 
 
 class _Rank:
@@ -35,16 +37,18 @@ class _Rank:
         self.chosen = self.has_work & (options.steps is None or np.isin(self.numbers, list(options.steps)))
         if not self.chosen.any():
             raise _no_steps(trace, self.numbers[self.has_work], options)
-        self.step = self._if_chosen(found.step)
-        self.module: Ints = np.where(self.step < 0, np.int32(OUTSIDE_ID), found.module)
-        self.backward: Mask = found.backward & (self.step >= 0)
+        self.step, self.module, self.backward = self._if_chosen(found.step), found.module, found.backward
+        self.module[self.step < 0], self.backward[self.step < 0] = OUTSIDE_ID, False
 
     def _if_chosen(self, step: Ints) -> Ints:
-        return np.where(take(self.chosen, step, False), step, np.int32(-1))
+        """In place, as the arrays are large."""
+        step[~take(self.chosen, step, False)] = -1
+        return step
 
     def summary(self) -> Summary:
         details, detail = detail_rows(self.trace, self.found, self.module, self.backward, self.duration)
-        self.trace.ranges = table(RANGE_COLUMNS)
+        category_steps = self._category_steps(details, detail)
+        del detail
         timeline = split_steps(self.work, self.step, len(self.numbers))
         module_steps = self._module_steps(timeline)
         syncs = self._syncs()
@@ -57,7 +61,7 @@ class _Rank:
             self.found.tree,
             pd.DataFrame([self._facts()]),
             module_steps,
-            self._category_steps(details, detail),
+            category_steps,
             self._timeline(timeline, module_steps, syncs),
             details,
             syncs.drop(columns="step").groupby(["rank", "module", "name"], as_index=False).sum(),
@@ -103,7 +107,10 @@ class _Rank:
     def _cells(self, step: Ints, module: Ints, backward: Mask, **figures: tuple[Any, Any]) -> pd.DataFrame:
         """Sums by step, module and phase. Each figure is given as its values and the rows that count."""
         cell, first = group(step, module, backward)
-        totals = {name: sums(cell, values * counted, len(first)) for name, (values, counted) in figures.items()}
+        totals = {
+            name: sums(np.where(counted, cell, -1), values, len(first) + 1)[:-1]
+            for name, (values, counted) in figures.items()
+        }
         keys = {"step": take(self.numbers, step[first], NO_STEP), "module": module[first], "backward": backward[first]}
         return pd.DataFrame(keys | totals)
 
@@ -113,15 +120,19 @@ class _Rank:
 
         # A gap is the host's doing if the work that ends it had not been issued when the device fell idle.
         after = timeline.gap_work
-        late = self.work["issued"].to_numpy()[after] > self.work["start"].to_numpy()[after] - timeline.gap_ns
+        issued, start = self.work["issued"].to_numpy(), self.work["start"].to_numpy()
+        late = np.empty(len(after), np.bool_)
+        for block in blocks(len(after)):
+            late[block] = issued[after[block]] > start[after[block]] - timeline.gap_ns[block]
         module = np.where(self.module[after] == OUTSIDE_ID, NO_MODULE_ID, self.module[after])
         idle = {"idle_ns": (timeline.gap_ns, True), "host_bound_ns": (timeline.gap_ns, late)}
         gaps = self._cells(timeline.gap_step, module, self.backward[after], **idle)
 
         ranges = self.found.calls
         step = self._if_chosen(self.found.steps.at(ranges.nest.start))
-        rows = rows_where((step >= 0) & ~ranges.recomputed)
-        calls = self._cells(step[rows], ranges.module[rows], rows < 0, calls=(rows >= 0, True))
+        counted = (step >= 0) & ~ranges.recomputed
+        calls = self._cells(step, ranges.module, np.zeros_like(counted), calls=(counted, True))
+        calls = calls[calls["calls"] > 0]
 
         parts = [
             part.reindex(columns=[*part.columns[:3], *MODULE_FIGURES], fill_value=0) for part in (work, gaps, calls)

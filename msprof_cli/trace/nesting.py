@@ -73,8 +73,11 @@ class Nest:
         """How many ranges begin inside another but end after it."""
         previous = np.arange(-1, len(self) - 1, dtype=np.int32)
         previous[[span.start for span in self._spans.values()]] = -1
-        around = self._climb(previous, self.start)
-        return int(((around >= 0) & (self.end[around] < self.end)).sum())
+        count = 0
+        for block in blocks(len(self)):
+            around = self._climb(previous[block], self.start[block])
+            count += int(((around >= 0) & (self.end[around] < self.end[block])).sum())
+        return count
 
 
 def _by_thread(thread: Ints) -> Iterator[tuple[int, Ints | slice]]:

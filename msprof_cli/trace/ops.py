@@ -1,16 +1,21 @@
 """The ops that launched each piece of work."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from msprof_cli.trace.arrays import Names, blocks, names, rows_where, take
+from msprof_cli.trace.arrays import Names, blocks, codes_of, names, rows_where, take, texts_of
 from msprof_cli.trace.marks import Marks, Role
 from msprof_cli.trace.model import NO_TIME, Ints, Trace
 from msprof_cli.trace.nesting import Nest
 
 # Real ops nest a dozen deep. The bound keeps a damaged file from taking quadratic time.
 _MOST_LEVELS = 64
+_WINDOW_ROWS = 1 << 20
+_MOST_WINDOWS = 8
+_SAMPLE_EVERY = 16
 
 
 @dataclass(frozen=True)
@@ -21,19 +26,33 @@ class Ops:
     """The op that the module called, such as aten::linear. It has the same name on every vendor."""
     inner: Ints
     """The innermost op, such as aten::addmm or aclnnAddmm."""
+    input_dtypes: Names
+    """Those of the innermost op."""
 
 
 def find_ops(trace: Trace, marks: Marks, modules: Nest, call: Ints) -> Ops:
     """`call` is the range of `modules` in which each piece of work was launched."""
-    nest = Nest(trace.ranges, marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE))
-    role = marks.role[nest.rows]
+    is_op = marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE)
+    start, end = trace.ranges["start"].to_numpy(), trace.ranges["end"].to_numpy()
     thread, launch = trace.work["thread"].to_numpy(), trace.work["launch"].to_numpy()
-    ops = Ops(np.empty(len(call), np.int32), np.empty(len(call), np.int32))
-    for block in blocks(len(call)):
-        inner = nest.innermost(thread[block], launch[block])
-        outer = _outer(nest, role, inner, take(modules.start, call[block], NO_TIME))
-        ops.outer[block], ops.inner[block] = take(nest.rows, outer), take(nest.rows, inner)
-    return ops
+    outer, inner = np.full(len(call), -1, np.int32), np.full(len(call), -1, np.int32)
+    for opening, closing in _windows(launch):
+        nest = Nest(trace.ranges, is_op & (start < closing) & (end > opening))
+        role = marks.role[nest.rows]
+        launched = rows_where((launch >= opening) & (launch < closing))
+        for rows in (launched[block] for block in blocks(len(launched))):
+            op = nest.innermost(thread[rows], launch[rows])
+            inner[rows] = take(nest.rows, op)
+            outer[rows] = take(nest.rows, _outer(nest, role, op, take(modules.start, call[rows], NO_TIME)))
+    dtypes = trace.ranges["input_dtypes"]
+    return Ops(outer, inner, names(texts_of(dtypes), take(codes_of(dtypes), inner)))
+
+
+def _windows(launch: Ints) -> Iterator[tuple[int, int]]:
+    """Spans of time with about equal shares of the work. Ops are the most numerous ranges, too many to nest at once."""
+    sample = np.sort(launch[::_SAMPLE_EVERY])
+    count = min(len(launch) // _WINDOW_ROWS + 1, _MOST_WINDOWS)
+    return pairwise([NO_TIME, *sample[len(sample) * np.arange(1, count) // count].tolist(), np.iinfo(np.int64).max])
 
 
 def _outer(nest: Nest, role: Ints, inner: Ints, module_start: Ints) -> Ints:

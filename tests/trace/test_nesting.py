@@ -11,6 +11,11 @@ from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.timeline import split_steps
 
 
+@pytest.fixture(autouse=True)
+def tiny_blocks(monkeypatch):
+    monkeypatch.setattr("msprof_cli.trace.arrays._BLOCK_ROWS", 7)
+
+
 def random_ranges(rng):
     """Times are so few that many ranges tie, touch, cross or are empty."""
     spans = [sorted(rng.choices(range(40), k=2)) for _ in range(rng.randrange(40))]
