@@ -77,6 +77,8 @@ class Table:
     weight: str | None = None
     in_html: bool = True
     """Unset it where a chart or a `TreeTable` shows the same rows better. A muted `Text` after it goes with it."""
+    narrowest: int = 8
+    """How far a terminal may cut its text columns, before it rather prints the columns in several bands."""
 
 
 # The blocks below appear in HTML only.

@@ -52,5 +52,8 @@ class Report:
         if self.view:
             return self.view(self)
         facts = Facts([(key, format_value(key, value)) for key, value in self.summary.items()])
-        tables = [Table(name, rows, [Column(key, key) for key in rows.columns]) for name, rows in self.tables.items()]
+        tables = [
+            Table(name, rows, [Column(key, key, keep_end=key.endswith("path")) for key in rows.columns], narrowest=30)
+            for name, rows in self.tables.items()
+        ]
         return [facts, *tables]

@@ -15,7 +15,6 @@ from msprof_cli.report.model import Report
 _STYLES: dict[Tone, str] = {"plain": "", "good": "green", "bad": "red", "muted": "dim"}
 _GAP = "  "
 _BAR_WIDTH = 8
-_NARROWEST = 8
 
 
 def print_report(report: Report, top: int) -> None:
@@ -65,14 +64,26 @@ def _table(console: Console, table: Table, top: int) -> list[Styled]:
     numeric = [is_numeric_dtype(rows[column.key]) and not is_bool_dtype(rows[column.key]) for column in table.columns]
     labels = [printable(column.label) for column in table.columns]
     widths = [max(map(cell_len, [label, *cells])) for label, cells in zip(labels, texts, strict=True)]
-    _shrink(widths, [n for n, fixed in enumerate(numeric) if not fixed], console.width - len(_GAP) * (len(widths) - 1))
+    flexible = [n for n, fixed in enumerate(numeric) if not fixed]
+    shrunk = _shrunk(widths, flexible, console.width - len(_GAP) * (len(widths) - 1), table.narrowest)
+    numbers = ["#", *map(str, range(1, len(rows) + 1))]
+    if shrunk:
+        widths, bands = shrunk, [list(range(len(widths)))]
+    else:
+        room = max(console.width - len(numbers[-1]) - len(_GAP), table.narrowest)
+        widths = [min(width, room) if n in flexible else width for n, width in enumerate(widths)]
+        bands = _bands(widths, room)
 
-    lines = [Styled() for _ in range(len(rows) + 1)]
-    for column, label, cells, width, right in zip(table.columns, labels, texts, widths, numeric, strict=True):
-        styles = ["dim", *(_sign_style(value) if column.signed else "" for value in rows[column.key])]
-        for line, text, style in zip(lines, [label, *cells], styles, strict=True):
-            line.append(_fit(text, width, right=right and not column.bar, keep_end=column.keep_end), style)
-            line.append(_GAP)
+    lines: list[Styled] = []
+    for band in bands:
+        part = [Styled() if shrunk else Styled.assemble((n.rjust(len(numbers[-1])), "dim"), _GAP) for n in numbers]
+        for n in band:
+            column = table.columns[n]
+            styles = ["dim", *(_sign_style(value) if column.signed else "" for value in rows[column.key])]
+            for line, text, style in zip(part, [labels[n], *texts[n]], styles, strict=True):
+                line.append(_fit(text, widths[n], right=numeric[n] and not column.bar, keep_end=column.keep_end), style)
+                line.append(_GAP)
+        lines += [Styled(), *part] if lines else part
     for line in lines:
         line.rstrip()
     if hidden := len(table.rows) - len(rows):
@@ -102,13 +113,26 @@ def _guides(depths: list[int]) -> list[str]:
     return guides[::-1]
 
 
-def _shrink(widths: list[int], flexible: list[int], room: int) -> None:
-    """Cap the widest text columns until the table fits. Numbers are never cut."""
-    cap = min(max(widths), room)
-    while flexible and sum(widths) > room and cap >= _NARROWEST:
-        for position in flexible:
-            widths[position] = min(widths[position], cap)
-        cap -= 1
+def _shrunk(widths: list[int], flexible: list[int], room: int, narrowest: int) -> list[int] | None:
+    """With the widest text columns capped so that the table fits, if it can. Numbers are never cut."""
+    for cap in range(max(min(max(widths), room), narrowest), narrowest - 1, -1):
+        capped = [min(width, cap) if n in flexible else width for n, width in enumerate(widths)]
+        if sum(capped) <= room:
+            return capped
+    return None
+
+
+def _bands(widths: list[int], room: int) -> list[list[int]]:
+    """The columns of a table that is too wide, in groups that fit and are printed one under another."""
+    bands: list[list[int]] = []
+    left = 0
+    for n, width in enumerate(widths):
+        if not bands or width > left:
+            bands.append([])
+            left = room
+        bands[-1].append(n)
+        left -= width + len(_GAP)
+    return bands
 
 
 def _fit(text: str, width: int, *, right: bool, keep_end: bool) -> str:

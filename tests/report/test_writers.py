@@ -16,7 +16,7 @@ from openpyxl.utils.escape import unescape
 from msprof_cli.report import xlsx_writer
 from msprof_cli.report.model import Check, Report
 from msprof_cli.report.output import ENDINGS, write
-from support import run
+from support import SAMPLES, report, run
 from support.outputs import AWKWARD_NAMES, SHOWN_NAMES
 
 
@@ -40,6 +40,15 @@ def test_names_stay_text_in_the_terminal(out):
     shown = (out / "r.txt").read_text(encoding="utf-8")
     assert all(f"{number}. {name}\n" in shown for number, name in enumerate(SHOWN_NAMES, 1))
     assert "\x07" not in shown
+
+
+def test_a_table_too_wide_for_the_terminal_keeps_every_column():
+    healthy = SAMPLES / "gloo/healthy"
+    lines = run("match", healthy, "--table", "calls", "--top", 2).stdout.splitlines()
+    headers = [word for line in lines if line.startswith("#") for word in line.split()[1:]]
+    assert headers == list(report("match", healthy)["tables"]["calls"][0])
+    assert max(map(len, lines)) <= 80
+    assert "Distributed.all_reduce.0.forward" in lines[2]
 
 
 def test_names_stay_text_in_csv(out):
