@@ -7,7 +7,7 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import Names, codes_of, find, names, rows_where, subset, take, texts_of, where_text
 from msprof_cli.trace.categories import ascend_op_type, collective_of
-from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, Ints, Kind, Origin, table
+from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, Ints, Kind, Mask, Origin, table
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.timeline import Busy
 
@@ -50,6 +50,16 @@ def _carries_collective(kernel: str) -> bool:
     return kernel.endswith("AivKernel") or (kernel.endswith("AicpuKernel") and is_hccl)
 
 
+def replayed(graph: Mask, kind: Ints, connection: Ints) -> Mask:
+    """`graph`, with the collectives of replays too. They state no graph, but repeat the connection id of its capture."""
+    if not graph.any():
+        return graph
+    rows = rows_where((kind == Kind.COMM) & (connection >= 0))
+    graph = graph.copy()
+    graph[rows] |= pd.Index(connection[rows]).duplicated(keep=False)
+    return graph
+
+
 def through_queue(queue: pd.DataFrame, thread: Ints, time: Ints) -> tuple[Ints, Ints]:
     """Where the framework asked for each runtime call: the Enqueue paired with the Dequeue around the call.
 
@@ -76,13 +86,19 @@ def marks_on_calling_threads(
     """
     start, end, thread = (marks[name].to_numpy() for name in ("start", "end", "thread"))
     launch_thread, launch = work["thread"].to_numpy(), work["launch"].to_numpy()
-    queue_threads = set(pd.unique(call_thread)) & set(pd.unique(thread)) - set(pd.unique(launch_thread))
+    # Most of a queue thread's calls were asked for elsewhere. Not all: an Enqueue can precede the recording.
+    relayed = (call_thread != launch_thread) & (launch_thread >= 0)
+    queue_threads = [
+        number
+        for number in np.intersect1d(pd.unique(thread), pd.unique(call_thread[relayed]))
+        if number >= 0 and relayed[call_thread == number].mean() >= 0.5
+    ]
     if queue_threads:
         # Outer ranges go first, so that they stay outer where the move makes two ranges equal.
         marks = marks.iloc[np.lexsort((-end, start))]
         start, end, thread = (marks[name].to_numpy(copy=True) for name in ("start", "end", "thread"))
     for queue_thread in queue_threads:
-        issued = rows_where((call_thread == queue_thread) & (launch_thread >= 0))
+        issued = rows_where((call_thread == queue_thread) & relayed)
         issued = issued[np.argsort(call_start[issued], kind="stable")]
         moved = rows_where(thread == queue_thread)
         first = np.searchsorted(call_start[issued], start[moved])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from msprof_cli.readers.ascend import collective_names, finished_work, marks_on_calling_threads
+from msprof_cli.readers.ascend import collective_names, finished_work, marks_on_calling_threads, replayed
 from msprof_cli.readers.ascend_db_host import Host
 from msprof_cli.readers.options import ReadOptions
 from msprof_cli.readers.sqlite import Columns, Database, key, open_database, time
@@ -47,6 +47,7 @@ def read_ascend_db(path: Path, options: ReadOptions) -> Iterator[Trace]:
             host.read_marks,
         )
         connection, op_list = work.pop("connection").to_numpy(), ops.pop("list").to_numpy()
+        work["graph"] = replayed(work["graph"].to_numpy(), work["kind"].to_numpy(), connection)
         calls = host.with_calls_for(calls, connection)
         call = find(calls["connection"].to_numpy(), connection)
         call_thread = take(calls["thread"].to_numpy(), call)

@@ -6,7 +6,7 @@ import pandas as pd
 from msprof_cli.readers.ascend import WAITING_CALL, through_queue
 from msprof_cli.readers.sqlite import Columns, Database, Keep, integer, key, time
 from msprof_cli.readers.strings import Strings, Threads
-from msprof_cli.trace.arrays import find, names, rows_where, take, where_text
+from msprof_cli.trace.arrays import find, group, names, rows_where, take, where_text
 from msprof_cli.trace.model import LINK_COLUMNS, NO_TIME, RANGE_COLUMNS, SYNC_COLUMNS, Ints, Origin, table
 from msprof_cli.trace.stacking import concat
 
@@ -104,11 +104,11 @@ class Host:
         # An id that a node shares with an earlier op is a forward-backward pair. Old releases number those from 0, as
         # they do launches, so among several ops with one id the pair is told by its sequence number.
         nodes = rows_where(is_node)
-        others = rows_where(~is_node)
-        numbered_last = others[np.argsort(ops["sequence"].to_numpy()[op[others]] >= 0, kind="stable")]
-        forward = take(numbered_last, find(connection[numbered_last], connection[nodes]))
+        others = rows_where(~is_node & (find(connection[nodes], connection) >= 0))
+        both = np.concatenate([others, nodes])
+        pair = group(connection[both], ops["sequence"].to_numpy()[op[both]])[0]
+        forward = take(others, find(pair[: len(others)], pair[len(others) :]))
         paired = (forward >= 0) & (start[op[forward]] < start[op[nodes]])
-        paired &= ops["sequence"].to_numpy()[op[forward]] == ops["sequence"].to_numpy()[op[nodes]]
         forward, nodes = forward[paired], nodes[paired]
         links = table(
             LINK_COLUMNS,
@@ -126,6 +126,8 @@ class Host:
         The owning op's start serves, unless there is none (copies) or the op is a wide scope such as a step, as it is
         for a kernel launched outside any operator. Those take the long way round, through the task queue.
         """
+        # Where ids clash, an op that began after the launch cannot be its owner.
+        owner = np.where((call_thread >= 0) & (take(ops["start"].to_numpy(), owner) > call_start), -1, owner)
         thread = take(ops["thread"].to_numpy(), owner)
         launch = take(ops["start"].to_numpy(), owner, NO_TIME)
         is_leaf = take(where_text(ops["label"], _is_operator), owner, False)

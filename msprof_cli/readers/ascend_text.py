@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from msprof_cli.readers.ascend import WAITING_CALL, finished_work, marks_on_calling_threads, through_queue
+from msprof_cli.readers.ascend import WAITING_CALL, finished_work, marks_on_calling_threads, replayed, through_queue
 from msprof_cli.readers.ascend_csv import read_kernel_table, with_plain_collective_names
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.kineto import backward_links, op_ranges
@@ -55,13 +55,14 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, opt
         work = concat([listed, subset(work, copies).assign(device=device, **extra)])
 
     calls = subset(spans, on("CANN"))
-    call = find(calls["link"].to_numpy(), take(tasks["link"].to_numpy(), task))
+    connection = take(tasks["link"].to_numpy(), task)
+    call = find(calls["link"].to_numpy(), connection)
     call_thread, call_start = take(calls["thread"].to_numpy(), call), take(calls["start"].to_numpy(), call, NO_TIME)
     queue = subset(spans.assign(is_dequeue=having("dequeue")), having("enqueue", "dequeue"))
     thread, launch = _launch_sites(
         flows, take(tasks["start"].to_numpy(), task), *through_queue(queue, call_thread, call_start), call_thread
     )
-    graph = take(tasks["in_model"].to_numpy(), task, False)
+    graph = replayed(take(tasks["in_model"].to_numpy(), task, False), work["kind"].to_numpy(), connection)
     issued = np.where(graph, NO_TIME, np.where(call >= 0, take(calls["end"].to_numpy(), call), launch))
     work = work.assign(thread=thread, launch=launch, issued=issued, graph=graph)
 

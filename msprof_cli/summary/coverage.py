@@ -1,5 +1,6 @@
 """What a capture lacks, and the capture option that would supply it."""
 
+import shlex
 from typing import NamedTuple
 
 from msprof_cli.report.formatting import duration, percent, spans
@@ -73,8 +74,8 @@ def holes(summary: Summary) -> list[Hole]:
 
     domains = sorted({domain for names in ranks["other_domains"] for domain in names})
     if not summary.tree.children[-1] and domains:
-        problem = f"There are no module marks, but there are MSTX ranges in the domain {', '.join(domains[:5])}."
-        found.append(Hole("modules", problem, f"Add --domain {domains[0]} to use those as modules."))
+        problem = f"There are no module marks, but there are ranges in the domain {', '.join(domains[:5])}."
+        found.append(Hole("modules", problem, f"Add --domain {shlex.quote(domains[0])} to use those as modules."))
     elif not summary.tree.children[-1]:
         add("modules", "There are no module marks, so all work is under (no module).")
     if graph >= _NOTABLE:

@@ -52,7 +52,7 @@ class _Rank:
         timeline = split_steps(self.work, self.step, len(self.numbers))
         module_steps = self._module_steps(timeline)
         syncs = self._syncs()
-        warnings = list(self.trace.warnings)
+        warnings = [*self.trace.warnings, *self.found.marks.warnings]
         if crossing := self.found.calls.nest.count_crossing():
             warnings.append(
                 f"Module ranges that overlap without nesting, where the later one owns the work: {crossing:,}."

@@ -1,7 +1,7 @@
 """What each host range means: a module, a step, an op, or nothing to us. Each distinct label is looked at once."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from msprof_cli.trace.arrays import code_type, codes_of, group, texts_of
 from msprof_cli.trace.model import Ints, Mask, Origin
 
 DEFAULT_DOMAIN = "default"
+_UNNAMED_DOMAIN = "#"
 _ENGINE = "autograd::engine::evaluate_function: "
 _STEP = re.compile(r"(?:ProfilerStep|step|iter|iteration)[ _#:=-]*(\d{1,9})", re.IGNORECASE)
 _NODE = re.compile(r"\w+Backward\d*|torch::autograd::\w+")
@@ -64,7 +65,8 @@ class Marks:
     """For each range, its place in `meanings`."""
     role: Ints
     other_domains: list[str]
-    """MSTX domains with ranges that were not taken as modules."""
+    """MSTX domains, and NVTX domains that the file does not name, with ranges that were not taken as modules."""
+    warnings: list[str]
 
     def having(self, *roles: Role) -> Mask:
         wanted: Mask = np.isin(np.arange(len(Role)), roles)[self.role]
@@ -75,6 +77,7 @@ class Marks:
 
 
 _MODULE_EVENTS = "nn.Module events"
+_DICT_LABELS = "dict labels"
 
 
 def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
@@ -85,7 +88,8 @@ def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
         (labels[label].strip(), Origin(origin), domains[domain])
         for label, origin, domain in zip(*(column[first].tolist() for column in columns), strict=True)
     ]
-    meanings = [_meaning(*key, options) for key in distinct]
+    options, warnings = _applicable(options, distinct)
+    meanings = _without_echoes([_meaning(*key, options) for key in distinct], [label for label, _, _ in distinct])
     if any(m.role == Role.MODULE and m.marker != _MODULE_EVENTS for m in meanings):
         # Marks that the user asked for win; with both, each module would lie inside its own twin.
         meanings = [m._replace(role=Role.NONE) if m.marker == _MODULE_EVENTS else m for m in meanings]
@@ -94,9 +98,39 @@ def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
     unused = {
         domain
         for (_, origin, domain), m in zip(distinct, meanings, strict=True)
-        if origin == Origin.MSTX and m.role == Role.NONE
+        if (origin == Origin.MSTX or domain.startswith(_UNNAMED_DOMAIN)) and m.role == Role.NONE
     }
-    return Marks(meanings, meaning.astype(code_type(len(meanings))), role, sorted(unused - {"communication"}))
+    return Marks(meanings, meaning.astype(code_type(len(meanings))), role, sorted(unused - {"communication"}), warnings)
+
+
+def _applicable(options: MarkOptions, distinct: list[tuple[str, Origin, str]]) -> tuple[MarkOptions, list[str]]:
+    """Without the options that find nothing here. In a comparison they are often meant for the other side."""
+
+    def finds(role: Role, tried: MarkOptions) -> bool:
+        return any(_meaning(*key, tried).role == role for key in distinct)
+
+    warnings = []
+    usual = replace(options, step_pattern=None)
+    if options != usual and not finds(Role.STEP, options) and finds(Role.STEP, usual):
+        options = usual
+        warnings.append("No range fits --step-pattern, so the usual step markers are used.")
+    usual = replace(options, module_pattern=None, domains=())
+    if options != usual and not finds(Role.MODULE, options) and finds(Role.MODULE, usual):
+        flags = ["--module-pattern"] * bool(options.module_pattern) + ["--domain"] * bool(options.domains)
+        options = usual
+        warnings.append(f"No range fits {' and '.join(flags)}, so the usual module marks are used.")
+    return options, warnings
+
+
+def _without_echoes(meanings: list[Meaning], labels: list[str]) -> list[Meaning]:
+    """vLLM follows each call with an empty range that repeats the module, with its outputs if any, and no inputs."""
+    pairs = list(zip(meanings, labels, strict=True))
+    with_inputs = {m.text for m, label in pairs if m.marker == _DICT_LABELS and "'Inputs':" in label}
+
+    def is_echo(module: str, label: str) -> bool:
+        return "'Outputs':" in label or (module in with_inputs and "'Inputs':" not in label)
+
+    return [Meaning(Role.NONE) if m.marker == _DICT_LABELS and is_echo(m.text, label) else m for m, label in pairs]
 
 
 def _meaning(label: str, origin: Origin, domain: str, options: MarkOptions) -> Meaning:
@@ -128,8 +162,7 @@ def _as_module(label: str, origin: Origin, domain: str, options: MarkOptions) ->
     if found := _MODULE_SCOPE.fullmatch(label):
         return Meaning(Role.MODULE, found[1], "record_function marks")
     if found := _MODULE_DICT.match(label):
-        # vLLM follows each call with an empty range that only reports the outputs.
-        return Meaning(Role.NONE) if "'Outputs':" in label else Meaning(Role.MODULE, found[1], "dict labels")
+        return Meaning(Role.MODULE, found[1], _DICT_LABELS)
     if origin == Origin.MSTX and (in_domain or domain.casefold() == "module"):
         return Meaning(Role.MODULE, label, "MSTX ranges")
     is_ours = not (_LIBRARY_DOMAIN.match(domain) or _LIBRARY_LABEL.match(label) or _OP.fullmatch(label))
@@ -142,6 +175,8 @@ def module_name(label: str, parent_label: str | None) -> str:
     """A module's own name: no counter or layer index, and of an attribute path only what its parent's lacks."""
     if not _ATTRIBUTE_PATH.fullmatch(label):
         return _COUNTER.sub("", label)
-    if parent_label and label.startswith((f"{parent_label}.", f"{parent_label}[")):
-        label = label.removeprefix(parent_label)
+    # A module that the layers share, such as a rotary embedding, keeps the first layer's index under every parent.
+    label, parent = (_INDEX.sub(".0", text) for text in (label, parent_label or ""))
+    if parent and label.startswith(f"{parent}."):
+        label = label.removeprefix(parent)
     return _INDEX.sub("", label).lstrip(".") or "(item)"

@@ -1,6 +1,5 @@
 """The tree of module paths. Modules are numbered, and a parent's number is below its children's."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,12 +47,6 @@ class Tree:
             above = ROOT if parent == ROOT else numbers[parent]
             numbers.append(above if levels is not None and depth >= levels else self.add(above, name))
         return np.array(numbers, np.int32)
-
-    def lineage(self, module: int) -> Iterator[int]:
-        """A module, then its ancestors."""
-        while module != ROOT:
-            yield module
-            module = self.parents[module]
 
     def preorder(self) -> list[int]:
         order, pending = [], self.children[ROOT][::-1]
