@@ -51,7 +51,7 @@ def _carries_collective(kernel: str) -> bool:
 
 
 def replayed(graph: Mask, kind: Ints, connection: Ints) -> Mask:
-    """`graph`, with the collectives of replays too. They state no graph, but repeat the connection id of its capture."""
+    """`graph`, with the collectives of replays. They state no graph, but repeat the connection id of its capture."""
     if not graph.any():
         return graph
     rows = rows_where((kind == Kind.COMM) & (connection >= 0))

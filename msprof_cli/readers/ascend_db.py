@@ -12,12 +12,13 @@ from msprof_cli.readers.ascend_db_host import Host
 from msprof_cli.readers.options import ReadOptions
 from msprof_cli.readers.sqlite import Columns, Database, key, open_database, time
 from msprof_cli.readers.strings import Strings
-from msprof_cli.trace.arrays import find, renamed, rows_where, take
+from msprof_cli.trace.arrays import find, names, renamed, rows_where, take
 from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Trace, constant_text, table
 from msprof_cli.trace.stacking import concat
 
 FORMAT = "ascend-db"
 _NO_MODEL = 0xFFFFFFFF
+_COPY, _FILL, _IN_GRAPH = 1, 2, 4
 _DETAILS = {"op_type": "opType", "core": "taskType", "input_dtypes": "inputDataTypes"}
 _SHAPES = {
     "input_shapes": "inputShapes",
@@ -84,8 +85,10 @@ def _read_work(database: Database, strings: Strings, options: ReadOptions, warni
     """A kernel is a task that has an info row. Wrappers and the sub-tasks of collectives have none."""
     database.require("TASK", "startNs", "endNs", "connectionId", "globalTaskId")
     database.require("COMPUTE_TASK_INFO", "name", "globalTaskId")
-    is_copy = f"taskType IN {strings.ids_like('MEMCPY*', 'MEMSET*')}" if "taskType" in database.columns("TASK") else "0"
-    model = database.optional("TASK", "modelId")
+    task_type, model = (database.optional("TASK", column) for column in ("taskType", "modelId"))
+    is_copy, is_fill = (f"{task_type} IN {strings.ids_like(*like)}" for like in (("MEMCPY*", "MEMSET*"), ("MEMSET*",)))
+    flags = f"CASE WHEN {is_copy} THEN {_COPY} + {_FILL} * ({is_fill}) ELSE 0 END"
+    flags += f" + {_IN_GRAPH} * ({model} NOT IN (-1, {_NO_MODEL}))"
     tasks = database.scan(
         "TASK",
         {
@@ -94,7 +97,7 @@ def _read_work(database: Database, strings: Strings, options: ReadOptions, warni
             "connection": key("connectionId"),
             "id": key("globalTaskId"),
             "device": (database.optional("TASK", "deviceId", 0), np.int16),
-            "flags": (f"ifnull({is_copy}, 0) + 2 * ({model} NOT IN (-1, {_NO_MODEL}))", np.int8),
+            "flags": (flags, np.int8),
         },
     )
     details = _DETAILS | (_SHAPES if options.shapes else {})
@@ -111,13 +114,14 @@ def _read_work(database: Database, strings: Strings, options: ReadOptions, warni
 
     absent = dict.fromkeys(_SHAPES if options.shapes else ())
     collectives = _read_collectives(database, strings, int(tasks["device"][0]) if len(info) else 0)
-    rows = rows_where((info < 0) & (tasks["flags"] & 1 > 0))
+    rows = rows_where((info < 0) & (tasks["flags"] & _COPY > 0))
     if len(rows) and len(collectives):
         database.require("COMMUNICATION_TASK_INFO", "globalTaskId")
         sub_tasks = database.scan("COMMUNICATION_TASK_INFO", {"id": key("globalTaskId")})["id"]
         rows = rows[find(sub_tasks, tasks["id"][rows]) < 0]
         rows = rows[find(collectives["connection"].to_numpy(), tasks["connection"][rows]) < 0]
-    others = [collectives, _of_tasks(tasks, rows, kind=Kind.COPY, name="MEMCPY_ASYNC")]
+    name = names(["MEMCPY_ASYNC", "MEMSET"], (tasks["flags"][rows] & _FILL > 0).astype(np.int8))
+    others = [collectives, _of_tasks(tasks, rows, kind=Kind.COPY, name=name)]
     others = [rows.assign(**{name: constant_text(None, len(rows)) for name in absent}) for rows in others]
     return concat([kernels, *others])
 
@@ -128,7 +132,7 @@ def _unquoted(text: str) -> str:
 
 def _of_tasks(tasks: Columns, rows: Ints, **more: object) -> pd.DataFrame:
     columns = {name: tasks[name][rows] for name in ("start", "end", "device", "connection")}
-    return table(WORK_COLUMNS, **columns, graph=tasks["flags"][rows] & 2 > 0, **more)
+    return table(WORK_COLUMNS, **columns, graph=tasks["flags"][rows] & _IN_GRAPH > 0, **more)
 
 
 def _read_collectives(database: Database, strings: Strings, device: int) -> pd.DataFrame:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 from msprof_cli.errors import InputError
@@ -14,6 +15,7 @@ from msprof_cli.trace.model import Trace
 
 _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
 _RAW_FOLDER = re.compile(r"FRAMEWORK|host|device_\d+")
+_MSPROF_FOLDER = re.compile(r"host|device_\d+|analyze|mindstudio_profiler_\w+")
 # A file with such a name is meant to be a profile, so one that is damaged is reported rather than passed over.
 _EXPECTED_NAMES = {
     r"ascend_pytorch_profiler.*\.db": Format.ASCEND_DB,
@@ -98,8 +100,9 @@ def natural_order(path: Path) -> list[tuple[int, str]]:
 
 def _capture_folder(path: Path) -> Path:
     """The folder that the profiler made for one process. Users rename it, so it is known by what it holds."""
-    for folder in list(path.parents)[:5]:
-        if folder.name.startswith("PROF_"):
+    for inner, folder in list(pairwise([path, *path.parents]))[:5]:
+        is_msprofs = inner == path or _MSPROF_FOLDER.fullmatch(inner.name)
+        if folder.name.startswith("PROF_") and is_msprofs:
             is_nested = any((folder.parent / name).is_dir() for name in (_OUTPUT_FOLDERS[0], "FRAMEWORK"))
             return folder.parent if is_nested else folder
     return path.parent.parent if path.parent.name in (*_OUTPUT_FOLDERS, "FRAMEWORK") else path.parent

@@ -65,10 +65,6 @@ def op_of(api: str) -> str:
     return next((op for word, op in _OP_WORDS if word in letters), api)
 
 
-def kind_of(api: str) -> str:
-    return "p2p" if op_of(api) in P2P_OPS else "collective"
-
-
 def opposite(direction: str) -> str:
     return {SEND: RECEIVE, RECEIVE: SEND}.get(direction, direction)
 

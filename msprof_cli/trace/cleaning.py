@@ -34,8 +34,8 @@ def cleaned(trace: Trace) -> Trace:
     unclosed = (ranges["end"] == NO_TIME).to_numpy() & (ranges["start"] != NO_TIME).to_numpy()
     note(int(unclosed.sum()), "Ranges that were never closed, taken to last until the capture ends")
     if unclosed.any():
-        last = max(work["end"].to_numpy().max(initial=NO_TIME), ranges["start"].max()) + 1
-        ranges = ranges.assign(end=np.where(unclosed, last, ranges["end"]))
+        trace.unclosed_end = max(work["end"].to_numpy().max(initial=NO_TIME), ranges["start"].max()) + 1
+        ranges = ranges.assign(end=np.where(unclosed, trace.unclosed_end, ranges["end"]))
     sound = _has_sound_times(ranges) & (ranges["thread"] >= 0).to_numpy() & (codes_of(ranges["label"]) >= 0)
     note(int((~sound).sum()), "Host ranges left out for a missing name or time, or a negative duration")
     trace.work, trace.ranges, trace.warnings = work, subset(ranges, sound), warnings

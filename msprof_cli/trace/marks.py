@@ -90,9 +90,7 @@ def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
     ]
     options, warnings = _applicable(options, distinct)
     meanings = _without_echoes([_meaning(*key, options) for key in distinct], [label for label, _, _ in distinct])
-    if any(m.role == Role.MODULE and m.marker != _MODULE_EVENTS for m in meanings):
-        # Marks that the user asked for win; with both, each module would lie inside its own twin.
-        meanings = [m._replace(role=Role.NONE) if m.marker == _MODULE_EVENTS else m for m in meanings]
+    meanings = _without_twins(meanings, warnings)
     role = np.array([m.role for m in meanings], np.int8)[meaning]
     role[ranges["backward"].to_numpy() & ((role == Role.OP) | (role == Role.FRAMEWORK_OP))] = Role.NODE
     unused = {
@@ -120,6 +118,19 @@ def _applicable(options: MarkOptions, distinct: list[tuple[str, Origin, str]]) -
         options = usual
         warnings.append(f"No range fits {' and '.join(flags)}, so the usual module marks are used.")
     return options, warnings
+
+
+def _without_twins(meanings: list[Meaning], warnings: list[str]) -> list[Meaning]:
+    """The user's marks win over the profiler's module events. With both, each module would lie inside its own twin."""
+    marked = {m.text for m in meanings if m.role == Role.MODULE and m.marker != _MODULE_EVENTS}
+    if not marked:
+        return meanings
+    if len(recorded := {m.text for m in meanings if m.marker == _MODULE_EVENTS}) > 2 * len(marked):
+        warnings.append(
+            f"Module marks with {len(marked)} names are used, and nn.Module events with {len(recorded)} are not. "
+            "To use the events, add --module-pattern 'nn.Module: (.*)'."
+        )
+    return [m._replace(role=Role.NONE) if m.marker == _MODULE_EVENTS else m for m in meanings]
 
 
 def _without_echoes(meanings: list[Meaning], labels: list[str]) -> list[Meaning]:

@@ -121,3 +121,5 @@ class Trace:
     version: str | None = None
     simulated: bool = False
     warnings: list[str] = field(default_factory=list)
+    unclosed_end: int = NO_TIME
+    """The end given to ranges that were never closed."""

@@ -65,13 +65,16 @@ def marked_steps(trace: Trace, marks: Marks) -> Steps:
         return _from_step_numbers(trace.work)
     texts = [marks.meanings[meaning].text for meaning in marks.meaning[nest.rows].tolist()]
     stated = np.array([int(text) if text.isdecimal() and len(text) < 10 else -1 for text in texts])
-    order = np.lexsort((-nest.end, nest.start))
+    # A marker that was never closed ends where the next step begins.
+    next_start = take(nest.start, find(stated, stated + 1), NO_TIME)
+    end = np.where((nest.end == trace.unclosed_end) & (next_start > nest.start), next_start, nest.end)
+    order = np.lexsort((-end, nest.start))
     # Markers inside another, as when two tools mark the same step, add nothing.
-    order = order[np.append(True, nest.end[order][1:] > np.maximum.accumulate(nest.end[order])[:-1])]
+    order = order[np.append(True, end[order][1:] > np.maximum.accumulate(end[order])[:-1])]
     numbers = stated[order]
     if numbers.min() < 0 or len(set(numbers.tolist())) < len(numbers):
         numbers = np.arange(len(order))
-    return Steps("markers", numbers, nest.start[order], nest.end[order])
+    return Steps("markers", numbers, nest.start[order], end[order])
 
 
 def _from_step_numbers(work: pd.DataFrame) -> Steps:

@@ -9,7 +9,7 @@ import pytest
 
 from support import report, run
 from support.scene import Scene, flat
-from support.scene_files import WRITERS, altered, ascend, file_of, kineto, nsys, self_times
+from support.scene_files import WRITERS, altered, ascend, file_of, kernel_table, kineto, nsys, self_times
 
 SCENE = flat(Linear=10)
 
@@ -23,6 +23,15 @@ def test_odd_characters_links_and_their_loops(write, tmp_path):
     (tmp_path / "link").symlink_to(folder)
     for path in (folder, tmp_path / "link"):
         assert self_times(report("modules", path)) == SCENE.truth
+
+
+def test_a_folder_of_ranks_may_have_a_name_like_msprofs(tmp_path):
+    for rank, name in enumerate(("z", "a")):
+        (output := tmp_path / "PROF_runs" / name / "ASCEND_PROFILER_OUTPUT").mkdir(parents=True)
+        (output.parent / f"profiler_info_{rank}.json").write_text("{}")
+        kernel_table(output / "kernel_details", flat(A=rank + 1))
+    ranks = report("modules", tmp_path / "PROF_runs")["tables"]["ranks"]
+    assert [row["compute_ns"] for row in ranks] == [3000, 6000]
 
 
 def test_renamed_rank_folders_keep_their_ranks_and_a_second_capture_is_named(tmp_path):

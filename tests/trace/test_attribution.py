@@ -12,7 +12,7 @@ import pytest
 
 from support import public, report
 from support.scene import AUTOGRAD, LOADER, Scene, repeated
-from support.scene_files import WRITERS, ascend, nsys, self_times
+from support.scene_files import WRITERS, nsys, self_times
 
 
 def random_model(rng):
@@ -77,36 +77,6 @@ def test_instances_keeps_siblings_apart_and_depth_folds_them(tmp_path):
     apart = {("forward", f"Attention/Linear#{n}"): ns for n, ns in enumerate((20_000, 40_000, 60_000))}
     assert self_times(report("modules", path, "--instances")) == apart
     assert self_times(report("modules", path, "--depth", 1)) == {("forward", "Attention"): 120_000}
-
-
-def test_a_users_own_marks(tmp_path):
-    scene = Scene()
-    for number in (7, 8):
-        with scene.range("module", f"batch <{number}>"), scene.range("module", "timer"):
-            scene.leaf("layer: Dense", number)
-    options = "--module-pattern", "^layer: (.*)", "--step-pattern", r"batch <(\d+)>"
-    found = report("modules", nsys(tmp_path / "run", scene), *options)
-    assert self_times(found) == {("forward", "Dense"): 15_000}
-    assert [(row["step"], row["compute_ns"]) for row in found["tables"]["timeline"]] == [(7, 7000), (8, 8000)]
-
-
-def test_mstx_ranges_in_another_domain_are_offered_and_then_used(tmp_path):
-    scene = Scene()
-    with scene.step(0), scene.module("actor", domain="verl"):
-        scene.op("aten::mm", "MatMulV2", 5)
-    path = ascend(tmp_path, scene)
-    assert "--domain verl" in report("modules", path)["warnings"][0]
-    assert self_times(report("modules", path, "--domain", "verl")) == scene.truth
-
-
-def test_an_unclosed_range_lasts_to_the_end_and_is_counted(tmp_path):
-    scene = Scene()
-    with scene.module("Model") as model:
-        scene.leaf("Linear", 5)
-    model.end = None
-    found = report("modules", nsys(tmp_path / "run", scene))
-    assert self_times(found) == scene.truth
-    assert "never closed" in found["warnings"][0]
 
 
 Op = namedtuple("Op", "start end thread name sequence is_node")

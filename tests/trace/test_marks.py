@@ -1,0 +1,100 @@
+"""Which ranges count as modules and steps, and what they are called."""
+
+import pytest
+
+from support import report
+from support.scene import US, Scene, flat, repeated
+from support.scene_files import altered, ascend, kineto, nsys, self_times
+
+
+def test_a_users_own_marks(tmp_path):
+    scene = Scene()
+    for number in (7, 8):
+        with scene.range("module", f"batch <{number}>"), scene.range("module", "timer"):
+            scene.leaf("layer: Dense", number)
+    options = "--module-pattern", "^layer: (.*)", "--step-pattern", r"batch <(\d+)>"
+    found = report("modules", nsys(tmp_path / "run", scene), *options)
+    assert self_times(found) == {("forward", "Dense"): 15_000}
+    assert [(row["step"], row["compute_ns"]) for row in found["tables"]["timeline"]] == [(7, 7000), (8, 8000)]
+
+
+def test_mstx_ranges_in_another_domain_are_offered_and_then_used(tmp_path):
+    scene = Scene()
+    with scene.step(0), scene.module("actor", domain="verl"):
+        scene.op("aten::mm", "MatMulV2", 5)
+    path = ascend(tmp_path, scene)
+    assert "--domain verl" in report("modules", path)["warnings"][0]
+    assert self_times(report("modules", path, "--domain", "verl")) == scene.truth
+
+
+def test_an_unclosed_range_lasts_to_the_end_and_is_counted(tmp_path):
+    scene = Scene()
+    with scene.module("Model") as model:
+        scene.leaf("Linear", 5)
+    model.end = None
+    found = report("modules", nsys(tmp_path / "run", scene))
+    assert self_times(found) == scene.truth
+    assert "never closed" in found["warnings"][0]
+
+
+@pytest.mark.parametrize("unclosed", [0, 1, 2])
+def test_an_unclosed_step_does_not_swallow_the_later_ones(unclosed, tmp_path):
+    scene = flat(Linear=5)
+    [span for span in scene.ranges if span.kind == "step"][unclosed].end = None
+    timeline = report("modules", nsys(tmp_path / "run", scene))["tables"]["timeline"]
+    assert [(row["step"], row["compute_ns"]) for row in timeline] == [(0, 5000), (1, 5000), (2, 5000)]
+
+
+def test_a_module_that_layers_share_is_one_row(tmp_path):
+    def forward(scene):
+        for layer in range(4):
+            with scene.module("model.layers.attn", f"model.layers.{layer}.attn"):
+                scene.leaf("rotary", 5)
+                scene.ranges[-2].label = "model.layers.0.attn.rotary"
+
+    scene = repeated(forward)
+    assert self_times(report("modules", nsys(tmp_path / "run", scene))) == scene.truth
+
+
+def test_a_mark_option_may_serve_one_side_of_a_comparison(tmp_path):
+    def forward(scene):
+        scene.leaf("Linear", 7)
+
+    own = repeated(forward)
+    for span in own.ranges:
+        span.domain = "verl"
+    sides = nsys(tmp_path / "a", repeated(forward)), ascend(tmp_path / "b", own)
+    found = report("calibrate", "--baseline", *sides, "--domain", "verl")
+    assert [(row["baseline_path"], row["candidate_path"]) for row in found["tables"]["modules"]] == [("Linear",) * 2]
+    assert any("No range fits --domain" in text for text in found["warnings"])
+
+
+@pytest.mark.parametrize("outputs", ["", ", 'Outputs': [[8]]"])
+def test_the_empty_range_that_vllm_adds_after_a_call_is_no_call(outputs, tmp_path):
+    def forward(scene):
+        with scene.module("mlp", "{'Module': 'mlp', 'Inputs': [[8]]}"):
+            scene.launch("gemm", 5)
+        with scene.range("module", f"{{'Module': 'mlp'{outputs}}}"):
+            pass
+
+    rows = report("modules", nsys(tmp_path / "run", repeated(forward)))["tables"]["modules"]
+    assert [(row["path"], row["calls"]) for row in rows] == [("mlp", 3)]
+
+
+def test_an_nvtx_domain_whose_name_is_lost_is_offered_and_then_used(tmp_path):
+    scene = flat(Linear=5)
+    script = "ALTER TABLE NVTX_EVENTS ADD domainId; UPDATE NVTX_EVENTS SET domainId = text IN ('Model', 'Linear')"
+    path = altered(nsys(tmp_path / "run", scene), script)
+    assert "--domain '#1'" in report("modules", path)["warnings"][0]
+    assert self_times(report("modules", path, "--domain", "#1")) == scene.truth
+
+
+def test_a_stray_mark_does_not_hide_the_module_events_in_silence(tmp_path):
+    scene = Scene()
+    with scene.step(0), scene.range("op", "Module: timer"):
+        for name in ("Linear", "Norm", "Attention"):
+            scene.leaf(name, 5)
+    found = report("modules", path := kineto(tmp_path / "run", scene))
+    assert self_times(found) == {("forward", "timer"): 15 * US}
+    assert "--module-pattern 'nn.Module: (.*)'" in found["warnings"][0]
+    assert self_times(report("modules", path, "--module-pattern", "nn.Module: (.*)")) == scene.truth
