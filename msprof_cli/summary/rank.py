@@ -105,18 +105,15 @@ class _Rank:
         }
 
     def _cells(self, step: Ints, module: Ints, backward: Mask, **figures: tuple[Any, Any]) -> pd.DataFrame:
-        """Sums by step, module and phase. Each figure is given as its values and the rows that count."""
+        """Sums by step, module and phase. Each figure is given as its values and the rows that count, or None."""
         cell, first = group(step, module, backward)
-        totals = {
-            name: sums(np.where(counted, cell, -1), values, len(first) + 1)[:-1]
-            for name, (values, counted) in figures.items()
-        }
+        totals = {name: sums(cell, values, len(first), counted) for name, (values, counted) in figures.items()}
         keys = {"step": take(self.numbers, step[first], NO_STEP), "module": module[first], "backward": backward[first]}
         return pd.DataFrame(keys | totals)
 
     def _module_steps(self, timeline: Timeline) -> pd.DataFrame:
         times = {name: (self.duration, self.kind == kind) for kind, name in zip(Kind, KIND_TIMES, strict=True)}
-        work = self._cells(self.step, self.module, self.backward, kernels=(self.kind != Kind.COPY, True), **times)
+        work = self._cells(self.step, self.module, self.backward, kernels=(self.kind != Kind.COPY, None), **times)
 
         # A gap is the host's doing if the work that ends it had not been issued when the device fell idle.
         after = timeline.gap_work
@@ -124,20 +121,18 @@ class _Rank:
         late = np.empty(len(after), np.bool_)
         for block in blocks(len(after)):
             late[block] = issued[after[block]] > start[after[block]] - timeline.gap_ns[block]
-        module = np.where(self.module[after] == OUTSIDE_ID, NO_MODULE_ID, self.module[after])
-        idle = {"idle_ns": (timeline.gap_ns, True), "host_bound_ns": (timeline.gap_ns, late)}
+        module = self.module[after]
+        module[module == OUTSIDE_ID] = NO_MODULE_ID
+        idle = {"idle_ns": (timeline.gap_ns, None), "host_bound_ns": (timeline.gap_ns, late)}
         gaps = self._cells(timeline.gap_step, module, self.backward[after], **idle)
 
         ranges = self.found.calls
         step = self._if_chosen(self.found.steps.at(ranges.nest.start))
         counted = (step >= 0) & ~ranges.recomputed
-        calls = self._cells(step, ranges.module, np.zeros_like(counted), calls=(counted, True))
+        calls = self._cells(step, ranges.module, np.zeros_like(counted), calls=(counted, None))
         calls = calls[calls["calls"] > 0]
 
-        parts = [
-            part.reindex(columns=[*part.columns[:3], *MODULE_FIGURES], fill_value=0) for part in (work, gaps, calls)
-        ]
-        cells = pd.concat(parts).groupby(["module", "backward", "step"], as_index=False).sum()
+        cells = _side_by_side([work, gaps, calls], ["module", "backward", "step"], MODULE_FIGURES)
         return cells.assign(rank=0, phase=PHASES[cells.pop("backward").to_numpy(np.int8)])
 
     def _category_steps(self, details: pd.DataFrame, detail: Ints) -> pd.DataFrame:
@@ -202,6 +197,18 @@ class _Rank:
         )
         calls = calls.iloc[np.argsort(self.work["start"].to_numpy()[rows], kind="stable")]
         return calls[(calls["series"] >= 0) & (calls["step"] >= 0)]
+
+
+def _side_by_side(parts: list[pd.DataFrame], keys: list[str], figures: list[str]) -> pd.DataFrame:
+    """An outer join, sorted by its keys, with zeros for what no part gives."""
+    stacked = pd.concat([part[keys] for part in parts])
+    row = stacked.groupby(keys).ngroup().to_numpy()
+    first = np.unique(row, return_index=True)[1]
+    totals = {name: np.zeros(len(first), np.int64) for name in figures}
+    for part, rows in zip(parts, np.split(row, np.cumsum([len(part) for part in parts[:-1]])), strict=True):
+        for name in part.columns.drop(keys):
+            totals[name][rows] = part[name]
+    return pd.DataFrame({key: stacked[key].to_numpy()[first] for key in keys} | totals, copy=False)
 
 
 def _no_steps(trace: Trace, with_work: Ints, options: SummaryOptions) -> InputError:

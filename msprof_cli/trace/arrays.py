@@ -106,11 +106,12 @@ def _group_at_once(columns: Sequence[npt.NDArray[Any]]) -> tuple[Ints, Ints]:
     return numbers, rows_where(np.diff(np.maximum.accumulate(numbers), prepend=np.int32(-1)) > 0)
 
 
-def sums(groups: Ints, values: npt.NDArray[Any], count: int) -> Ints:
+def sums(groups: Ints, values: npt.NDArray[Any], count: int, counted: Mask | None = None) -> Ints:
     """Exact, where `bincount` would go through doubles."""
     totals = np.zeros(count, np.int64)
     for block in blocks(len(groups)):
-        np.add.at(totals, groups[block], values[block].astype(np.int64, copy=False))
+        added = values[block] if counted is None else values[block] * counted[block]
+        np.add.at(totals, groups[block], added.astype(np.int64, copy=False))
     return totals
 
 

@@ -13,8 +13,8 @@ from msprof_cli.trace.nesting import Nest
 
 # Real ops nest a dozen deep. The bound keeps a damaged file from taking quadratic time.
 _MOST_LEVELS = 64
-_WINDOW_ROWS = 1 << 20
-_MOST_WINDOWS = 8
+_WINDOW_ROWS = 1 << 19
+_MOST_WINDOWS = 16
 _SAMPLE_EVERY = 16
 
 
