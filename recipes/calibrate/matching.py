@@ -1,6 +1,6 @@
 """Matching two module trees one to one, from the roots down. A wrong match is worse than none."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -21,7 +21,8 @@ _SAME_WORK_IF_SAME_KIND = 0.2
 _CLEAR_LEAD = 0.15
 _CALLS_TOLERANCE = 0.2
 _WRAPPER_LEVELS = 3
-_MOST_PAIRS_BY_PLACE = 2500
+_MOST_PAIRS_BY_PLACE = 50**2
+_MOST_PAIRS_BY_NAME = 2000**2
 
 
 class Match(NamedTuple):
@@ -95,7 +96,14 @@ class _Siblings:
                 self._add(Match(left[0], right[0], "exact"))
 
     def _by_tokens(self, threshold: float) -> None:
-        for modules in self._buckets(lambda side, module: self.outlines[side].name(module).signature):
+        sizes = [Counter(self.outlines[side].name(module).signature for module in self._open(side)) for side in SIDES]
+
+        def key(side: int, module: int) -> Hashable:
+            name = self.outlines[side].name(module)
+            is_crowd = sizes[BASELINE][name.signature] * sizes[CANDIDATE][name.signature] > _MOST_PAIRS_BY_NAME
+            return (name.signature, name.tokens, name.number) if is_crowd else name.signature
+
+        for modules in self._buckets(key):
             left, right = ([self.outlines[side].name(module) for module in modules[side]] for side in SIDES)
             scores = similarities(left, right).round(6)
             # The whole text settles a tie, as between TELinear and Linear.

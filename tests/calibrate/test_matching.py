@@ -146,3 +146,9 @@ def test_a_wrong_map_is_refused(tmp_path, text, cause):
     (path := tmp_path / "map.toml").write_text(text)
     profile = nsys(tmp_path / "gpu", flat(Alpha=10, Beta=20))
     assert cause in run("calibrate", "--baseline", profile, profile, "--map", path, status=3).stderr
+
+
+def test_thousands_of_siblings_still_match_by_rule(match):
+    names = [f"Linear{number}" for number in range(2100)]
+    found = match(flat(1, **dict.fromkeys(names, 5)), flat(1, **{f"Ascend{name}": 5 for name in reversed(names)}))
+    assert found == {name: (f"Ascend{name}", "rule") for name in names}

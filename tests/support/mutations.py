@@ -68,7 +68,8 @@ def _tree(root, rng):
         value, how = rng.choice(_JSON_VALUES), rng.random()
         for node, key in alike if wanted and rng.random() < 0.3 else [rng.choice(alike)]:
             if how < 0.2:
-                del node[key]
+                # A pickle can hold one dict in several places.
+                node.pop(key, None) if isinstance(node, dict) else node.pop(key)
             elif how < 0.3 and isinstance(node, list):
                 node.append(node[key])
             else:
