@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -25,6 +25,19 @@ class Numbers(click.ParamType):  # type: ignore[type-arg, unused-ignore]
                 self.fail(f"{value!r} is not a list such as 0,2-5 of at most a million numbers.", param, ctx)
             numbers.update(span)
         return frozenset(numbers)
+
+
+class Ratio(click.FloatRange):
+    """People try percentages here, so an error shows how the number is written."""
+
+    name = "number"
+
+    def __init__(self, example: str, most: float | None = None, *, min_open: bool = False) -> None:
+        super().__init__(0, most, min_open=min_open)
+        self.example = example
+
+    def fail(self, message: str, param: click.Parameter | None = None, ctx: click.Context | None = None) -> NoReturn:
+        super().fail(f"{message} Write {self.example}.", param, ctx)
 
 
 class Pattern(click.ParamType):  # type: ignore[type-arg, unused-ignore]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from msprof_cli.report.formatting import counted, percent, spans
+from msprof_cli.report.formatting import counted, duration, percent, spans
 from msprof_cli.summary.coverage import warnings_about
 from msprof_cli.summary.model import SummaryOptions
 from msprof_cli.trace.tree import ROOT
@@ -25,6 +25,13 @@ def caveats(figures: Figures, options: Sequence[SummaryOptions]) -> Iterator[str
         yield "The baseline and the candidate are the same capture."
     if {*comparison.baseline.summary.ranks["rank"]} != {*comparison.candidate.ranks}:
         yield f"The sides have different ranks: {describe_pairs(comparison)}."
+    for side, other in (comparison.sides, comparison.sides[::-1]):
+        copies = figures.mean[f"{other.name}_exposed_copy_ns"]
+        if (side.summary.ranks["format"] == "ascend-csv").all() and copies:
+            yield (
+                f"The {side.name} is a kernel table, which lists no copies: their time shows as idle. "
+                f"The {other.name} has {duration(copies)} of exposed copies {comparison.basis.unit}."
+            )
     if comparison.basis == WHOLE_CAPTURE:
         yield (
             "The sides share neither step markers nor a root module, so whole captures are compared. The figures are "

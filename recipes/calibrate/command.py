@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from msprof_cli.cli.options import INPUT, profile_options, report_options
-from msprof_cli.cli.types import NUMBERS
+from msprof_cli.cli.types import NUMBERS, Ratio
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @click.option("--baseline", type=INPUT, required=True, help="The profile, or stored baseline, to compare against.")
 @click.option(
     "--fuzzy-threshold",
-    type=click.FloatRange(0, 1),
+    type=Ratio("0.8 for 80%", 1),
     default=0.8,
     metavar="SCORE",
     help="How alike two module names must be to match, from 0 to 1 (default: 0.8).",
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.option("--map", "map_file", type=INPUT, metavar="FILE", help="A TOML file of modules to match by hand.")
 @click.option(
     "--max-ratio",
-    type=click.FloatRange(0, min_open=True),
+    type=Ratio("1.05 to allow 5% more time", min_open=True),
     metavar="R",
     help="Exit 1 if a step takes more than R times the baseline's, beyond the noise.",
 )
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 @click.option("--budget", type=INPUT, metavar="FILE", help="A TOML file of limits per module or category.")
 @click.option(
     "--min-matched",
-    type=click.FloatRange(0, 1),
+    type=Ratio("0.9 for 90%", 1),
     metavar="SHARE",
     help="Exit 3 if less than this share of module time is matched, from 0 to 1.",
 )

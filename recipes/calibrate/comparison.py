@@ -61,6 +61,11 @@ class Comparison:
     def sides(self) -> tuple[Side, Side]:
         return self.baseline, self.candidate
 
+    @property
+    def knows_launches(self) -> bool:
+        """A side with no launch records, such as a kernel table, is not known to be free of waits on the host."""
+        return all(side.summary.ranks["launch_share"].any() for side in self.sides)
+
     def both(self, rows_of: Callable[[Side], pd.DataFrame], keys: Sequence[str] = ()) -> pd.DataFrame:
         """Each side's rows next to the other's, by candidate rank and `keys`, with the side before each name."""
         return next_to([side.paired(rows_of(side)) for side in self.sides], ["rank", *keys])

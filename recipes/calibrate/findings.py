@@ -73,11 +73,13 @@ def _from_places(
 
 
 def _host_bound(figures: Figures) -> Iterator[Finding]:
+    if not figures.comparison.knows_launches:
+        return
     rows = figures.mean_modules
     before, after = (duration(figures.mean[name]) for name in of_both("host_bound_ns"))
     message = f"Host bound: the device waits {after} for late launches, against {before}"
     places = rows.assign(diff_ns=difference(rows, "host_bound_ns"), what="")
-    return _from_places(figures, "host_bound", message, places, figures.excess("host_bound_ns"))
+    yield from _from_places(figures, "host_bound", message, places, figures.excess("host_bound_ns"))
 
 
 def _overheads(figures: Figures) -> Iterator[Finding]:

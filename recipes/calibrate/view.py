@@ -90,7 +90,8 @@ def _causes(figures: Figures) -> Table:
             rows.append((cause, 0, before, after))
         label, figure = _PARTS_OF_CAUSES.get(cause, ("", ""))
         old, new = (figures.mean.get(name, 0) for name in of_both(figure))
-        if figure and max(old, new) >= SMALLEST_SHARE * max(before, after) > 0:
+        is_known = figure != "host_bound_ns" or figures.comparison.knows_launches
+        if figure and is_known and max(old, new) >= SMALLEST_SHARE * max(before, after) > 0:
             rows.append((f"of which {label}", 1, old, new))
     table = pd.DataFrame(rows, columns=["cause", "depth", *of_both("ns")])
     table["diff_ns"] = difference(table, "ns")
@@ -194,7 +195,7 @@ def _facts(figures: Figures) -> Facts:
         "By rank": (spread := describe_spread(ranks["candidate_compute_ns"])) and f"candidate compute {spread}",
         "Host blocked": f"{duration(blocked[0])} to {duration(blocked[1])} in synchronising calls, waiting for device "
         "work that is counted above"
-        if any(blocked)
+        if any(blocked) and comparison.knows_launches
         else None,
     }
     return Facts([(label, text) for label, text in items.items() if text])

@@ -2,9 +2,9 @@
 
 import pytest
 
-from support import report
+from support import report, run
 from support.scene import repeated
-from support.scene_files import ascend, nsys
+from support.scene_files import ascend, kernel_table, nsys
 
 
 @pytest.fixture
@@ -71,3 +71,15 @@ def test_a_slow_rank_is_named_and_its_peers_waiting_is_not_blamed_on_communicati
     npu = [rank("hcom_allReduce_", 600, 0) if n == 2 else rank("hcom_allReduce_", 100, 500) for n in range(4)]
     (found,) = findings([rank("ncclDevKernel_AllReduce", 100, 0)] * 4, npu)
     assert (found["kind"], found["ranks"], found["cost_ns"]) == ("slow_rank", [2], 500_000)
+
+
+def test_a_kernel_table_is_not_taken_for_a_run_that_never_waits_or_copies(tmp_path):
+    def forward(scene):
+        scene.wait(500)
+        scene.op("aten::mm", "MatMulV2", 10)
+        scene.launch("Memcpy", 4, kind="copy")
+
+    scene = repeated(forward)
+    shown = run("calibrate", "--baseline", kernel_table(tmp_path / "table", scene), ascend(tmp_path / "whole", scene))
+    assert "host b" not in shown.stdout.lower()
+    assert "lists no copies: their time shows as idle. The candidate has 4.00 us" in shown.stderr

@@ -119,3 +119,8 @@ def test_files_stored_with_version_1_still_open(tmp_path):
     assert (found["summary"]["baseline_ns"], found["summary"]["matched_share"]) == (300_000, 1)
     verdicts = {row["name"]: (row["status"], row["ratio"]) for row in found["tables"]["gate"]}
     assert verdicts == {"device time": ("pass", 1.2), "module Gamma": ("fail", 1.3), "category matmul": ("pass", 1.2)}
+
+
+@pytest.mark.parametrize(("option", "value", "example"), [("--max-ratio", "5%", "1.05"), ("--min-matched", 90, "0.9")])
+def test_a_percentage_is_refused_with_an_example(option, value, example):
+    assert f"Write {example} " in run("calibrate", "--baseline", "a", "b", option, value, status=2).stderr
