@@ -106,7 +106,7 @@ def read_stored(path: Path, options: SummaryOptions) -> Summary:
             summary = _summary({name: _frame(file.tables[name], row) for name, row in _ROWS.items()})
     except KeyError as error:
         raise InputError(path, f"the baseline is damaged: it lacks {error}", _STORE_AGAIN) from error
-    except ValueError as error:
+    except (ValueError, msgspec.DecodeError) as error:
         raise InputError(path, f"the baseline is cut short or damaged: {error}", _STORE_AGAIN) from error
     summary.inputs, summary.missing_ranks = [path], header.missing_ranks
     return _only_steps(_only_ranks(summary, options.ranks, path), options.steps, path)
