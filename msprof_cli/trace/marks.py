@@ -95,8 +95,9 @@ def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
     role[ranges["backward"].to_numpy() & ((role == Role.OP) | (role == Role.FRAMEWORK_OP))] = Role.NODE
     unused = {
         domain
-        for (_, origin, domain), m in zip(distinct, meanings, strict=True)
-        if (origin == Origin.MSTX or domain.startswith(_UNNAMED_DOMAIN)) and m.role == Role.NONE
+        for (label, origin, domain), m in zip(distinct, meanings, strict=True)
+        if m.role == Role.NONE
+        and (origin == Origin.MSTX or (domain.startswith(_UNNAMED_DOMAIN) and not _LIBRARY_LABEL.match(label)))
     }
     return Marks(meanings, meaning.astype(code_type(len(meanings))), role, sorted(unused - {"communication"}), warnings)
 

@@ -7,16 +7,15 @@ from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, T
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
 from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_spread, describe_steps
-from msprof_cli.trace.categories import gist
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 
 from .caveats import describe_pairs
 from .charts import charts, waterfall
-from .comparison import SIDE_NAMES, difference, of_both
+from .comparison import difference, of_both
 from .figures import Figures
 from .findings import SMALLEST_SHARE
+from .inside import opened_categories, opened_modules
 from .joint_tree import UNMATCHED
-from .side_by_side import mean_rows
 
 _TIMES = [
     Column("baseline_ns", "baseline"),
@@ -29,8 +28,6 @@ _PARTS_OF_CAUSES = {
     "exposed communication": ("waiting for peers", "peer_wait_ns"),
 }
 _STATUS_TONES: dict[str, Tone] = {"error": "bad", "fail": "bad", "pass": "good"}
-_MODULES_OPENED = 3
-_KERNELS_A_MODULE = 5
 
 
 def view(figures: Figures, report: Report) -> list[Block]:
@@ -39,11 +36,14 @@ def view(figures: Figures, report: Report) -> list[Block]:
     columns = [Column("module", "module", keep_end=True), Column("match", "match"), *_TIMES]
     is_comparable = (~ranked["match"].isin([UNMATCHED, ""])).any()
     modules = [Table(f"Device time by module (self), {unit}", ranked, columns)] if is_comparable else []
-    categories = figures.comparison.mean(figures.categories, ["category"], [*of_both("ns"), "diff_ns"])
+    categories = _by_size(figures.comparison.mean(figures.categories, ["category"], [*of_both("ns"), "diff_ns"]))
     by_category = Table(
-        f"Device time by kernel category, {unit}", _by_size(categories), [Column("category", "category"), *_TIMES]
+        f"Device time by kernel category, {unit}", categories, [Column("category", "category"), *_TIMES]
     )
-    lead, rest = ([*modules], [by_category]) if (figures.matched_share or 0) >= 0.5 else ([by_category], [*modules])
+    if (figures.matched_share or 0) >= 0.5:
+        lead, rest = modules, [by_category, *opened_modules(figures, ranked)]
+    else:
+        lead, rest = [by_category], [*opened_categories(figures, categories), *modules]
     return [
         *_gate(report),
         _verdict(report, unit),
@@ -52,7 +52,6 @@ def view(figures: Figures, report: Report) -> list[Block]:
         *lead,
         _findings(report),
         *rest,
-        *_opened_modules(figures, ranked),
         _one_sided(figures),
         *charts(figures),
         _facts(figures),
@@ -132,30 +131,6 @@ def _findings(report: Report) -> Items:
         for row in report.tables["findings"].to_dict("records")
     ]
     return Items("Findings (their costs may overlap)", items)
-
-
-def _opened_modules(figures: Figures, ranked: pd.DataFrame) -> list[Block]:
-    """The ops and kernels of the modules that differ most."""
-    notable = ranked[ranked["diff_ns"].abs() >= SMALLEST_SHARE * figures.mean["candidate_ns"]].dropna()
-    compared_at = figures.comparison.nodes["compared_at"].to_numpy()[figures.kernels["node"]]
-    blocks: list[Block] = []
-    for phase, node, module in notable.head(_MODULES_OPENED)[["phase", "node", "module"]].itertuples(index=False):
-        rows = figures.kernels[(compared_at == node) & (figures.kernels["phase"] == phase)].assign(node=node)
-        rows = mean_rows(figures.comparison, rows)
-        which = f" ({_KERNELS_A_MODULE} of {len(rows)} rows)" if len(rows) > _KERNELS_A_MODULE else ""
-        rows = rows.head(_KERNELS_A_MODULE).copy()
-        ops = [(_text(after) or _text(before)).split("::")[-1] for before, after in rows[of_both("op")].to_numpy()]
-        columns = [Column("op", "op")] * any(ops)
-        for side in SIDE_NAMES:
-            kernels = rows[[f"{side}_kernel", f"{side}_calls"]].to_numpy()
-            rows[side] = [_text(name) and f"{round(calls, 1):g}x {gist(name)}" for name, calls in kernels]
-            columns += [Column(side, f"{side} kernels"), Column(f"{side}_ns", "time")]
-        blocks.append(Table(f"Inside {module}{which}", rows.assign(op=ops), columns, whole=True, in_html=False))
-    return blocks
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else ""
 
 
 def _one_sided(figures: Figures) -> Table:

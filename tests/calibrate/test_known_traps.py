@@ -54,7 +54,10 @@ def test_several_causes_at_once_are_ranked_and_add_up(tmp_path):
 def test_unlike_module_trees_fall_back_to_kernel_categories(tmp_path):
     gpu = repeated(lambda scene: scene.leaf("Sampler", 10, "flash_fwd_kernel"))
     npu = repeated(lambda scene: scene.leaf("Embedding", 40, "FusedInferAttentionScore"))
-    found = report("calibrate", "--baseline", nsys(tmp_path / "a", gpu), ascend(tmp_path / "b", npu))
+    command = "calibrate", "--baseline", nsys(tmp_path / "a", gpu), ascend(tmp_path / "b", npu)
+    inside = run(*command).stdout.partition("Inside attention")[2]
+    assert "1x flash_fwd_kernel 10.0 us 1x FusedInferAttentionScore 40.0 us" in " ".join(inside.split())
+    found = report(*command)
     assert found["summary"]["matched_share"] == 0
     assert [(row["category"], row["ratio"]) for row in found["tables"]["categories"]] == [("attention", 4)]
 

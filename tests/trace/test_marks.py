@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import report
+from support import public, report
 from support.scene import US, Scene, flat, repeated
 from support.scene_files import altered, ascend, kineto, nsys, self_times
 
@@ -87,6 +87,12 @@ def test_an_nvtx_domain_whose_name_is_lost_is_offered_and_then_used(tmp_path):
     path = altered(nsys(tmp_path / "run", scene), script)
     assert "--domain '#1'" in report("modules", path)["warnings"][0]
     assert self_times(report("modules", path, "--domain", "#1")) == scene.truth
+
+
+def test_nccls_domain_is_not_offered_when_its_name_is_lost():
+    warnings = report("modules", public("nsys/emitnvtx_nccl_before.sqlite"))["warnings"]
+    assert "no module marks" in warnings[0]
+    assert not any("--domain" in text for text in warnings)
 
 
 def test_a_stray_mark_does_not_hide_the_module_events_in_silence(tmp_path):
