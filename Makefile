@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PEER := .bench/peer
 
+# The tests start hundreds of processes. Without cached bytecode each would compile pandas again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint fuzz bench check-peer reference

@@ -126,10 +126,11 @@ class Host:
         The owning op's start serves, unless there is none (copies) or the op is a wide scope such as a step, as it is
         for a kernel launched outside any operator. Those take the long way round, through the task queue.
         """
-        # Where ids clash, an op that began after the launch cannot be its owner.
-        owner = np.where((call_thread >= 0) & (take(ops["start"].to_numpy(), owner) > call_start), -1, owner)
-        thread = take(ops["thread"].to_numpy(), owner)
         launch = take(ops["start"].to_numpy(), owner, NO_TIME)
+        # Where ids clash, an op that began after the launch cannot be its owner.
+        too_late = (call_thread >= 0) & (launch > call_start)
+        owner, launch[too_late] = np.where(too_late, -1, owner), NO_TIME
+        thread = take(ops["thread"].to_numpy(), owner)
         is_leaf = take(where_text(ops["label"], _is_operator), owner, False)
         unsure = rows_where(~is_leaf & (call_thread >= 0))
         if len(unsure):

@@ -65,6 +65,11 @@ def spans(numbers: Any, most: int = 8) -> str:
     return ", ".join(shown) + (", ..." if len(runs) > most else "")
 
 
+def numbered(noun: str, numbers: Any) -> str:
+    """`rank 3`, or `ranks 0-3, 7`."""
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {spans(numbers)}"
+
+
 def format_value(key: str, value: Any, *, signed: bool = False) -> str:
     if isinstance(value, list | tuple | np.ndarray):
         return ", ".join(format_value(key, item) for item in value)

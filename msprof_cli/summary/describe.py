@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pandas as pd
 
-from msprof_cli.report.formatting import counted, duration, spans
+from msprof_cli.report.formatting import counted, duration, numbered, spans
 
 _MOST_MAPPED = 8
 
@@ -12,7 +12,7 @@ _MOST_MAPPED = 8
 def describe_profile(ranks: pd.DataFrame) -> str:
     devices = ", ".join(ranks["device"].dropna().unique()[:3])
     kind = ", ".join(ranks["format"].unique()) + (", simulated" if ranks["simulated"].any() else "")
-    which = f"rank{'s' if len(ranks) > 1 else ''} {spans(ranks['rank'])}"
+    which = numbered("rank", ranks["rank"])
     return f"{devices} ({kind}), {which}" if devices else f"{kind}, {which}"
 
 
@@ -23,7 +23,7 @@ def describe_steps(ranks: pd.DataFrame) -> str:
     used, source = listed("steps_used"), ranks["step_source"].iloc[0]
     if source == "capture":
         return "no step markers"
-    text = f"step{'s' if len(used) > 1 else ''} {spans(used)}"
+    text = numbered("step", used)
     if source == "root calls":
         text = f"no step markers; {counted(len(used), 'call')} of the root module"
     for column, reason in (("steps_not_chosen", "not chosen"), ("steps_empty", "no device work")):

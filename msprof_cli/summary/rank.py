@@ -12,12 +12,11 @@ from msprof_cli.summary.details import detail_rows
 from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Summary, SummaryOptions
 from msprof_cli.trace.arrays import blocks, codes_of, counts, group, rows_where, sums, take, texts_of
 from msprof_cli.trace.attribution import Attribution, attribute
+from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.categories import collective_of
 from msprof_cli.trace.model import RANGE_COLUMNS, Ints, Kind, Mask, Trace, table
 from msprof_cli.trace.timeline import Timeline, split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
-
-_POINT_TO_POINT = ("send", "recv", "send_recv")
 
 
 def summarise(trace: Trace, options: SummaryOptions) -> Summary:
@@ -132,7 +131,7 @@ class _Rank:
         calls = self._cells(step, ranges.module, np.zeros_like(counted), calls=(counted, None))
         calls = calls[calls["calls"] > 0]
 
-        cells = _side_by_side([work, gaps, calls], ["module", "backward", "step"], MODULE_FIGURES)
+        cells = _outer_join([work, gaps, calls], ["module", "backward", "step"], MODULE_FIGURES)
         return cells.assign(rank=0, phase=PHASES[cells.pop("backward").to_numpy(np.int8)])
 
     def _category_steps(self, details: pd.DataFrame, detail: Ints) -> pd.DataFrame:
@@ -183,7 +182,7 @@ class _Rank:
         kernels, groups = texts_of(self.work["name"]), [*texts_of(self.work["group"]), ""]
         kinds = [(collective_of(kernels[name[row]]), groups[communicator[row]]) for row in first]
         # The key must mean the same in every worker. Sends and receives have no common instance to compare.
-        keys = [-1 if kind[0] in _POINT_TO_POINT else zlib.crc32(repr(kind).encode(errors="replace")) for kind in kinds]
+        keys = [-1 if kind[0] in P2P_OPS else zlib.crc32(repr(kind).encode(errors="replace")) for kind in kinds]
         calls = pd.DataFrame(
             {
                 "rank": 0,
@@ -199,8 +198,8 @@ class _Rank:
         return calls[(calls["series"] >= 0) & (calls["step"] >= 0)]
 
 
-def _side_by_side(parts: list[pd.DataFrame], keys: list[str], figures: list[str]) -> pd.DataFrame:
-    """An outer join, sorted by its keys, with zeros for what no part gives."""
+def _outer_join(parts: list[pd.DataFrame], keys: list[str], figures: list[str]) -> pd.DataFrame:
+    """Sorted by its keys, with zeros for what no part gives."""
     stacked = pd.concat([part[keys] for part in parts])
     row = stacked.groupby(keys).ngroup().to_numpy()
     first = np.unique(row, return_index=True)[1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from msprof_cli.report.formatting import counted, duration, percent, spans
+from msprof_cli.report.formatting import counted, duration, numbered, percent, spans
 from msprof_cli.summary.coverage import warnings_about
 from msprof_cli.summary.model import SummaryOptions
 from msprof_cli.trace.tree import ROOT
@@ -50,7 +50,7 @@ def caveats(figures: Figures, options: Sequence[SummaryOptions]) -> Iterator[str
 def describe_pairs(comparison: Comparison) -> str:
     partners = comparison.baseline.ranks
     same = partners[partners == partners.index]
-    parts = [f"rank{'s' * (len(same) > 1)} {spans(same)} paired by number"] if len(same) else []
+    parts = [f"{numbered('rank', same)} paired by number"] if len(same) else []
     others = partners.drop(same.index)
     groups = others.groupby(others).groups
     parts += [f"candidate {spans(own)} against baseline {rank}" for rank, own in list(groups.items())[:_MOST_PAIRS]]

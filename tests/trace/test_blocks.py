@@ -1,7 +1,6 @@
 """The batches, blocks and windows of large ranks, made so tiny that small files cross many of their edges."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +8,7 @@ import pytest
 import msprof_cli
 from msprof_cli.trace.arrays import group, names
 from msprof_cli.trace.stacking import Column, joined_names
-
-SAMPLES = Path(__file__).parents[2] / "samples"
+from support import SAMPLES
 
 
 @pytest.mark.parametrize("profile", ["pair/gpu.sqlite", "pair/npu", "demo/gpu", "demo/npu"])

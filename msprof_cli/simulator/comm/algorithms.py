@@ -6,7 +6,6 @@ from typing import NamedTuple
 from msprof_cli.errors import UsageError
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
-ALGORITHMS = ("mesh", "ring", "rhd", "nhr", "pairwise")
 
 
 class Effort(NamedTuple):
