@@ -33,6 +33,7 @@ check-peer: $(VENV)/.core $(PEER)/.installed
 
 reference: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.reference > docs/reference.md
+	PYTHONPATH=tests $(BIN)/python -m support.columns > docs/columns.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

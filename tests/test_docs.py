@@ -20,10 +20,9 @@ from urllib.parse import unquote
 
 import pytest
 
-import msprof_cli
 from msprof_cli.limits import LIMITS
-from msprof_cli.trace.categories import category_names
 from support import ROOT, SAMPLES, public, run
+from support.columns import columns
 from support.reference import reference
 
 DOCS = ROOT / "docs"
@@ -102,40 +101,13 @@ def test_the_readme_shows_the_demo_and_lists_every_page():
 
 def test_the_reference_is_current():
     assert text_of(DOCS / "reference.md") == reference(), "Run: make reference"
+    assert text_of(DOCS / "columns.md") == columns(), "Run: make reference"
 
 
 def sections(text, level):
     """The text before the first heading of that level, and each such heading's text."""
     before, *rest = re.split(rf"^{'#' * level} (.*)\n", text, flags=re.MULTILINE)
     return before, dict(zip(rest[::2], rest[1::2], strict=True))
-
-
-def defined_in(text):
-    """The names in the first column of its tables, where `*_x` stands for both sides."""
-    cells = " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE))
-    return {name.replace("*", side) for name in re.findall(r"`(.*?)`", cells) for side in ("baseline", "candidate")}
-
-
-@pytest.mark.parametrize("recipe", ["modules", "calibrate", "inspect"])
-def test_every_field_is_defined_under_its_table(recipe):
-    _, chapters = sections(text_of(DOCS / "columns.md"), 2)
-    opening, tables = sections(chapters[recipe], 3)
-    if recipe == "inspect":
-        tables["`ranks`"] = sections(chapters["modules"], 3)[1]["`ranks`"].replace("`file`", "")
-    shared = defined_in(chapters["Columns of many tables"] + opening)
-
-    inputs = [SAMPLES / "pair/gpu.sqlite"] * (recipe == "calibrate") + [SAMPLES / "pair/npu"]
-    made = getattr(msprof_cli, recipe)(*inputs, **({"max_ratio": 2} if recipe == "calibrate" else {}))
-    fields = {"summary": set(made.summary)} | {name: set(rows.columns) for name, rows in made.tables.items()}
-    for heading, text in tables.items():
-        emitted = set().union(*(fields.pop(name) for name in re.findall(r"`(.*?)`", heading)))
-        assert emitted - shared == defined_in(text) - shared, heading
-    assert not fields
-
-
-def test_the_categories_are_listed():
-    listing = sections(text_of(DOCS / "columns.md"), 3)[1]["Kernel categories"].strip().partition("\n\n")[0]
-    assert set(re.findall(r"`(.*?)`", listing)) == set(category_names())
 
 
 def test_the_limits_are_listed_with_their_defaults():

@@ -6,11 +6,11 @@ import pytest
 
 from support import ROOT
 
-_BASE = {"errors", "limits", "atomic", "__version__"}
+_BASE = {"errors", "limits", "atomic", "build", "schema", "__version__"}
 _WORKERS = {"executor", "process_pool", "dask_cluster"}
 MAY_IMPORT = {
     "capture": set(),
-    **dict.fromkeys(("errors", "limits", "atomic", "trace", "report"), _BASE),
+    **dict.fromkeys(("errors", "limits", "atomic", "build", "schema", "trace", "report"), _BASE),
     **dict.fromkeys(_WORKERS, _BASE | _WORKERS | {"readers.files"}),
     "readers": _BASE | {"trace", "report.formatting"},
     "summary": _BASE | {"trace", "readers", "executor", "report.formatting"},

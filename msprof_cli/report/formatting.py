@@ -1,21 +1,15 @@
 """Numbers and names as people read them."""
 
 import re
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-Unit = Literal["ns", "percent", "ratio", "bytes", "plain"]
+from msprof_cli.schema import unit_of
 
 MISSING = "-"
-_UNITS: dict[str, Unit] = {"ns": "ns", "share": "percent", "error": "percent", "ratio": "ratio", "bytes": "bytes"}
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def unit_of(key: str) -> Unit:
-    """A field's unit, from the last word of its name."""
-    return _UNITS.get(key.rsplit("_", 1)[-1], "plain")
 
 
 def is_missing(value: object) -> bool:

@@ -18,9 +18,10 @@ from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.cell_range import CellRange, MultiCellRange
 
 from msprof_cli.report.blocks import Verdict
-from msprof_cli.report.formatting import Unit, is_missing, printable, shortened, unit_of
+from msprof_cli.report.formatting import is_missing, printable, shortened
 from msprof_cli.report.json_writer import to_json
 from msprof_cli.report.model import Report
+from msprof_cli.schema import Unit, unit_of
 
 # Excel's limits. Its cell length counts UTF-16 units, of which a character may take two.
 SHEET_ROWS = 1_048_576

@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.blocks import Column, HeatMap, Icicle, Lanes, Plot, Trend, Waterfall
-from msprof_cli.report.formatting import counted, duration, format_value, is_missing, printable, shortened, unit_of
+from msprof_cli.report.formatting import counted, duration, format_value, is_missing, printable, shortened
 from msprof_cli.report.html.grids import heaviest_branches
 from msprof_cli.report.html.widget import Widget, left_out
+from msprof_cli.schema import unit_of
 
 _INK, _GRID, _BLUE, _RED, _GREEN, _GREY = "#1f2937", "#e8ebf0", "#4a6fa5", "#d1495b", "#2a9d8f", "#a3acb9"
 _TONES = {"plain": _BLUE, "good": _GREEN, "bad": _RED, "muted": _GREY}

@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from msprof_cli.report.blocks import Column, Table, TreeTable, top_rows
-from msprof_cli.report.formatting import format_value, printable, shortened, unit_of
+from msprof_cli.report.formatting import format_value, printable, shortened
 from msprof_cli.report.html.widget import Widget, left_out
+from msprof_cli.schema import unit_of
 
 _LONGEST_CELL = 400
 _DETAILS_A_ROW = 8
