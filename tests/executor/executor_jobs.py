@@ -28,7 +28,11 @@ def obey(path):
         _die_halfway_through_sending()
     if order.startswith("sleep"):
         time.sleep(float(order.split()[1]))
-    return {"path": path, "order": order, "pid": os.getpid(), "rows": limits.limit("rows")}
+    if order.startswith("outlast"):
+        while not path.with_name(order.split()[1]).exists():
+            time.sleep(0.02)
+        time.sleep(0.5)
+    return {"path": path, "order": order, "pid": os.getpid(), "rows": limits.limit("rows"), "is_retry": tried_before}
 
 
 def _die_halfway_through_sending():
@@ -39,7 +43,7 @@ def _die_halfway_through_sending():
         os.kill(os.getpid(), signal.SIGKILL)
 
     assert threading.current_thread() is threading.main_thread()
-    Connection.send_bytes = send_half
+    Connection.send = Connection.send_bytes = send_half
 
 
 def tasks(folder, *orders):

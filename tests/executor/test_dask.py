@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 from msprof_cli import limits
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.executor import Task, Workers, run_tasks
-from support import SAMPLES, report, run
+from support import ROOT, SAMPLES, report, run
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.xdist_group("dask")
@@ -71,9 +72,8 @@ def cluster(tmp_path_factory):
         yield started
 
 
-def test_order_limits_and_relative_paths_are_kept(cluster, jobs, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tasks = jobs.tasks(Path(), *"abc")
+def test_order_and_limits_are_kept(cluster, jobs, tmp_path):
+    tasks = jobs.tasks(tmp_path, *"abc")
     with limits.overridden({"rows": 7}):
         results = run_tasks(tasks, Workers(scheduler=cluster.address))
     assert [(r["path"], r["rows"], r["pid"]) for r in results] == [(t.path, 7, cluster.processes[1].pid) for t in tasks]
@@ -105,10 +105,18 @@ def test_a_path_that_workers_cannot_see_is_never_skipped(cluster, jobs, tmp_path
         run_tasks([Task(tmp_path / "gone", partial(jobs.obey, tmp_path / "gone"))], cluster.workers, keep_going=True)
 
 
-def test_another_version_on_the_workers(cluster, jobs, tmp_path, monkeypatch):
-    monkeypatch.setattr("msprof_cli.dask_cluster.__version__", "99.0")
-    with pytest.raises(InputError, match=r"Install msprof-cli 99\.0"):
-        run_tasks(jobs.tasks(tmp_path, "a"), cluster.workers)
+def test_other_code_under_the_same_version_number(jobs, tmp_path):
+    # A worker imports from its working folder first.
+    package = shutil.copytree(ROOT / "msprof_cli", tmp_path / "msprof_cli")
+    (package / "added.py").write_text("ADDED = True")
+    with Cluster(tmp_path, workers=1) as cluster, pytest.raises(InputError, match="it has another build"):
+        run_tasks(jobs.tasks(tmp_path, "a"), cluster.workers, keep_going=True)
+
+
+def test_a_cluster_whose_package_cannot_be_imported(jobs, tmp_path):
+    (tmp_path / "msprof_cli.py").write_text("raise ModuleNotFoundError")
+    with Cluster(tmp_path, workers=1) as cluster, pytest.raises(InputError, match="it lacks this build"):
+        run_tasks(jobs.tasks(tmp_path, "a"), cluster.workers, keep_going=True)
 
 
 def test_killed_workers_then_no_workers(jobs, tmp_path, monkeypatch):
@@ -161,7 +169,7 @@ def test_a_client_that_could_not_connect_is_closed(monkeypatch):
 
 
 def test_without_the_extra(tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "msprof_cli.dask_cluster", raising=False)
+    monkeypatch.delitem(sys.modules, "msprof_cli.executor.cluster", raising=False)
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(UsageError, match=r"msprof-cli\[cluster\]"):
         run_tasks([], Workers(scheduler_file=tmp_path / "scheduler.json"))

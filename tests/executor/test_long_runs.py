@@ -20,7 +20,7 @@ from msprof_cli import executor
 from msprof_cli.cli.main import main
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-executor._attempt = lambda *_: (print("reading", flush=True), time.sleep(600))
+executor.Task.attempt = lambda *_: (print("reading", flush=True), time.sleep(600))
 main()
 """
 

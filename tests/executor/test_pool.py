@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 
 import psutil
@@ -13,8 +14,8 @@ import pytest
 
 from msprof_cli import limits
 from msprof_cli.errors import InputError, UsageError
-from msprof_cli.executor import Workers, run_tasks
-from msprof_cli.process_pool import default_jobs
+from msprof_cli.executor import Task, Workers, run_tasks
+from msprof_cli.executor.machine import default_jobs
 
 TWO = Workers(jobs=2)
 GIB = 1 << 30
@@ -63,6 +64,22 @@ def test_a_killed_workers_file_is_read_again(jobs, tmp_path, death):
     assert [result["order"] for result in run_tasks(jobs.tasks(tmp_path, *orders), TWO)] == orders
 
 
+def test_a_death_does_not_disturb_the_other_workers(jobs, tmp_path):
+    results = run_tasks(jobs.tasks(tmp_path, "outlast 1.pid", "die once"), TWO)
+    assert [result["is_retry"] for result in results] == [False, True]
+
+
+def test_a_fault_in_a_worker_says_where_it_arose(jobs, tmp_path):
+    with pytest.raises(ZeroDivisionError) as fault:
+        run_tasks(jobs.tasks(tmp_path, "a", "fault"), TWO)
+    assert "in obey" in "".join(traceback.format_exception(fault.value))
+
+
+def test_a_result_that_cannot_be_sent_is_a_fault_and_no_death(tmp_path):
+    with pytest.raises(TypeError, match="cannot pickle"):
+        run_tasks([Task(tmp_path, threading.Lock)] * 2, TWO, keep_going=True)
+
+
 def test_a_file_that_always_kills_its_worker_is_named(jobs, tmp_path):
     tasks = jobs.tasks(tmp_path, "sleep 0.1", "die", "b", "c")
     with pytest.raises(InputError, match=r"1\.txt: each worker that read it was killed"):
@@ -106,6 +123,11 @@ def test_progress_is_for_long_work_on_a_terminal(jobs, tmp_path):
     assert b"1/2" in _terminal_output([*command, "sleep 30"], interrupt_at=b"1/2")
     assert subprocess.run([*command, "sleep 1.3"], stderr=subprocess.PIPE, check=True).stderr == b""
     assert _terminal_output(command) == b""
+
+
+def test_only_a_scheduler_makes_workers_remote(tmp_path):
+    choices = Workers(), TWO, Workers(scheduler="tcp://127.0.0.1:1"), Workers(scheduler_file=tmp_path)
+    assert [workers.is_remote for workers in choices] == [False, False, True, True]
 
 
 def test_only_one_place_can_be_chosen():

@@ -1,19 +1,11 @@
-"""Worker processes on this machine, and how many of them the job may really use."""
+"""How many worker processes this job has the cores and the memory for."""
 
 import math
 import multiprocessing
 import os
-import signal
-import sys
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
-
-from msprof_cli.executor import WatchedExecutor
 
 _GZIP_GROWTH = 15
 # Any file costs about as much time as this many bytes do, and less work than _TINY_BYTES does not pay for a pool.
@@ -21,41 +13,6 @@ _BYTES_A_FILE = 512 << 10
 _TINY_BYTES = 4 << 20
 # A worker needs this much, and up to twice the size of its file.
 _WORKER_BYTES = 200 << 20
-
-
-class ProcessPool(ProcessPoolExecutor, WatchedExecutor):
-    """A pool that never waits for work on leaving its `with` block, and leaves no process behind."""
-
-    def __init__(self, jobs: int) -> None:
-        # A fork saves importing pandas again, but would copy any lock that another thread holds.
-        method = "fork" if sys.platform == "linux" and threading.active_count() == 1 else "spawn"
-        super().__init__(jobs, multiprocessing.get_context(method), initializer=_follow_parent)
-
-    def watch(self) -> None:
-        if wait([process.sentinel for process in self._processes.values()], timeout=0):
-            self._kill_workers()
-
-    def __exit__(self, *error: Any) -> None:
-        self._kill_workers()
-        self.shutdown(cancel_futures=True)
-
-    def _kill_workers(self) -> None:
-        for process in list(self._processes.values()):
-            process.kill()
-        # If a worker died while sending a result, the standard pool waits for the rest until every writer is closed.
-        self._result_queue._writer.close()  # type: ignore[attr-defined]
-
-
-def _follow_parent() -> None:
-    """Leave Ctrl-C to the parent, and end when it does, however it ends."""
-
-    def wait_and_exit() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=wait_and_exit, daemon=True).start()
 
 
 def default_jobs(paths: Sequence[Path], root: Path = Path("/")) -> int:
