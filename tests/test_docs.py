@@ -2,23 +2,30 @@
 
 Each page's examples run in order, in a folder with a copy of samples/:
 
-- `sh` fences must exit 0. Commands that cannot run here go in `bash` fences.
-- `python` fences run if they use msprof_cli, unless they belong in a user's job (msprof_cli.capture).
-- A `toml` fence whose first line is `# NAME.toml` is saved under that name.
-- A `console` fence whose command reads a sample must show what it prints. A line of `...` stands for lines left out.
+- `sh` and `python` fences must run without an error.
+- A `console` fence must show what its command prints. A line of `...` stands for lines left out.
+- A `toml` fence is saved under the name in its first line, `# NAME.toml`, for later commands to read.
+- An `sql` fence must give rows from results.db.
+
+`LANGUAGES_NOT_RUN` and `FENCES_NOT_RUN` list the exceptions, with reasons. Only their syntax is checked.
+Any other fence fails.
 """
 
 import os
 import re
 import shlex
 import shutil
+import sqlite3
 import subprocess
 import sys
+import tomllib
+from contextlib import closing
 from pathlib import Path
 from textwrap import dedent
 from urllib.parse import unquote
 
 import pytest
+import yaml
 
 from msprof_cli.limits import LIMITS
 from support import ROOT, SAMPLES, public, run
@@ -31,6 +38,29 @@ FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELL_SYNTAX = re.compile(r"[|&;<>$`*?]|^(?!msprof-cli )")
 PUBLIC_FILES = {"diagnosis.md": ["kineto/qwen_h100.json.gz", "kineto/qwen_mi300.json.gz"]}
 
+LANGUAGES_NOT_RUN = {
+    "bash": "it needs the user's hardware, files or servers, or installs something; `sh` is for commands that run here",
+    "text": "it is not code",
+    "yaml": "it needs a CI service",
+}
+IN_A_JOB = "it belongs in the user's training job"
+# For each page, text that only one of its fences holds.
+FENCES_NOT_RUN = {
+    "capture.md": {
+        "from torch.profiler import": IN_A_JOB,
+        "from torch_npu import": IN_A_JOB,
+        "with annotate(model):": IN_A_JOB,
+        "with annotate(model) as marks:": IN_A_JOB,
+    },
+    "match.md": {
+        "Ranks 9, 14 never joined": "it needs public dumps; test_the_hang_in_the_manual_is_a_real_one checks it",
+        "PrecisionDebugger": IN_A_JOB,
+        "with torch.profiler.profile(": IN_A_JOB,
+    },
+    "plugins.md": {"[project]": "it is part of another package's pyproject.toml"},
+    "simulate.md": {'base = "910B2"': "no command on the page reads it; tests/simulator/test_inputs.py loads it"},
+}
+
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -41,6 +71,7 @@ def text_of(page):
 def run_shell(script):
     """In this process where the commands are plain, to save starting Python for each."""
     lines = [line for line in script.replace("\\\n", " ").splitlines() if line.strip() and not line.startswith("#")]
+    assert lines, "The fence has no command."
     if any(SHELL_SYNTAX.search(re.sub(r"'[^']*'", "", line)) for line in lines):
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         subprocess.run(["bash", "-euo", "pipefail", "-c", script], env=os.environ | {"PATH": path}, check=True)
@@ -49,15 +80,56 @@ def run_shell(script):
             run(*shlex.split(line, comments=True)[1:])
 
 
-def check_transcript(transcript):
-    command, *shown = transcript.splitlines()
-    arguments = shlex.split(command)[2:]
-    if not any(Path(argument).exists() for argument in arguments):
-        return
-    printed = run(*arguments, status=1 if "The gate failed." in shown else 0).stdout
+def check_output(shown, printed):
     printed = "".join(f"{line.rstrip()}\n" for line in printed.splitlines())
     pattern = "".join(r"(?:.*\n)*?" if line == "..." else re.escape(line) + "\n" for line in shown)
-    assert re.fullmatch(pattern, printed), f"{command} now prints:\n{printed}"
+    assert re.fullmatch(pattern, printed), f"The command now prints:\n{printed}"
+
+
+def run_transcript(transcript):
+    command, *shown = transcript.splitlines()
+    assert command.startswith("$ msprof-cli "), f"The fence begins with no command: {command}"
+    status = 1 if "The gate failed." in shown else 0
+    check_output(shown, run(*shlex.split(command)[2:], status=status).stdout)
+
+
+def save_toml(text):
+    named = re.match(r"# (\S+\.toml)\n", text)
+    assert named, f"The fence names no file:\n{text}"
+    Path(named[1]).write_text(text, encoding="utf-8")
+
+
+def run_sql(query):
+    with closing(sqlite3.connect("results.db")) as database:
+        assert database.execute(query).fetchall(), query
+
+
+RUNNERS = {
+    "sh": run_shell,
+    "python": lambda code: exec(code, {"__name__": "example"}),
+    "console": run_transcript,
+    "toml": save_toml,
+    "sql": run_sql,
+}
+SYNTAX_CHECKS = {
+    "bash": lambda script: subprocess.run(["bash", "-n"], input=script, text=True, check=True),
+    "python": lambda code: compile(code, "example", "exec"),
+    "toml": tomllib.loads,
+    "yaml": yaml.safe_load,
+}
+
+
+def fences(page):
+    """The language and the text of each."""
+    text = text_of(page)
+    assert not re.search("```|~~~", FENCE.sub("", text)), "A fence is not closed, or not in the form that FENCE finds."
+    return [(language, dedent(body)) for _, language, body in FENCE.findall(text)]
+
+
+def fence_holding(page, text):
+    found = [body for _, body in fences(page) if text in body]
+    assert len(found) == 1, f"{len(found)} fences of {page.name} hold {text!r}."
+    return found[0]
 
 
 @each_page
@@ -66,16 +138,19 @@ def test_the_examples_work(page, tmp_path, monkeypatch):
     for name in PUBLIC_FILES.get(page.name, ()):
         shutil.copy(public(name), tmp_path)
     monkeypatch.chdir(tmp_path)
-    for _, language, body in FENCE.findall(text_of(page)):
-        body = dedent(body)
-        if language == "sh":
-            run_shell(body)
-        elif language == "python" and "msprof_cli" in body and "msprof_cli.capture" not in body:
-            exec(compile(body, page.name, "exec"), {"__name__": "example"})
-        elif language == "toml" and (named := re.match(r"# (\S+\.toml)\n", body)):
-            Path(named[1]).write_text(body, encoding="utf-8")
-        elif language == "console" and body.startswith("$ msprof-cli "):
-            check_transcript(body)
+    left_out = [fence_holding(page, text) for text in FENCES_NOT_RUN.get(page.name, ())]
+    for language, body in fences(page):
+        if language in SYNTAX_CHECKS:
+            SYNTAX_CHECKS[language](body)
+        if language not in LANGUAGES_NOT_RUN and body not in left_out:
+            assert language in RUNNERS, f"Nothing runs a {language!r} fence, and no reason is given:\n{body}"
+            RUNNERS[language](body)
+
+
+def test_the_hang_in_the_manual_is_a_real_one():
+    shown = fence_holding(DOCS / "match.md", "Ranks 9, 14 never joined").splitlines()
+    printed = run("match", public("nccl_hangs/lock_gil_1st"), "--jobs", 1).stdout
+    check_output(["...", *shown, "..."], printed)
 
 
 def anchors(page):

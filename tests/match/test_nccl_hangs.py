@@ -11,10 +11,6 @@ from support.match import entry, findings, write_recorder
 from support.match_nccl import random_hang, write_job
 
 
-def named_first(result):
-    return {rank for _, ranks in findings(result)[:2] for rank in ranks}
-
-
 @pytest.mark.parametrize(("name", "kind"), [("gpu_error_1st", "stalled"), ("lock_gil_1st", "never_joined")])
 def test_a_real_hang_is_laid_to_the_injected_ranks(name, kind):
     folder = public("nccl_hangs") / name
@@ -22,11 +18,18 @@ def test_a_real_hang_is_laid_to_the_injected_ranks(name, kind):
     assert findings(report("match", folder, "--jobs", "1")) == [(kind, injected)]
 
 
-@pytest.mark.parametrize("lost", [[9], [9, 14], [3]])
-def test_a_real_hang_of_which_some_dumps_are_lost(tmp_path, lost):
+@pytest.mark.parametrize(
+    ("lost", "expected"),
+    [
+        ([9], [("never_joined", [14]), ("missing_rank", [9])]),
+        ([9, 14], [("missing_rank", [9, 14])]),
+        ([3], [("never_joined", [9, 14])]),
+    ],
+)
+def test_a_real_hang_of_which_some_dumps_are_lost(tmp_path, lost, expected):
     ignore = shutil.ignore_patterns(*(f"_dump_{rank}" for rank in lost))
     shutil.copytree(public("nccl_hangs/lock_gil_1st"), tmp_path / "run", ignore=ignore)
-    assert named_first(report("match", tmp_path / "run", "--jobs", "1")) == {9, 14}
+    assert findings(report("match", tmp_path / "run", "--jobs", "1")) == expected
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -35,7 +38,8 @@ def test_a_simulated_hang_is_laid_to_its_culprits(tmp_path, seed):
     assert culprits
     for keep in (None, 40):
         folder = write_job(tmp_path / str(keep), groups, logs, keep=keep)
-        assert named_first(report("match", folder, "--jobs", "1")) == culprits
+        blamed = [rank for _, ranks in findings(report("match", folder, "--jobs", "1")) for rank in ranks]
+        assert sorted(blamed) == sorted(culprits)
 
 
 def test_ring_buffers_that_dropped_different_calls_blame_nobody(tmp_path):

@@ -1,7 +1,9 @@
 """Following Ascend's connection ids from device work back to the host, where the file makes that hard."""
 
+import pytest
+
 from support import report
-from support.scene import US, flat, repeated
+from support.scene import AUTOGRAD, US, flat, repeated
 from support.scene_files import altered, ascend, self_times
 
 
@@ -31,19 +33,52 @@ def test_marks_on_the_queue_thread_survive_a_launch_whose_enqueue_is_lost(tmp_pa
     assert self_times(found) == {("forward", "Model/Linear"): 15 * US, ("forward", "(outside steps)"): US}
 
 
-def test_forward_and_backward_pair_ids_may_clash_with_those_of_launches(tmp_path):
-    def forward(scene):
-        scene.leaf("Linear", 5, backward=7)
-        scene.leaf("Norm", 2, backward=3)
+def two_layers(scene):
+    """Four launches a step: Linear, Norm, and their backward kernels."""
+    scene.leaf("Linear", 5, backward=7)
+    scene.leaf("Norm", 2, backward=3)
 
-    # Old releases number the pairs apart from the launches. Here the first pairs get the ids of the last launches.
-    script = """
-        CREATE TABLE pairs AS SELECT sequenceNumber, 11 - row_number() OVER (ORDER BY sequenceNumber) AS link
-            FROM PYTORCH_API WHERE sequenceNumber >= 0 GROUP BY 1;
-        UPDATE PYTORCH_API SET connectionId = rowid - 1 WHERE sequenceNumber >= 0;
-        INSERT INTO CONNECTION_IDS SELECT connectionId, link FROM PYTORCH_API JOIN pairs USING (sequenceNumber);
+
+def also_holding(connection, ops):
+    """SQL that gives those ops one more id. Old releases count pairs from 0, as they do launches, so ids clash."""
+    return f"""
+        UPDATE PYTORCH_API SET connectionId = rowid - 1 WHERE {ops};
+        INSERT INTO CONNECTION_IDS SELECT connectionId, {connection} FROM PYTORCH_API WHERE {ops};
     """
-    scene = repeated(forward)
+
+
+@pytest.mark.parametrize("order", ["forward, owner, node", "owner, forward, node"])
+def test_a_pair_may_have_the_id_of_a_later_launch(tmp_path, order):
+    scene = repeated(two_layers)
+    first_linear, last_norm = scene.work[0], scene.work[-3]
+    ops = {
+        "forward": f"sequenceNumber = {first_linear.op.sequence} AND fwdThreadId = 0",
+        "node": f"sequenceNumber = {first_linear.op.sequence} AND fwdThreadId = 1",
+        "owner": f"sequenceNumber = {last_norm.op.sequence} AND fwdThreadId = 0",
+    }
+    script = f"DELETE FROM CONNECTION_IDS WHERE connectionId = {last_norm.correlation};"
+    script += "".join(also_holding(last_norm.correlation, ops[name]) for name in order.split(", "))
+    assert self_times(report("modules", altered(ascend(tmp_path, scene), script))) == scene.truth
+
+
+def test_a_forward_op_without_its_node_may_have_the_id_of_an_earlier_launch(tmp_path):
+    scene = repeated(two_layers)
+    first_linear, last_norm = scene.work[0], scene.work[-3]
+    script = also_holding(first_linear.correlation, f"sequenceNumber = {last_norm.op.sequence} AND fwdThreadId = 0")
+    assert self_times(report("modules", altered(ascend(tmp_path, scene), script))) == scene.truth
+
+
+def test_a_node_without_its_forward_op_may_have_the_id_of_a_later_launch(tmp_path):
+    def forward(scene):
+        with scene.on(AUTOGRAD, phase="backward"), scene.range("node", "MmBackward0"):
+            scene.op("aten::mm", "gemm", 7)
+        scene.leaf("Linear", 5)
+
+    scene = repeated(forward, steps=1)
+    linear = scene.work[-1]
+    script = f"DELETE FROM CONNECTION_IDS WHERE connectionId = {linear.correlation};"
+    script += also_holding(linear.correlation, "fwdThreadId = 1")
+    script += also_holding(linear.correlation, f"startNs = '{linear.op.start}'")
     assert self_times(report("modules", altered(ascend(tmp_path, scene), script))) == scene.truth
 
 
