@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from msprof_cli.errors import InputError
@@ -74,6 +75,7 @@ class Chip:
     name: str
     family: str
     figures: Mapping[str, Figure]
+    path: Path = field(compare=False)
     corrections: Mapping[str, Correction] = field(default_factory=dict)
     used: set[str] = field(default_factory=set, compare=False)
     """The figures that have been asked for, so that a report can say what it rests on."""

@@ -30,19 +30,14 @@ def _shipped(name: str) -> Path | None:
     return next((path for path in _FOLDER.glob("*.toml") if path.stem.lower() == _ALIASES.get(wanted, wanted)), None)
 
 
-def chip_path(chip: str | Path) -> Path:
-    """The file behind a chip's name or path."""
-    path = Path(chip)
-    if (shipped := _shipped(str(chip))) and not shipped.name.startswith("_"):
-        return shipped
-    if path.suffix or len(path.parts) > 1 or path.is_file():
-        return path
-    raise UsageError(f"There is no chip {str(chip)!r}. Give one of {', '.join(shipped_chips())}, or a chip file.")
-
-
 def load_chip(chip: str | Path) -> Chip:
     """A shipped chip by its name, or a chip file by its path."""
-    return _ChipFile(chip_path(chip)).chip()
+    path = Path(chip)
+    if (shipped := _shipped(str(chip))) and not shipped.name.startswith("_"):
+        path = shipped
+    elif not (path.suffix or len(path.parts) > 1 or path.is_file()):
+        raise UsageError(f"There is no chip {str(chip)!r}. Give one of {', '.join(shipped_chips())}, or a chip file.")
+    return _ChipFile(path).chip()
 
 
 class _ChipFile:
@@ -75,7 +70,7 @@ class _ChipFile:
         raw = read_toml(self.path)
         self.check_version(self.table(raw, "the file").get("version"))
         top = self.table(raw, "the file", ["version", "name", "family", "base", "sources", "correction", *SECTIONS])
-        base = self.base(top["base"]) if "base" in top else Chip("", "", {})
+        base = self.base(top["base"]) if "base" in top else Chip("", "", {}, self.path)
         family = self.text(top["family"], "family").upper() if "family" in top else base.family
         if family not in FAMILIES:
             raise self.fault(f"it needs a `base` chip, or a `family` that is one of {', '.join(FAMILIES)}")
@@ -90,6 +85,7 @@ class _ChipFile:
             self.text(top.get("name", self.path.stem), "name"),
             family,
             {**base.figures, **figures},
+            self.path,
             {kind: self.correction(kind, entry) for kind, entry in corrections.items()},
         )
 
@@ -143,7 +139,8 @@ def _quoted(text: str) -> str:
 
 def render_chip(chip: Chip) -> str:
     """A chip file that stands alone, so that later changes to the shipped chips do not move it."""
-    sources = {text: f"s{at}" for at, text in enumerate(dict.fromkeys(f.source for f in chip.figures.values()), 1)}
+    texts = dict.fromkeys(figure.source for figure in chip.figures.values())
+    sources = {text: f"s{number}" for number, text in enumerate(texts, 1)}
     lines = [f"version = {VERSION}", f"name = {_quoted(chip.name)}", f"family = {_quoted(chip.family)}"]
     lines += ["", "[sources]", *(f"{key} = {_quoted(text)}" for text, key in sources.items())]
     for section, keys in SECTIONS.items():

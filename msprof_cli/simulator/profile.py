@@ -1,14 +1,14 @@
 """Running jobs and writing their profiles."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from msprof_cli.errors import UsageError
-from msprof_cli.simulator.workload.job import Job
+from msprof_cli.schema import SIDES
+from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.timeline import Stretch, simulate
 from msprof_cli.simulator.workload.truth import Truth
 from msprof_cli.simulator.writers.ascend import AscendWriter
@@ -16,12 +16,6 @@ from msprof_cli.simulator.writers.folder import TRUTH_FILE, check_folder, fillin
 from msprof_cli.simulator.writers.kineto import KinetoWriter
 from msprof_cli.simulator.writers.nsys import NsysWriter
 from msprof_cli.simulator.writers.trace_view import TraceViewWriter
-
-SIDES = ("baseline", "candidate")
-
-
-class Writer(Protocol):
-    def write(self, stretch: Stretch) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -47,21 +41,25 @@ class Destination:
         return [folder for folder in (self.folder, self.chrome) if folder]
 
 
-def run_jobs(jobs: Sequence[Job], destination: Destination) -> list[Truth]:
+def _writer(job: SimulatedJob, folder: Path, *, chrome: bool) -> Callable[[Stretch], None]:
+    folder.mkdir(exist_ok=True)
+    native, trace = (AscendWriter, TraceViewWriter) if job.chip.is_ascend else (NsysWriter, KinetoWriter)
+    return (lambda stretch: trace(stretch).write(folder)) if chrome else native(job, folder).write
+
+
+def run_jobs(jobs: Sequence[SimulatedJob], destination: Destination) -> list[Truth]:
     """Run one job, or a baseline and a candidate, which get a folder each."""
     truths = [Truth(job) for job in jobs]
+    sides = destination.sides if len(jobs) > 1 else [""]
     with ExitStack() as stack:
         scratches = {folder: stack.enter_context(filling(folder, destination.sides)) for folder in destination.folders}
-        for job, truth, side in zip(jobs, truths, destination.sides if len(jobs) > 1 else [""], strict=True):
-            writers: list[Writer] = []
-            for folder, scratch in scratches.items():
-                (scratch / side).mkdir(exist_ok=True)
-                native, chrome = (AscendWriter, TraceViewWriter) if job.chip.is_ascend else (NsysWriter, KinetoWriter)
-                writers.append((chrome if folder == destination.chrome else native)(job, scratch / side))
+        for job, truth, side in zip(jobs, truths, sides, strict=True):
+            places = {scratch / side: folder == destination.chrome for folder, scratch in scratches.items()}
+            writers = [_writer(job, place, chrome=is_chrome) for place, is_chrome in places.items()]
             for stretch in simulate(job):
                 truth.add(stretch)
-                for writer in writers:
-                    writer.write(stretch)
-            for scratch in scratches.values():
-                (scratch / side / TRUTH_FILE).write_text(json.dumps(truth.document(), indent=1) + "\n")
+                for write in writers:
+                    write(stretch)
+            for place in places:
+                (place / TRUTH_FILE).write_text(json.dumps(truth.document(), indent=1) + "\n")
     return truths

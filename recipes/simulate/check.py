@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.model import Report
-from msprof_cli.simulator.chip_file import chip_path, load_chip
+from msprof_cli.simulator.chip_file import load_chip
 
 from .basis import figures_table
 from .capture_view import check_view
@@ -17,7 +17,8 @@ def simulate_check(profile: Path, *, chip: str | Path) -> Report:
     """A kernel's error is predicted / measured - 1. Kernels with no model are counted apart."""
     reference, measured = load_chip(chip), read_measured(profile)
     costed = measured.costed(reference, ai_cpu=False)
-    errors, unmodelled = measured.errors(costed), unmodelled_table(costed)
+    shapes, unmodelled = shapes_table(costed), unmodelled_table(costed)
+    errors = measured.errors(costed)
     known = ~np.isnan(errors)
     summary = {
         "chip": reference.name,
@@ -29,13 +30,11 @@ def simulate_check(profile: Path, *, chip: str | Path) -> Report:
     tables = {
         "families": errors_by("family", measured, costed),
         "ops": errors_by("op_type", measured, costed),
-        "kernels": shapes_table(costed).sort_values(
-            "ratio", key=lambda r: abs(np.log(r)), ascending=False, ignore_index=True
-        ),
+        "kernels": shapes.sort_values("ratio", key=lambda r: abs(np.log(r)), ascending=False, ignore_index=True),
         "unmodelled": unmodelled,
         "figures": figures_table(reference),
     }
-    inputs = [*measured.inputs, chip_path(chip)]
+    inputs = [*measured.inputs, reference.path]
     return Report("simulate check", summary, tables, measured.warnings, inputs=inputs, view=check_view)
 
 

@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import pandas as pd
-
 from msprof_cli.errors import UsageError
 from msprof_cli.report.model import Report
-from msprof_cli.simulator.chip_file import chip_path, load_chip
+from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.algorithms import COLLECTIVES, bus_factor
-from msprof_cli.simulator.comm.fabric import Exchange, Fabric
+from msprof_cli.simulator.comm.fabric import Exchange, Fabric, Route
 from msprof_cli.simulator.kernel import DTYPES
 from msprof_cli.simulator.profile import Destination, run_jobs
-from msprof_cli.simulator.workload.job import Job
+from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.layout import MOST_RANKS, Layout
 from msprof_cli.simulator.workload.program import benchmark, communicate
 
-from .basis import figures_table, simulated_summary
+from .basis import figures_table, simulated_summary, table_of
 from .view import collective_view
 
 DEFAULT_SIZES = tuple(4096 << doublings for doublings in range(18))
@@ -36,7 +34,8 @@ def simulate_collective(
     overwrite: bool = False,
 ) -> Report:
     """A size is that of the whole buffer: the output of an all_gather, and the input of a reduce_scatter."""
-    destination, device, op = Destination(folder, chrome, overwrite), load_chip(chip), _collective_named(op)
+    destination, device = Destination(folder, chrome, overwrite), load_chip(chip)
+    op = _collective_named(op)
     if devices_per_server and devices_per_server > device["server.devices"]:
         raise UsageError(f"A server of {device.name} has at most {device['server.devices']:.0f} devices.")
     fabric, members = Fabric(device, devices_per_server, algorithm), tuple(range(ranks))
@@ -44,20 +43,12 @@ def simulate_collective(
     unit = 1 if op in ("all_reduce", "broadcast") else ranks
     counts = sorted({max(1, size // DTYPES[dtype].width // unit) * unit for size in sizes})
     routes = [fabric.route(Exchange(op, "tp", count, dtype), members) for count in counts]
-    table = pd.DataFrame(
-        {
-            "size_bytes": [route.exchange.size_bytes for route in routes],
-            "count": counts,
-            "duration_ns": [route.duration_ns for route in routes],
-        }
-    )
-    table["algorithm_gb_per_s"] = table["size_bytes"] / table["duration_ns"]
-    table["bus_gb_per_s"] = table["algorithm_gb_per_s"] * bus_factor(op, ranks)
+    table = table_of("simulate collective", "sizes", [_size_row(route) for route in routes])
     if destination.folders:
         if ranks > MOST_RANKS:
             raise UsageError(f"A profile may have up to {MOST_RANKS:,} ranks.")
         program = benchmark(device, [communicate(route.exchange) for route in routes])
-        run_jobs([Job(fabric, [program], Layout(tp=ranks))], destination)
+        run_jobs([SimulatedJob(fabric, [program], Layout(tp=ranks))], destination)
     summary = {
         **simulated_summary(device, destination),
         "op": op,
@@ -71,7 +62,14 @@ def simulate_collective(
     if ranks > fabric.server_size and ranks % fabric.server_size:
         warnings.append(f"{ranks} ranks do not fill their servers equally, so more of the traffic crosses the network.")
     tables = {"sizes": table, "figures": figures_table(device)}
-    return Report("simulate collective", summary, tables, warnings, inputs=[chip_path(chip)], view=collective_view)
+    return Report("simulate collective", summary, tables, warnings, inputs=[device.path], view=collective_view)
+
+
+def _size_row(route: Route) -> tuple[float, ...]:
+    exchange = route.exchange
+    bandwidth = exchange.size_bytes / route.duration_ns
+    bus_bandwidth = bandwidth * bus_factor(exchange.op, len(route.members))
+    return exchange.size_bytes, exchange.elements, route.duration_ns, bandwidth, bus_bandwidth
 
 
 def _collective_named(name: str) -> str:

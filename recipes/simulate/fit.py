@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.model import Report
-from msprof_cli.simulator.chip_file import chip_path, load_chip, render_chip
+from msprof_cli.simulator.chip_file import load_chip, render_chip
 from msprof_cli.simulator.cost.fitting import Sample, fit_chip
 
+from .basis import table_of
 from .capture_view import fit_view
 from .check import errors_by
 from .measured import read_measured, shapes_table, unmodelled_table
@@ -30,8 +31,9 @@ def simulate_fit(profile: Path, *, chip: str | Path) -> Report:
     fitted = replace(fitted, name=start.name.removesuffix(_FITTED) + _FITTED)
     after = measured.costed(fitted, ai_cpu=False)
 
-    families = errors_by("family", measured, before)[["family", "kernels", "mean_abs_error"]].set_index("family")
-    families = families.rename(columns={"mean_abs_error": "before_error"}).assign(
+    errors_before = errors_by("family", measured, before).set_index("family")
+    families = errors_before[["kernels"]].assign(
+        before_error=errors_before["mean_abs_error"],
         shapes=before["family"].value_counts(),
         after_error=errors_by("family", measured, after).set_index("family")["mean_abs_error"],
         unseen_error=pd.Series({family: np.abs(errors).mean() for family, errors in left_out.items()}),
@@ -52,21 +54,13 @@ def simulate_fit(profile: Path, *, chip: str | Path) -> Report:
     }
     tables = {
         "families": families.reset_index(),
-        "figures": pd.DataFrame(changed, columns=["figure", "before", "after"]),
+        "figures": table_of("simulate fit", "figures", changed),
         "kernels": shapes_table(after).reset_index(drop=True),
         "unmodelled": unmodelled_table(after),
     }
     warnings = list(measured.warnings)
-    if few := [str(family) for family in families.index[families["shapes"] < _FEW_SHAPES]]:
-        warnings.append(
-            f"Under {_FEW_SHAPES} distinct shapes for {', '.join(few)}: expect little gain on other shapes."
-        )
-    return Report(
-        "simulate fit",
-        summary,
-        tables,
-        warnings,
-        inputs=[*measured.inputs, chip_path(chip)],
-        view=fit_view,
-        documents={".toml": lambda _: render_chip(fitted)},
-    )
+    if few := ", ".join(families.index[families["shapes"] < _FEW_SHAPES]):
+        warnings.append(f"Under {_FEW_SHAPES} distinct shapes for {few}: expect little gain on other shapes.")
+    report = Report("simulate fit", summary, tables, warnings, inputs=[*measured.inputs, start.path], view=fit_view)
+    report.documents[".toml"] = lambda _: render_chip(fitted)
+    return report

@@ -1,5 +1,6 @@
 """`simulate model`: a transformer job on a chip."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -7,13 +8,14 @@ import pandas as pd
 from msprof_cli.errors import UsageError
 from msprof_cli.report.formatting import size
 from msprof_cli.report.model import Report
+from msprof_cli.schema import SIDES
 from msprof_cli.simulator.chip import Chip
-from msprof_cli.simulator.chip_file import chip_path, load_chip
+from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.fabric import Fabric, SlowLink
-from msprof_cli.simulator.profile import SIDES, Destination, run_jobs
+from msprof_cli.simulator.profile import Destination, run_jobs
 from msprof_cli.simulator.workload.architecture import config_path, load_architecture
 from msprof_cli.simulator.workload.faults import Faults, LateRank, SlowModule, fall_back_to_ai_cpu, paths_inside
-from msprof_cli.simulator.workload.job import Job
+from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.layout import Layout
 from msprof_cli.simulator.workload.transformer import Workload, record_stages
 from msprof_cli.simulator.workload.truth import Truth
@@ -64,9 +66,9 @@ def simulate_model(
         ai_cpu,
     )
     _check_faults(faults, chips[-1], workload.layout)
-    jobs = [
-        _job(each, workload, faults if each is chips[-1] else Faults(), steps, noise, seed, warnings) for each in chips
-    ]
+    planted = [Faults(), faults] if baseline else [faults]
+    jobs = [_job(each, workload, its_faults, warnings) for each, its_faults in zip(chips, planted, strict=True)]
+    jobs = [replace(job, steps=steps, noise=noise, seed=seed) for job in jobs]
     truths = run_jobs(jobs, destination)
     job, ranks = jobs[-1], truths[-1].ranks()
     step_ns = [round(truth.ranks()["host_ns"].max() / steps) for truth in truths]
@@ -89,21 +91,20 @@ def simulate_model(
         "faults": [fault["kind"] for fault in faults.described(job.programs)],
     }
     tables = {"modules": _modules(truths[-1], job), "ranks": ranks, "figures": figures_table(*chips)}
-    inputs = [path for path in (config_path(model), *(chip_path(name) for name in (baseline, chip) if name)) if path]
+    inputs = [path for path in (config_path(model), *(each.path for each in chips)) if path]
     return Report("simulate model", summary, tables, warnings, inputs=inputs, view=model_view)
 
 
 def _check_faults(faults: Faults, chip: Chip, layout: Layout) -> None:
-    named = [*(faults.slow_link.ranks if faults.slow_link else ()), *(faults.late_rank[:1] if faults.late_rank else ())]
+    named = list(faults.slow_link.ranks) if faults.slow_link else []
+    named += [faults.late_rank.rank] if faults.late_rank else []
     if beyond := [rank for rank in named if rank >= layout.ranks]:
         raise UsageError(f"There is no rank {beyond[0]}: tp x dp x pp gives ranks 0 to {layout.ranks - 1}.")
     if faults.ai_cpu and not chip.is_ascend:
         raise UsageError(f"--ai-cpu needs an Ascend chip; {chip.name} has no AI CPU.")
 
 
-def _job(
-    chip: Chip, workload: Workload, faults: Faults, steps: int, noise: float, seed: int, warnings: list[str]
-) -> Job:
+def _job(chip: Chip, workload: Workload, faults: Faults, warnings: list[str]) -> SimulatedJob:
     programs, state_bytes = record_stages(chip, workload)
     if "hardware.memory_gib" in chip.figures and state_bytes > (capacity := chip["hardware.memory_gib"] * 2**30):
         warnings.append(
@@ -111,15 +112,16 @@ def _job(
             "before activations. Raise --tp or --pp."
         )
     if faults.slow_module:
-        paths_inside(faults.slow_module.name, programs)
+        paths_inside(faults.slow_module.name, programs)  # Refuses a module that the model lacks.
     if faults.ai_cpu:
         programs = fall_back_to_ai_cpu(faults.ai_cpu, programs)
-    return Job(Fabric(chip, slow_link=faults.slow_link), programs, workload.layout, steps, noise, seed, faults)
+    return SimulatedJob(Fabric(chip, slow_link=faults.slow_link), programs, workload.layout, faults=faults)
 
 
-def _modules(truth: Truth, job: Job) -> pd.DataFrame:
+def _modules(truth: Truth, job: SimulatedJob) -> pd.DataFrame:
     """Self time for one step, as the mean over ranks."""
-    totals = pd.DataFrame([truth.self_ns(rank) for rank in range(job.layout.ranks)]).sum().sort_values(ascending=False)
+    by_rank = pd.DataFrame([truth.self_ns(rank) for rank in range(job.layout.ranks)])
+    totals = by_rank.sum().sort_values(ascending=False)
     phases, paths = zip(*(str(owner).split(":", 1) for owner in totals.index), strict=True)
     self_ns = (totals.to_numpy() / (job.steps * job.layout.ranks)).round().astype("int64")
     return pd.DataFrame({"phase": phases, "path": paths, "self_ns": self_ns, "self_share": self_ns / self_ns.sum()})

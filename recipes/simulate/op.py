@@ -4,21 +4,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from msprof_cli.errors import UsageError
 from msprof_cli.report.model import Report
-from msprof_cli.simulator.chip_file import chip_path, load_chip
+from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.fabric import Fabric
 from msprof_cli.simulator.cost.roofline import kernel_ns
 from msprof_cli.simulator.kernel import DTYPES, Kernel, dtype_named, shapes_text
-from msprof_cli.simulator.ops.interface import Request
+from msprof_cli.simulator.ops.interface import OpRequest
 from msprof_cli.simulator.ops.registry import find_op
 from msprof_cli.simulator.profile import Destination, run_jobs
-from msprof_cli.simulator.workload.job import Job
+from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.program import benchmark
 
-from .basis import figures_table, simulated_summary
+from .basis import figures_table, simulated_summary, table_of
 from .view import op_view
 
 
@@ -38,17 +36,16 @@ def simulate_op(
     name, op = find_op(name)
     if not (own_dtype := dtype_named(dtype or op.DTYPE)):
         raise UsageError(f"There is no type {dtype!r}. Give one of {', '.join(DTYPES)}.")
-    outcome = op.simulate(Request(device, shapes or op.SHAPES, own_dtype, _settings(name, op.SETTINGS, settings)))
+    request = OpRequest(device, shapes or op.SHAPES, own_dtype, _settings(name, op.SETTINGS, settings))
+    outcome = op.simulate(request)
     launched = [work for work in outcome.call.work if isinstance(work, Kernel)]
     costs = {kernel: round(kernel_ns(device, kernel)) for kernel in set(launched)}
-    kernels = pd.DataFrame(
-        [(k.op_type, len(k.inputs), shapes_text(k.outputs), k.outputs[0].dtype, k.cores, costs[k]) for k in launched],
-        columns=["op_type", "inputs", "output_shape", "dtype", "cores", "duration_ns"],
-    ).astype({"cores": "Int64", "duration_ns": "int64"})
+    rows = [(k.op_type, len(k.inputs), shapes_text(k.outputs), k.outputs[0].dtype, k.cores, costs[k]) for k in launched]
+    kernels = table_of("simulate op", "kernels", rows).astype({"cores": "Int64", "duration_ns": "int64"})
     if destination.folders:
         if not launched:
             raise UsageError("This call launches no kernel, so there is no profile to write.")
-        run_jobs([Job(Fabric(device), [benchmark(device, [outcome.call])])], destination)
+        run_jobs([SimulatedJob(Fabric(device), [benchmark(device, [outcome.call])])], destination)
     summary = {
         **simulated_summary(device, destination),
         "op": name,
@@ -59,7 +56,7 @@ def simulate_op(
         "result": outcome.facts,
     }
     tables = {"kernels": kernels, "figures": figures_table(device)}
-    return Report("simulate op", summary, tables, inputs=[chip_path(chip)], view=op_view)
+    return Report("simulate op", summary, tables, inputs=[device.path], view=op_view)
 
 
 def _settings(op: str, defaults: Mapping[str, Any], changes: Sequence[tuple[str, str]]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from msprof_cli.report.model import Report
-from msprof_cli.simulator.chip_file import chip_path, load_chip
+from msprof_cli.simulator.chip_file import load_chip
 
 from .basis import figures_table
 from .capture_view import replay_view
@@ -29,5 +29,5 @@ def simulate_replay(profile: Path, *, chip: str | Path) -> Report:
         "unmodelled_share": float(unmodelled["time_share"].sum()),
     }
     tables = {"kernels": kernels, "unmodelled": unmodelled, "figures": figures_table(reference)}
-    inputs = [*measured.inputs, chip_path(chip)]
+    inputs = [*measured.inputs, reference.path]
     return Report("simulate replay", summary, tables, measured.warnings, inputs=inputs, view=replay_view)

@@ -1,5 +1,6 @@
 """Types of the simulator's option values."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,8 @@ def _within(number: float, least: float, most: float) -> Any:
 def _size(text: str) -> int:
     """As in nccl-tests, K, M and G are powers of 1024."""
     number, unit = _groups(rf"{_NUMBER}\s*(?:([kmg])i?)?b?", text)
-    return int(_within(round(float(number) * 1024 ** " kmg".index((unit or " ").lower())), 1, _LARGEST_BYTES))
+    scale = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}[(unit or "").lower()]
+    return int(_within(round(float(number) * scale), 1, _LARGEST_BYTES))
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -52,32 +54,32 @@ def _sizes(text: str) -> tuple[int, ...]:
     for part in text.split(","):
         first, _, last = part.partition(":")
         least, most = _size(first), _size(last or first)
-        sizes.update(least << doublings for doublings in range((_within(most, least, most) // least).bit_length()))
+        _within(least, 1, most)
+        sizes.update(least << doublings for doublings in range((most // least).bit_length()))
     _within(len(sizes), 1, _MOST_SIZES)
     return tuple(sorted(sizes))
 
 
 def _shape(text: str) -> tuple[int, ...]:
     sides = [side for side in re.split(r"[,x*\s]+", text.lower().strip("()[]")) if side]
-    shape, elements = tuple(int(_groups(r"(\d+)", side)[0]) for side in sides), 1
-    for side in shape:
-        elements = _within(elements * max(side, 1), 1, MOST_ELEMENTS)
-    _within(len(shape), 0, _MOST_SIDES)
+    _within(len(sides), 0, _MOST_SIDES)
+    shape = tuple(int(_groups(r"(\d+)", side)[0]) for side in sides)
+    _within(math.prod(side or 1 for side in shape), 1, MOST_ELEMENTS)
     return shape
 
 
-def _factor(text: str | None, default: float) -> float:
-    return default if text is None else float(_within(float(text), 1.001, _LARGEST_FACTOR))
+def _factor(text: str | None) -> float:
+    return 5 if text is None else float(_within(float(text), 1.001, _LARGEST_FACTOR))
 
 
 def _slow_module(text: str) -> tuple[str, float]:
     name, factor = _groups(rf"([^=]+?)\s*(?:=\s*{_NUMBER}x?)?", text)
-    return name, _factor(factor, 5)
+    return name, _factor(factor)
 
 
 def _slow_link(text: str) -> tuple[tuple[int, int], float]:
     first, second, factor = _groups(rf"(\d+)\s*[-,:]\s*(\d+)\s*(?:=\s*{_NUMBER}x?)?", text)
-    return (int(first), int(second)), _factor(factor, 5)
+    return (int(first), int(second)), _factor(factor)
 
 
 def _late_rank(text: str) -> tuple[int, int]:

@@ -1,10 +1,10 @@
 """The simulator's reports, laid out for people."""
 
-from msprof_cli.report.blocks import Block, Column, Facts, Plot, Table, Text, Verdict
+from msprof_cli.report.blocks import Block, Facts, Plot, Table, Text, Verdict
 from msprof_cli.report.formatting import counted, duration, format_value, size
 from msprof_cli.report.model import Report
 
-from .basis import closing_notes, columns
+from .basis import closing_notes, headed, shown
 
 
 def model_view(report: Report) -> list[Block]:
@@ -18,21 +18,12 @@ def model_view(report: Report) -> list[Block]:
         facts.append(("Baseline", f"{duration(summary['baseline_step_ns'])} a step on {summary['baseline_chip']}"))
     if summary["faults"]:
         facts.append(("Planted", ", ".join(summary["faults"])))
-    modules = [Column("path", "module", keep_end=True), *columns(phase="phase", self_ns="self", self_share="share")]
-    ranks = columns(
-        rank="rank",
-        kernels="kernels",
-        compute_ns="compute",
-        comm_ns="comm",
-        wait_ns="of it waiting",
-        host_ns="all steps",
-    )
     speed = f"{duration(summary['step_ns'])} a step on {summary['chip']}, {summary['tokens_per_s']:,.0f} tokens/s"
     return [
         Verdict(f"Simulated: {speed}."),
         Facts(facts),
-        Table("Device time a step, mean over ranks", report.tables["modules"], modules),
-        Table("Ranks, over the capture", report.tables["ranks"], ranks),
+        shown("Device time a step, mean over ranks", report, "modules", "path", "phase", "self_ns", "self_share"),
+        shown("Ranks, over the capture", report, "ranks"),
         *closing_notes(report),
     ]
 
@@ -43,7 +34,6 @@ def op_view(report: Report) -> list[Block]:
         (key.removesuffix("_bytes").replace("_", " ").capitalize(), format_value(key, value))
         for key, value in summary["result"].items()
     ]
-    kernels = columns(op_type="kernel", inputs="inputs", output_shape="output", dtype="type", duration_ns="time")
     unchecked = Text("The time is uncalibrated: no measurement of this op on such a chip was available.", "muted")
     return [
         Verdict(
@@ -51,46 +41,37 @@ def op_view(report: Report) -> list[Block]:
             f"({summary['timing']}), in {counted(summary['kernels'], 'kernel')}."
         ),
         Facts(facts),
-        *([Table("Kernels", report.tables["kernels"], kernels)] if summary["kernels"] else []),
+        *([shown("Kernels", report, "kernels")] if summary["kernels"] else []),
         *([unchecked] if summary["timing"] == "uncalibrated" else []),
         *closing_notes(report),
     ]
 
 
+def _by_size(report: Report, title: str, plot_title: str) -> list[Block]:
+    """The table of sizes, and its last column, a bandwidth, plotted against its first."""
+    table = shown(title, report, "sizes", whole=True)
+    return [table, Plot(plot_title, table.rows, table.columns[0], table.columns[-1], lines=True)]
+
+
 def transport_view(report: Report) -> list[Block]:
-    summary, sizes, tasks = report.summary, report.tables["sizes"], report.tables["tasks"]
-    largest = sizes["block_bytes"].max()
-    shown = columns(block_bytes="block", blocks="blocks", requests="requests", duration_ns="time", gb_per_s="GB/s")
-    sequence = columns(
-        task="task", rdma_type="kind", count="count", size_bytes="size", start_ns="start", duration_ns="time"
-    )
+    summary, tasks = report.summary, report.tables["tasks"]
+    largest = tasks["block_bytes"].max()
+    of_largest = tasks[tasks["block_bytes"] == largest]
     return [
         Verdict(f"Simulated: up to {summary['peak_gb_per_s']:.1f} GB/s over {summary['link']} on {summary['chip']}."),
-        Table("A batch of writes for each block size", sizes, shown, whole=True),
-        Plot("Bandwidth against block size", sizes, shown[0], shown[-1], lines=True),
-        Table(f"The sender's tasks for blocks of {size(largest)}", tasks[tasks["block_bytes"] == largest], sequence),
+        *_by_size(report, "A batch of writes for each block size", "Bandwidth against block size"),
+        Table(f"The sender's tasks for blocks of {size(largest)}", of_largest, headed(report, "tasks")),
         *closing_notes(report),
     ]
 
 
 def collective_view(report: Report) -> list[Block]:
-    summary, sizes = report.summary, report.tables["sizes"]
-    shown = columns(
-        size_bytes="size", count="count", duration_ns="time", algorithm_gb_per_s="algbw GB/s", bus_gb_per_s="busbw GB/s"
-    )
+    summary = report.summary
+    peak = f"{summary['peak_bus_gb_per_s']:.1f} GB/s of bus bandwidth"
+    ranks = f"{summary['ranks']} in {counted(summary['servers'], 'server')}"
     return [
-        Verdict(
-            f"Simulated: {summary['op']} on {summary['chip']} reaches "
-            f"{summary['peak_bus_gb_per_s']:.1f} GB/s of bus bandwidth."
-        ),
-        Facts(
-            [
-                ("Ranks", f"{summary['ranks']} in {counted(summary['servers'], 'server')}"),
-                ("Algorithm", summary["algorithm"]),
-                ("Type", summary["dtype"]),
-            ]
-        ),
-        Table("Sizes", sizes, shown, whole=True),
-        Plot("Bus bandwidth against size", sizes, shown[0], shown[-1], lines=True),
+        Verdict(f"Simulated: {summary['op']} on {summary['chip']} reaches {peak}."),
+        Facts([("Ranks", ranks), ("Algorithm", summary["algorithm"]), ("Type", summary["dtype"])]),
+        *_by_size(report, "Sizes", "Bus bandwidth against size"),
         *closing_notes(report),
     ]

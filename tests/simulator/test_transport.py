@@ -4,7 +4,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from msprof_cli.simulator.comm.ibverbs import DeviceTransport, Entry, HcclResult, HostTransport
+from msprof_cli.simulator.comm.ibverbs import BatchEntry, DeviceTransport, HcclResult, HostTransport
 from msprof_cli.simulator.comm.memory import IoRanges, Region
 from msprof_cli.simulator.comm.requests import QueuePairs
 from support import report, run
@@ -38,7 +38,7 @@ def with_ranges(qps=1):
 
 
 def payloads(transport, *lengths):
-    assert transport.batch([Entry("write", 0x700000, 0x900000, length) for length in lengths]) == SUCCESS
+    assert transport.batch([BatchEntry("write", 0x700000, 0x900000, length) for length in lengths]) == SUCCESS
     return [request for request in transport.posted if request.operation == "write"]
 
 
@@ -141,7 +141,7 @@ def test_exchange_size(fields, size):
     assert HostTransport(**fields).exchange_bytes == size
 
 
-GOOD = Entry("write", 0x10000, 0x20000, 1024)
+GOOD = BatchEntry("write", 0x10000, 0x20000, 1024)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ GOOD = Entry("write", 0x10000, 0x20000, 1024)
     [
         (None, PTR),
         ([GOOD, GOOD._replace(destination=None)], PTR),
-        ([GOOD, Entry("reduce", None, None, 1)], NOT_SUPPORT),
+        ([GOOD, BatchEntry("reduce", None, None, 1)], NOT_SUPPORT),
         ([GOOD, GOOD._replace(operation="read")], INTERNAL),
         ([GOOD._replace(destination=0xDEAD0000, length=0)], INTERNAL),
         ([GOOD._replace(length=0)], SUCCESS),
@@ -163,7 +163,7 @@ def test_these_batches_post_nothing(entries, result):
 
 def test_a_read_has_a_remote_source_and_region_mode_writes_no_notify():
     transport = with_regions()
-    assert transport.batch([Entry("read", 0x20008, 0x10010, 8)]) == SUCCESS
+    assert transport.batch([BatchEntry("read", 0x20008, 0x10010, 8)]) == SUCCESS
     assert (transport.posted, transport.doorbells) == ([(8, 0xC10010, 0xC20008, 22, 11, "read", 0)], [0])
 
 

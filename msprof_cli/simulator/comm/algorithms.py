@@ -9,7 +9,7 @@ COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_t
 
 
 class Effort(NamedTuple):
-    """Steps in a row, and the multiples of the whole buffer that pass over one link and that are reduced."""
+    """A collective takes `steps` in a row. It sends `sent` buffers over one link, and reduces `reduced` of them."""
 
     steps: int
     sent: float
@@ -29,20 +29,17 @@ def effort(op: str, algorithm: str, ranks: int) -> Effort:
     if op == "broadcast" and algorithm in ("ring", "rhd"):
         steps = ranks - 1 if algorithm == "ring" else doublings
         return Effort(steps, steps)
-    half = {
-        "mesh": Effort(1, 1 / ranks, others),
-        "ring": Effort(ranks - 1, others, others),
-        "nhr": Effort(doublings, others, others),
+    if algorithm == "mesh":
+        half = Effort(1, 1 / ranks, others)
+    elif algorithm == "rhd" and ranks.bit_count() > 1:
         # Ranks beyond a power of two first fold into a partner. HCCL gives the formula for AllReduce; this is half.
-        "rhd": Effort(doublings, others, others) if ranks.bit_count() == 1 else _uneven_rhd(doublings),
-    }[algorithm]
+        volume = 2 - 2.0 ** (1 - doublings)
+        half = Effort(doublings, volume, volume)
+    else:
+        half = Effort(ranks - 1 if algorithm == "ring" else doublings, others, others)
+    # These two scatter the buffer and then gather it. The others are one such half.
     repeats = 2 if op in ("all_reduce", "broadcast") else 1
     return Effort(repeats * half.steps, repeats * half.sent, half.reduced if "reduce" in op else 0)
-
-
-def _uneven_rhd(doublings: int) -> Effort:
-    volume = 2 - 2.0 ** (1 - doublings)
-    return Effort(doublings, volume, volume)
 
 
 def bus_factor(op: str, ranks: int) -> float:

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.algorithms import Effort, check_algorithm, effort
-from msprof_cli.simulator.comm.link import WAIT_FOR_PEERS, Link, SubTask
+from msprof_cli.simulator.comm.link import DeviceLink, SubTask
 from msprof_cli.simulator.comm.requests import QueuePairs
 from msprof_cli.simulator.kernel import DTYPES
 
@@ -47,7 +48,7 @@ class Leg(NamedTuple):
     """One level of a call, among `width` ranks that are `stride` apart in the group."""
 
     algorithm: str
-    link: Link
+    link: DeviceLink
     width: int
     stride: int
     link_bytes: int
@@ -70,18 +71,16 @@ class Route:
     legs: tuple[Leg, ...]
     slow_link: SlowLink | None
 
-    def _link(self, leg: Leg, index: int, peer: int) -> Link:
+    def _link(self, leg: Leg, index: int, peer: int) -> DeviceLink:
         if self.slow_link and {self.members[index], self.members[peer]} == set(self.slow_link.ranks):
             return leg.link.slowed(self.slow_link.factor)
         return leg.link
 
     def _delay_ns(self, leg: Leg) -> int:
         """What the slow link adds to a leg: every rank needs the data that crosses it."""
-        ends = (
-            [self.members.index(rank) for rank in self.slow_link.ranks if rank in self.members]
-            if self.slow_link
-            else []
-        )
+        if not self.slow_link:
+            return 0
+        ends = [self.members.index(rank) for rank in self.slow_link.ranks if rank in self.members]
         links = [leg.link, *(self._link(leg, index, peer) for index in ends for peer in leg.peers(index))]
         times = [link.transfer_ns(leg.link_bytes, self.exchange.entries) for link in links]
         return max(times) - times[0]
@@ -90,7 +89,7 @@ class Route:
     def is_slowed(self) -> bool:
         return any(map(self._delay_ns, self.legs))
 
-    @property
+    @cached_property
     def duration_ns(self) -> int:
         return self.setup_ns + sum(leg.duration_ns + self._delay_ns(leg) for leg in self.legs)
 
@@ -99,17 +98,17 @@ class Route:
         return "-".join(leg.algorithm.upper() for leg in self.legs)
 
     def tasks(self, rank: int) -> list[SubTask]:
-        """One rank's sub-tasks. Peers are indexes into the group, and each has a plane of its own."""
-        index, clock, plane = self.members.index(rank), self.setup_ns, 0
-        tasks = [WAIT_FOR_PEERS._replace(peer=self.legs[0].peers(index)[0])]
-        if self.exchange.op == "recv":
+        """One rank's sub-tasks. Peers are indexes into the group, and each has a plane (a queue) of its own."""
+        index, exchange = self.members.index(rank), self.exchange
+        tasks = [SubTask("Notify_Wait", 0, 0, from_arrival=True, peer=self.legs[0].peers(index)[0])]
+        if exchange.op == "recv":
             return [*tasks, SubTask("Notify_Wait", 0, self.duration_ns, peer=1 - index)]
+        clock, plane = self.setup_ns, 0
         for leg in self.legs:
             for peer in leg.peers(index):
-                plane += not self.exchange.is_point_to_point
-                sending = self._link(leg, index, peer).transfer(
-                    leg.link_bytes, self.exchange.entries, at_ns=clock, reduces="reduce" in self.exchange.op
-                )
+                plane = 0 if exchange.is_point_to_point else plane + 1
+                link = self._link(leg, index, peer)
+                sending = link.transfer(leg.link_bytes, exchange.entries, at_ns=clock, reduces="reduce" in exchange.op)
                 tasks += [task._replace(peer=peer, plane=plane) for task in sending]
             clock += leg.duration_ns + self._delay_ns(leg)
         sent = max(task.end_ns for task in tasks)
@@ -136,10 +135,9 @@ class Fabric:
         inner = math.gcd(*Counter(rank // self.server_size for rank in members).values())
         outer = len(members) // inner
         if exchange.is_point_to_point:
-            link = Link.of(self.chip, "network" if outer > 1 else "server", self.queue_pairs)
-            leg = Leg(
-                "pairwise", link, 2, 1, exchange.size_bytes, link.transfer_ns(exchange.size_bytes, exchange.entries)
-            )
+            link = DeviceLink.of(self.chip, "network" if outer > 1 else "server", self.queue_pairs)
+            duration_ns = link.transfer_ns(exchange.size_bytes, exchange.entries)
+            leg = Leg("pairwise", link, 2, 1, exchange.size_bytes, duration_ns)
             return Route(exchange, members, 0, (leg,), self.slow_link)
         setup_ns, legs = self.chip.ns("collective.fixed_us"), []
         if inner > 1:
@@ -152,28 +150,28 @@ class Fabric:
     def _inner_leg(self, exchange: Exchange, inner: int, outer: int) -> Leg:
         pairwise = exchange.op == "all_to_all"
         algorithm = (self.algorithm if outer == 1 else None) or ("pairwise" if pairwise else "mesh")
-        link = Link.of(self.chip, "server")
+        link = DeviceLink.of(self.chip, "server", self.queue_pairs)
         if algorithm == "mesh":
             # Behind a switch, the peers share one lane.
             link = link.slowed(max(1, (inner - 1) / self.chip["server.lanes"]))
         size = exchange.size_bytes / (outer if pairwise else 1)
-        return Leg(algorithm, link, inner, 1, *self._spend(link, effort(exchange.op, algorithm, inner), size))
+        return self._leg(algorithm, link, effort(exchange.op, algorithm, inner), size, width=inner, stride=1)
 
     def _outer_leg(self, exchange: Exchange, inner: int, outer: int) -> Leg:
         algorithm = self.algorithm or ("pairwise" if exchange.op == "all_to_all" else "nhr")
         check_algorithm(exchange.op, algorithm)
         if algorithm == "mesh":
             raise UsageError(f"A mesh serves inside a server of {self.server_size} devices. Use ring, rhd or nhr.")
-        link = Link.of(self.chip, "network", self.queue_pairs)
+        link = DeviceLink.of(self.chip, "network", self.queue_pairs)
         if algorithm == "pairwise":
             work, size = Effort(inner * (outer - 1), (outer - 1) / outer), float(exchange.size_bytes)
         else:
             work, size = effort(exchange.op, algorithm, outer), exchange.size_bytes / inner
-        return Leg(algorithm, link, outer, inner, *self._spend(link, work, size))
+        return self._leg(algorithm, link, work, size, width=outer, stride=inner)
 
-    def _spend(self, link: Link, work: Effort, size: float) -> tuple[int, int]:
-        """The bytes that cross one link, and the time of the leg."""
+    def _leg(self, algorithm: str, link: DeviceLink, work: Effort, size: float, *, width: int, stride: int) -> Leg:
         steps = work.steps * math.ceil(size / _STAGING_BYTES)
         sent = max(1, round(work.sent * size))
-        reducing = work.reduced * size / self.chip["collective.reduce_gb_per_s"]
-        return sent, max(steps * link.transfer_ns(-(-sent // steps)), link.transfer_ns(sent)) + round(reducing)
+        sending_ns = max(steps * link.transfer_ns(-(-sent // steps)), link.transfer_ns(sent))
+        reducing_ns = round(work.reduced * size / self.chip["collective.reduce_gb_per_s"])
+        return Leg(algorithm, link, width, stride, sent, sending_ns + reducing_ns)

@@ -71,7 +71,7 @@ class HostTransport:
         return 5 + 4 * multi_qp + _MEMORY_MESSAGE_BYTES * messages + custom + buffers
 
 
-class Entry(NamedTuple):
+class BatchEntry(NamedTuple):
     """One transfer of a batch. A read has a remote source, and a write a remote destination."""
 
     operation: str
@@ -120,7 +120,7 @@ class DeviceTransport:
             return HcclResult.INTERNAL, None
         return HcclResult.SUCCESS, WorkRequest(length, remote.address, local.address, remote.key, local.key)
 
-    def batch(self, entries: Sequence[Entry] | None) -> HcclResult:
+    def batch(self, entries: Sequence[BatchEntry] | None) -> HcclResult:
         """Post all of the entries, or none."""
         if entries is None:
             return HcclResult.PTR
@@ -141,6 +141,6 @@ class DeviceTransport:
     def _post(self, requests: list[WorkRequest]) -> None:
         used = sorted({request.qp for request in requests})
         self.posted += requests
-        # Region mode leaves the notify's size at 0, so none is written.
-        self.posted += [] if self.region_mode else [WorkRequest(NOTIFY_BYTES, operation="notify", qp=qp) for qp in used]
+        if not self.region_mode:  # That mode leaves the notify's size at 0, so none is written.
+            self.posted += [WorkRequest(NOTIFY_BYTES, operation="notify", qp=qp) for qp in used]
         self.doorbells += used

@@ -1,8 +1,7 @@
 """A link between two devices, and the tasks and time of a transfer over it."""
 
 from dataclasses import dataclass, replace
-from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.requests import NOTIFY_BYTES, QueuePairs, WorkRequest, cut, split_over_queue_pairs
@@ -11,17 +10,8 @@ LARGEST_SDMA_BYTES = 4 << 30
 _SERVER_LINKS = {"A2": "HCCS", "A3": "HCCS_SW", "310P": "PCIE", "950": "UB", "GPU": "NVLINK"}
 
 
-class Moment(IntEnum):
-    """What a sub-task's time counts from."""
-
-    START = 0
-    """This rank reached the call."""
-    READY = 1
-    """Every rank has reached it."""
-
-
 class SubTask(NamedTuple):
-    """Times count from when every rank is ready, but for the start of a wait `since` this rank's own start."""
+    """Times count from the moment when every rank has reached the call."""
 
     name: str
     start_ns: int
@@ -29,7 +19,8 @@ class SubTask(NamedTuple):
     size_bytes: int = 0
     link: str | None = None
     rdma_type: str | None = None
-    since: Moment = Moment.READY
+    from_arrival: bool = False
+    """It starts earlier: as soon as this rank reaches the call."""
     peer: int | None = None
     plane: int = 0
 
@@ -38,11 +29,8 @@ class SubTask(NamedTuple):
         return "RDMA" if self.rdma_type else "LOCAL" if self.name == "Notify_Wait" else "SDMA"
 
 
-WAIT_FOR_PEERS = SubTask("Notify_Wait", 0, 0, since=Moment.START)
-
-
 @dataclass(frozen=True)
-class Link:
+class DeviceLink:
     kind: str
     bytes_per_ns: float
     latency_ns: int
@@ -53,21 +41,22 @@ class Link:
     queue_pairs: QueuePairs
 
     @classmethod
-    def of(cls, chip: Chip, section: Literal["server", "network"], queue_pairs: QueuePairs | None = None) -> "Link":
+    def of(cls, chip: Chip, section: Literal["server", "network"], queue_pairs: QueuePairs) -> Self:
+        """The queue pairs matter only on the network."""
         return cls(
             "ROCE" if section == "network" else _SERVER_LINKS[chip.family],
             chip[f"{section}.gb_per_s"] * chip[f"{section}.efficiency"],
             chip.ns(f"{section}.latency_us"),
             max(1, chip.ns(f"{section}.issue_us")),
             chip.ns(f"{section}.gap_us"),
-            queue_pairs or QueuePairs(),
+            queue_pairs,
         )
 
     @property
     def is_rdma(self) -> bool:
         return self.kind == "ROCE"
 
-    def slowed(self, factor: float) -> "Link":
+    def slowed(self, factor: float) -> "DeviceLink":
         return replace(self, bytes_per_ns=self.bytes_per_ns / factor)
 
     def requests(self, size_bytes: int) -> list[WorkRequest]:
@@ -86,7 +75,8 @@ class Link:
 
     def transfer(self, size_bytes: int, entries: int = 1, *, at_ns: int = 0, reduces: bool = False) -> list[SubTask]:
         """The sender's tasks. An RDMASend only queues its request: the wire's time shows in the wait after it."""
-        requests, tasks, clock = self.requests(size_bytes), [], at_ns
+        requests = self.requests(size_bytes)
+        tasks, clock = [], at_ns
         for request in requests * entries:
             if self.is_rdma:
                 end = clock + self.issue_ns

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import permutations, product
 from typing import NamedTuple
 
 from msprof_cli.simulator.kernel import Kernel, Tensor
@@ -44,10 +45,9 @@ def _matmul_sizes(shapes: list[tuple[int, ...]], *, slack: int) -> tuple[int, in
     if min(map(len, shapes)) < 2:
         return None
     m, n = out[-2:]
-    for rows, k in (left[-2:], left[:-3:-1]):
-        for depth, columns in (right[-2:], right[:-3:-1]):
-            if max(abs(rows - m), abs(columns - n), abs(depth - k)) < slack:
-                return math.prod(out[:-2]), min(m, rows), min(n, columns), min(k, depth)
+    for (rows, k), (depth, columns) in product(permutations(left[-2:]), permutations(right[-2:])):
+        if max(abs(rows - m), abs(columns - n), abs(depth - k)) < slack:
+            return math.prod(out[:-2]), min(m, rows), min(n, columns), min(k, depth)
     return None
 
 
@@ -73,7 +73,8 @@ def grouped_matmul(kernel: Kernel) -> Demand | None:
     stacks = [tensor for tensor in tensors if len(tensor.shape) > 2]
     if len(rows) != 2 or len(stacks) != 1:
         return None
-    experts, (tokens, k), n = stacks[0].shape[0], rows[0].shape, rows[1].shape[1]
+    tokens, k = rows[0].shape
+    experts, n = stacks[0].shape[0], rows[1].shape[1]
     if rows[1].shape[0] != tokens or stacks[0].elements != experts * k * n:
         return None
     moved = _bytes(*rows) + stacks[0].nbytes * min(1, tokens / experts)
@@ -108,9 +109,8 @@ def vector(*, reads: float = 1, writes: float = 1, flops_per_output: float = 0) 
     def rule(kernel: Kernel) -> Demand:
         moved = reads * _bytes(*kernel.inputs) + writes * _bytes(*kernel.outputs)
         out = kernel.outputs[0]
-        return Demand(
-            "vector", kernel.op_type, out.dtype, flops_per_output * out.elements, moved, (max(1, int(moved)), 1, 1)
-        )
+        sizes = (max(1, int(moved)), 1, 1)
+        return Demand("vector", kernel.op_type, out.dtype, flops_per_output * out.elements, moved, sizes)
 
     return rule
 

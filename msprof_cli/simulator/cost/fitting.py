@@ -11,10 +11,11 @@ from msprof_cli.simulator.chip import BOUNDS, SECTIONS, Chip
 from msprof_cli.simulator.cost.correction import Correction, Floats, likeness
 from msprof_cli.simulator.cost.roofline import Demands, roofline_ns
 
-# The spread of a log time about the roofline, and of a log figure about the chip's. So few shapes move little.
+# The expected spread of a log time about the roofline, and of a log figure about its starting value.
+# The second holds the figures near the chip's own when there are only a few shapes.
 _TIME_SPREAD, _FIGURE_SPREAD = 0.1, 0.5
 _SMALLEST_FIGURE = 1e-3
-# In doublings of M, N and K.
+# How far a measured shape tells about others, in doublings of M, N and K: a row for each scale of variation.
 _REACHES = np.array(
     [
         *([3, 3, 3], [1.5, 1.5, 1.5], [0.6, 0.6, 0.6]),  # Trends, from broad to local.
@@ -94,7 +95,8 @@ def fit_chip(chip: Chip, samples: Sequence[Sample], source: str) -> tuple[Chip, 
     corrections, left_out = dict(chip.corrections), {}
     for family in dict.fromkeys(sample.work.family for sample in samples):
         own = [sample for sample in samples if sample.work.family == family]
-        chip, errors = fit_figures(chip, own, source), []
+        chip = fit_figures(chip, own, source)
+        errors = []
         # An earlier correction was relative to the earlier figures.
         corrections = {kind: old for kind, old in corrections.items() if not kind.startswith(f"{family} ")}
         for kind in dict.fromkeys(sample.work.kind for sample in own):

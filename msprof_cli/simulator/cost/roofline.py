@@ -4,7 +4,7 @@ Every term is smooth. Rounding to tiles and waves would need the library's own c
 A rate in GB/s is also bytes per nanosecond.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,9 +36,8 @@ class Demands:
     @classmethod
     def of(cls, demands: Sequence[Demand]) -> "Demands":
         family, kind, dtype, flops, moved_bytes, sizes = zip(*demands, strict=True)
-        return cls(
-            family[0], kind[0], dtype[0], np.array(flops, float), np.array(moved_bytes, float), np.array(sizes, float)
-        )
+        columns = (np.array(values, float) for values in (flops, moved_bytes, sizes))
+        return cls(family[0], kind[0], dtype[0], *columns)
 
 
 def _matrix_peak(chip: Chip, dtype: str) -> float:
@@ -70,9 +69,8 @@ def _matmul_ns(chip: Chip, work: Demands) -> Floats:
     tile_m = np.minimum(m, tile / tile_n)
     through_cache = DTYPES[work.dtype].width * m * n * (k / tile_m + k / tile_n + 1)
     # Operands too large for L2 are worked on in blocks, and fetched again for each.
-    refetches = np.sqrt(
-        np.maximum(1, DTYPES[work.dtype].width * k * np.minimum(m, n) / (chip["hardware.l2_mib"] * _MIB / 4))
-    )
+    operand_bytes = DTYPES[work.dtype].width * k * np.minimum(m, n)
+    refetches = np.sqrt(np.maximum(1, operand_bytes / (chip["hardware.l2_mib"] * _MIB / 4)))
     from_memory = _uncached_bytes(chip, "matmul", work.moved_bytes) * refetches
     cache_rate = _matrix_peak(chip, "fp16") / chip["matmul.flops_per_cache_byte"]
     load = from_memory / _memory_rate(chip, "matmul") + np.maximum(through_cache - from_memory, 0) / cache_rate
@@ -95,11 +93,7 @@ def _vector_ns(chip: Chip, work: Demands) -> Floats:
     return np.hypot(load, work.flops / (chip["hardware.vector_tflops_fp32"] * _FLOPS_PER_NS))
 
 
-_ROOFLINES: dict[str, Callable[[Chip, Demands], Floats]] = {
-    "matmul": _matmul_ns,
-    "attention": _attention_ns,
-    "vector": _vector_ns,
-}
+_ROOFLINES = {"matmul": _matmul_ns, "attention": _attention_ns, "vector": _vector_ns}
 
 
 def roofline_ns(chip: Chip, work: Demands) -> Floats:

@@ -11,9 +11,9 @@ import numpy.typing as npt
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.kernel import Kernel, Tensor, dtype_named
-from msprof_cli.simulator.ops.interface import Outcome, Request
+from msprof_cli.simulator.ops.interface import OpRequest, Outcome
 from msprof_cli.simulator.ops.philox import philox
-from msprof_cli.simulator.workload.program import Call
+from msprof_cli.simulator.workload.program import FrameworkCall
 
 SHAPES = [(1024, 1024)]
 DTYPE = "fp32"
@@ -112,7 +112,7 @@ def _rounded(values: npt.NDArray[np.float32], dtype: str) -> npt.NDArray[Any]:
         return values.astype(np.float16 if dtype == "fp16" else np.float32)
 
 
-def simulate(request: Request) -> Outcome:
+def simulate(request: OpRequest) -> Outcome:
     request.require_ascend("npu_sim_exponential_", FAMILIES)
     request.require_shapes(1, "one --shape")
     tensor, lambd = Tensor(request.shapes[0], request.dtype), request.settings["lambd"]
@@ -130,6 +130,5 @@ def simulate(request: Request) -> Outcome:
         kernels.append(Kernel("SimThreadExponential", (tensor,), (tensor,), cores=cores))
         first = _rounded(next(_rounds(tensor.elements, lambd, *state))[:_SHOWN], tensor.dtype).tolist()
     leaf = "aclnnSimThreadExponential" if state else "aclnnInplaceZero"
-    return Outcome(
-        Call("npu::npu_sim_exponential_", leaf, kernels), {"first_values": first, "next_offset": generator.offset}
-    )
+    call = FrameworkCall("npu::npu_sim_exponential_", leaf, kernels)
+    return Outcome(call, {"first_values": first, "next_offset": generator.offset})

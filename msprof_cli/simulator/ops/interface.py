@@ -6,11 +6,11 @@ from typing import Any
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.chip import Chip
-from msprof_cli.simulator.workload.program import Call
+from msprof_cli.simulator.workload.program import FrameworkCall
 
 
 @dataclass(frozen=True)
-class Request:
+class OpRequest:
     chip: Chip
     shapes: Sequence[tuple[int, ...]]
     dtype: str
@@ -28,7 +28,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Outcome:
-    call: Call
+    call: FrameworkCall
     facts: dict[str, Any] = field(default_factory=dict)
     """They go in the report's summary."""
     calibrated: bool = False

@@ -2,8 +2,8 @@
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.kernel import Kernel, Tensor
-from msprof_cli.simulator.ops.interface import Outcome, Request
-from msprof_cli.simulator.workload.program import Call
+from msprof_cli.simulator.ops.interface import OpRequest, Outcome
+from msprof_cli.simulator.workload.program import FrameworkCall
 
 SHAPES = [(4096, 4096), (4096, 4096)]
 DTYPE = "bf16"
@@ -12,7 +12,7 @@ SETTINGS: dict[str, int] = {}
 _DTYPES = ("bf16", "fp16", "fp32", "fp8", "int8")
 
 
-def simulate(request: Request) -> Outcome:
+def simulate(request: OpRequest) -> Outcome:
     request.require_shapes(2, "two shapes, --shape M,K --shape K,N")
     left, right = request.shapes
     if len(left) != 2 or len(right) != 2 or left[1] != right[0] or 0 in left + right:
@@ -20,7 +20,7 @@ def simulate(request: Request) -> Outcome:
     if request.dtype not in _DTYPES:
         raise UsageError(f"A matmul takes one of {', '.join(_DTYPES)}.")
     a, b, out = (Tensor(shape, request.dtype) for shape in (left, right, (left[0], right[1])))
-    call = Call("aten::mm", "aclnnMm", [Kernel("MatMulV2", (a, b), (out,))])
+    call = FrameworkCall("aten::mm", "aclnnMm", [Kernel("MatMulV2", (a, b), (out,))])
     # The A3 borrows the 910B's fitted figures, and only 16-bit floats were measured.
     figure = request.chip.figures.get("matmul.compute_efficiency")
     fitted = figure is not None and not figure.is_assumed and request.chip.family != "A3"

@@ -12,7 +12,7 @@ _WORD = 0xFFFFFFFF
 
 
 def philox(key: int, counter: int, subsequences: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint32]:
-    """Four words (rows) for each subsequence. `counter` is the low half of the 128-bit counter, and they the high."""
+    """A column of four words for each subsequence, which is the high half of the 128-bit counter."""
     keys = key & _WORD, key >> 32 & _WORD
     halves: list[npt.NDArray[Any]] = [np.full_like(subsequences, counter % 2**64), subsequences]
     a, b, c, d = (half >> shift & _WORD for half in halves for shift in (0, 32))

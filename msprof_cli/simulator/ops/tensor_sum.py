@@ -11,8 +11,8 @@ import numpy.typing as npt
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.kernel import Kernel, Tensor, dtype_named
-from msprof_cli.simulator.ops.interface import Outcome, Request
-from msprof_cli.simulator.workload.program import Call
+from msprof_cli.simulator.ops.interface import OpRequest, Outcome
+from msprof_cli.simulator.workload.program import FrameworkCall
 
 SHAPES = [(1024, 1024), (1024, 1024)]
 DTYPE = "fp32"
@@ -36,16 +36,16 @@ class AclnnStatus(IntEnum):
 
 
 @dataclass(frozen=True)
-class Executor:
+class SumExecutor:
     kernels: list[Kernel]
     tensors: Sequence[Array]
     out: Array
 
 
-class Plan(NamedTuple):
+class SumPlan(NamedTuple):
     status: AclnnStatus
     workspace_bytes: int = 0
-    executor: Executor | None = None
+    executor: SumExecutor | None = None
 
 
 def _broadcast_shape(tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
@@ -104,19 +104,19 @@ def _workspace_bytes(kernels: Sequence[Kernel]) -> int:
     return sum(kernel.outputs[0].nbytes for kernel in kernels[:-1])
 
 
-def aclnn_sum_get_workspace_size(tensors: Sequence[Array | None] | None, out: Array | None) -> Plan:
+def aclnn_sum_get_workspace_size(tensors: Sequence[Array | None] | None, out: Array | None) -> SumPlan:
     """The first phase, which checks and plans. None stands for a null pointer."""
     arrays = [tensor for tensor in tensors or () if tensor is not None]
     if tensors is None or len(arrays) < len(tensors) or out is None:
-        return Plan(AclnnStatus.PARAM_NULLPTR)
+        return SumPlan(AclnnStatus.PARAM_NULLPTR)
     *inputs, output = (Tensor(a.shape, dtype_named(a.dtype.name) or a.dtype.name) for a in (*arrays, out))
     if _invalid(inputs, output) or not out.flags.writeable:
-        return Plan(AclnnStatus.PARAM_INVALID)
+        return SumPlan(AclnnStatus.PARAM_INVALID)
     kernels = _kernels(inputs, output, [not array.flags.c_contiguous for array in (*arrays, out)])
-    return Plan(AclnnStatus.SUCCESS, _workspace_bytes(kernels), Executor(kernels, arrays, out))
+    return SumPlan(AclnnStatus.SUCCESS, _workspace_bytes(kernels), SumExecutor(kernels, arrays, out))
 
 
-def aclnn_sum(executor: Executor | None) -> AclnnStatus:
+def aclnn_sum(executor: SumExecutor | None) -> AclnnStatus:
     """The second phase, which fills the output. It adds in the kernels' order, and integers wrap."""
     if executor is None:
         return AclnnStatus.PARAM_NULLPTR
@@ -129,7 +129,7 @@ def aclnn_sum(executor: Executor | None) -> AclnnStatus:
     return AclnnStatus.SUCCESS
 
 
-def simulate(request: Request) -> Outcome:
+def simulate(request: OpRequest) -> Outcome:
     request.require_ascend("aclnnSum", ("A2", "A3", "310P", "950"))
     if not 1 <= len(request.shapes) * request.settings["copies"] <= _MOST_INPUTS:
         raise UsageError(f"Shapes times copies must be from 1 to {_MOST_INPUTS:,}.")
@@ -144,4 +144,4 @@ def simulate(request: Request) -> Outcome:
         "output_shape": list(out.shape),
         "workspace_bytes": _workspace_bytes(kernels),
     }
-    return Outcome(Call("custom::sum", "aclnnSum", kernels), facts)
+    return Outcome(FrameworkCall("custom::sum", "aclnnSum", kernels), facts)

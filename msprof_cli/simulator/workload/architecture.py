@@ -87,9 +87,8 @@ class _Config:
         value, least = self.values[key], 0 if default == 0 else 1
         if type(value) not in (int, float) or not least <= value <= _LARGEST_SIZE or value % 1:
             cause = f"{key} must be a whole number from {least} to {_LARGEST_SIZE:,}, but is {value!r}"
-            raise InputError(
-                self.path, cause, "Write the number without quotes." if isinstance(value, str) else _REMEDY
-            )
+            remedy = "Write the number without quotes." if isinstance(value, str) else _REMEDY
+            raise InputError(self.path, cause, remedy)
         return int(value)
 
     def family(self) -> str:
@@ -100,6 +99,7 @@ class _Config:
     def architecture(self) -> Architecture:
         hidden, heads = self.size("hidden_size", "n_embd", "d_model"), self.size("num_attention_heads", "n_head")
         experts = self.size("num_experts", "num_local_experts", "n_routed_experts", default=0)
+        # GPT-2 implies its MLP's size, and a model with only MoE layers may not give one.
         usual = 4 * hidden if "n_embd" in self.values else self.size("moe_intermediate_size", default=0) or None
         intermediate = self.size("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner", default=usual)
         expert_size = self.size("moe_intermediate_size", default=intermediate)
@@ -134,9 +134,8 @@ class _Config:
             "the encoder": self.values.get("is_encoder_decoder"),
         }
         names = [name for name, present in left_out.items() if present]
-        return (
-            [f"{self.path} is simulated as a plain Llama-style decoder. Left out: {', '.join(names)}."] if names else []
-        )
+        warning = f"{self.path} is simulated as a plain Llama-style decoder. Left out: {', '.join(names)}."
+        return [warning] if names else []
 
 
 def _lowered(values: dict[str, Any]) -> dict[str, Any]:

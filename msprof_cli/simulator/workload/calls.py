@@ -1,13 +1,13 @@
 """The framework calls of a transformer, each with its kernels and its gradient."""
 
 from msprof_cli.simulator.kernel import Kernel, Tensor
-from msprof_cli.simulator.workload.program import Call, Gradient
+from msprof_cli.simulator.workload.program import FrameworkCall, Gradient
 
-Step = tuple[Call, Gradient]
+Step = tuple[FrameworkCall, Gradient]
 
 
-def call(op: str, op_type: str, inputs: list[Tensor], outputs: list[Tensor], leaf: str = "") -> Call:
-    return Call(op, f"aclnn{leaf or op_type}", [Kernel(op_type, tuple(inputs), tuple(outputs))])
+def call(op: str, op_type: str, inputs: list[Tensor], outputs: list[Tensor], leaf: str = "") -> FrameworkCall:
+    return FrameworkCall(op, f"aclnn{leaf or op_type}", [Kernel(op_type, tuple(inputs), tuple(outputs))])
 
 
 def resized(tensor: Tensor, *shape: int) -> Tensor:
@@ -33,9 +33,8 @@ def grouped_linear(x: Tensor, width: int, experts: int) -> Step:
 
 def embedding(x: Tensor, vocabulary: int) -> Step:
     table, ids = resized(x, vocabulary, x.shape[1]), Tensor(x.shape[:1], "int32")
-    gradient = call(
-        "aten::embedding_dense_backward", "EmbeddingDenseGradV2", [x, ids], [table], "EmbeddingDenseBackward"
-    )
+    op = "aten::embedding_dense_backward"
+    gradient = call(op, "EmbeddingDenseGradV2", [x, ids], [table], "EmbeddingDenseBackward")
     forward = call("aten::embedding", "GatherV2", [table, ids], [x], "Embedding")
     return forward, Gradient("EmbeddingBackward0", [gradient])
 
@@ -62,7 +61,8 @@ def attention(query: Tensor, key: Tensor, heads: int) -> Step:
     """Tensors are (position, batch, width)."""
     queries, batch, _ = query.shape
     statistics = Tensor((batch, heads, queries, 8), "fp32")
-    inputs = [query, key, key, *([Tensor((min(queries, 2048),) * 2, "bool")] if queries > 1 else [])]
+    causal_mask = Tensor((min(queries, 2048),) * 2, "bool")
+    inputs = [query, key, key, causal_mask] if queries > 1 else [query, key, key]
     op = "aten::scaled_dot_product_attention"
     gradient = call(f"{op}_backward", "FlashAttentionScoreGrad", [*inputs, query, query, statistics], [query, key, key])
     forward = call(op, "FlashAttentionScore", inputs, [statistics, statistics, query])
@@ -90,17 +90,16 @@ def routing(x: Tensor, routed: Tensor) -> tuple[Step, Step]:
 
 
 def cross_entropy(logits: Tensor) -> Step:
-    gradient = call(
-        "aten::_log_softmax_backward_data", "LogSoftmaxGrad", [logits, logits], [logits], "LogSoftmaxBackward"
-    )
+    op = "aten::_log_softmax_backward_data"
+    gradient = call(op, "LogSoftmaxGrad", [logits, logits], [logits], "LogSoftmaxBackward")
     forward = call("aten::log_softmax", "LogSoftmaxV2", [logits], [logits], "LogSoftmax")
     return forward, Gradient("LogSoftmaxBackward0", [gradient])
 
 
-def arg_max(logits: Tensor) -> Call:
+def arg_max(logits: Tensor) -> FrameworkCall:
     return call("aten::argmax", "ArgMaxV2", [logits], [Tensor(logits.shape[:1], "int32")], "ArgMax")
 
 
-def adam(parameters: int) -> Call:
+def adam(parameters: int) -> FrameworkCall:
     state = Tensor((parameters,), "fp32")
     return call("aten::_fused_adamw_", "ApplyAdamWV2", [state] * 4, [state] * 3)

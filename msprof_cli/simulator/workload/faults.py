@@ -43,13 +43,13 @@ class Faults:
         if link := self.slow_link:
             found.append({"kind": "slow_link", "ranks": sorted(link.ranks), "factor": link.factor})
         if self.ai_cpu:
-            moved = (p.launches["path"][p.launches["work"].isin(_on_ai_cpu(p))] for p in programs)
-            found.append({"kind": "ai_cpu", "paths": sorted(set[str]().union(*moved))})
+            found.append({"kind": "ai_cpu", "paths": _paths_on_ai_cpu(programs)})
         return found
 
 
-def _on_ai_cpu(program: Program) -> list[int]:
-    return [at for at, work in enumerate(program.works) if isinstance(work, Kernel) and work.on_ai_cpu]
+def _paths_on_ai_cpu(programs: list[Program]) -> list[str]:
+    launches = (pair for program in programs for pair in zip(program.launched, program.launches["path"], strict=True))
+    return sorted({path for work, path in launches if isinstance(work, Kernel) and work.on_ai_cpu})
 
 
 def _holds(name: str, path: str) -> bool:
@@ -71,7 +71,7 @@ def launches_inside(name: str, program: Program) -> Mask:
 
 def fall_back_to_ai_cpu(name: str, programs: list[Program]) -> list[Program]:
     """Move the module's vector kernels to the AI CPU."""
-    paths_inside(name, programs)
+    paths_inside(name, programs)  # Refuses a module that the model lacks.
     changed = []
     for program in programs:
         works, positions = list(program.works), program.launches["work"].to_numpy().copy()
@@ -82,6 +82,6 @@ def fall_back_to_ai_cpu(name: str, programs: list[Program]) -> list[Program]:
                 positions[inside & (positions == position)] = len(works)
                 works.append(work._replace(on_ai_cpu=True))
         changed.append(replace(program, works=works, launches=program.launches.assign(work=positions)))
-    if not any(map(_on_ai_cpu, changed)):
+    if not _paths_on_ai_cpu(changed):
         raise UsageError(f"{name} has no vector kernel to move to the AI CPU. Try RMSNorm or RotaryEmbedding.")
     return changed

@@ -16,13 +16,13 @@ from msprof_cli.simulator.workload.layout import Layout
 from msprof_cli.simulator.workload.program import Program
 from msprof_cli.trace.model import Ints
 
-# A planted fault, not a model of the AI CPU.
+# Made-up figures for the planted fault: the AI CPU has no cost model.
 AI_CPU_FIXED_NS, AI_CPU_SLOWDOWN = 50_000, 10
 STREAMS = {"compute": 2, "tp": 4, "dp": 5, "next": 6, "previous": 7}
 
 
 @dataclass(frozen=True)
-class Job:
+class SimulatedJob:
     fabric: Fabric
     programs: list[Program]
     """One for each pipeline stage."""
@@ -37,8 +37,8 @@ class Job:
         return self.fabric.chip
 
     @cached_property
-    def stages(self) -> list["Stage"]:
-        stages = [Stage(self, program, self.layout.ranks_of(at)) for at, program in enumerate(self.programs)]
+    def stages(self) -> list["PipelineStage"]:
+        stages = [PipelineStage(self, program, self.layout.ranks_of(at)) for at, program in enumerate(self.programs)]
         link = self.fabric.slow_link
         if link and not any(route.is_slowed for stage in stages for route in stage.routes.values()):
             raise UsageError(
@@ -47,18 +47,19 @@ class Job:
             )
         return stages
 
-    def device(self, rank: int) -> int:
-        return rank % self.fabric.server_size if rank else 0
+    def place(self, rank: int) -> tuple[int, int]:
+        """The rank's server and its device there. A job on one device must not need the chip's [server] figures."""
+        return divmod(rank, self.fabric.server_size) if rank else (0, 0)
 
 
-class Stage:
+class PipelineStage:
     """What is the same in every step for the ranks of one stage."""
 
-    def __init__(self, job: Job, program: Program, ranks: range) -> None:
-        self.program, self.ranks, self._layout = program, ranks, job.layout
+    def __init__(self, job: SimulatedJob, program: Program, ranks: range) -> None:
+        self.job, self.program, self.ranks = job, program, ranks
+        # Each launch, and each exchange, is known by its position among the program's distinct works.
         self.work: Ints = program.launches["work"].to_numpy(np.int64)
         self.exchanges = {at: work for at, work in enumerate(program.works) if isinstance(work, Exchange)}
-        """By position among the program's works."""
         self.is_exchange = np.isin(self.work, list(self.exchanges))
         self.groups = sorted({exchange.group for exchange in self.exchanges.values()})
         streams = [STREAMS[work.group if isinstance(work, Exchange) else "compute"] for work in program.works]
@@ -68,23 +69,19 @@ class Stage:
             for at, exchange in self.exchanges.items()
             for members in {job.layout.members(exchange.group, rank) for rank in ranks}
         }
-        durations = {key: route.duration_ns for key, route in self.routes.items()}
-        self.exchange_ns = {
-            at: np.array([durations[at, job.layout.members(exchange.group, rank)] for rank in ranks])
-            for at, exchange in self.exchanges.items()
-        }
-        self.kernel_ns = self._kernel_costs(job)
+        self.exchange_ns = {at: np.array([self.route(at, rank).duration_ns for rank in ranks]) for at in self.exchanges}
+        self.kernel_ns = self._kernel_costs()
 
     def route(self, position: int, rank: int) -> Route:
-        return self.routes[position, self._layout.members(self.exchanges[position].group, rank)]
+        return self.routes[position, self.job.layout.members(self.exchanges[position].group, rank)]
 
-    def _kernel_costs(self, job: Job) -> Floats:
+    def _kernel_costs(self) -> Floats:
         costs = np.zeros(len(self.program.works))
         for at, work in enumerate(self.program.works):
             if isinstance(work, Kernel):
-                cost = kernel_ns(job.chip, work)
+                cost = kernel_ns(self.job.chip, work)
                 costs[at] = AI_CPU_FIXED_NS + AI_CPU_SLOWDOWN * cost if work.on_ai_cpu else cost
         costs = costs[self.work]
-        if slow := job.faults.slow_module:
+        if slow := self.job.faults.slow_module:
             costs[launches_inside(slow.name, self.program)] *= slow.factor
         return costs

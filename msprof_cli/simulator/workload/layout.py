@@ -34,7 +34,9 @@ class Layout(NamedTuple):
     def communicator(self, group: str, rank: int) -> "Communicator":
         members = self.members(group, rank)
         role = group if group in ("tp", "dp") else "pp"
-        return Communicator(1 + ("tp", "dp", "pp").index(role) * self.ranks + members[0], role, members)
+        # No two communicators have both their role and their first rank in common.
+        number = 1 + ("tp", "dp", "pp").index(role) * self.ranks + members[0]
+        return Communicator(number, role, members)
 
 
 class Communicator(NamedTuple):

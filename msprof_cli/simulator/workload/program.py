@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import pandas as pd
@@ -20,9 +21,12 @@ MAIN_THREAD, AUTOGRAD_THREAD, QUEUE_THREAD = range(3)
 _EDGE_NS = 400
 _MODULE_NS = 2000
 _WAKE_NS = 1000
+_SPAN_COLUMNS = ["kind", "name", "start", "end", "thread", "sequence", "instance"]
+_LAUNCH_COLUMNS = ["work", "span", "phase", "path", "start", "end", "dispatch", "issued"]
+_END = _SPAN_COLUMNS.index("end")
 
 
-class Span(IntEnum):
+class SpanKind(IntEnum):
     STEP = 0
     MODULE = 1
     OP = 2
@@ -54,7 +58,7 @@ COLLECTIVE_NAMES = {
 }
 
 
-class Call(NamedTuple):
+class FrameworkCall(NamedTuple):
     """A framework op, the backend call inside it, and what that launches."""
 
     op: str
@@ -66,12 +70,12 @@ class Gradient(NamedTuple):
     """The autograd node that an op leaves behind."""
 
     node: str
-    calls: Sequence[Call]
+    calls: Sequence[FrameworkCall]
 
 
-def communicate(exchange: Exchange) -> Call:
+def communicate(exchange: Exchange) -> FrameworkCall:
     names = COLLECTIVE_NAMES[exchange.op]
-    return Call(names.op, names.hccl_leaf, [exchange])
+    return FrameworkCall(names.op, names.hccl_leaf, [exchange])
 
 
 @dataclass(frozen=True)
@@ -81,11 +85,33 @@ class Program:
     spans: pd.DataFrame
     """kind, name, start, end, thread, sequence, and a module's instance number."""
     launches: pd.DataFrame
-    """work and span (positions), phase, path, the call's start and end, and the driver's dispatch and issued."""
+    """work and span (positions), thread, phase, path, the call's start and end, and the driver's: dispatch, issued."""
     works: list[Work]
     sync_ns: int
     """Where the host waits for the device, at the end of the step."""
     sequences: int
+    """How many forward ops have a sequence number, which links them to their autograd nodes."""
+
+    def spans_of(self, *kinds: SpanKind) -> pd.DataFrame:
+        return self.spans[self.spans["kind"].isin(kinds)]
+
+    @property
+    def length_ns(self) -> int:
+        return int(self.spans["end"].iloc[0])
+
+    @cached_property
+    def launched(self) -> list[Work]:
+        return [self.works[at] for at in self.launches["work"]]
+
+    @cached_property
+    def leaves(self) -> list[str]:
+        """The innermost op around each launch."""
+        return self.spans["name"].iloc[self.launches["span"]].tolist()
+
+    @cached_property
+    def api_calls(self) -> pd.DataFrame:
+        """The start, end and thread of each launch, and then of the synchronisation."""
+        return pd.concat([self.launches, self.spans_of(SpanKind.SYNC)], join="inner")
 
 
 class _Taped(NamedTuple):
@@ -104,19 +130,19 @@ class Recorder:
         self._thread, self._phase = MAIN_THREAD, "forward"
         self._modules: list[str] = []
         self._instances: Counter[str] = Counter()
-        self._spans: list[list[object]] = [[Span.STEP, "ProfilerStep#", 0, 0, MAIN_THREAD, -1, -1]]
+        self._spans: list[list[object]] = [[SpanKind.STEP, "ProfilerStep#", 0, 0, MAIN_THREAD, -1, -1]]
         self._launches: list[tuple[object, ...]] = []
         self._works: dict[Work, int] = {}
         self._tape: list[_Taped] = []
 
     @contextmanager
-    def span(self, name: str, kind: Span = Span.OP, sequence: int = -1, instance: int = -1) -> Iterator[int]:
+    def span(self, name: str, kind: SpanKind = SpanKind.OP, sequence: int = -1, instance: int = -1) -> Iterator[int]:
         self._clock += _EDGE_NS
         row: list[object] = [kind, name, self._clock, 0, self._thread, sequence, instance]
         self._spans.append(row)
         yield len(self._spans) - 1
         self._clock += _EDGE_NS
-        row[3] = self._clock
+        row[_END] = self._clock
 
     @contextmanager
     def module(self, name: str) -> Iterator[None]:
@@ -125,18 +151,18 @@ class Recorder:
         self._modules.append(name)
         self._instances[name] += 1
         self._clock += _MODULE_NS
-        with self.span(name, Span.MODULE, instance=self._instances[name] - 1):
+        with self.span(name, SpanKind.MODULE, instance=self._instances[name] - 1):
             yield
         self._modules.pop()
 
-    def run(self, call: Call, gradient: Gradient | None = None) -> None:
+    def run(self, call: FrameworkCall, gradient: Gradient | None = None) -> None:
         path, sequence = "/".join(self._modules) or NO_MODULE, -1
         if gradient and self._training:
             sequence, self._sequences = self._sequences, self._sequences + 1
             self._tape.append(_Taped(gradient, sequence, path))
         self._call(call, path, sequence)
 
-    def after_backward(self, call: Call) -> None:
+    def after_backward(self, call: FrameworkCall) -> None:
         """Run `call` from a gradient hook, once the backward pass has come back to this point."""
         self._tape.append(_Taped(Gradient("torch::autograd::AccumulateGrad", [call]), -1, NO_MODULE))
 
@@ -147,12 +173,12 @@ class Recorder:
     def backward(self, tape: Sequence[_Taped]) -> None:
         self._thread, self._phase = AUTOGRAD_THREAD, "backward"
         for (node, calls), sequence, path in reversed(tape):
-            with self.span(f"autograd::engine::evaluate_function: {node}"), self.span(node, Span.NODE, sequence):
+            with self.span(f"autograd::engine::evaluate_function: {node}"), self.span(node, SpanKind.NODE, sequence):
                 for call in calls:
                     self._call(call, path)
         self._thread, self._phase = MAIN_THREAD, "forward"
 
-    def _call(self, call: Call, path: str, sequence: int = -1) -> None:
+    def _call(self, call: FrameworkCall, path: str, sequence: int = -1) -> None:
         leaf = call.leaf if self._ascend else ""
         if not self._ascend and call.work and isinstance(call.work[0], Exchange):
             leaf = COLLECTIVE_NAMES[call.work[0].op].nccl_leaf
@@ -175,18 +201,16 @@ class Recorder:
         self._launches.append((position, span, self._phase, path, start, self._clock, dispatch, self._issued))
 
     def finish(self) -> Program:
-        with self.span("synchronize", Span.SYNC):
+        with self.span("synchronize", SpanKind.SYNC):
             sync_ns = self._clock
-        self._spans[0][3] = self._clock + _EDGE_NS
-        spans = pd.DataFrame(self._spans, columns=["kind", "name", "start", "end", "thread", "sequence", "instance"])
-        launches = pd.DataFrame(
-            self._launches, columns=["work", "span", "phase", "path", "start", "end", "dispatch", "issued"]
-        )
+        self._spans[0][_END] = self._clock + _EDGE_NS
+        spans = pd.DataFrame(self._spans, columns=_SPAN_COLUMNS)
+        launches = pd.DataFrame(self._launches, columns=_LAUNCH_COLUMNS)
         launches["thread"] = spans["thread"].to_numpy()[launches["span"].to_numpy(int)]
         return Program(spans, launches, list(self._works), sync_ns, self._sequences)
 
 
-def benchmark(chip: Chip, calls: Sequence[Call]) -> Program:
+def benchmark(chip: Chip, calls: Sequence[FrameworkCall]) -> Program:
     """A step that makes some calls, one after another, in a module of their own."""
     host = Recorder(chip)
     with host.module("Benchmark"):

@@ -6,16 +6,21 @@ are worked out at once: arrays are (step, rank of the stage, launch).
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 import numpy.typing as npt
+import pandas as pd
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.cost.correction import Floats
-from msprof_cli.simulator.workload.job import Job, Stage
+from msprof_cli.simulator.workload.job import PipelineStage, SimulatedJob
+from msprof_cli.simulator.workload.layout import Communicator
 from msprof_cli.trace.model import Ints
 
+Times = tuple[Ints, Ints]
+"""Starts and ends."""
 FIRST_STEP_NS = 1_000_000
 _BETWEEN_STEPS_NS = 5000
 _BETWEEN_KERNELS_NS = 1000
@@ -30,14 +35,16 @@ class Stretch:
     """Some consecutive steps of one rank. Arrays have a row for each step; times count from the capture's start."""
 
     rank: int
-    stage: Stage
+    stage: PipelineStage
     steps: Ints
     is_last: bool
     begin: Ints
     pace: Floats
     """The step's noise: a factor on the host's and the device's times."""
     delay: Ints
+    """How late the host starts the step."""
     stall: Ints
+    """How long it waits for the device at the end."""
     start: Ints
     end: Ints
     ready: Ints
@@ -47,6 +54,23 @@ class Stretch:
     def is_first(self) -> bool:
         return bool(self.steps[0, 0] == 0)
 
+    @property
+    def device(self) -> int:
+        return self.stage.job.place(self.rank)[1]
+
+    @property
+    def communicators(self) -> list[Communicator]:
+        return [self.stage.job.layout.communicator(group, self.rank) for group in self.stage.groups]
+
+    @property
+    def finish(self) -> Ints:
+        return self.host_times([self.stage.program.length_ns])
+
+    @cached_property
+    def call_ids(self) -> Ints:
+        """An id for each launch, and a last one for the synchronisation."""
+        return self.all_numbered(len(self.stage.work) + 1)
+
     def driver_times(self, offsets: npt.ArrayLike) -> Ints:
         """When a thread that never waits for the device passes these points of the program."""
         points: Ints = np.asarray(offsets, np.int64)
@@ -54,6 +78,15 @@ class Stretch:
 
     def host_times(self, offsets: npt.ArrayLike) -> Ints:
         return self.driver_times(offsets) + self.stall * (np.asarray(offsets) > self.stage.program.sync_ns)
+
+    def span_times(self, spans: pd.DataFrame) -> Times:
+        return self.host_times(spans["start"]), self.host_times(spans["end"])
+
+    def work_times(self, launches: Ints) -> Times:
+        return self.start[:, launches], self.end[:, launches]
+
+    def all_numbered(self, per_step: int) -> Ints:
+        return self.numbered(np.arange(per_step), per_step)
 
     def numbered(self, positions: npt.ArrayLike, per_step: int) -> Ints:
         """Ids that run on from step to step."""
@@ -63,8 +96,8 @@ class Stretch:
 class _Streams:
     """The devices of one stage, moving through the program until they must meet another stage."""
 
-    def __init__(self, job: Job, stage: Stage, pace: Floats, random: np.random.Generator) -> None:
-        self.stage, self._layout, self._pace = stage, job.layout, pace
+    def __init__(self, stage: PipelineStage, pace: Floats, random: np.random.Generator) -> None:
+        self.stage, self._pace, job = stage, pace, stage.job
         shape = (len(pace), len(stage.ranks), len(stage.work))
         self.delay = (np.abs(random.standard_normal(shape[:2])) * job.noise * _START_SPREAD_NS).astype(np.int64)
         if (late := job.faults.late_rank) and late.rank in stage.ranks:
@@ -83,16 +116,16 @@ class _Streams:
         for at in self._exchanges:
             self._run_kernels(at)
             group = self.stage.exchanges[int(self.stage.work[at])].group
-            earliest = np.maximum(
-                np.maximum(self._free["compute"], self._free[group]), self._issued[:, at, None] + self.delay
-            )
-            self.start[..., at] = earliest + _BETWEEN_KERNELS_NS
+            free = np.maximum(self._free["compute"], self._free[group])
+            issued = self._issued[:, at, None] + self.delay
+            self.start[..., at] = np.maximum(free, issued) + _BETWEEN_KERNELS_NS
             if group not in ("tp", "dp"):
                 self.waits_for = group
                 return
-            grid = self.arrival.reshape(-1, self._layout.dp, self._layout.tp)
+            # A collective is ready once the last rank of its group has arrived.
+            grid = self.arrival.reshape(-1, self.stage.job.layout.dp, self.stage.job.layout.tp)
             last = grid.max(axis=2 if group == "tp" else 1, keepdims=True)
-            self.complete(np.broadcast_to(last, grid.shape).reshape(earliest.shape))
+            self.complete(np.broadcast_to(last, grid.shape).reshape(self.arrival.shape))
         self._run_kernels(len(self.stage.work))
         self.waits_for = None
 
@@ -104,7 +137,8 @@ class _Streams:
         position = int(self.stage.work[self._at])
         exchange = self.stage.exchanges[position]
         end = ready + (self.stage.exchange_ns[position] * self._pace).astype(np.int64)
-        self.ready[..., self._at], self.end[..., self._at], self._free[exchange.group] = ready, end, end
+        self.ready[..., self._at] = ready
+        self.end[..., self._at] = self._free[exchange.group] = end
         if exchange.blocks_compute:
             self._free["compute"] = end
         self._at += 1
@@ -127,7 +161,7 @@ class _Streams:
         return np.maximum(0, self.end.max(axis=-1, initial=0) - waiting_from)  # type: ignore[no-any-return]
 
     def step_ns(self) -> Ints:
-        host_ns = (self.stage.program.spans["end"].iloc[0] * self._pace).astype(np.int64)
+        host_ns = (self.stage.program.length_ns * self._pace).astype(np.int64)
         return (host_ns + self.delay + self.stall()).max(axis=1)  # type: ignore[no-any-return]
 
 
@@ -139,6 +173,7 @@ def _run_together(stages: list[_Streams]) -> None:
     for stage in stages:
         stage.advance()
     while any(stage.waits_for for stage in stages):
+        # Neighbouring stages that wait for each other can both go on.
         earlier, later = next(pair for pair in pairwise(stages) if [s.waits_for for s in pair] == ["next", "previous"])
         ready = np.maximum(earlier.arrival, later.arrival)
         for stage in (earlier, later):
@@ -146,7 +181,7 @@ def _run_together(stages: list[_Streams]) -> None:
             stage.advance()
 
 
-def _check_length(job: Job) -> None:
+def _check_length(job: SimulatedJob) -> None:
     if job.steps * sum(len(stage.work) * len(stage.ranks) for stage in job.stages) > _MOST_LAUNCHES:
         raise UsageError(f"This job has more than the limit of {_MOST_LAUNCHES:,} kernels. Use fewer --steps.")
     serial_ns = sum(
@@ -157,7 +192,7 @@ def _check_length(job: Job) -> None:
         raise UsageError("This job would run for years, beyond what a profile's clock holds. Make it smaller.")
 
 
-def simulate(job: Job) -> Iterator[Stretch]:
+def simulate(job: SimulatedJob) -> Iterator[Stretch]:
     """Every rank's first steps, then every rank's next steps, and so on."""
     _check_length(job)
     random, clock = np.random.default_rng(job.seed), FIRST_STEP_NS
@@ -166,7 +201,7 @@ def simulate(job: Job) -> Iterator[Stretch]:
     for first in range(0, job.steps, at_once):
         steps = np.arange(first, min(first + at_once, job.steps))[:, None]
         pace = _jitter(random, job.noise, steps.shape)
-        stages = [_Streams(job, stage, pace, random) for stage in job.stages]
+        stages = [_Streams(stage, pace, random) for stage in job.stages]
         _run_together(stages)
         lengths = np.max([stage.step_ns() for stage in stages], axis=0) + _BETWEEN_STEPS_NS
         begin = (clock + lengths.cumsum() - lengths)[:, None]

@@ -9,7 +9,7 @@ from msprof_cli.simulator.kernel import DTYPES, Tensor
 from msprof_cli.simulator.workload import calls
 from msprof_cli.simulator.workload.architecture import Architecture
 from msprof_cli.simulator.workload.layout import MOST_RANKS, Layout
-from msprof_cli.simulator.workload.program import Call, Program, Recorder, communicate
+from msprof_cli.simulator.workload.program import FrameworkCall, Program, Recorder, communicate
 
 MODES = ("inference", "decode", "training")
 # One step of every rank is held in memory, and any number of steps can follow.
@@ -29,7 +29,7 @@ class Workload:
     dtype: str
 
     def __post_init__(self) -> None:
-        model, (tp, _, pp) = self.architecture, self.layout
+        model, tp, pp = self.architecture, self.layout.tp, self.layout.pp
         layer_calls = model.layers * self.microbatches
         if self.mode not in MODES:
             raise UsageError(f"The mode must be one of {', '.join(MODES)}.")
@@ -57,15 +57,16 @@ class Workload:
 
 def record_stages(chip: Chip, workload: Workload) -> tuple[list[Program], int]:
     """The program of each pipeline stage, and the most bytes of weights and optimiser state on one device."""
-    stages = [_Stage(chip, workload, at) for at in range(workload.layout.pp)]
+    stages = [_StageRecorder(chip, workload, at) for at in range(workload.layout.pp)]
     programs = [stage.step() for stage in stages]
     width = _TRAINING_BYTES_A_PARAMETER if workload.training else DTYPES[workload.dtype].width
     return programs, width * max(sum(stage.buckets) for stage in stages)
 
 
-class _Stage:
+class _StageRecorder:
     def __init__(self, chip: Chip, workload: Workload, index: int) -> None:
-        self.job, self.model, (self.tp, self.dp, pp) = workload, workload.architecture, workload.layout
+        self.job, self.model = workload, workload.architecture
+        self.tp, self.dp, pp = workload.layout
         self.host = Recorder(chip, training=workload.training)
         self.first, self.last = index == 0, index == pp - 1
         self.layers = range(index * self.model.layers // pp, (index + 1) * self.model.layers // pp)
@@ -130,12 +131,12 @@ class _Stage:
     def layer_parameters(self, *, sparse: bool) -> int:
         model = self.model
         attention = 2 * self.heads_width(model.heads) + 2 * self.heads_width(model.kv_heads)
-        experts = model.experts * (3 * self.shard(model.expert_intermediate) + 1) + 3 * self.shard(
-            model.shared_intermediate
-        )
-        return model.hidden * (2 + attention + (experts if sparse else 3 * self.shard(model.intermediate)))
+        router_and_experts = model.experts * (1 + 3 * self.shard(model.expert_intermediate))
+        moe = router_and_experts + 3 * self.shard(model.shared_intermediate)
+        mlp = moe if sparse else 3 * self.shard(model.intermediate)
+        return model.hidden * (2 + attention + mlp)  # The 2 is the layer's norms.
 
-    def all_reduce(self) -> list[Call]:
+    def all_reduce(self) -> list[FrameworkCall]:
         return [communicate(Exchange("all_reduce", "tp", self.x.elements, self.x.dtype))] if self.tp > 1 else []
 
     def leaf(self, name: str, *steps: calls.Step, reduces: bool = False) -> None:
@@ -172,9 +173,8 @@ class _Stage:
         key = calls.resized(self.x, job.sequence, job.batch, keys)
         with self.host.module(f"{model.family}Attention"):
             self.leaf("QKVParallelLinear", self.reducing_gradient(calls.linear(self.x, queries + 2 * keys)))
-            self.leaf(
-                "RotaryEmbedding", *(calls.rotary(self.rows(width), model.head_size) for width in (queries, keys))
-            )
+            rotations = (calls.rotary(self.rows(width), model.head_size) for width in (queries, keys))
+            self.leaf("RotaryEmbedding", *rotations)
             self.leaf("Attention", calls.attention(query, key, self.shard(model.heads)))
             self.leaf("RowParallelLinear", calls.linear(self.rows(queries), model.hidden), reduces=True)
 

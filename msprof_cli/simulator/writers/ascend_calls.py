@@ -1,17 +1,12 @@
-"""A stage's communication calls as HCCL names and counts them, for the database and the Chrome trace alike."""
-
-from collections.abc import Sequence
+"""A rank's communication calls as HCCL names and counts them, for the database and the Chrome trace alike."""
 
 import numpy as np
 import pyarrow as pa
 
 from msprof_cli.simulator.comm.fabric import Exchange, Route
-from msprof_cli.simulator.comm.link import Moment, SubTask
-from msprof_cli.simulator.workload.job import Job, Stage
-from msprof_cli.simulator.workload.timeline import Stretch
+from msprof_cli.simulator.workload.timeline import Stretch, Times
 from msprof_cli.simulator.writers.names import ascend_name, group_digits
 from msprof_cli.simulator.writers.text import joined
-from msprof_cli.trace.model import Ints
 
 
 def hccl_type(exchange: Exchange) -> str:
@@ -26,34 +21,30 @@ def element_count(route: Route) -> int:
     return exchange.elements * exchange.entries
 
 
-class Calls:
-    """Arrays have an entry for each call of one step."""
-
-    def __init__(self, job: Job, stage: Stage) -> None:
-        self._layout, self._stage = job.layout, stage
+class HcclCalls:
+    def __init__(self, stretch: Stretch) -> None:
+        self._stretch, stage = stretch, stretch.stage
+        self.routes = {work: stage.route(work, stretch.rank) for work in stage.exchanges}
+        # For each call of one step: its position among the launches, the program's works and the stage's groups.
         self.launches = np.flatnonzero(stage.is_exchange)
         self.works: list[int] = stage.work[self.launches].tolist()
-        self.group = np.array([stage.groups.index(stage.exchanges[at].group) for at in self.works], np.int64)
-        self._prefixes = [ascend_name(stage.exchanges[at], "") for at in self.works]
-        # A call's number in its name counts the calls of its group.
-        self._calls_a_step = np.bincount(self.group)[self.group]
-        self._numbers = np.zeros(len(self.works), np.int64)
-        for group in range(len(stage.groups)):
-            self._numbers[self.group == group] = np.arange((self.group == group).sum())
+        self.group = np.array([stage.groups.index(stage.exchanges[work].group) for work in self.works], np.int64)
+        # The sub-tasks of one step, and the position of each one's call.
+        tasks = {work: route.tasks(stretch.rank) for work, route in self.routes.items()}
+        self.tasks = [task for work in self.works for task in tasks[work]]
+        self.owners = np.array([call for call, work in enumerate(self.works) for _ in tasks[work]], np.int64)
 
-    def names(self, stretch: Stretch) -> pa.Array:
-        digits = [group_digits(self._layout.communicator(group, stretch.rank)) for group in self._stage.groups]
-        numbers = stretch.steps * self._calls_a_step + self._numbers
-        return joined(numbers.shape, self._prefixes, "_", [digits[at] for at in self.group], "_", numbers, "_1")
+    def names(self) -> pa.Array:
+        """Such as hcom_allReduce__503_7_1, for call 7 of the group whose digits are 503."""
+        prefixes = [ascend_name(self.routes[work].exchange) for work in self.works]
+        digits = np.array([group_digits(each) for each in self._stretch.communicators])[self.group]
+        numbers = self._stretch.steps * np.bincount(self.group)[self.group]
+        for group in np.unique(self.group):
+            numbers[:, self.group == group] += np.arange((self.group == group).sum())
+        return joined(numbers.shape, prefixes, "_", digits.tolist(), "_", numbers, "_1")
 
-    def sub_tasks(self, rank: int) -> tuple[Ints, list[SubTask]]:
-        """The sub-tasks of one step, and the position of each one's call."""
-        tasks = {at: self._stage.route(at, rank).tasks(rank) for at in self._stage.exchanges}
-        owners = np.repeat(np.arange(len(self.works)), np.array([len(tasks[at]) for at in self.works], np.int64))
-        return owners, [task for at in self.works for task in tasks[at]]
-
-    def sub_task_times(self, stretch: Stretch, owners: Ints, tasks: Sequence[SubTask]) -> tuple[Ints, Ints]:
-        at = self.launches[owners]
-        since, *offsets = np.array([(task.since, task.start_ns, task.end_ns) for task in tasks], np.int64).T
+    def task_times(self) -> Times:
+        stretch, at = self._stretch, self.launches[self.owners]
+        from_arrival, *offsets = np.array([(task.from_arrival, task.start_ns, task.end_ns) for task in self.tasks]).T
         start, end = (stretch.ready[:, at] + (offset * stretch.pace).astype(np.int64) for offset in offsets)
-        return np.where(since == Moment.START, stretch.start[:, at], start), end
+        return np.where(from_arrival, stretch.start[:, at], start), end

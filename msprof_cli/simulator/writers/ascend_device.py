@@ -1,23 +1,30 @@
 """The device's rows of an Ascend database: kernels, collectives and their sub-tasks."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from msprof_cli.simulator.comm.fabric import Exchange
+from msprof_cli.simulator.comm.fabric import Route
 from msprof_cli.simulator.comm.link import SubTask
 from msprof_cli.simulator.kernel import Kernel, dtypes_text, shapes_text
-from msprof_cli.simulator.workload.job import Job, Stage
-from msprof_cli.simulator.workload.timeline import Stretch
+from msprof_cli.simulator.workload.job import PipelineStage
+from msprof_cli.simulator.workload.timeline import Stretch, Times
 from msprof_cli.simulator.writers import ascend_schema as schema
-from msprof_cli.simulator.writers.ascend_calls import Calls, element_count, hccl_type
-from msprof_cli.simulator.writers.ascend_host import launch_ids
-from msprof_cli.simulator.writers.database import Strings, Tables
-from msprof_cli.simulator.writers.names import EPOCH_NS, launch_names, process_id, unit_of
+from msprof_cli.simulator.writers.ascend_calls import HcclCalls, element_count, hccl_type
+from msprof_cli.simulator.writers.ascend_host import time_columns
+from msprof_cli.simulator.writers.database import StringPool, Tables
+from msprof_cli.simulator.writers.names import ascend_names, core_of, process_id
 from msprof_cli.trace.model import Ints
 
 _WRAPPER_MARGIN_NS = 200
 _TASK_IDS = 1 << 16
+_KERNEL_TYPES = {
+    "AI_CPU": "KERNEL_AICPU",
+    "AI_VECTOR_CORE": "KERNEL_AIVEC",
+    "AI_CORE": "KERNEL_AICORE",
+    "MIX_AIC": "MIX_AIC",
+}
 _SUB_TASK_TYPES = {
     "Notify_Wait": "Notify Wait",
     "Notify_Record": "Write Value",
@@ -25,152 +32,121 @@ _SUB_TASK_TYPES = {
     "Memcpy": "SDMA",
     "Reduce_Inline": "SDMA",
 }
-_KERNEL_INFO = (
-    *("blockDim", "mixBlockDim", "taskType", "opType", "inputFormats", "inputDataTypes", "inputShapes"),
-    *("outputFormats", "outputDataTypes", "outputShapes", "attrInfo"),
-)
-_SUB_TASK_INFO = (
-    "taskType",
-    "planeId",
-    "rdmaType",
-    "srcRank",
-    "dstRank",
-    "transportType",
-    "size",
-    "dataType",
-    "linkType",
-)
+
+
+def _columns(rows: Mapping[Any, dict[str, int]], keys: Iterable[Any]) -> dict[str, Ints]:
+    """The row of each key, as columns. Keys repeat, so there are far fewer `rows`."""
+    places = {key: at for at, key in enumerate(rows)}
+    picks = np.array([places[key] for key in keys], int)
+    names = next(iter(rows.values()), {})
+    return {name: np.array([row[name] for row in rows.values()])[picks] for name in names}
 
 
 class DeviceRows:
-    def __init__(self, job: Job, stage: Stage, strings: Strings) -> None:
-        self._job, self._stage, self._strings = job, stage, strings
-        works, names = stage.program.works, np.array(launch_names(stage.program, ascend=True), object)
-        self._kernels, self._calls = np.flatnonzero(~stage.is_exchange), Calls(job, stage)
-        self._names = strings.of(names)
-        info = [
-            self._kernel_info(work) if isinstance(work, Kernel) else [0] * (len(_KERNEL_INFO) + 1) for work in works
-        ]
-        self._task_types, *columns = (
-            np.array(info, np.int64).reshape(-1, len(_KERNEL_INFO) + 1)[stage.work[self._kernels]].T
-        )
-        self._info = dict(zip(_KERNEL_INFO, columns, strict=True))
-        self._mixed = self._info["mixBlockDim"] > 0
-        self._wrapper_type = strings["AI_CORE"]
-        strings.of([*_SUB_TASK_TYPES, *_SUB_TASK_TYPES.values(), *(route.algorithm for route in stage.routes.values())])
+    def __init__(self, stage: PipelineStage, strings: StringPool) -> None:
+        self._stage, self._strings = stage, strings
+        self._kernels = np.flatnonzero(~stage.is_exchange)
+        self._names = strings.of(ascend_names(stage.program))
+        rows = {at: self._kernel_row(work) for at, work in enumerate(stage.program.works) if isinstance(work, Kernel)}
+        self._info = _columns(rows, stage.work[self._kernels])
+        # The strings are written before any step, so those that collectives will need get their ids now.
+        algorithms = (route.algorithm for route in stage.routes.values())
+        strings.of(["AI_CORE", *_SUB_TASK_TYPES, *_SUB_TASK_TYPES.values(), *algorithms])
 
-    def _kernel_info(self, kernel: Kernel) -> list[int]:
-        core, task_type = unit_of(kernel)
+    def _kernel_row(self, kernel: Kernel) -> dict[str, int]:
+        """COMPUTE_TASK_INFO's columns, and as `type` the taskType of TASK."""
+        core = core_of(kernel)
         cores = "hardware.vector_cores" if core == "AI_VECTOR_CORE" else "hardware.matrix_cores"
-        blocks = 0 if kernel.on_ai_cpu else kernel.cores or int(self._job.chip[cores])
-        texts = [core, kernel.op_type]
-        for tensors in (kernel.inputs, kernel.outputs):
-            texts += [";".join(["ND"] * len(tensors)), dtypes_text(tensors), f'"{shapes_text(tensors)}"']
-        return [self._strings[task_type], blocks, 2 * blocks * (core == "MIX_AIC"), *self._strings.of([*texts, "N/A"])]
+        blocks = 0 if kernel.on_ai_cpu else kernel.cores or int(self._stage.job.chip[cores])
+        texts = {"type": _KERNEL_TYPES[core], "taskType": core, "opType": kernel.op_type}
+        for side, tensors in (("input", kernel.inputs), ("output", kernel.outputs)):
+            texts[f"{side}Formats"] = ";".join(["ND"] * len(tensors))
+            texts[f"{side}DataTypes"] = dtypes_text(tensors)
+            texts[f"{side}Shapes"] = f'"{shapes_text(tensors)}"'
+        row = {name: self._strings[text] for name, text in (texts | {"attrInfo": "N/A"}).items()}
+        return row | {"blockDim": blocks, "mixBlockDim": 2 * blocks if core == "MIX_AIC" else 0}
 
     def write(self, tables: Tables, stretch: Stretch, group_names: Ints, first_call_name: int) -> None:
         """`group_names` has the string id of each of the stage's groups, and each call's name gets an id of its own."""
-        calls, (owners, tasks) = self._calls.launches, self._calls.sub_tasks(stretch.rank)
-        launches = len(self._stage.work)
-        # Each launch has a task id, then each wrapper of a mixed-core kernel, then each sub-task.
-        ids = stretch.numbered(np.arange(2 * launches + len(owners)), 2 * launches + len(owners))
-        self._write_kernels(tables, stretch, ids[:, self._kernels], ids[:, launches + self._kernels[self._mixed]])
-        if not len(calls):
+        calls, launches = HcclCalls(stretch), len(self._stage.work)
+        # In each step, task ids go to the launches, then to a wrapper for each, then to the sub-tasks.
+        ids = stretch.all_numbered(2 * launches + len(calls.tasks))
+        launch_ids, wrapper_ids, task_ids = np.hsplit(ids, [launches, 2 * launches])
+        if len(self._kernels):
+            self._write_kernels(tables, stretch, launch_ids, wrapper_ids)
+        if not calls.works:
             return
-        op_ids = stretch.numbered(np.arange(len(calls)), len(calls))
-        names, groups = first_call_name + op_ids, group_names[self._calls.group]
-        self._write_calls(tables, stretch, op_ids, names, groups)
-        self._write_wrappers(tables, stretch, calls, ids[:, calls], self._wrapper_type)
-
-        at, context = calls[owners], np.arange(len(owners)) - np.searchsorted(owners, owners)
-        start, end = self._calls.sub_task_times(stretch, owners, tasks)
-        task_type, *info = self._sub_task_columns(stretch.rank, owners, tasks)
-        ids = ids[:, 2 * launches :]
-        self._write_tasks(tables, stretch, at, start, end, globalTaskId=ids, taskType=task_type, contextId=context)
-        tables.insert(
-            schema.COMMUNICATION_TASK_INFO,
-            name=names[:, owners],
-            globalTaskId=ids,
-            groupName=groups[owners],
-            notifyId=0,
-            opId=op_ids[:, owners] + 1,
-            **dict(zip(_SUB_TASK_INFO, info, strict=True)),
-        )
-
-    def _write_tasks(self, tables: Tables, stretch: Stretch, at: Ints, start: Ints, end: Ints, **columns: Any) -> None:
-        connections = launch_ids(stretch, at)
-        tables.insert(
-            schema.TASK,
-            startNs=EPOCH_NS + start,
-            endNs=EPOCH_NS + end,
-            deviceId=self._job.device(stretch.rank),
-            connectionId=connections,
-            globalPid=process_id(stretch.rank),
-            streamId=self._stage.stream[at],
-            taskId=connections % _TASK_IDS,
-            modelId=schema.UNKNOWN,
-            **columns,
-        )
-
-    def _write_wrappers(self, tables: Tables, stretch: Stretch, at: Ints, ids: Ints, task_type: Ints | int) -> None:
-        """Real files hold these second, slightly longer rows, which a reader must not count."""
-        start, end = stretch.start[:, at] - _WRAPPER_MARGIN_NS, stretch.end[:, at] + _WRAPPER_MARGIN_NS
-        self._write_tasks(
-            tables, stretch, at, start, end, globalTaskId=ids, taskType=task_type, contextId=schema.UNKNOWN
-        )
-
-    def _write_kernels(self, tables: Tables, stretch: Stretch, ids: Ints, wrapper_ids: Ints) -> None:
-        at, context = self._kernels, np.where(self._mixed, 0, schema.UNKNOWN)
-        start, end = stretch.start[:, at], stretch.end[:, at]
-        self._write_tasks(
-            tables, stretch, at, start, end, globalTaskId=ids, taskType=self._task_types, contextId=context
-        )
-        self._write_wrappers(tables, stretch, at[self._mixed], wrapper_ids, self._task_types[self._mixed])
-        tables.insert(schema.COMPUTE_TASK_INFO, name=self._names[at], globalTaskId=ids, **self._info)
-
-    def _write_calls(self, tables: Tables, stretch: Stretch, op_ids: Ints, names: Ints, groups: Ints) -> None:
-        stage, rank, calls = self._stage, stretch.rank, self._calls.launches
-        tables.insert(schema.STRING_IDS, id=names, value=self._calls.names(stretch))
-        details = np.zeros((len(stage.program.works), 3), np.int64)
-        for at, exchange in stage.exchanges.items():
-            route = stage.route(at, rank)
-            details[at] = (schema.DATA_TYPES[hccl_type(exchange)], self._strings[route.algorithm], element_count(route))
-        data_type, algorithm, count = details[self._calls.works].T
+        at, owners, op_ids = calls.launches, calls.owners, stretch.all_numbered(len(calls.works))
+        names, groups = first_call_name + op_ids, group_names[calls.group]
+        tables.insert(schema.STRING_IDS, id=names, value=calls.names())
         tables.insert(
             schema.COMMUNICATION_OP,
             opName=names,
-            startNs=EPOCH_NS + stretch.start[:, calls],
-            endNs=EPOCH_NS + stretch.end[:, calls],
-            connectionId=launch_ids(stretch, calls),
+            connectionId=stretch.call_ids[:, at],
             groupName=groups,
             opId=op_ids + 1,
-            relay=0,
-            retry=0,
-            dataType=data_type,
-            algType=algorithm,
-            count=count,
-            opType=self._names[calls],
+            opType=self._names[at],
+            **time_columns(stretch.work_times(at)),
+            **_columns({work: self._call_row(route) for work, route in calls.routes.items()}, calls.works),
+        )
+        self._write_wrappers(tables, stretch, at, launch_ids[:, at], self._strings["AI_CORE"])
+
+        tasks = list(zip(np.array(calls.works)[owners].tolist(), calls.tasks, strict=True))
+        rows = {(work, task): self._sub_task_row(calls.routes[work], task, stretch.rank) for work, task in set(tasks)}
+        info = _columns(rows, tasks)
+        place_in_call = np.arange(len(owners)) - np.searchsorted(owners, owners)
+        self._write_tasks(tables, stretch, at[owners], calls.task_times(), task_ids, info.pop("type"), place_in_call)
+        of_call = {"name": names[:, owners], "groupName": groups[owners], "opId": op_ids[:, owners] + 1}
+        tables.insert(schema.COMMUNICATION_TASK_INFO, globalTaskId=task_ids, notifyId=0, **of_call, **info)
+
+    def _write_tasks(
+        self, tables: Tables, stretch: Stretch, at: Ints, times: Times, ids: Ints, types: Any, contexts: Any
+    ) -> None:
+        connections = stretch.call_ids[:, at]
+        tables.insert(
+            schema.TASK,
+            deviceId=stretch.device,
+            connectionId=connections,
+            globalTaskId=ids,
+            globalPid=process_id(stretch.rank),
+            taskType=types,
+            contextId=contexts,
+            streamId=self._stage.stream[at],
+            taskId=connections % _TASK_IDS,
+            modelId=schema.UNKNOWN,
+            **time_columns(times),
         )
 
-    def _sub_task_columns(self, rank: int, owners: Ints, tasks: list[SubTask]) -> Ints:
-        """TASK's taskType, then the columns of `_SUB_TASK_INFO`."""
-        works = np.array(self._calls.works)[owners].tolist()
-        distinct: dict[tuple[int, SubTask], int] = {}
-        rows = [distinct.setdefault(key, len(distinct)) for key in zip(works, tasks, strict=True)]
-        own = {at: self._stage.route(at, rank).members.index(rank) for at in self._stage.exchanges}
-        numbers = [self._sub_task(task, own[at], self._stage.exchanges[at]) for at, task in distinct]
-        return np.array(numbers, np.int64)[rows].T
+    def _write_wrappers(self, tables: Tables, stretch: Stretch, at: Ints, ids: Ints, types: Ints | int) -> None:
+        """Real files hold a second, slightly longer row for collectives and mixed-core kernels. Readers skip it."""
+        start, end = stretch.work_times(at)
+        times = start - _WRAPPER_MARGIN_NS, end + _WRAPPER_MARGIN_NS
+        self._write_tasks(tables, stretch, at, times, ids, types, schema.UNKNOWN)
 
-    def _sub_task(self, task: SubTask, own: int, exchange: Exchange) -> list[int]:
-        return [
-            self._strings[_SUB_TASK_TYPES[task.name]],
-            self._strings[task.name],
-            task.plane,
-            schema.RDMA_TYPES[task.rdma_type or "INVALID_TYPE"],
-            own,
-            schema.UNKNOWN if task.peer is None else task.peer,
-            schema.TRANSPORT_TYPES[task.transport],
-            task.size_bytes,
-            schema.DATA_TYPES[hccl_type(exchange) if task.name == "Reduce_Inline" else "INVALID_TYPE"],
-            schema.LINK_TYPES[task.link or "INVALID_TYPE"],
-        ]
+    def _write_kernels(self, tables: Tables, stretch: Stretch, ids: Ints, wrapper_ids: Ints) -> None:
+        at, info = self._kernels, dict(self._info)
+        types, mixed = info.pop("type"), info["mixBlockDim"] > 0
+        contexts = np.where(mixed, 0, schema.UNKNOWN)
+        self._write_tasks(tables, stretch, at, stretch.work_times(at), ids[:, at], types, contexts)
+        self._write_wrappers(tables, stretch, at[mixed], wrapper_ids[:, at[mixed]], types[mixed])
+        tables.insert(schema.COMPUTE_TASK_INFO, name=self._names[at], globalTaskId=ids[:, at], **info)
+
+    def _call_row(self, route: Route) -> dict[str, int]:
+        data_type, algorithm = schema.DATA_TYPES[hccl_type(route.exchange)], self._strings[route.algorithm]
+        return {"relay": 0, "retry": 0, "dataType": data_type, "algType": algorithm, "count": element_count(route)}
+
+    def _sub_task_row(self, route: Route, task: SubTask, rank: int) -> dict[str, int]:
+        """COMMUNICATION_TASK_INFO's columns, and as `type` the taskType of TASK."""
+        data_type = hccl_type(route.exchange) if task.name == "Reduce_Inline" else "INVALID_TYPE"
+        return {
+            "type": self._strings[_SUB_TASK_TYPES[task.name]],
+            "taskType": self._strings[task.name],
+            "planeId": task.plane,
+            "rdmaType": schema.RDMA_TYPES[task.rdma_type or "INVALID_TYPE"],
+            "srcRank": route.members.index(rank),
+            "dstRank": schema.UNKNOWN if task.peer is None else task.peer,
+            "transportType": schema.TRANSPORT_TYPES[task.transport],
+            "size": task.size_bytes,
+            "dataType": schema.DATA_TYPES[data_type],
+            "linkType": schema.LINK_TYPES[task.link or "INVALID_TYPE"],
+        }

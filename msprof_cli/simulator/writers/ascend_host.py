@@ -1,94 +1,90 @@
 """The host's rows of an Ascend database: ops, module ranges, the task queue, launches, and the links between them."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
-from msprof_cli.simulator.workload.job import Stage
-from msprof_cli.simulator.workload.program import MAIN_THREAD, QUEUE_THREAD, Span
-from msprof_cli.simulator.workload.timeline import Stretch
+from msprof_cli.simulator.workload.program import MAIN_THREAD, QUEUE_THREAD, Program, SpanKind
+from msprof_cli.simulator.workload.timeline import Stretch, Times
 from msprof_cli.simulator.writers import ascend_schema as schema
-from msprof_cli.simulator.writers.database import Strings, Tables
-from msprof_cli.simulator.writers.names import EPOCH_NS, leaves, process_id, thread_ids
+from msprof_cli.simulator.writers.database import StringPool, Tables
+from msprof_cli.simulator.writers.names import EPOCH_NS, process_id, thread_ids
 from msprof_cli.trace.model import Ints
 
-INSIDE_DEQUEUE_NS = 200
+_INSIDE_DEQUEUE_NS = 200
 
 
-def launch_ids(stretch: Stretch, positions: Ints | list[int]) -> Ints:
-    """The connection ids of launches. The last id of each step is its synchronisation's."""
-    return stretch.numbered(positions, len(stretch.stage.work) + 1)
+def time_columns(times: Times) -> dict[str, Ints]:
+    return {"startNs": EPOCH_NS + times[0], "endNs": EPOCH_NS + times[1]}
 
 
-def _global_tid(stretch: Stretch, threads: Ints | int) -> Ints | int:
+def queue_ends(stretch: Stretch) -> Iterator[tuple[str, Any, Times]]:
+    """The name, threads and times of the launches as they enter the task queue, and as they leave it."""
+    launches = stretch.stage.program.launches
+    entering = stretch.driver_times(launches["start"]), stretch.driver_times(launches["end"])
+    yield "Enqueue", launches["thread"], entering
+    leaving = stretch.driver_times(launches["dispatch"]), stretch.driver_times(launches["issued"])
+    yield "Dequeue", QUEUE_THREAD, leaving
+
+
+def cann_launch_times(stretch: Stretch) -> Times:
+    """CANN's launch lies just inside the dequeue."""
+    launches = stretch.stage.program.launches
+    start, end = launches["dispatch"] + _INSIDE_DEQUEUE_NS, launches["issued"] - _INSIDE_DEQUEUE_NS
+    return stretch.driver_times(start), stretch.driver_times(end)
+
+
+def _global_tids(stretch: Stretch, threads: Any) -> Ints:
     return (process_id(stretch.rank) << 32) + thread_ids(stretch.rank, threads)
 
 
 class HostRows:
-    def __init__(self, stage: Stage, strings: Strings, framework: Strings) -> None:
-        program, spans = stage.program, stage.program.spans
-        self._launches = {
-            name: column.to_numpy(np.int64) for name, column in program.launches.drop(columns=["phase", "path"]).items()
-        }
-        self._ops = spans[spans["kind"].isin([Span.OP, Span.NODE])]
-        self._modules = spans[spans["kind"] == Span.MODULE]
-        self._step, self._sync = spans.iloc[0], spans.iloc[-1]
+    def __init__(self, program: Program, strings: StringPool, framework: StringPool) -> None:
+        self._program, self._launches = program, len(program.launches)
+        self._ops, self._modules = program.spans_of(SpanKind.OP, SpanKind.NODE), program.spans_of(SpanKind.MODULE)
         self._op_names, self._module_names = framework.of(self._ops["name"]), strings.of(self._modules["name"])
-        self._queue_names = [
-            framework.of(f"{end}@{leaf}" for leaf in leaves(program)) for end in ("Enqueue", "Dequeue")
-        ]
+        self._queue_names = [framework.of(f"{end}@{leaf}" for leaf in program.leaves) for end in ("Enqueue", "Dequeue")]
         self._launch, self._synchronize, self._domain = strings.of(["launch", "aclrtSynchronizeDevice", "Module"])
-        self._count, self._sequences = len(stage.work), program.sequences
-        # Rows of PYTORCH_API name a list in CONNECTION_IDS. Each span has a number for one, then each queue row.
-        self._first_queue_list, self._lists = len(spans), len(spans) + 2 * self._count
 
     def write(self, tables: Tables, stretch: Stretch, step_names: Ints) -> None:
+        spans, launches = len(self._program.spans), self._launches
+        # A row of PYTORCH_API names a list of links in CONNECTION_IDS. Each span has one, then each end of the queue.
+        span_lists, queue_lists = np.hsplit(stretch.all_numbered(spans + 2 * launches), [spans])
+        # A link joins the two ends of the queue, or a forward op and its autograd node.
+        links = schema.FRAMEWORK_LINKS + stretch.all_numbered(launches + self._program.sequences)
         self._write_steps(tables, stretch, step_names)
-        self._write_ops(tables, stretch)
+        self._write_ops(tables, stretch, span_lists[:, self._ops.index], links[:, launches:])
         self._write_modules(tables, stretch)
-        self._write_queue(tables, stretch)
-        self._write_launches(tables, stretch)
+        self._write_queue(tables, stretch, queue_lists, links[:, :launches])
+        self._write_launches(tables, stretch, span_lists[:, self._program.launches["span"]])
 
     def _write_steps(self, tables: Tables, stretch: Stretch, names: Ints) -> None:
-        start, end = (EPOCH_NS + stretch.host_times([self._step[edge]]) for edge in ("start", "end"))
-        tables.insert(schema.STEP_TIME, id=stretch.steps, startNs=start, endNs=end)
-        tables.insert(
-            schema.PYTORCH_API,
-            startNs=start,
-            endNs=end,
-            globalTid=_global_tid(stretch, MAIN_THREAD),
-            name=names,
-            sequenceNumber=-1,
-            fwdThreadId=0,
-            type=schema.API_TYPES["op"],
-        )
+        times = time_columns(stretch.span_times(self._program.spans_of(SpanKind.STEP)))
+        tables.insert(schema.STEP_TIME, id=stretch.steps, **times)
+        as_op = {"sequenceNumber": -1, "fwdThreadId": 0, "type": schema.API_TYPES["op"]}
+        tables.insert(schema.PYTORCH_API, globalTid=_global_tids(stretch, MAIN_THREAD), name=names, **as_op, **times)
 
-    def _write_ops(self, tables: Tables, stretch: Stretch) -> None:
-        positions, sequence = self._ops.index.to_numpy(), self._ops["sequence"].to_numpy()
+    def _write_ops(self, tables: Tables, stretch: Stretch, lists: Ints, links: Ints) -> None:
+        sequence = self._ops["sequence"].to_numpy()
         numbered = sequence >= 0
-        lists = stretch.numbered(positions, self._lists)
-        unlinked = ~numbered & ~np.isin(positions, self._launches["span"])
+        unlinked = ~numbered & ~self._ops.index.isin(self._program.launches["span"])
         tables.insert(
             schema.PYTORCH_API,
-            startNs=EPOCH_NS + stretch.host_times(self._ops["start"]),
-            endNs=EPOCH_NS + stretch.host_times(self._ops["end"]),
-            globalTid=_global_tid(stretch, self._ops["thread"].to_numpy()),
+            globalTid=_global_tids(stretch, self._ops["thread"]),
             connectionId=np.ma.masked_where(np.broadcast_to(unlinked, lists.shape), lists),
             name=self._op_names,
-            sequenceNumber=np.where(numbered, stretch.numbered(sequence, self._sequences), -1),
-            fwdThreadId=numbered & (self._ops["kind"].to_numpy() == Span.NODE),
+            sequenceNumber=np.where(numbered, stretch.numbered(sequence, self._program.sequences), -1),
+            fwdThreadId=numbered & (self._ops["kind"].to_numpy() == SpanKind.NODE),
             type=schema.API_TYPES["op"],
+            **time_columns(stretch.span_times(self._ops)),
         )
-        links = self._framework_links(stretch, self._count + sequence[numbered])
-        tables.insert(schema.CONNECTION_IDS, id=lists[:, numbered], connectionId=links)
-
-    def _framework_links(self, stretch: Stretch, positions: Ints) -> Ints:
-        return schema.FRAMEWORK_LINKS + stretch.numbered(positions, self._count + self._sequences)
+        tables.insert(schema.CONNECTION_IDS, id=lists[:, numbered], connectionId=links[:, sequence[numbered]])
 
     def _write_modules(self, tables: Tables, stretch: Stretch) -> None:
-        thread, count = _global_tid(stretch, MAIN_THREAD), len(self._modules)
+        thread = _global_tids(stretch, MAIN_THREAD)
         tables.insert(
             schema.MSTX_EVENTS,
-            startNs=EPOCH_NS + stretch.host_times(self._modules["start"]),
-            endNs=EPOCH_NS + stretch.host_times(self._modules["end"]),
             eventType=schema.MSTX_TYPES["start/end"],
             rangeId=schema.UNKNOWN,
             category=schema.UNKNOWN,
@@ -96,45 +92,32 @@ class HostRows:
             globalTid=thread,
             endGlobalTid=thread,
             domainId=self._domain,
-            connectionId=schema.FIRST_MSTX_ID + stretch.numbered(np.arange(count), count),
+            connectionId=schema.FIRST_MSTX_ID + stretch.all_numbered(len(self._modules)),
+            **time_columns(stretch.span_times(self._modules)),
         )
 
-    def _write_queue(self, tables: Tables, stretch: Stretch) -> None:
-        launches, positions = self._launches, np.arange(self._count)
-        ends = (("start", "end", launches["thread"]), ("dispatch", "issued", np.array(QUEUE_THREAD)))
-        for side, (start, end, thread) in enumerate(ends):
-            lists = stretch.numbered(self._first_queue_list + 2 * positions + side, self._lists)
+    def _write_queue(self, tables: Tables, stretch: Stretch, lists: Ints, links: Ints) -> None:
+        for side, (_, threads, times) in enumerate(queue_ends(stretch)):
             tables.insert(
                 schema.PYTORCH_API,
-                startNs=EPOCH_NS + stretch.driver_times(launches[start]),
-                endNs=EPOCH_NS + stretch.driver_times(launches[end]),
-                globalTid=_global_tid(stretch, thread),
-                connectionId=lists,
+                globalTid=_global_tids(stretch, threads),
+                connectionId=lists[:, side::2],
                 name=self._queue_names[side],
                 type=schema.API_TYPES["queue"],
+                **time_columns(times),
             )
-            tables.insert(schema.CONNECTION_IDS, id=lists, connectionId=self._framework_links(stretch, positions))
+            tables.insert(schema.CONNECTION_IDS, id=lists[:, side::2], connectionId=links)
 
-    def _write_launches(self, tables: Tables, stretch: Stretch) -> None:
-        launches, count = self._launches, self._count
-        ids = launch_ids(stretch, np.arange(count + 1))
-        tables.insert(
-            schema.CONNECTION_IDS, id=stretch.numbered(launches["span"], self._lists), connectionId=ids[:, :-1]
-        )
-        start, end = (
-            np.hstack([stretch.driver_times(launches[edge] + inset), stretch.host_times([self._sync[sync_edge]])])
-            for edge, inset, sync_edge in (
-                ("dispatch", INSIDE_DEQUEUE_NS, "start"),
-                ("issued", -INSIDE_DEQUEUE_NS, "end"),
-            )
-        )
-        is_sync = np.arange(count + 1) == count
+    def _write_launches(self, tables: Tables, stretch: Stretch, lists: Ints) -> None:
+        tables.insert(schema.CONNECTION_IDS, id=lists, connectionId=stretch.call_ids[:, :-1])
+        sync_times = stretch.span_times(self._program.spans_of(SpanKind.SYNC))
+        start, end = np.concatenate([cann_launch_times(stretch), sync_times], axis=-1)
+        is_sync = np.arange(self._launches + 1) == self._launches
         tables.insert(
             schema.CANN_API,
-            startNs=EPOCH_NS + start,
-            endNs=EPOCH_NS + end,
             type=np.where(is_sync, schema.API_TYPES["acl"], schema.API_TYPES["node"]),
-            globalTid=_global_tid(stretch, np.where(is_sync, MAIN_THREAD, QUEUE_THREAD)),
-            connectionId=ids,
+            globalTid=_global_tids(stretch, np.where(is_sync, MAIN_THREAD, QUEUE_THREAD)),
+            connectionId=stretch.call_ids,
             name=np.where(is_sync, self._synchronize, self._launch),
+            **time_columns((start, end)),
         )

@@ -17,16 +17,15 @@ from sqlalchemy.schema import CreateIndex, CreateTable, ExecutableDDLElement
 from msprof_cli import __version__
 from msprof_cli.trace.model import Ints
 
-SIMULATED = ("SIMULATED", f"msprof-cli {__version__}")
+SIMULATED = {"SIMULATED": f"msprof-cli {__version__}"}
 _TYPES: dict[str, Any] = {"": sa.INTEGER, "TEXT": sa.TEXT, "NUMERIC": sa.NUMERIC, "REAL": sa.REAL, "KEY": sa.INTEGER}
 
 
-def define(metadata: sa.MetaData, name: str, columns: str) -> sa.Table:
+def define(name: str, columns: str) -> sa.Table:
     """A table from a list such as `id:KEY value:TEXT size`. A column with no type is an integer."""
     parts = (column.partition(":") for column in columns.split())
-    return sa.Table(
-        name, metadata, *(sa.Column(key, _TYPES[kind], primary_key=kind == "KEY") for key, _, kind in parts)
-    )
+    defined = (sa.Column(key, _TYPES[kind], primary_key=kind == "KEY") for key, _, kind in parts)
+    return sa.Table(name, sa.MetaData(), *defined)
 
 
 @cache
@@ -34,20 +33,6 @@ def _creation(table: sa.Table) -> list[str]:
     indexes = (CreateIndex(index, if_not_exists=True) for index in table.indexes)
     statements: list[ExecutableDDLElement] = [CreateTable(table, if_not_exists=True), *indexes]
     return [str(ddl.compile(dialect=sqlite.dialect())) for ddl in statements]
-
-
-class Strings:
-    """A table of strings, in which each has one id."""
-
-    def __init__(self, first_id: int = 0) -> None:
-        self._first_id = first_id
-        self.ids: dict[str, int] = {}
-
-    def __getitem__(self, text: str) -> int:
-        return self.ids.setdefault(text, self._first_id + len(self.ids))
-
-    def of(self, texts: Iterable[str]) -> Ints:
-        return np.array([self[text] for text in texts], np.int64)
 
 
 class Tables:
@@ -64,9 +49,9 @@ class Tables:
     def insert(self, table: sa.Table, **columns: Any) -> None:
         """Numbers broadcast against each other, and masked ones are NULL. Text is a list or an Arrow array."""
         numbers = {name: values for name, values in columns.items() if not isinstance(values, list | pa.Array)}
-        shape = np.broadcast_shapes(*map(np.shape, numbers.values()))
-        if not shape:
-            shape = (next((len(values) for name, values in columns.items() if name not in numbers), 1),)
+        lengths = [len(values) for name, values in columns.items() if name not in numbers]
+        # Where every number is a scalar, the texts say how many rows there are.
+        shape = np.broadcast_shapes(*map(np.shape, numbers.values())) or (max(lengths, default=1),)
         if 0 in shape:
             return
         for name, values in numbers.items():
@@ -75,11 +60,30 @@ class Tables:
         for ddl in _creation(table):
             self.execute(ddl)
         with adbc_driver_manager.AdbcStatement(self._connection) as statement:
-            statement.set_options(
-                **{"adbc.ingest.target_table": table.name, "adbc.ingest.mode": "adbc.ingest.mode.append"}
-            )
+            options = {"adbc.ingest.target_table": table.name, "adbc.ingest.mode": "adbc.ingest.mode.append"}
+            statement.set_options(**options)
             statement.bind_stream(pa.table(columns).__arrow_c_stream__())
             statement.execute_update()
+
+
+class StringPool:
+    """Gives each distinct string one id."""
+
+    def __init__(self, first_id: int = 0) -> None:
+        self.next_id = first_id
+        self._ids: dict[str, int] = {}
+
+    def __getitem__(self, text: str) -> int:
+        if text not in self._ids:
+            self._ids[text] = self.next_id
+            self.next_id += 1
+        return self._ids[text]
+
+    def of(self, texts: Iterable[str]) -> Ints:
+        return np.array([self[text] for text in texts], np.int64)
+
+    def write(self, tables: Tables, table: sa.Table) -> None:
+        tables.insert(table, id=list(self._ids.values()), value=list(self._ids))
 
 
 @contextmanager

@@ -2,15 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
-from msprof_cli.simulator.workload.program import Span
-from msprof_cli.simulator.workload.timeline import Stretch
+from msprof_cli.simulator.workload.program import SpanKind
+from msprof_cli.simulator.workload.timeline import Stretch, Times
 from msprof_cli.simulator.writers.names import process_id, thread_ids
 from msprof_cli.simulator.writers.text import concatenated, joined, microseconds
 from msprof_cli.trace.model import Ints
@@ -19,9 +18,9 @@ Parts = tuple[Any, ...]
 """The pieces of a text, as `joined` takes them."""
 
 
-def opening(**fields: Any) -> str:
-    """The start of a JSON object, to which more members are added."""
-    return json.dumps(fields, separators=(",", ":"))[:-1]
+def json_members(**fields: Any) -> str:
+    """A JSON object without its braces, so that more members can follow."""
+    return json.dumps(fields, separators=(",", ":"))[1:-1]
 
 
 def track_names(processes: dict[int, str], threads: dict[tuple[int, int], str]) -> str:
@@ -34,55 +33,59 @@ def track_names(processes: dict[int, str], threads: dict[tuple[int, int], str]) 
     )
 
 
-def append(path: Path, batches: Iterable[pa.Array], *, before: str, after: str) -> None:
-    with path.open("ab") as file:
-        file.write(before.encode())
-        for events in batches:
-            file.write(concatenated(events))
-        file.write(after.encode())
+class ChromeWriter:
+    """Adds one stretch to its rank's trace. This is the part that both vendors' layouts share."""
 
+    epoch_ns = 0
+    """If set, times count from 1970 and are strings, since a double would lose their decimals."""
 
-@dataclass(frozen=True)
-class Events:
-    """With `epoch_ns`, times count from 1970 and are strings, since a double would lose their decimals."""
+    def __init__(self, stretch: Stretch) -> None:
+        self.stretch, self.stage, self.program = stretch, stretch.stage, stretch.stage.program
+        self.pid = process_id(stretch.rank)
 
-    stretch: Stretch
-    epoch_ns: int = 0
+    def append(self, path: Path, header: str, batches: Iterable[pa.Array], footer: str) -> None:
+        with path.open("ab") as file:
+            if self.stretch.is_first:
+                file.write(header.encode())
+            file.writelines(map(concatenated, batches))
+            if self.stretch.is_last:
+                file.write(footer.encode())
 
-    def _time(self, time: Ints) -> Parts:
+    def _timestamp(self, time: Ints) -> Parts:
         quote = '"' if self.epoch_ns else ""
         return f',"ts":{quote}', microseconds(self.epoch_ns + time), quote
 
-    def spans(self, head: str, name: Parts, tids: Ints | int, start: Ints, end: Ints, *arguments: Any) -> pa.Array:
-        times = *self._time(start), ',"dur":', microseconds(end - start)
-        place = head, ',"ph":"X","name":"', *name, '","tid":', tids
-        return joined(start.shape, *place, *times, ',"args":{', *arguments, "}},\n")
+    def spans(self, name: Parts, tids: Ints | int, times: Times, *arguments: Any, **fields: Any) -> pa.Array:
+        """Complete events. `arguments` are the pieces of their `args`, and `fields` are the same for all."""
+        start, end = times
+        head = "{", json_members(**fields), ',"ph":"X","name":"', *name, '","tid":', tids
+        timing = *self._timestamp(start), ',"dur":', microseconds(end - start)
+        return joined(start.shape, *head, *timing, ',"args":{', *arguments, "}},\n")
 
     def flow(self, category: str, name: str, phase: str, ids: Ints, time: Ints, pid: int, tids: Ints | int) -> pa.Array:
-        head = opening(ph=phase, cat=category, name=name, pid=pid, **({"bp": "e"} if phase == "f" else {}))
-        return joined(time.shape, head, ',"tid":', tids, ',"id":', ids, *self._time(time), "},\n")
+        """One end of some arrows: their start if `phase` is "s", and their finish if it is "f"."""
+        binding = {"bp": "e"} if phase == "f" else {}
+        head = json_members(ph=phase, cat=category, name=name, pid=pid, **binding)
+        return joined(time.shape, "{", head, ',"tid":', tids, ',"id":', ids, *self._timestamp(time), "},\n")
+
+    def host_spans(self, rows: pd.DataFrame, category: str, name: Parts, *arguments: Any) -> pa.Array:
+        tids = thread_ids(self.stretch.rank, rows["thread"])
+        return self.spans(name, tids, self.stretch.span_times(rows), *arguments, cat=category, pid=self.pid)
 
     def framework(self, step_category: str) -> Iterator[pa.Array]:
-        """PyTorch's own events, which are the same on either vendor: steps, modules, ops and autograd's links."""
-        stretch = self.stretch
-        program, pid = stretch.stage.program, process_id(stretch.rank)
-        spans, kind = program.spans, program.spans["kind"]
-
-        def events(rows: pd.DataFrame, category: str, name: Parts, *arguments: Any) -> pa.Array:
-            tids = thread_ids(stretch.rank, rows["thread"].to_numpy())
-            start, end = stretch.host_times(rows["start"]), stretch.host_times(rows["end"])
-            return self.spans(opening(cat=category, pid=pid), name, tids, start, end, *arguments)
-
-        yield events(spans[kind == Span.STEP], step_category, ("ProfilerStep#", stretch.steps))
-        modules = spans[kind == Span.MODULE]
+        """PyTorch's own events: steps, modules, ops and autograd's links."""
+        stretch, spans_of = self.stretch, self.program.spans_of
+        yield self.host_spans(spans_of(SpanKind.STEP), step_category, ("ProfilerStep#", stretch.steps))
+        modules = spans_of(SpanKind.MODULE)
         name = "nn.Module: ", modules["name"].tolist(), "_", modules["instance"].to_numpy()
-        yield events(modules, "python_function", name)
-        plain = spans[kind.isin([Span.OP, Span.NODE]) & (spans["sequence"] < 0)]
-        yield events(plain, "cpu_op", (plain["name"].tolist(),))
-        for phase, side in (("s", Span.OP), ("f", Span.NODE)):
-            ops = spans[(kind == side) & (spans["sequence"] >= 0)]
-            numbers = stretch.numbered(ops["sequence"], program.sequences)
-            arguments = '"Sequence number":', numbers, f',"Fwd thread id":{int(side == Span.NODE)}'
-            yield events(ops, "cpu_op", (ops["name"].tolist(),), *arguments)
-            tids = thread_ids(stretch.rank, ops["thread"].to_numpy())
-            yield self.flow("fwdbwd", "fwdbwd", phase, numbers + 1, stretch.host_times(ops["start"]), pid, tids)
+        yield self.host_spans(modules, "python_function", name)
+        ops = spans_of(SpanKind.OP, SpanKind.NODE)
+        unlinked = ops[ops["sequence"] < 0]
+        yield self.host_spans(unlinked, "cpu_op", (unlinked["name"].tolist(),))
+        for phase, kind in (("s", SpanKind.OP), ("f", SpanKind.NODE)):
+            linked = ops[(ops["kind"] == kind) & (ops["sequence"] >= 0)]
+            numbers = stretch.numbered(linked["sequence"], self.program.sequences)
+            arguments = '"Sequence number":', numbers, f',"Fwd thread id":{int(kind == SpanKind.NODE)}'
+            yield self.host_spans(linked, "cpu_op", (linked["name"].tolist(),), *arguments)
+            tids = thread_ids(stretch.rank, linked["thread"])
+            yield self.flow("fwdbwd", "fwdbwd", phase, numbers + 1, stretch.host_times(linked["start"]), self.pid, tids)

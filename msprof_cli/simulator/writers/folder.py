@@ -57,10 +57,9 @@ def filling(folder: Path, sides: Sequence[str]) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
             yield Path(scratch)
             earlier = _earlier_output(folder, sides)
-            fresh = (
-                folder / path.relative_to(scratch) for pattern in _OURS for path in Path(scratch).glob(f"**/{pattern}")
-            )
-            if taken := [path for path in fresh if path.exists() and path not in earlier]:
+            fresh = [path.relative_to(scratch) for pattern in _OURS for path in Path(scratch).rglob(pattern)]
+            targets = (folder / path for path in fresh)
+            if taken := [path for path in targets if path.exists() and path not in earlier]:
                 raise UsageError(f"{taken[0]} is not from a simulation, and would be replaced. Choose a new folder.")
             for path in earlier:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

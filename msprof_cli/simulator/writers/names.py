@@ -1,7 +1,9 @@
 """What each vendor's profiler would call the simulated work, and the ids of its processes."""
 
 import zlib
-from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
 
 from msprof_cli.simulator.comm.fabric import Exchange
 from msprof_cli.simulator.cost.demand import demand_of
@@ -37,50 +39,43 @@ _CUDA_KERNELS = {
 }
 
 
-class Unit(NamedTuple):
-    core: str
-    task_type: str
-
-
 def process_id(rank: int) -> int:
     return _FIRST_PID + rank
 
 
-def thread_ids(rank: int, threads: Ints | int) -> Ints | int:
+def thread_ids(rank: int, threads: npt.ArrayLike) -> Ints:
     """As on Linux, the main thread's id is the process's."""
-    return process_id(rank) + threads * _THREAD_SPACING
+    return process_id(rank) + np.asarray(threads, np.int64) * _THREAD_SPACING
 
 
-def unit_of(kernel: Kernel) -> Unit:
+def core_of(kernel: Kernel) -> str:
     demand = demand_of(kernel)
     if kernel.on_ai_cpu:
-        return Unit("AI_CPU", "KERNEL_AICPU")
+        return "AI_CPU"
     if demand is None or demand.family == "vector":
-        return Unit("AI_VECTOR_CORE", "KERNEL_AIVEC")
-    return Unit("AI_CORE", "KERNEL_AICORE") if kernel.op_type.startswith("MatMul") else Unit("MIX_AIC", "MIX_AIC")
+        return "AI_VECTOR_CORE"
+    return "AI_CORE" if kernel.op_type.startswith("MatMul") else "MIX_AIC"
 
 
-def cuda_name(work: Work) -> str:
+def _cuda_name(work: Work) -> str:
     if isinstance(work, Exchange):
         return f"ncclDevKernel_{COLLECTIVE_NAMES[work.op].nccl_kernel}"
     return _CUDA_KERNELS.get(work.op_type, "vectorized_elementwise_kernel")
 
 
-def ascend_name(work: Work, leaf: str) -> str:
+def cuda_names(program: Program) -> list[str]:
+    return [_cuda_name(work) for work in program.launched]
+
+
+def ascend_name(work: Work, leaf: str = "") -> str:
     """A collective's full name also has its group and number."""
     if isinstance(work, Exchange):
         return f"hcom_{COLLECTIVE_NAMES[work.op].hcom}_"
     return f"{leaf}_{work.op_type}{'AiCpu' if work.on_ai_cpu else ''}_{work.op_type}"
 
 
-def leaves(program: Program) -> list[str]:
-    """The innermost op around each launch."""
-    return list(program.spans["name"].to_numpy()[program.launches["span"].to_numpy(int)])
-
-
-def launch_names(program: Program, *, ascend: bool) -> list[str]:
-    works = (program.works[at] for at in program.launches["work"])
-    return [ascend_name(w, leaf) if ascend else cuda_name(w) for w, leaf in zip(works, leaves(program), strict=True)]
+def ascend_names(program: Program) -> npt.NDArray[np.object_]:
+    return np.array(list(map(ascend_name, program.launched, program.leaves)), object)
 
 
 def group_name(communicator: Communicator) -> str:

@@ -3,40 +3,36 @@
 from pathlib import Path
 
 import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
 import pyarrow.compute as pc
-import sqlalchemy as sa
 
-from msprof_cli.simulator.workload.job import Job, Stage
-from msprof_cli.simulator.workload.program import AUTOGRAD_THREAD, MAIN_THREAD, Span
+from msprof_cli.simulator.workload.job import SimulatedJob
+from msprof_cli.simulator.workload.program import AUTOGRAD_THREAD, MAIN_THREAD, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch
-from msprof_cli.simulator.writers.database import SIMULATED, Strings, Tables, appending, define
-from msprof_cli.simulator.writers.names import launch_names, process_id, thread_ids
+from msprof_cli.simulator.writers.database import SIMULATED, StringPool, Tables, appending, define
+from msprof_cli.simulator.writers.names import cuda_names, process_id, thread_ids
 from msprof_cli.simulator.writers.text import joined
-from msprof_cli.trace.model import Ints
+from msprof_cli.trace.model import Ints, Mask
 
 NSYS_FILE = "gpu.sqlite"
 _PUSH_POP = 59
 _MACHINE_BIT = 1 << 48
 _CUDA_STREAM_OFFSET = 5
 
-METADATA = sa.MetaData()
-_STRINGS = define(METADATA, "StringIds", "id:KEY value:TEXT")
-_EXPORT = define(METADATA, "META_DATA_EXPORT", "name:TEXT value:TEXT")
-_THREADS = define(METADATA, "ThreadNames", "nameId priority globalTid")
-_GPUS = define(METADATA, "TARGET_INFO_GPU", "vmId id name:TEXT smCount cuDevice")
+_STRINGS = define("StringIds", "id:KEY value:TEXT")
+_EXPORT = define("META_DATA_EXPORT", "name:TEXT value:TEXT")
+_THREADS = define("ThreadNames", "nameId priority globalTid")
+_GPUS = define("TARGET_INFO_GPU", "vmId id name:TEXT smCount cuDevice")
 _RANGES = define(
-    METADATA,
     "NVTX_EVENTS",
     "start end eventType rangeId category color text:TEXT globalTid endGlobalTid textId domainId uint64Value "
     "int64Value doubleValue:REAL uint32Value int32Value floatValue:REAL jsonTextId jsonText:TEXT binaryData:TEXT",
 )
 _CALLS = define(
-    METADATA,
-    "CUPTI_ACTIVITY_KIND_RUNTIME",
-    "start end eventClass globalTid correlationId nameId returnValue callchainId",
+    "CUPTI_ACTIVITY_KIND_RUNTIME", "start end eventClass globalTid correlationId nameId returnValue callchainId"
 )
 _KERNELS = define(
-    METADATA,
     "CUPTI_ACTIVITY_KIND_KERNEL",
     "start end deviceId contextId greenContextId streamId correlationId globalPid demangledName shortName mangledName "
     "launchType cacheConfig registersPerThread gridX gridY gridZ blockX blockY blockZ staticSharedMemory "
@@ -53,32 +49,31 @@ def _global_pid(rank: int) -> int:
     return _MACHINE_BIT + (process_id(rank) << 24)
 
 
-def _global_tid(rank: int, threads: Ints | int) -> Ints | int:
+def _global_tid(rank: int, threads: npt.ArrayLike) -> Ints:
     return _global_pid(rank) + thread_ids(rank, threads)
 
 
 class NsysWriter:
-    def __init__(self, job: Job, folder: Path) -> None:
-        self._job, self._path, self._strings = job, folder / NSYS_FILE, Strings()
+    def __init__(self, job: SimulatedJob, folder: Path) -> None:
+        self._job, self._path, self._strings = job, folder / NSYS_FILE, StringPool()
         self._cores = int(job.chip["hardware.matrix_cores"])
-        self._kernel_names: dict[Stage, Ints] = {
-            stage: self._strings.of(launch_names(stage.program, ascend=False)) for stage in job.stages
-        }
+        self._kernel_names = {stage: self._strings.of(cuda_names(stage.program)) for stage in job.stages}
         self._launch, self._synchronize = self._strings.of(["cudaLaunchKernel_v7000", "cudaDeviceSynchronize_v3020"])
         with appending(self._path) as tables:
             self._write_description(tables)
 
     def _write_description(self, tables: Tables) -> None:
-        job, ranks = self._job, range(self._job.layout.ranks)
-        threads = {MAIN_THREAD: "python"} | ({AUTOGRAD_THREAD: "pt_autograd_0"} if job.programs[0].sequences else {})
-        ids = np.array([[_global_tid(rank, thread) for thread in threads] for rank in ranks])
+        job, ranks = self._job, list(range(self._job.layout.ranks))
+        threads = {MAIN_THREAD: "python"}
+        if job.programs[0].sequences:
+            threads[AUTOGRAD_THREAD] = "pt_autograd_0"
+        ids = np.array([_global_tid(rank, list(threads)) for rank in ranks])
         tables.insert(_THREADS, nameId=self._strings.of(threads.values()), priority=20, globalTid=ids)
-        tables.insert(_EXPORT, name=["EXPORT_SCHEMA_VERSION", SIMULATED[0]], value=["3.20.2", SIMULATED[1]])
+        tables.insert(_EXPORT, name=["EXPORT_SCHEMA_VERSION", *SIMULATED], value=["3.20.2", *SIMULATED.values()])
         # An export covers one machine and states no ranks, so each rank gets the device of its own number.
-        devices = list(ranks)
-        names = [f"NVIDIA {job.chip.name}"] * len(devices)
-        tables.insert(_GPUS, vmId=0, id=devices, name=names, smCount=self._cores, cuDevice=devices)
-        tables.insert(_STRINGS, id=list(self._strings.ids.values()), value=list(self._strings.ids))
+        names = [f"NVIDIA {job.chip.name}"] * len(ranks)
+        tables.insert(_GPUS, vmId=0, id=ranks, name=names, smCount=self._cores, cuDevice=ranks)
+        self._strings.write(tables, _STRINGS)
 
     def write(self, stretch: Stretch) -> None:
         with appending(self._path) as tables:
@@ -87,38 +82,34 @@ class NsysWriter:
 
     def _write_ranges(self, tables: Tables, stretch: Stretch) -> None:
         program = stretch.stage.program
-        spans = program.spans[program.spans["kind"] != Span.SYNC]
-        kind, sequence, shape = spans["kind"].to_numpy(), spans["sequence"].to_numpy(), (len(stretch.steps), len(spans))
-        suffixes = (
-            (kind == Span.STEP, "", stretch.steps),
-            (sequence >= 0, ", seq = ", stretch.numbered(sequence, program.sequences)),
-            (np.isin(kind, [Span.OP, Span.NODE]), ", op_id = ", stretch.numbered(spans.index, len(spans))),
+        spans = program.spans[program.spans["kind"] != SpanKind.SYNC]
+        kind, sequence = spans["kind"].to_numpy(), spans["sequence"].to_numpy()
+        start, end = stretch.span_times(spans)
+
+        def suffix(applies: Mask, label: str, numbers: Ints) -> pa.Array:
+            return pc.if_else(np.tile(applies, len(start)), joined(start.shape, label, numbers), "")
+
+        text = joined(
+            start.shape,
+            spans["name"].tolist(),
+            suffix(kind == SpanKind.STEP, "", stretch.steps),
+            suffix(sequence >= 0, ", seq = ", stretch.numbered(sequence, program.sequences)),
+            suffix(np.isin(kind, [SpanKind.OP, SpanKind.NODE]), ", op_id = ", stretch.all_numbered(len(spans))),
         )
-        parts = (
-            pc.if_else(np.tile(has, shape[0]), joined(shape, label, numbers), "") for has, label, numbers in suffixes
-        )
-        tables.insert(
-            _RANGES,
-            start=stretch.host_times(spans["start"]),
-            end=stretch.host_times(spans["end"]),
-            eventType=_PUSH_POP,
-            text=joined(shape, spans["name"].tolist(), *parts),
-            globalTid=_global_tid(stretch.rank, spans["thread"].to_numpy()),
-            domainId=0,
-        )
+        tids = _global_tid(stretch.rank, spans["thread"])
+        tables.insert(_RANGES, start=start, end=end, eventType=_PUSH_POP, text=text, globalTid=tids, domainId=0)
 
     def _write_launches(self, tables: Tables, stretch: Stretch) -> None:
-        stage, rank = stretch.stage, stretch.rank
-        launches, sync, count = stage.program.launches, stage.program.spans.iloc[-1], len(stage.work)
-        ids = 1 + stretch.numbered(np.arange(count + 1), count + 1)
+        stage, rank, calls = stretch.stage, stretch.rank, stretch.stage.program.api_calls
+        ids = 1 + stretch.call_ids
         tables.insert(
             _CALLS,
-            start=stretch.host_times([*launches["start"], sync["start"]]),
-            end=stretch.host_times([*launches["end"], sync["end"]]),
+            start=stretch.host_times(calls["start"]),
+            end=stretch.host_times(calls["end"]),
             eventClass=0,
-            globalTid=_global_tid(rank, np.append(launches["thread"], MAIN_THREAD)),
+            globalTid=_global_tid(rank, calls["thread"]),
             correlationId=ids,
-            nameId=np.append(np.full(count, self._launch), self._synchronize),
+            nameId=np.append(np.full(len(stage.work), self._launch), self._synchronize),
             returnValue=0,
         )
         tables.insert(

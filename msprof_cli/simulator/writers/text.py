@@ -8,7 +8,10 @@ import pyarrow.compute as pc
 
 
 def joined(shape: tuple[int, ...], *parts: Any) -> pa.Array:
-    """A string for each cell of `shape`. A part is a text, a list of one a column, numbers, or such a result."""
+    """A string for each cell of `shape`, with the parts end to end.
+
+    A part is one text, a list with a text for each column, numbers that broadcast, or what this function returned.
+    """
     columns = []
     for part in parts:
         if isinstance(part, list):
