@@ -104,7 +104,8 @@ class _ChipFile:
 
     def figure(self, name: str, entry: object, sources: dict[str, Any]) -> Figure:
         parts = self.table(entry, name, ["value", "source"]) if isinstance(entry, dict) else {"value": entry}
-        value, (least, most, whole) = parts.get("value"), BOUNDS[name]
+        value = parts.get("value")
+        least, most, whole = BOUNDS[name]
         if not isinstance(value, int | float) or isinstance(value, bool):
             raise self.fault(f"{name} must be a number, without quotes or a unit, but is {value!r}")
         if not least <= value <= most or (whole and value % 1):

@@ -11,15 +11,15 @@ from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.profile import Destination
 
 
+def table_of(recipe: str, table: str, rows: list[tuple[Any, ...]]) -> pd.DataFrame:
+    """Each row has the declared fields, in their order."""
+    return pd.DataFrame(rows, columns=declared(recipe, table).names())
+
+
 def figures_table(*chips: Chip) -> pd.DataFrame:
     used = ((chip.name, name, chip.figures[name]) for chip in chips for name in sorted(chip.used))
     rows = [(chip, name, *figure, figure.is_assumed) for chip, name, figure in used]
     return table_of("simulate model", "figures", rows)
-
-
-def table_of(recipe: str, table: str, rows: list[tuple[Any, ...]]) -> pd.DataFrame:
-    """Each row has the declared fields, in their order."""
-    return pd.DataFrame(rows, columns=declared(recipe, table).names())
 
 
 def simulated_summary(chip: Chip, destination: Destination) -> dict[str, object]:

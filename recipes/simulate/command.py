@@ -38,6 +38,13 @@ def profile_outputs(function: Callback) -> Callback:
     return click.option("--chrome", type=folder, metavar="DIR", help="Write Chrome traces to this folder.")(function)
 
 
+def on_capture(function: Callback) -> Callback:
+    """The argument and chip of a command that reads a capture, and the argument's help."""
+    about = "PROFILE is an Ascend capture with shapes (Level1 or above), or its kernel_details.csv."
+    function.__doc__ = f"{function.__doc__}\n\n{about}"
+    return click.argument("profile", type=INPUT)(chip_option(function))
+
+
 @click.group()
 def command() -> None:
     """Reference costs and traces, without the hardware.
@@ -136,42 +143,30 @@ def collective(**options: Any) -> "Report":
 
 
 @command.command()
-@click.argument("profile", type=INPUT)
-@chip_option
+@on_capture
 @report_options()
 def replay(profile: Path, chip: str) -> "Report":
-    """List the kernels furthest from what they should cost.
-
-    PROFILE is an Ascend capture with shapes (Level1 or above), or its kernel_details.csv.
-    """
+    """List the kernels furthest from what they should cost."""
     from .replay import simulate_replay
 
     return simulate_replay(profile, chip=chip)
 
 
 @command.command()
-@click.argument("profile", type=INPUT)
-@chip_option
+@on_capture
 @report_options()
 def check(profile: Path, chip: str) -> "Report":
-    """Give the simulator's error against measured kernels.
-
-    PROFILE is an Ascend capture with shapes (Level1 or above), or its kernel_details.csv.
-    """
+    """Give the simulator's error against measured kernels."""
     from .check import simulate_check
 
     return simulate_check(profile, chip=chip)
 
 
 @command.command()
-@click.argument("profile", type=INPUT)
-@chip_option
+@on_capture
 @report_options(endings=(".toml",))
 def fit(profile: Path, chip: str) -> "Report":
-    """Fit a chip to measured kernels; keep it with -o FILE.toml.
-
-    PROFILE is an Ascend capture with shapes (Level1 or above), or its kernel_details.csv.
-    """
+    """Fit a chip to measured kernels; keep it with -o FILE.toml."""
     from .fit import simulate_fit
 
     return simulate_fit(profile, chip=chip)

@@ -90,9 +90,11 @@ def attention(matmuls: int) -> Rule:
         statistics = [t.shape for t in extras if len(t.shape) == 4 and t.shape[3] == 8 and t.dtype == "fp32"]
         if len(kernel.inputs) < 3 or not statistics:
             return None
-        query, key, queries = kernel.inputs[0], kernel.inputs[1], statistics[0][2]
+        query, key = kernel.inputs[:2]
+        queries = statistics[0][2]
         if len(key.shape) != len(query.shape) or queries not in query.shape[:-1]:
             return None
+        # The key has its length where the query has its own.
         keys = max(side for side, own in zip(key.shape[:-1], query.shape, strict=False) if own == queries)
         masked = any(t.dtype in ("bool", "uint8") and len(t.shape) > 1 for t in kernel.inputs[3:])
         # A mask is taken to be causal, which skips half of the products.

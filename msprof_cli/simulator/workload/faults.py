@@ -74,7 +74,8 @@ def fall_back_to_ai_cpu(name: str, programs: list[Program]) -> list[Program]:
     paths_inside(name, programs)  # Refuses a module that the model lacks.
     changed = []
     for program in programs:
-        works, positions = list(program.works), program.launches["work"].to_numpy().copy()
+        works = list(program.works)
+        positions = program.launches["work"].to_numpy(copy=True)
         inside = launches_inside(name, program)
         for position in np.unique(positions[inside]):
             work = works[position]

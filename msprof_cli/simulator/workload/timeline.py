@@ -97,7 +97,8 @@ class _Streams:
     """The devices of one stage, moving through the program until they must meet another stage."""
 
     def __init__(self, stage: PipelineStage, pace: Floats, random: np.random.Generator) -> None:
-        self.stage, self._pace, job = stage, pace, stage.job
+        self.stage, self._pace = stage, pace
+        job = stage.job
         shape = (len(pace), len(stage.ranks), len(stage.work))
         self.delay = (np.abs(random.standard_normal(shape[:2])) * job.noise * _START_SPREAD_NS).astype(np.int64)
         if (late := job.faults.late_rank) and late.rank in stage.ranks:

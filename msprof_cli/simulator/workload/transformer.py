@@ -65,7 +65,7 @@ def record_stages(chip: Chip, workload: Workload) -> tuple[list[Program], int]:
 
 class _StageRecorder:
     def __init__(self, chip: Chip, workload: Workload, index: int) -> None:
-        self.job, self.model = workload, workload.architecture
+        self.workload, self.model = workload, workload.architecture
         self.tp, self.dp, pp = workload.layout
         self.host = Recorder(chip, training=workload.training)
         self.first, self.last = index == 0, index == pp - 1
@@ -77,12 +77,12 @@ class _StageRecorder:
     def step(self) -> Program:
         """All microbatches go forward, then all go backward (GPipe)."""
         tapes = []
-        for microbatch in range(self.job.microbatches):
+        for microbatch in range(self.workload.microbatches):
             self.hand_over("recv", "previous")
-            self.forward(reduce_gradients=self.job.training and self.dp > 1 and microbatch == 0)
+            self.forward(reduce_gradients=self.workload.training and self.dp > 1 and microbatch == 0)
             self.hand_over("send", "next")
             tapes.append(self.host.take_tape())
-        if self.job.training:
+        if self.workload.training:
             for tape in reversed(tapes):
                 self.hand_over("recv", "next")
                 self.host.backward(tape)
@@ -167,10 +167,10 @@ class _StageRecorder:
             self.host.run(*calls.add(self.x))
 
     def attention(self) -> None:
-        job, model = self.job, self.model
+        workload, model = self.workload, self.model
         queries, keys = self.heads_width(model.heads), self.heads_width(model.kv_heads)
-        query = calls.resized(self.x, job.new_tokens, job.batch, queries)
-        key = calls.resized(self.x, job.sequence, job.batch, keys)
+        query = calls.resized(self.x, workload.new_tokens, workload.batch, queries)
+        key = calls.resized(self.x, workload.sequence, workload.batch, keys)
         with self.host.module(f"{model.family}Attention"):
             self.leaf("QKVParallelLinear", self.reducing_gradient(calls.linear(self.x, queries + 2 * keys)))
             rotations = (calls.rotary(self.rows(width), model.head_size) for width in (queries, keys))
@@ -207,13 +207,14 @@ class _StageRecorder:
                 self.mlp(model.shared_intermediate)
 
     def head(self, vocabulary: int) -> None:
-        if self.job.training:
+        if self.workload.training:
             self.leaf("ParallelLMHead", self.reducing_gradient(calls.linear(self.x, vocabulary)))
             self.leaf("CrossEntropyLoss", calls.cross_entropy(self.rows(vocabulary)))
             return
-        logits = calls.resized(self.x, self.job.batch, vocabulary * self.tp)
+        last_tokens = calls.resized(self.x, self.workload.batch, self.model.hidden)
+        logits = calls.resized(self.x, self.workload.batch, vocabulary * self.tp)
         with self.host.module("ParallelLMHead"):
-            self.host.run(*calls.linear(calls.resized(self.x, self.job.batch, self.model.hidden), vocabulary))
+            self.host.run(*calls.linear(last_tokens, vocabulary))
             if self.tp > 1:
                 self.host.run(communicate(Exchange("all_gather", "tp", logits.elements, logits.dtype)))
         with self.host.module("Sampler"):

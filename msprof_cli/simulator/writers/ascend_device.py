@@ -76,7 +76,8 @@ class DeviceRows:
             self._write_kernels(tables, stretch, launch_ids, wrapper_ids)
         if not calls.works:
             return
-        at, owners, op_ids = calls.launches, calls.owners, stretch.all_numbered(len(calls.works))
+        at, owners = calls.launches, calls.owners
+        op_ids = stretch.all_numbered(len(at))
         names, groups = first_call_name + op_ids, group_names[calls.group]
         tables.insert(schema.STRING_IDS, id=names, value=calls.names())
         tables.insert(

@@ -41,7 +41,8 @@ class KinetoWriter(ChromeWriter):
         return track_names(processes, threads) + "\n]}\n"
 
     def _events(self) -> Iterator[pa.Array]:
-        stretch, stage, launches, device = self.stretch, self.stage, self.program.launches, self.stretch.device
+        stretch, stage = self.stretch, self.stage
+        launches, device = self.program.launches, stretch.device
         yield from self.framework("user_annotation")
         calls = ["cudaLaunchKernel"] * len(launches) + ["cudaDeviceSynchronize"]
         yield self.host_spans(self.program.api_calls, "cuda_runtime", (calls,), '"correlation":', 1 + stretch.call_ids)

@@ -55,7 +55,8 @@ def _global_tid(rank: int, threads: npt.ArrayLike) -> Ints:
 
 class NsysWriter:
     def __init__(self, job: SimulatedJob, folder: Path) -> None:
-        self._job, self._path, self._strings = job, folder / NSYS_FILE, StringPool()
+        self._job, self._path = job, folder / NSYS_FILE
+        self._strings = StringPool()
         self._cores = int(job.chip["hardware.matrix_cores"])
         self._kernel_names = {stage: self._strings.of(cuda_names(stage.program)) for stage in job.stages}
         self._launch, self._synchronize = self._strings.of(["cudaLaunchKernel_v7000", "cudaDeviceSynchronize_v3020"])
@@ -100,7 +101,8 @@ class NsysWriter:
         tables.insert(_RANGES, start=start, end=end, eventType=_PUSH_POP, text=text, globalTid=tids, domainId=0)
 
     def _write_launches(self, tables: Tables, stretch: Stretch) -> None:
-        stage, rank, calls = stretch.stage, stretch.rank, stretch.stage.program.api_calls
+        stage, rank = stretch.stage, stretch.rank
+        calls = stage.program.api_calls
         ids = 1 + stretch.call_ids
         tables.insert(
             _CALLS,

@@ -54,12 +54,13 @@ class TraceViewWriter(ChromeWriter):
 
     def _launches(self) -> Iterator[pa.Array]:
         """The way of each launch: into the task queue, out of it on the queue's thread, and through CANN."""
-        stretch, ids, cann = self.stretch, self._ids[:, :-1], self._pids["CANN"]
+        stretch, ids = self.stretch, self._ids[:, :-1]
         for phase, (action, threads, times) in zip(("s", "f"), queue_ends(stretch), strict=True):
             name, tids = (f"{action}@", self.program.leaves), thread_ids(stretch.rank, threads)
             yield self.spans(name, tids, times, '"correlation_id":', ids, cat=action.lower(), pid=self.pid)
             yield self.flow("async_task_queue", "enqueue_to_dequeue", phase, ids, times[0], self.pid, tids)
 
+        cann = self._pids["CANN"]
         tid, times = thread_ids(stretch.rank, QUEUE_THREAD), cann_launch_times(stretch)
         yield self.spans(("Node@launch",), tid, times, '"level":"node","connection_id":', ids, pid=cann)
         start, end = stretch.span_times(self.program.spans_of(SpanKind.SYNC))
