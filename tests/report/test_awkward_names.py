@@ -82,8 +82,7 @@ def test_spreadsheets(out):
 def test_the_page(out):
     with chromium() as browser, opened(browser, out / "r.html") as page:
         assert holds(page.locator(".row .name").all_text_contents(), SHOWN_NAMES)
-        labels = page.locator(".iciclelayer text").all_text_contents()
-        assert all(any(label.startswith(name) for label in labels) for name in SHOWN_NAMES)
+        assert holds([box.get_attribute("aria-label") for box in page.locator(".box").all()], SHOWN_NAMES)
 
 
 def test_history(out):

@@ -94,15 +94,15 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, path):
+def opened(browser, path, width=1280, ready="body[data-drawn]"):
     """The page once its charts are drawn. It must make no request and log no error."""
-    page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), []
+    page, trouble = browser.new_page(viewport={"width": width, "height": 900}, offline=True), []
     page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("request", lambda request: request.url != path.as_uri() and trouble.append(request.url))
     page.goto(path.as_uri())
     assert trouble == []
-    page.wait_for_selector("body[data-drawn]")
+    page.wait_for_selector(ready)
     yield page
     page.close()
     assert trouble == []

@@ -1,4 +1,4 @@
-"""Tables and trees as data for page.js: each cell's text and, for numbers, the value to sort by."""
+"""Tables and trees as data for grids.js: each cell's text and, for numbers, the value to sort by."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Putting blocks on a page. Text is rendered here; tables and charts are embedded as data for page.js to draw."""
+"""Putting blocks on a page. Text is rendered here; tables and charts are embedded as data for scripts to draw."""
 
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from msprof_cli import __version__
 from msprof_cli.report import blocks
@@ -16,8 +16,10 @@ from msprof_cli.report.html.widget import Widget
 from msprof_cli.report.json_writer import to_json
 from msprof_cli.report.model import Report
 
-# With the charting library's 5 MB, this keeps a page under 10 MB.
-_DATA_BYTES = 3_500_000
+# With the text and the scripts, this keeps a page under 6 MB.
+_DATA_BYTES = 5_000_000
+_SCRIPTS = ("grids.js", "axes.js", "charts.js", "page.js")
+_NOTEBOOK_PX = 720
 _MOST_ITEMS = 50
 _FEW_WARNINGS = 3
 _LONGEST_TEXT = 1000
@@ -56,7 +58,17 @@ def render_html(report: Report) -> Iterator[str]:
         most_items=_MOST_ITEMS,
         few_warnings=_FEW_WARNINGS,
         style=_asset("page.css"),
-        scripts=[_asset("page.js"), *([_plotly()] if any(s["kind"] == "chart" for s in sections) else [])],
+        script=Markup("\n").join(map(_asset, _SCRIPTS)),
+    )
+
+
+def notebook_html(report: Report) -> str:
+    """The page in a frame whose sandbox keeps its style and script away from the notebook. Its corner resizes it."""
+    page = "".join(render_html(report))
+    return (
+        f'<div style="height: {_NOTEBOOK_PX}px; resize: vertical; overflow: hidden; padding-bottom: 12px">'
+        f'<iframe title="msprof-cli report" sandbox="allow-scripts" srcdoc="{escape(page)}"'
+        ' style="width: 100%; height: 100%; border: 0"></iframe></div>'
     )
 
 
@@ -96,9 +108,3 @@ def _section(block: blocks.Block, room: int) -> dict[str, Any]:
 
 def _asset(name: str) -> Markup:
     return Markup(files(__package__).joinpath(name).read_text(encoding="utf-8"))
-
-
-def _plotly() -> Markup:
-    from plotly.offline import get_plotlyjs
-
-    return Markup(get_plotlyjs())
