@@ -1,36 +1,72 @@
-"""Imports run one way: data passes through readers, the model, recipes and writers, with no way back."""
+"""The shape of the source: imports run one way, with no circle, and a class's name means one thing."""
 
 import ast
+from collections import Counter
+from functools import cache
+from graphlib import TopologicalSorter
 
 import pytest
 
 from support import ROOT
 
-_BASE = {"errors", "limits", "atomic", "build", "schema", "__version__"}
-_WORKERS = {"executor", "process_pool", "dask_cluster"}
+_BASE = {"__init__", "arguments", "atomic", "build", "errors", "findings", "limits", "notices", "schema", "words"}
 MAY_IMPORT = {
+    **dict.fromkeys((*_BASE, "executor", "trace", "report"), _BASE),
     "capture": set(),
-    **dict.fromkeys(("errors", "limits", "atomic", "build", "schema", "trace", "report"), _BASE),
-    **dict.fromkeys(_WORKERS, _BASE | _WORKERS | {"readers.files"}),
-    "readers": _BASE | {"trace", "report.formatting"},
-    "summary": _BASE | {"trace", "readers", "executor", "report.formatting"},
+    "readers": _BASE | {"trace", "executor"},
+    "summary": _BASE | {"trace", "executor", "readers"},
     "simulator": _BASE | {"trace", "readers"},
     "cli": _BASE | {"report"},
+    "__main__": {"cli"},
+    "recipes": _BASE | {"trace", "executor", "readers", "summary", "simulator", "report", "cli"},
 }
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+@cache
+def sources():
+    """Each module's syntax tree, by its name within msprof_cli."""
+    paths = [*(ROOT / "msprof_cli").rglob("*.py"), *(ROOT / "recipes").rglob("*.py")]
+    names = [".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("msprof_cli.") for path in paths]
+    return {name: ast.parse(path.read_text("utf-8")) for name, path in zip(names, paths, strict=True)}
+
+
+def imported_names(module):
+    """Also those inside functions, and those for the type checker alone."""
+    for node in ast.walk(sources()[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            package = ["msprof_cli", *module.split(".")[: -node.level]] if node.level else []
+            yield from (".".join(filter(None, [*package, node.module, alias.name])) for alias in node.names)
 
 
-@pytest.mark.parametrize("part", sorted({path.stem for path in (ROOT / "msprof_cli").glob("[a-z]*")} - {"py"}))
+def imports_of(module):
+    found = set()
+    for name in imported_names(module):
+        top, *parts = name.split(".")
+        if top == "msprof_cli":
+            guesses = [parts, [*parts, "__init__"], parts[:-1], [*parts[:-1], "__init__"]]
+            found.add(next(guess for guess in map(".".join, guesses) if guess in sources()))
+    return found
+
+
+def part_of(module):
+    return module.partition(".")[0]
+
+
+@pytest.mark.parametrize("part", sorted({part_of(module) for module in sources()} - {"__init__"}))
 def test_each_part_imports_only_what_lies_below_it(part):
-    allowed = tuple(f"msprof_cli.{name}." for name in (part, *MAY_IMPORT[part]))
-    paths = [*(ROOT / "msprof_cli").glob(f"{part}.py"), *(ROOT / "msprof_cli" / part).rglob("*.py")]
-    ours = [(path.name, name) for path in paths for name in imports_of(path) if name.startswith(("msprof", "recipes"))]
-    assert paths and [(path, name) for path, name in ours if not f"{name}.".startswith(allowed)] == []
+    imported = {(module, other) for module in sources() if part_of(module) == part for other in imports_of(module)}
+    assert {pair for pair in imported if part_of(pair[1]) not in MAY_IMPORT[part] | {part}} == set()
+
+
+def test_there_is_no_circle_of_imports():
+    # The top package hands out the public names lazily, so it names the modules above it for type checkers.
+    graph = {module: imports_of(module) for module in sources() if module != "__init__"}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(sources())
+
+
+def test_no_two_classes_share_a_name():
+    classes = (node for tree in sources().values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    uses = Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in uses.items() if count > 1] == []

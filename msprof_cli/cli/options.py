@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from msprof_cli import limits
-from msprof_cli.cli.types import NUMBERS, Assignment, Pattern
+from msprof_cli.arguments import NUMBERS, PATH, TYPES, Assignment
 from msprof_cli.report import output
+from msprof_cli.schema import table_names
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
 Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
 
-# Whether a path exists is for the readers to say: a missing input is exit 3, not wrong usage.
-INPUT = click.Path(path_type=Path, readable=False)
+INPUT = PATH
 
 
 def _stacked(*decorators: Decorator) -> Decorator:
@@ -56,6 +56,8 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
                     raise click.UsageError("-o names more than one folder.")
                 arguments["folder"] = folders[0] if folders else None
                 outputs = [path for path in outputs if path not in folders]
+            if declared_tables := table_names(_recipe_name()):
+                output.check_table(table, declared_tables)
             for path in outputs:
                 output.check_ending(path, endings)
                 output.check_not_input(path, [value for value in arguments.values() if isinstance(value, Path)])
@@ -65,6 +67,7 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
                 parse_url(db)  # A slip must not come to light only after a long run.
             with limits.overridden(dict(raised_limits)):
                 report = function(**arguments)
+            output.check_table(table, report.tables)  # A plug-in declares none, and some tables depend on options.
             for path in outputs:
                 output.write(report, path, table=table, top=top, labels=dict(labels))
             if db:
@@ -94,7 +97,7 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
             click.option("--table", metavar="NAME", help="Show this table alone; also the table for CSV and Parquet."),
             click.option(
                 "--top",
-                type=click.IntRange(min=0),
+                type=TYPES["top"],
                 default=output.DEFAULT_TOP,
                 metavar="N",
                 help=f"Rows a table in the terminal and Markdown; 0 for all (default: {output.DEFAULT_TOP}).",
@@ -105,6 +108,12 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
         )(run)
 
     return decorate
+
+
+def _recipe_name() -> str:
+    """Such as `simulate model`: the running command's path, without the program's own name."""
+    context = click.get_current_context()
+    return context.command_path.removeprefix(context.find_root().command_path).strip()
 
 
 def _show(report: "Report", output_format: str, table: str | None, top: int) -> None:
@@ -140,20 +149,22 @@ steps_option = click.option("--steps", type=NUMBERS, help="Only these steps, by 
 mark_options = _stacked(
     click.option(
         "--module-pattern",
-        type=Pattern(),
+        type=TYPES["module_pattern"],
         help="Only ranges that match are modules; a group in the pattern picks out the name.",
     ),
     click.option(
         "--domain", "domains", multiple=True, metavar="NAME", help="Take modules from this NVTX or MSTX domain."
     ),
-    click.option("--step-pattern", type=Pattern(), help="Ranges that match are steps; a group picks out the number."),
+    click.option(
+        "--step-pattern", type=TYPES["step_pattern"], help="Ranges that match are steps; a group picks out the number."
+    ),
 )
 
 worker_options = _stacked(
     click.option(
         "-j",
         "--jobs",
-        type=click.IntRange(min=1),
+        type=TYPES["jobs"],
         metavar="N",
         help="Worker processes (default: what the job's cores and memory allow).",
     ),
@@ -165,7 +176,7 @@ profile_options = _stacked(
     ranks_option,
     steps_option,
     click.option("--instances", is_flag=True, help="Keep sibling modules of one class apart, by call order."),
-    click.option("--depth", type=click.IntRange(min=1), metavar="N", help="Fold deeper modules into level N."),
+    click.option("--depth", type=TYPES["depth"], metavar="N", help="Fold deeper modules into level N."),
     mark_options,
     worker_options,
     click.option("--skip-bad-ranks", is_flag=True, help="Go on without ranks that cannot be read, and list them."),

@@ -5,7 +5,19 @@ import re
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import Names, codes_of, find, names, rows_where, subset, take, texts_of, where_text
+from msprof_cli.trace.arrays import (
+    Names,
+    codes_of,
+    filled,
+    find,
+    names,
+    renamed,
+    rows_where,
+    subset,
+    take,
+    texts_of,
+    where_text,
+)
 from msprof_cli.trace.categories import ascend_op_type, collective_of
 from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, Ints, Kind, Mask, Origin, table
 from msprof_cli.trace.nesting import Nest
@@ -25,12 +37,8 @@ def collective_names(calls: Names) -> tuple[Names, Names]:
 
 def finished_work(work: pd.DataFrame) -> pd.DataFrame:
     """Fill in the op types that Level0 lacks, and count a collective once where HCCL runs it as a kernel."""
-    stated, name = codes_of(work["op_type"]), codes_of(work["name"])
-    if ((stated < 0) & (work["kind"] == Kind.COMPUTE).to_numpy()).any():
-        texts = texts_of(work["op_type"])
-        guessed = np.where(name < 0, -1, name.astype(np.int32) + len(texts))
-        op_types = names([*texts, *map(ascend_op_type, texts_of(work["name"]))], np.where(stated < 0, guessed, stated))
-        work = work.assign(op_type=op_types)
+    if ((codes_of(work["op_type"]) < 0) & (work["kind"] == Kind.COMPUTE).to_numpy()).any():
+        work = work.assign(op_type=filled(work["op_type"], renamed(work["name"], ascend_op_type)))
 
     kind = work["kind"].to_numpy()
     carrier = where_text(work["name"], _carries_collective) | where_text(work["core"], COLLECTIVE_CORES.__contains__)

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,15 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from msprof_cli.errors import InputError
+from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.ascend import COLLECTIVE_CORES, collective_names, finished_work
+from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES, TABLE_FORMAT
 from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes
+from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.microseconds import parse_microseconds
-from msprof_cli.readers.options import ReadOptions
-from msprof_cli.trace.arrays import Names, codes_of, names, texts_of, where_text
-from msprof_cli.trace.model import NO_TIME, SHAPE_COLUMNS, WORK_COLUMNS, Ints, Kind, Trace, table
+from msprof_cli.trace.arrays import Names, codes_of, filled, names, texts_of, where_text
+from msprof_cli.trace.model import NO_TIME, SHAPE_COLUMNS, WORK_COLUMNS, Ints, Kind, Need, Trace, table
 from msprof_cli.trace.stacking import concat
 
-FORMAT = "ascend-csv"
+_WHOLE_FOLDER = "Pass the whole *_ascend_pt folder from torch_npu.profiler, not its kernel table alone."
 # Headings without case, spaces or punctuation: torch_npu's, then msprof's.
 _HEADINGS = {
     "name": ("name", "opname"),
@@ -31,25 +32,28 @@ _HEADINGS = {
     "core": ("acceleratorcore", "tasktype"),
     "step": ("stepid",),
     "device": ("deviceid",),
+    "stream": ("streamid",),
     "input_dtypes": ("inputdatatypes",),
     "input_shapes": ("inputshapes",),
     "input_formats": ("inputformats",),
     "output_shapes": ("outputshapes",),
     "output_dtypes": ("outputdatatypes",),
 }
+_ON_REQUEST = {"stream": Need.STREAMS, **dict.fromkeys(SHAPE_COLUMNS, Need.SHAPES)}
+_NUMBERS = ["start", "duration", "step", "device", "stream"]
 _REQUIRED = {"name": "Name", "start": "Start Time(us)", "duration": "Duration(us)"}
 _HEADER_WITHIN_BYTES = 1 << 16
 _USE_ORIGINAL = "Use the file as the profiler wrote it, or import its columns as text before you save it."
 
 
-class Header(NamedTuple):
+class HeaderRow(NamedTuple):
     line: int
     separator: str
     columns: dict[str, int]
     width: int
 
 
-def find_header(head: str) -> Header | None:
+def find_header(head: str) -> HeaderRow | None:
     """The line and separator that give the most known headings, if they give any two."""
     best = None
     for line, text in enumerate(re.split(r"\r\n|\r|\n", head)[:50]):
@@ -62,58 +66,59 @@ def find_header(head: str) -> Header | None:
                 if spelling in cells
             }
             if len(columns) > (len(best.columns) if best else 1):
-                best = Header(line, separator, columns, len(cells))
+                best = HeaderRow(line, separator, columns, len(cells))
     return best
 
 
-def is_kernel_table(head: str) -> bool:
+def _is_kernel_table(probe: Probe) -> bool:
     """The profiler's other tables (operators, tasks, memory) share some headings, but not these."""
-    header = find_header(head)
-    return header is not None and {*_REQUIRED, "core"} <= header.columns.keys()
+    header = find_header(probe.text)
+    return header is not None and (probe.asked_for or {*_REQUIRED, "core"} <= header.columns.keys())
 
 
-def read_ascend_csv(path: Path, options: ReadOptions, slices: Sequence[Path] = ()) -> Iterator[Trace]:
-    warnings: list[str] = []
-    work = concat([read_kernel_table(part, options, warnings) for part in (path, *slices)])
-    yield Trace(path, FORMAT, None, finished_work(with_plain_collective_names(work)), warnings=warnings)
+def _read(source: Source, options: ReadOptions) -> list[Trace]:
+    tables, notices = zip(*(read_kernel_table(path, options.needs) for path in source.files), strict=True)
+    work = finished_work(with_plain_collective_names(concat(tables)))
+    return [Trace(source.path, TABLE_FORMAT, None, work, notices=max(notices, key=len))]
 
 
 def with_plain_collective_names(work: pd.DataFrame) -> pd.DataFrame:
-    is_collective, own = (work["kind"] == Kind.COMM).to_numpy(), texts_of(work["name"])
-    stems, groups = collective_names(names(own, np.where(is_collective, codes_of(work["name"]), -1)))
-    rows = np.where(codes_of(stems) >= 0, codes_of(stems).astype(np.int32) + len(own), codes_of(work["name"]))
-    return work.assign(name=names([*own, *texts_of(stems)], rows), group=groups)
+    collective = np.where(work["kind"] == Kind.COMM, codes_of(work["name"]), -1)
+    stems, groups = collective_names(names(texts_of(work["name"]), collective))
+    return work.assign(name=filled(stems, work["name"]), group=groups)
 
 
-def read_kernel_table(path: Path, options: ReadOptions, warnings: list[str]) -> pd.DataFrame:
+def read_kernel_table(path: Path, needs: Need) -> tuple[pd.DataFrame, list[Notice]]:
     """The model's work, with collectives still under the names of their calls."""
-    cells, separator = _read_cells(path, options)
+    cells, separator = _read_cells(path, needs)
     start = _times(path, cells["start"], "Start Time(us)", separator)
     duration = _times(path, cells["duration"], "Duration(us)", separator)
-    _check_resolution(path, cells["start"], start, duration, warnings)
-    texts = {name: _names(cells[name]) for name in cells.columns.difference(["start", "duration", "step", "device"])}
+    notices = [notice("rounded_starts")] if _are_rounded(path, cells["start"], start, duration) else []
+    texts = {name: _names(cells[name]) for name in cells.columns.difference(_NUMBERS)}
     is_collective = where_text(texts["name"], lambda name: name.lower().startswith("hcom_"))
     is_collective |= where_text(texts["core"], lambda core: core.upper() in COLLECTIVE_CORES)
     is_collective &= ~where_text(texts["name"], lambda name: name.endswith(("AivKernel", "AicpuKernel")))
-    return table(
+    work = table(
         WORK_COLUMNS,
         start=start,
         end=np.where(duration == NO_TIME, NO_TIME, start + duration),
         kind=np.where(is_collective, Kind.COMM, Kind.COMPUTE),
         step=_whole_numbers(cells["step"], -1),
         device=_whole_numbers(cells["device"], 0),
+        stream=_whole_numbers(cells["stream"], -1) if "stream" in cells else -1,
         **texts,
     )
+    return work, notices
 
 
-def _read_cells(path: Path, options: ReadOptions) -> tuple[pd.DataFrame, str]:
+def _read_cells(path: Path, needs: Need) -> tuple[pd.DataFrame, str]:
     data = read_bytes(path)
     header = find_header(decode(data[:_HEADER_WITHIN_BYTES]))
     if missing := [title for name, title in _REQUIRED.items() if header is None or name not in header.columns]:
         remedy = "Pass kernel_details.csv or op_summary*.csv with its header row, saved as UTF-8."
         raise InputError(path, f"it has no column {', '.join(missing)}", remedy)
     assert header is not None
-    wanted = [name for name in _HEADINGS if options.shapes or name not in SHAPE_COLUMNS]
+    wanted = [name for name in _HEADINGS if _ON_REQUEST.get(name, Need.NOTHING) in needs]
     present = {header.columns[name]: name for name in wanted if name in header.columns}
     text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace")
     try:
@@ -169,18 +174,31 @@ def _times(path: Path, cells: "pd.Series[str]", title: str, separator: str) -> I
     return times
 
 
-def _check_resolution(path: Path, cells: "pd.Series[str]", start: Ints, duration: Ints, warnings: list[str]) -> None:
+def _are_rounded(path: Path, cells: "pd.Series[str]", start: Ints, duration: Ints) -> bool:
     """A spreadsheet keeps 15 digits of a number, or as few as it shows. These times have 19."""
     known = start[start != NO_TIME]
     if not len(known) or known.max() < 10**17:
-        return
+        return False
     rounded = cells[cells.str.fullmatch(r"\d([.,]\d{0,13})?[eE]\+?\d+")]
     if len(rounded) * 2 > len(cells):
         cause = f"its start times were rounded to scientific notation, such as {rounded.iloc[0]}, by a spreadsheet"
         raise InputError(path, cause, _USE_ORIGINAL)
     coarse = len(known) > 3 and not (known % 1000).any() and (duration[duration != NO_TIME] % 1000).any()
-    if coarse or cells.str.contains("e", case=False, regex=False).any():
-        warnings.append(
-            "The start times in the kernel table were rounded, as a spreadsheet does. Kernel times are exact, but the "
-            "split of wall time is approximate."
-        )
+    return bool(coarse or cells.str.contains("e", case=False, regex=False).any())
+
+
+KERNEL_TABLE = Format(
+    TABLE_FORMAT,
+    ASCEND,
+    _is_kernel_table,
+    _read,
+    usual_names=r"(kernel_details|op_summary.*)\.csv",
+    remedies=REMEDIES
+    | {
+        "modules": f"{_WHOLE_FOLDER} Capture it with with_modules=True.",
+        "ops": _WHOLE_FOLDER,
+        "launches": _WHOLE_FOLDER,
+    },
+    preference=1,
+    has_copies=False,
+)

@@ -1,23 +1,25 @@
 """Ascend profile databases: torch_npu's, or the bare one that msprof writes. Columns are probed, not versions."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from msprof_cli.notices import counted_notices
 from msprof_cli.readers.ascend import collective_names, finished_work, marks_on_calling_threads, replayed
+from msprof_cli.readers.ascend_calls import METADATA_PATHS, database_calls
 from msprof_cli.readers.ascend_db_host import Host
-from msprof_cli.readers.options import ReadOptions
+from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES
+from msprof_cli.readers.events import NO_MODEL
+from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.sqlite import Columns, Database, key, open_database, time
 from msprof_cli.readers.strings import Strings
 from msprof_cli.trace.arrays import find, names, renamed, rows_where, take
-from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Trace, constant_text, table
+from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Need, Trace, table
 from msprof_cli.trace.stacking import concat
 
 FORMAT = "ascend-db"
-_NO_MODEL = 0xFFFFFFFF
 _COPY, _FILL, _IN_GRAPH = 1, 2, 4
 _DETAILS = {"op_type": "opType", "core": "taskType", "input_dtypes": "inputDataTypes"}
 _SHAPES = {
@@ -35,14 +37,26 @@ def stated_rank(database: Database) -> int | None:
     return next((rank for (rank,) in ranks if rank is not None and 0 <= rank < 2**31), None)
 
 
-def read_ascend_db(path: Path, options: ReadOptions) -> Iterator[Trace]:
-    with open_database(path) as database:
+def _probed_rank(probe: Probe) -> int | None:
+    with open_database(probe.path) as database:
+        return stated_rank(database)
+
+
+def _is_msprofs(probe: Probe) -> bool:
+    return "STRING_IDS" in probe.tables
+
+
+def _is_pytorchs(probe: Probe) -> bool:
+    return _is_msprofs(probe) and "PYTORCH_API" in probe.tables
+
+
+def _read(source: Source, options: ReadOptions) -> list[Trace]:
+    with open_database(source.path) as database:
         strings = Strings(database, "STRING_IDS")
         host = Host(database, strings)
-        warnings: list[str] = []
-        ops, work, connections, calls, marks = database.together(
-            host.read_ops,
-            partial(_read_work, database, strings, options, warnings),
+        ops, (work, untimed), connections, calls, marks = database.together(
+            partial(host.read_ops, options.needs),
+            partial(_read_work, database, strings, options.needs),
             host.read_connections,
             host.read_calls,
             host.read_marks,
@@ -57,38 +71,42 @@ def read_ascend_db(path: Path, options: ReadOptions) -> Iterator[Trace]:
         work["issued"] = take(calls["end"].to_numpy(), np.where(work["graph"], -1, call), NO_TIME)
         syncs = host.syncs(calls)
         del calls, call
-
         owner, links = host.follow_connections(ops, op_list, connections, connection)
         del connections, op_list, connection
         work["thread"], work["launch"] = host.launch_sites(ops, owner, call_thread, call_start)
         work["issued"] = np.where((work["issued"] == NO_TIME) & ~work["graph"], work["launch"], work["issued"])
         ranges = concat([ops, marks_on_calling_threads(marks, work, call_thread, call_start), host.read_steps(ops)])
-        metadata = _metadata(database)
+        del ops, marks, owner, call_thread, call_start
+        metadata = database.metadata("META_DATA")
         trace = Trace(
-            path,
+            source.path,
             FORMAT,
             stated_rank(database),
             finished_work(work),
             ranges,
             links,
             syncs,
+            dump=database_calls(source, database, strings) if Need.CALLS in options.needs else None,
             device_name=_device_name(database),
             version=metadata.get("SCHEMA_VERSION"),
             simulated="SIMULATED" in metadata,
-            warnings=warnings,
+            notices=counted_notices(untimed_kernels=untimed),
         )
-        del ops, marks, owner, work, ranges, call_thread, call_start
-    yield trace
+    return [trace]
 
 
-def _read_work(database: Database, strings: Strings, options: ReadOptions, warnings: list[str]) -> pd.DataFrame:
-    """A kernel is a task that has an info row. Wrappers and the sub-tasks of collectives have none."""
+def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.DataFrame, int]:
+    """The work, and how many kernels have no times.
+
+    A kernel is a task that has an info row. Wrappers and the sub-tasks of collectives have none.
+    """
     database.require("TASK", "startNs", "endNs", "connectionId", "globalTaskId")
     database.require("COMPUTE_TASK_INFO", "name", "globalTaskId")
     task_type, model = (database.optional("TASK", column) for column in ("taskType", "modelId"))
     is_copy, is_fill = (f"{task_type} IN {strings.ids_like(*like)}" for like in (("MEMCPY*", "MEMSET*"), ("MEMSET*",)))
     flags = f"CASE WHEN {is_copy} THEN {_COPY} + {_FILL} * ({is_fill}) ELSE 0 END"
-    flags += f" + {_IN_GRAPH} * ({model} NOT IN (-1, {_NO_MODEL}))"
+    flags += f" + {_IN_GRAPH} * ({model} NOT IN (-1, {NO_MODEL}))"
+    ids = {"stream": key(database.optional("TASK", "streamId")), "graph_id": key(f"nullif({model}, {NO_MODEL})")}
     tasks = database.scan(
         "TASK",
         {
@@ -98,21 +116,22 @@ def _read_work(database: Database, strings: Strings, options: ReadOptions, warni
             "id": key("globalTaskId"),
             "device": (database.optional("TASK", "deviceId", 0), np.int16),
             "flags": (flags, np.int8),
-        },
+        }
+        | (ids if Need.STREAMS in needs else {}),
     )
-    details = _DETAILS | (_SHAPES if options.shapes else {})
+    details = _DETAILS | (_SHAPES if Need.SHAPES in needs else {})
     optional = {name: key(database.optional("COMPUTE_TASK_INFO", column)) for name, column in details.items()}
     infos = database.scan("COMPUTE_TASK_INFO", {"id": key("globalTaskId"), "name": key("name")} | optional)
-    if lost := int((find(tasks["id"], infos["id"]) < 0).sum()):
-        warnings.append(f"Kernels left out because the file has no times for them: {lost:,}.")
+    untimed = int((find(tasks["id"], infos["id"]) < 0).sum())
     info = find(infos.pop("id"), tasks["id"])
     rows = rows_where(info >= 0)
     texts = {name: renamed(strings.names(infos.pop(name)[info[rows]]), _unquoted) for name in list(infos)}
     kernels = _of_tasks(tasks, rows, **texts)
-    if len(rows) and np.bincount(info[rows]).max() > 1:
-        kernels["graph"] = kernels["graph"] | (np.bincount(info[rows])[info[rows]] > 1)
+    # Each replay of a graph adds a task for the same info row.
+    runs = np.bincount(info[rows])
+    if runs.max(initial=0) > 1:
+        kernels["graph"] = kernels["graph"] | (runs[info[rows]] > 1)
 
-    absent = dict.fromkeys(_SHAPES if options.shapes else ())
     collectives = _read_collectives(database, strings, int(tasks["device"][0]) if len(info) else 0)
     rows = rows_where((info < 0) & (tasks["flags"] & _COPY > 0))
     if len(rows) and len(collectives):
@@ -121,9 +140,7 @@ def _read_work(database: Database, strings: Strings, options: ReadOptions, warni
         rows = rows[find(sub_tasks, tasks["id"][rows]) < 0]
         rows = rows[find(collectives["connection"].to_numpy(), tasks["connection"][rows]) < 0]
     name = names(["MEMCPY_ASYNC", "MEMSET"], (tasks["flags"][rows] & _FILL > 0).astype(np.int8))
-    others = [collectives, _of_tasks(tasks, rows, kind=Kind.COPY, name=name)]
-    others = [rows.assign(**{name: constant_text(None, len(rows)) for name in absent}) for rows in others]
-    return concat([kernels, *others])
+    return concat([kernels, collectives, _of_tasks(tasks, rows, kind=Kind.COPY, name=name)]), untimed
 
 
 def _unquoted(text: str) -> str:
@@ -131,7 +148,7 @@ def _unquoted(text: str) -> str:
 
 
 def _of_tasks(tasks: Columns, rows: Ints, **more: object) -> pd.DataFrame:
-    columns = {name: tasks[name][rows] for name in ("start", "end", "device", "connection")}
+    columns = {name: tasks[name][rows] for name in tasks if name not in ("id", "flags")}
     return table(WORK_COLUMNS, **columns, graph=tasks["flags"][rows] & _IN_GRAPH > 0, **more)
 
 
@@ -153,12 +170,20 @@ def _read_collectives(database: Database, strings: Strings, device: int) -> pd.D
     return table(WORK_COLUMNS, **(rows | texts), kind=Kind.COMM)
 
 
-def _metadata(database: Database) -> dict[str, str]:
-    if not {"name", "value"} <= database.columns("META_DATA"):
-        return {}
-    return dict(database.rows("SELECT name, CAST(value AS TEXT) FROM META_DATA"))
-
-
 def _device_name(database: Database) -> str | None:
     rows = database.rows("SELECT CAST(name AS TEXT) FROM NPU_INFO") if "name" in database.columns("NPU_INFO") else []
     return rows[0][0] if rows else None
+
+
+PYTORCH_DATABASE = Format(
+    FORMAT,
+    ASCEND,
+    _is_pytorchs,
+    _read,
+    usual_names=r"ascend_pytorch_profiler.*\.db",
+    stated_rank=_probed_rank,
+    companions=METADATA_PATHS,
+    remedies=REMEDIES,
+    preference=5,
+)
+MSPROF_DATABASE = replace(PYTORCH_DATABASE, recognises=_is_msprofs, usual_names=r"msprof_\d+\.db", preference=2)

@@ -4,16 +4,29 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.readers.ascend import WAITING_CALL, through_queue
+from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.readers.sqlite import Columns, Database, Keep, integer, key, time
 from msprof_cli.readers.strings import Strings, Threads
-from msprof_cli.trace.arrays import find, group, names, rows_where, take, where_text
-from msprof_cli.trace.model import LINK_COLUMNS, NO_TIME, RANGE_COLUMNS, SYNC_COLUMNS, Ints, Origin, table
+from msprof_cli.trace.arrays import filled, find, group, names, renamed, rows_where, take, where_text
+from msprof_cli.trace.model import (
+    LINK_COLUMNS,
+    NO_TIME,
+    RANGE_COLUMNS,
+    SYNC_COLUMNS,
+    Ints,
+    Need,
+    Origin,
+    columns_of,
+    table,
+)
 from msprof_cli.trace.stacking import concat
 
 _API = "PYTORCH_API"
 _OP, _QUEUE, _PYTHON_CALL = 50001, 50002, 50003
 _NODE_LAUNCH = 10000
 _MSTX_RANGE_TYPES = "1, 2"
+# Before release 7.0, torch_npu wrote the shapes under the name of the types.
+_SHAPE_SOURCES = ("inputShapes", "inputDtypes")
 
 
 class Host:
@@ -25,12 +38,14 @@ class Host:
         self._database.require(table_name, "startNs", "endNs", "globalTid", *more)
         return {"start": time("startNs"), "end": time("endNs"), "thread": (integer("globalTid"), self._threads.number)}
 
-    def read_ops(self) -> pd.DataFrame:
+    def read_ops(self, needs: Need) -> pd.DataFrame:
         """Ops and module calls. `list` is not a connection id: it names a list of those in CONNECTION_IDS."""
         forward_thread = self._database.optional(_API, "fwdThreadId", 0)
+        described = {name: key(self._database.optional(_API, name)) for name in _SHAPE_SOURCES if Need.SHAPES in needs}
         rows = self._database.scan(
             _API,
             self._span(_API, "name", "type", "connectionId")
+            | described
             | {
                 "label": key("name"),
                 "list": key("connectionId"),
@@ -41,7 +56,11 @@ class Host:
         )
         flags, label = rows.pop("flags"), self._strings.names(rows.pop("label"))
         origin = np.where(flags & 1, np.int8(Origin.MODULE_CALL), np.int8(Origin.OP))
-        return table(RANGE_COLUMNS, **rows, label=label, origin=origin, backward=flags & 2 > 0)
+        shapes = [renamed(self._strings.names(rows.pop(name)), operand_shapes) for name in described]
+        input_shapes = filled(*shapes) if shapes else None
+        return table(
+            RANGE_COLUMNS, **rows, label=label, origin=origin, backward=flags & 2 > 0, input_shapes=input_shapes
+        )
 
     def read_connections(self) -> Columns:
         self._database.require("CONNECTION_IDS", "id", "connectionId")
@@ -87,8 +106,7 @@ class Host:
     @staticmethod
     def syncs(calls: pd.DataFrame) -> pd.DataFrame:
         waits = calls[where_text(calls["name"], WAITING_CALL.fullmatch)]
-        columns = {name: waits[name].to_numpy() for name in ("start", "end", "thread")}
-        return table(SYNC_COLUMNS, **columns, name=waits["name"].array)
+        return table(SYNC_COLUMNS, **columns_of(waits, "start", "end", "thread", "name"))
 
     def follow_connections(
         self, ops: pd.DataFrame, op_list: Ints, connections: Columns, wanted: Ints

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from msprof_cli.notices import Notice
 from msprof_cli.readers.ascend import WAITING_CALL, finished_work, marks_on_calling_threads, replayed, through_queue
 from msprof_cli.readers.ascend_csv import read_kernel_table, with_plain_collective_names
+from msprof_cli.readers.ascend_folders import TRACE_FORMAT
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.kineto import backward_links, op_ranges
-from msprof_cli.readers.options import ReadOptions
 from msprof_cli.trace.arrays import codes_of, find, renamed, subset, take, where_text
-from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Trace, constant_text, table
+from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Need, Trace, columns_of, table
 from msprof_cli.trace.stacking import concat, joined_names
 
-FORMAT = "ascend-text"
 _DEVICE_TRACK = "Ascend Hardware"
 _SIMULATED_TRACK = "Simulated by msprof-cli"
 _KERNEL_TASK = re.compile(r"AI_?(CORE|CPU|VECTOR_CORE)|MIX_AI[CV]|DSA_SQE|KERNEL_\w+|DVPP")
@@ -27,7 +27,7 @@ def is_ascend(events: Events) -> bool:
     return any(thread.process_name in (_DEVICE_TRACK, "CANN") for thread in events.threads)
 
 
-def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, options: ReadOptions) -> Trace:
+def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, needs: Need) -> Trace:
     tracks = [thread.process_name for thread in events.threads]
     # One host thread appears on several tracks, under the same tid.
     host_thread = pd.factorize(np.array([thread.tid for thread in events.threads], object))[0].astype(np.int32)
@@ -42,26 +42,26 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, opt
     def having(*categories: str) -> Mask:
         return where_text(spans["cat"], categories.__contains__)
 
-    warnings: list[str] = []
+    notices: list[Notice] = []
     tasks = _device_tasks(spans, on(_DEVICE_TRACK), on("HCCL", "Communication"))
     work = _as_work(tasks)
     task = np.arange(len(tasks), dtype=np.int32)
     if kernel_table:
-        listed = read_kernel_table(kernel_table, options, warnings)
+        listed, notices = read_kernel_table(kernel_table, needs)
         copies = (tasks["kind"] == Kind.COPY).to_numpy()
         task = np.concatenate([_same_task(listed, tasks), task[copies]])
-        extra = {name: constant_text(None, int(copies.sum())) for name in listed.columns.difference(work.columns)}
         device = listed["device"].iloc[0] if len(listed) else np.int16(0)
-        work = concat([listed, subset(work, copies).assign(device=device, **extra)])
+        from_tasks = {name: take(work[name].to_numpy(), task) for name in ("stream", "graph_id") if name in tasks}
+        work = concat([listed, subset(work, copies).assign(device=device)]).assign(**from_tasks)
 
     calls = subset(spans, on("CANN"))
     connection = take(tasks["link"].to_numpy(), task)
     call = find(calls["link"].to_numpy(), connection)
     call_thread, call_start = take(calls["thread"].to_numpy(), call), take(calls["start"].to_numpy(), call, NO_TIME)
     queue = subset(spans.assign(is_dequeue=having("dequeue")), having("enqueue", "dequeue"))
-    thread, launch = _launch_sites(
-        flows, take(tasks["start"].to_numpy(), task), *through_queue(queue, call_thread, call_start), call_thread
-    )
+    queued_thread, queued_time = through_queue(queue, call_thread, call_start)
+    task_start = take(tasks["start"].to_numpy(), task)
+    thread, launch = _launch_sites(flows, task_start, queued_thread, queued_time, call_thread)
     graph = replayed(take(tasks["in_model"].to_numpy(), task, False), work["kind"].to_numpy(), connection)
     issued = np.where(graph, NO_TIME, np.where(call >= 0, take(calls["end"].to_numpy(), call), launch))
     work = work.assign(thread=thread, launch=launch, issued=issued, graph=graph)
@@ -72,7 +72,7 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, opt
     ranges = concat([op_ranges(subset(spans, is_op)), marks_on_calling_threads(marks, work, call_thread, call_start)])
     work = finished_work(with_plain_collective_names(work))
     links, simulated = backward_links(flows), _SIMULATED_TRACK in tracks
-    return Trace(path, FORMAT, None, work, ranges, links, _syncs(calls), simulated=simulated, warnings=warnings)
+    return Trace(path, TRACE_FORMAT, None, work, ranges, links, _syncs(calls), simulated=simulated, notices=notices)
 
 
 def _device_tasks(spans: pd.DataFrame, on_device: Mask, on_collective_track: Mask) -> pd.DataFrame:
@@ -87,8 +87,8 @@ def _device_tasks(spans: pd.DataFrame, on_device: Mask, on_collective_track: Mas
 
 
 def _as_work(tasks: pd.DataFrame) -> pd.DataFrame:
-    columns = {name: tasks[name].to_numpy() for name in ("start", "end", "kind")}
-    return table(WORK_COLUMNS, **columns, name=tasks["name"].array, core=tasks["detail"].array)
+    columns = columns_of(tasks, "start", "end", "kind", "name", "stream", "graph_id")
+    return table(WORK_COLUMNS, **columns, core=tasks["detail"].array)
 
 
 def _same_task(listed: pd.DataFrame, tasks: pd.DataFrame) -> Ints:

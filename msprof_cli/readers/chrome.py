@@ -25,7 +25,7 @@ _MEND = "Export it again, or mend the text at that offset. Stack capture can lea
 EventT = TypeVar("EventT")
 
 
-class _File(msgspec.Struct, Generic[EventT], rename="camel"):
+class _Document(msgspec.Struct, Generic[EventT], rename="camel"):
     trace_events: list[EventT] | None = None
     distributed_info: Any = None
     device_properties: Any = None
@@ -36,7 +36,7 @@ class ChromeTrace:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.unreadable_events = 0
-        self.header: _File[Any] = _File()
+        self.header: _Document[Any] = _Document()
         """The few top-level values that readers use. They are known once the batches have been read."""
 
     def batches(self, event_type: type[EventT]) -> Iterator[list[EventT]]:
@@ -78,13 +78,13 @@ class ChromeTrace:
     def _parse(self, piece: bytes, event_type: Any) -> list[Any] | None:
         with reading(self.path):
             try:
-                parsed = msgspec.json.decode(decode(piece), type=_File[event_type] | list[event_type])
+                parsed = msgspec.json.decode(decode(piece), type=_Document[event_type] | list[event_type])
             except msgspec.DecodeError:
                 mended = decode(_NOT_A_NUMBER.sub(lambda found: b'""'.ljust(len(found[0])), piece))
-                parsed = msgspec.json.decode(mended, type=_File[msgspec.Raw] | list[msgspec.Raw])
+                parsed = msgspec.json.decode(mended, type=_Document[msgspec.Raw] | list[msgspec.Raw])
                 if raws := parsed if isinstance(parsed, list) else parsed.trace_events:
                     raws[:] = self._that_fit(raws, msgspec.json.Decoder(event_type))
-        file: _File[Any] = _File(parsed) if isinstance(parsed, list) else parsed
+        file: _Document[Any] = _Document(parsed) if isinstance(parsed, list) else parsed
         for name in file.__struct_fields__[1:]:
             setattr(self.header, name, getattr(self.header, name) or getattr(file, name))
         return file.trace_events

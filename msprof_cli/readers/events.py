@@ -11,18 +11,24 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.readers.chrome import ChromeTrace, timestamps
+from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.trace.arrays import Names, names
-from msprof_cli.trace.model import NO_TIME, Ints
+from msprof_cli.trace.categories import is_communication
+from msprof_cli.trace.model import NO_TIME, Ints, Need
 from msprof_cli.trace.stacking import concat
 
 _NULL = msgspec.Raw(b"null")
 _FLOWS = frozenset({"fwdbwd", "async_npu"})
 _UNUSED = frozenset({"gpu_user_annotation", "overhead", "Trace", "python_function"})
 MODULE_PREFIX = "nn.Module: "
+NO_MODEL = 0xFFFFFFFF
+"""Ascend's model id for a task that is in no graph."""
+_CALL_PREFIXES = ("gloo:", "c10d::", "record_param_comms")
+_STREAM_FIELDS = ("stream", "physical_stream", "ascend_stream")
 _Numbering = dict[tuple[object, object], int]
 
 
-class _Arguments(msgspec.Struct, gc=False):
+class _Arguments(msgspec.Struct, gc=False, omit_defaults=True):
     name: Any = None
     device: Any = -1
     correlation: Any = -1
@@ -37,7 +43,28 @@ class _Arguments(msgspec.Struct, gc=False):
     group: Any = msgspec.field(default=None, name="Process Group Name")
 
 
-_NO_ARGUMENTS = _Arguments()
+class _AllArguments(_Arguments, gc=False):
+    """Slower to decode, and only for a command that has some `Need`."""
+
+    stream: Any = -1
+    physical_stream: Any = msgspec.field(default=-1, name="Physic Stream Id")
+    ascend_stream: Any = msgspec.field(default=-1, name="Stream Id")
+    graph: Any = msgspec.field(default=-1, name="graph id")
+    node: Any = msgspec.field(default=-1, name="graph node id")
+    dims: Any = msgspec.field(default=None, name="Input Dims")
+    concrete_inputs: Any = msgspec.field(default=None, name="Concrete Inputs")
+    external_id: Any = msgspec.field(default=None, name="External id")
+    collective: Any = msgspec.field(default=None, name="Collective name")
+    group_id: Any = msgspec.field(default=None, name="Process Group ID")
+    group_ranks: Any = msgspec.field(default=None, name="Process Group Ranks")
+    source: Any = msgspec.field(default=None, name="Src Rank")
+    target: Any = msgspec.field(default=None, name="Dst Rank")
+    elements_in: Any = msgspec.field(default=None, name="In msg nelems")
+    elements_out: Any = msgspec.field(default=None, name="Out msg nelems")
+    dtype: Any = None
+
+
+_NO_ARGUMENTS = _AllArguments()
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -50,6 +77,10 @@ class _Event(msgspec.Struct, gc=False):
     dur: float | str | None = None
     id: Any = -1
     args: _Arguments | None = None
+
+
+class _WholeEvent(_Event, gc=False):
+    args: _AllArguments | None = None
 
 
 class Thread(NamedTuple):
@@ -66,18 +97,26 @@ class Events:
     """A row for each flow, with the thread and time of its `from_` and `to_` ends."""
     threads: list[Thread]
     """What the numbers in the `thread` columns stand for."""
+    frames: pd.DataFrame
+    """Python calls, like `spans`."""
+    call_arguments: dict[int, dict[str, Any]]
+    """By row of `spans`, the arguments of each event that is about a communication call."""
 
 
-def read_events(trace: ChromeTrace) -> Events:
+def read_events(trace: ChromeTrace, needs: Need) -> Events:
     threads: _Numbering = defaultdict(count().__next__)
-    spans, ends = [_spans([], threads)], [_flow_ends([], threads)]
+    spans, ends = [_spans([], threads, needs)], [_flow_ends([], threads)]
+    frames, call_arguments, rows = [_spans([], threads, Need.NOTHING)], dict[int, dict[str, Any]](), 0
     process_names, thread_names = {}, {}
-    for batch in trace.batches(_Event):
-        complete, flow_ends = [], []
+    wants_frames = Need.FRAMES in needs
+    for batch in trace.batches(_WholeEvent if needs else _Event):
+        complete, flow_ends, python_calls = [], [], []
         for event in batch:
             if event.ph == "X":
                 if event.cat not in _UNUSED or (event.name or "").startswith(MODULE_PREFIX):
                     complete.append(event)
+                elif wants_frames and event.cat == "python_function":
+                    python_calls.append(event)
             elif event.cat in _FLOWS and event.ph in ("s", "f"):
                 flow_ends.append(event)
             elif event.ph == "M" and event.args:
@@ -85,13 +124,23 @@ def read_events(trace: ChromeTrace) -> Events:
                     process_names[str(event.pid)] = str(event.args.name)
                 elif event.name == "thread_name":
                     thread_names[str(event.pid), str(event.tid)] = str(event.args.name)
-        spans.append(_spans(complete, threads))
+        if Need.CALLS in needs:
+            about_calls = ((row, event) for row, event in enumerate(complete, rows) if _is_about_a_call(event))
+            call_arguments |= {row: msgspec.to_builtins(event.args or _NO_ARGUMENTS) for row, event in about_calls}
+        rows += len(complete)
+        spans.append(_spans(complete, threads, needs))
+        frames += [_spans(python_calls, threads, Need.NOTHING)] if python_calls else []
         ends.append(_flow_ends(flow_ends, threads))
     described = [
         Thread(str(tid), thread_names.get((str(pid), str(tid)), ""), process_names.get(str(pid), ""))
         for pid, tid in threads
     ]
-    return Events(concat(spans), _pair_flows(concat(ends)), described)
+    return Events(concat(spans), _pair_flows(concat(ends)), described, concat(frames), call_arguments)
+
+
+def _is_about_a_call(event: _Event) -> bool:
+    name = event.name or ""
+    return is_communication(name) if event.cat in ("kernel", "Kernel") else name.startswith(_CALL_PREFIXES)
 
 
 def _texts(values: list[Any]) -> Names:
@@ -116,9 +165,9 @@ def _place(events: list[_Event], threads: _Numbering) -> dict[str, Any]:
     }
 
 
-def _spans(events: list[_Event], threads: _Numbering) -> pd.DataFrame:
+def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> pd.DataFrame:
     columns = _place(events, threads)
-    arguments = [event.args or _NO_ARGUMENTS for event in events]
+    arguments: list[Any] = [event.args or _NO_ARGUMENTS for event in events]
     microseconds = pd.to_numeric(np.array([event.dur for event in events], object), errors="coerce").astype(float)
     timed = np.abs(microseconds) < 1e15
     duration = np.rint(np.where(timed, microseconds, 0) * 1000).astype(np.int64)
@@ -128,6 +177,7 @@ def _spans(events: list[_Event], threads: _Numbering) -> pd.DataFrame:
     ]
     details = [a.task_type or a.domain or a.group or a.input_types or None for a in arguments]
     details = [detail[0] if type(detail) is list else detail for detail in details]
+    models = _integers([a.model for a in arguments])
     columns |= {
         "end": np.where(timed & (columns["start"] != NO_TIME), columns["start"] + duration, NO_TIME),
         "name": _texts([event.name for event in events]),
@@ -136,8 +186,17 @@ def _spans(events: list[_Event], threads: _Numbering) -> pd.DataFrame:
         "device": _integers([a.device for a in arguments]).astype(np.int16),
         "sequence": _integers([a.sequence for a in arguments]).astype(np.int32),
         "backward": _integers([a.forward_thread for a in arguments]) > 0,
-        "in_model": ~np.isin(_integers([a.model for a in arguments]), (-1, 0xFFFFFFFF)),
+        "in_model": ~np.isin(models, (-1, NO_MODEL)),
     }
+    if Need.STREAMS in needs:
+        streams = [_integers([getattr(a, name) for a in arguments]) for name in _STREAM_FIELDS]
+        # Kineto gives graph 0 for a kernel that is in none.
+        graphs, nodes = _integers([a.graph for a in arguments]), _integers([a.node for a in arguments])
+        columns["stream"] = np.max(streams, axis=0)
+        columns["graph_id"] = np.where(graphs > 0, graphs, np.where(columns["in_model"], models, -1))
+        columns["node_id"] = np.where(graphs > 0, nodes, -1)
+    if Need.SHAPES in needs:
+        columns["input_shapes"] = _texts([operand_shapes(a.dims) if a.dims else None for a in arguments])
     return pd.DataFrame(columns, copy=False)
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import find, renamed, take, where_text
 from msprof_cli.trace.categories import is_communication
-from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Kind, table
+from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Kind, columns_of, table
 
 _WAITS = re.compile(r"Synchronize")
 
@@ -28,9 +28,8 @@ def join_launches(work: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame
     first_recorded = known[known > 0].min() if (known > 0).any() else 0
     joined = table(
         WORK_COLUMNS,
-        **{name: work[name].to_numpy() for name in ("start", "end", "device")},
+        **columns_of(work, "start", "end", "name", "group", "device", "stream", "graph_id", "node_id"),
         kind=kind,
-        name=work["name"].array,
         thread=take(calls["thread"].to_numpy(), call),
         launch=launch,
         issued=np.maximum(issued, launch),
@@ -45,7 +44,7 @@ def join_launches(work: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame
     waits = calls[blocking].drop_duplicates("correlation") if (known[blocking] >= 0).all() else calls[blocking]
     syncs = table(
         SYNC_COLUMNS,
-        **{name: waits[name].to_numpy() for name in ("start", "end", "thread")},
+        **columns_of(waits, "start", "end", "thread"),
         name=renamed(waits["name"], lambda name: re.sub(r"(_pt[sd][zs])?_v\d+$", "", name)),
     )
     return joined, syncs

@@ -8,8 +8,10 @@ import pandas as pd
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.gpu import join_launches
+from msprof_cli.readers.kineto_calls import kineto_calls
+from msprof_cli.readers.values import as_dict, as_list
 from msprof_cli.trace.arrays import subset, where_text
-from msprof_cli.trace.model import LINK_COLUMNS, RANGE_COLUMNS, Kind, Mask, Origin, Trace, table
+from msprof_cli.trace.model import LINK_COLUMNS, RANGE_COLUMNS, Kind, Mask, Need, Origin, Trace, columns_of, table
 
 FORMAT = "kineto"
 # Traces from 2021 use the second spelling of each.
@@ -20,7 +22,7 @@ _OPS = ("cpu_op", "operator", "user_annotation")
 _MODULES = ("python_function",)
 
 
-def kineto_trace(file: ChromeTrace, events: Events) -> Trace:
+def kineto_trace(file: ChromeTrace, events: Events, needs: Need) -> Trace:
     spans = events.spans.rename(columns={"link": "correlation"})
 
     def having(*categories: str) -> Mask:
@@ -28,11 +30,12 @@ def kineto_trace(file: ChromeTrace, events: Events) -> Trace:
 
     kind = np.where(having(*_COPIES), Kind.COPY, Kind.COMPUTE).astype(np.int8)
     on_device = subset(spans.assign(kind=kind, graph=False), having(*_KERNELS, *_COPIES))
-    work, syncs = join_launches(on_device.assign(device=on_device["device"].clip(0)), subset(spans, having(*_CALLS)))
-    work["group"] = on_device["detail"].array
+    on_device = on_device.assign(device=on_device["device"].clip(0), group=on_device["detail"])
+    work, syncs = join_launches(on_device, subset(spans, having(*_CALLS)))
+    frames = events.frames
 
     header = file.header
-    rank = header.distributed_info.get("rank") if isinstance(header.distributed_info, dict) else None
+    rank = as_dict(header.distributed_info).get("rank")
     return Trace(
         file.path,
         FORMAT,
@@ -41,6 +44,8 @@ def kineto_trace(file: ChromeTrace, events: Events) -> Trace:
         op_ranges(subset(spans, having(*_OPS, *_MODULES))),
         backward_links(events.flows),
         syncs,
+        frames=table(RANGE_COLUMNS, **columns_of(frames, "start", "end", "thread"), label=frames["name"].array),
+        dump=kineto_calls(events, header.distributed_info) if Need.CALLS in needs else None,
         autograd_threads=frozenset(n for n, thread in enumerate(events.threads) if "pt_autograd" in thread.name),
         device_name=_device_name(header.device_properties, work),
         simulated=bool(header.simulated),
@@ -52,7 +57,7 @@ def op_ranges(spans: pd.DataFrame) -> pd.DataFrame:
     is_module = where_text(spans["cat"], lambda category: category in _MODULES)
     return table(
         RANGE_COLUMNS,
-        **{name: spans[name].to_numpy() for name in ("start", "end", "thread", "sequence", "backward")},
+        **columns_of(spans, "start", "end", "thread", "sequence", "backward", "input_shapes"),
         label=spans["name"].array,
         origin=np.where(is_module, Origin.MODULE_CALL, Origin.OP),
         input_dtypes=spans["detail"].array,
@@ -71,6 +76,7 @@ def backward_links(flows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _device_name(properties: Any, work: pd.DataFrame) -> str | None:
-    devices = [device for device in properties if isinstance(device, dict)] if isinstance(properties, list) else []
+    devices = [device for device in as_list(properties) if isinstance(device, dict)]
     used = [device for device in devices if len(work) and device.get("id") == work["device"].iloc[0]] or devices
-    return str(used[0].get("name") or "") or None if used else None
+    name = used[0].get("name") if used else None
+    return str(name) if name else None

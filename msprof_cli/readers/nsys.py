@@ -4,7 +4,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.errors import InputError
+from msprof_cli.notices import counted_notices
 from msprof_cli.readers import nvtx
+from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
 from msprof_cli.readers.gpu import join_launches
-from msprof_cli.readers.options import ReadOptions
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
 from msprof_cli.readers.strings import Strings, Threads
 from msprof_cli.trace.arrays import Names, names, subset, take
-from msprof_cli.trace.model import Ints, Kind, Trace, constant_text
+from msprof_cli.trace.model import Ints, Kind, Need, Trace, constant_text
 from msprof_cli.trace.stacking import concat
 
 FORMAT = "nsys"
@@ -29,18 +30,27 @@ _GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
 _CALL_TABLES = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
 _COPY_NAMES = {1: "Memcpy HtoD", 2: "Memcpy DtoH", 8: "Memcpy DtoD", 9: "Memcpy HtoH", 10: "Memcpy PtoP"}
 _PID_MASK = 0xFFFFFF
+_IDS = {"stream": "streamId", "graph_id": "graphId", "node_id": "graphNodeId"}
+_REMEDIES = {
+    "work": "Capture with nsys profile --trace=cuda,nvtx, while the model runs.",
+    "modules": f"Run the model in {HELPER}, or pass --pytorch=functions-trace to nsys.",
+    "ops": "Pass --pytorch=autograd-nvtx to nsys, or run the model under torch.autograd.profiler.emit_nvtx().",
+    "launches": "Pass --trace=cuda,nvtx to nsys, and synchronise the device before recording starts.",
+    "steps": f"Run the model in {HELPER}, or name your own ranges with --step-pattern.",
+    "graph": "Capture once in eager mode (vLLM: --enforce-eager); --cuda-graph-trace=node lists the kernels.",
+}
 
 
-def read_nsys(path: Path, options: ReadOptions) -> Iterator[Trace]:
+def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
     """A trace for each process that has device work, ordered by device and then by pid."""
-    with open_database(path) as database:
+    with open_database(source.path) as database:
         strings, threads, processes = Strings(database, "StringIds"), Threads(), Threads()
         ranges, work, calls = database.together(
-            partial(nvtx.read_ranges, database, threads),
-            partial(_read_work, database, strings, processes),
+            partial(nvtx.read_ranges, database, threads, options.needs),
+            partial(_read_work, database, strings, processes, options.needs),
             partial(_read_calls, database, strings, threads),
         )
-        metadata = _metadata(database)
+        metadata = database.metadata("EXPORT_META_DATA") | database.metadata("META_DATA_EXPORT")
         autograd = frozenset(threads.numbers.get(thread, -1) for thread in _autograd_threads(database, strings)) - {-1}
         device_name = _device_name(database)
 
@@ -48,56 +58,56 @@ def read_nsys(path: Path, options: ReadOptions) -> Iterator[Trace]:
     owner = np.array([processes.numbers.get(thread >> nvtx.PROCESS_SHIFT, -1) for thread in threads.numbers], np.int32)
     pids = list(processes.numbers)
     work_owner = work.pop("process").to_numpy()
-    range_owner, call_owner = (take(owner, rows["thread"].to_numpy()) for rows in (ranges, calls))
-    order = _rank_order(work, work_owner, pids)
-    warnings = []
-    if orphans := int((work_owner < 0).sum()):
-        warnings.append(f"Device rows left out because they name no process: {orphans:,}.")
-    for place, process in enumerate(order):
-        if options.processes is None or place in options.processes:
-            own_work, syncs = join_launches(subset(work, work_owner == process), subset(calls, call_owner == process))
-            trace = Trace(
-                path,
-                FORMAT,
-                None,
-                own_work,
-                subset(ranges, range_owner == process),
-                syncs=syncs,
-                autograd_threads=autograd,
-                process=pids[process] & _PID_MASK,
-                place=place,
-                device_name=device_name,
-                version=metadata.get("EXPORT_PRODUCT_VERSION"),
-                simulated="SIMULATED" in metadata,
-                warnings=warnings,
-            )
-            if process == order[-1]:
-                del work, calls, ranges
-            yield trace
+    order = enumerate(_rank_order(work, work_owner, pids))
+    chosen = {place: process for place, process in order if options.processes is None or place in options.processes}
+    # Each whole table gives way to its parts before the next is split, so that only one is ever held twice.
+    ranges = _split(ranges, take(owner, ranges["thread"].to_numpy()), chosen)
+    calls = _split(calls, take(owner, calls["thread"].to_numpy()), chosen)
+    work = _split(work, work_owner, chosen)
+    traces = []
+    for place, process in chosen.items():
+        own_work, syncs = join_launches(work.pop(place), calls.pop(place))
+        trace = Trace(
+            source.path,
+            FORMAT,
+            None,
+            own_work,
+            ranges[place],
+            syncs=syncs,
+            autograd_threads=autograd,
+            process=pids[process] & _PID_MASK,
+            place=place,
+            device_name=device_name,
+            version=metadata.get("EXPORT_PRODUCT_VERSION"),
+            simulated="SIMULATED" in metadata,
+            notices=counted_notices(work_without_process=(work_owner < 0).sum()),
+        )
+        traces.append(trace)
+    return traces
 
 
-def read_nsys_report(path: Path, options: ReadOptions) -> Iterator[Trace]:
+def _split(rows: pd.DataFrame, owner: Ints, processes: dict[int, int]) -> dict[int, pd.DataFrame]:
+    return {place: subset(rows, owner == process) for place, process in processes.items()}
+
+
+def _read_report(source: Source, options: ReadOptions) -> list[Trace]:
     """A `.nsys-rep` file, which only Nsight Systems itself can open."""
-    by_hand = shlex.join(
-        ["nsys", "export", "--type", "sqlite", "--output", str(path.with_suffix(".sqlite")), str(path)]
-    )
+    path, export_to = source.path.absolute(), ["export", "--type", "sqlite", "--output"]
+    by_hand = shlex.join(["nsys", *export_to, str(path.with_suffix(".sqlite")), str(path)])
     if not (nsys := shutil.which("nsys")):
-        raise InputError(path, "it must be exported first, and nsys is not on the PATH", f"Run: {by_hand}")
+        raise InputError(source.path, "it must be exported first, and nsys is not on the PATH", f"Run: {by_hand}")
     with tempfile.TemporaryDirectory() as folder:
         export = Path(folder) / "export.sqlite"
-        command = [nsys, "export", "--type", "sqlite", "--output", str(export), str(path.absolute())]
+        command = [nsys, *export_to, str(export), str(path)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         if done.returncode or not export.exists():
             said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
-            raise InputError(
-                path, f"nsys could not export it ({said})", f"Use an nsys at least as new, and run: {by_hand}"
-            )
-        for trace in read_nsys(export, options):
-            trace.path = path
-            yield trace
+            remedy = f"Use an nsys at least as new, and run: {by_hand}"
+            raise InputError(source.path, f"nsys could not export it ({said})", remedy)
+        return [replace(trace, path=source.path) for trace in _read_export(replace(source, path=export), options)]
 
 
-def _read_work(database: Database, strings: Strings, processes: Threads) -> pd.DataFrame:
+def _read_work(database: Database, strings: Strings, processes: Threads, needs: Need) -> pd.DataFrame:
     def scan(table: str, **more: str) -> Columns:
         database.require(table, "start", "end", "correlationId", "globalPid")
         columns = {
@@ -107,6 +117,8 @@ def _read_work(database: Database, strings: Strings, processes: Threads) -> pd.D
             "process": (f"{integer('globalPid')} >> {nvtx.PROCESS_SHIFT}", processes.number),
             "device": (database.optional(table, "deviceId", 0), np.int16),
         }
+        if Need.STREAMS in needs:
+            more |= {name: database.optional(table, column) for name, column in _IDS.items()}
         return database.scan(table, columns | {name: key(sql) for name, sql in more.items()})
 
     def named(rows: Columns, kind: Kind, name: Names | str, *, graph: bool = False) -> pd.DataFrame:
@@ -157,11 +169,6 @@ def _rank_order(work: pd.DataFrame, owner: Ints, pids: list[int]) -> list[int]:
     return sorted(range(len(pids)), key=place) if len(pids) > 1 else list(range(len(pids)))
 
 
-def _metadata(database: Database) -> dict[str, str]:
-    tables = [name for name in ("EXPORT_META_DATA", "META_DATA_EXPORT") if {"name", "value"} <= database.columns(name)]
-    return {name: str(value) for table in tables for name, value in database.rows(f"SELECT name, value FROM {table}")}
-
-
 def _autograd_threads(database: Database, strings: Strings) -> list[int]:
     if not {"globalTid", "nameId"} <= database.columns("ThreadNames"):
         return []
@@ -178,3 +185,21 @@ def _device_name(database: Database) -> str | None:
             )
             return next((name for (name,) in database.rows(query)), None)
     return None
+
+
+def _is_export(probe: Probe) -> bool:
+    return "StringIds" in probe.tables
+
+
+def _is_report(probe: Probe) -> bool:
+    return probe.path.suffix.lower() in (".nsys-rep", ".qdrep")
+
+
+def _without_exported_reports(sources: list[Source], _listing: Listing) -> Run:
+    exported = {source.path.with_suffix("") for source in sources if source.format == EXPORT}
+    return Run([source for source in sources if source.format == EXPORT or source.path.with_suffix("") not in exported])
+
+
+NSYS = Family(FORMAT, "nsys exports", _without_exported_reports)
+EXPORT = Format(FORMAT, NSYS, _is_export, _read_export, usual_names=r".*\.sqlite", remedies=_REMEDIES)
+REPORT = Format(FORMAT, NSYS, _is_report, _read_report, remedies=_REMEDIES)

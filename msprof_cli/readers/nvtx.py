@@ -7,10 +7,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.readers.sqlite import Database, integer
 from msprof_cli.readers.strings import Threads
 from msprof_cli.trace.arrays import Names, names
-from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, Ints, Mask, Origin, table
+from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, UNNAMED_DOMAIN, Ints, Mask, Need, Origin, table
 from msprof_cli.trace.stacking import concat
 
 TABLE = "NVTX_EVENTS"
@@ -19,7 +20,7 @@ _RANGE_TYPES = "59, 60, 70, 71"
 _DOMAIN_CREATED = 75
 
 
-def read_ranges(database: Database, threads: Threads) -> pd.DataFrame:
+def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFrame:
     """The ranges of every process in the file."""
     if TABLE not in database.tables:
         return table(RANGE_COLUMNS)
@@ -46,6 +47,7 @@ def read_ranges(database: Database, threads: Threads) -> pd.DataFrame:
             origin=np.where(is_op, Origin.OP, Origin.NVTX),
             domain=domains.names(thread_id >> PROCESS_SHIFT, domain_id),
             sequence=sequence,
+            input_shapes=_shapes(batch.column(4)) if Need.SHAPES in needs else None,
         )
 
     return concat(chain([table(RANGE_COLUMNS)], (ranges(batch) for batch in database.batches(query) if batch.num_rows)))
@@ -66,7 +68,9 @@ class _Domains:
             self._names = {(thread >> PROCESS_SHIFT, number): name for thread, number, name in created}
         codes, pairs = pd.factorize(pd.MultiIndex.from_arrays([process, domain]))
         # A slice of a capture can lack the row that names a domain.
-        return names([self._names.get(pair) or f"#{pair[1]}" if pair[1] else None for pair in pairs], codes)
+        return names(
+            [self._names.get(pair) or f"{UNNAMED_DOMAIN}{pair[1]}" if pair[1] else None for pair in pairs], codes
+        )
 
 
 def _split_labels(texts: pa.Array) -> tuple[Names, Ints, Mask]:
@@ -87,3 +91,10 @@ def _split_labels(texts: pa.Array) -> tuple[Names, Ints, Mask]:
     decoded = [label.decode(errors="replace") or "(unnamed)" for label in distinct.dictionary.to_pylist()]
     is_op = pc.binary_length(labels).to_numpy() < pc.binary_length(texts).to_numpy()
     return names(decoded, distinct.indices.to_numpy()), sequence, is_op
+
+
+def _shapes(texts: pa.Array) -> Names:
+    sizes = pc.struct_field(pc.extract_regex(texts, r", sizes = (?P<sizes>\[[][\d, ]*\])"), "sizes")
+    distinct = sizes.fill_null(b"").dictionary_encode()
+    spelled = [operand_shapes(text.decode()) for text in distinct.dictionary.to_pylist()]
+    return names(spelled, distinct.indices.to_numpy())

@@ -21,7 +21,7 @@ from msprof_cli import limits
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, reading
 from msprof_cli.trace.model import NO_TIME
-from msprof_cli.trace.stacking import Column
+from msprof_cli.trace.stacking import GrowingColumn
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 _BATCH_ROWS = 1 << 15
@@ -63,6 +63,11 @@ class Database:
     def columns(self, table: str) -> set[str]:
         return {name for (name,) in self.rows("SELECT name FROM pragma_table_info(?)", table)}
 
+    def metadata(self, table: str) -> dict[str, str]:
+        """A table of names and values, if it is there."""
+        is_there = {"name", "value"} <= self.columns(table)
+        return dict(self.rows(f"SELECT name, CAST(value AS TEXT) FROM {table}")) if is_there else {}
+
     def require(self, table: str, *columns: str) -> None:
         """Refuse a table that is there but lacks a column."""
         present = {name.lower() for name in self.columns(table)}
@@ -93,7 +98,7 @@ class Database:
     def scan(self, table: str, columns: Mapping[str, tuple[str, Keep]], where: str = "1") -> Columns:
         """Integer columns, each given as its SQL and how to keep it. A missing table has no rows."""
         keepers = {name: _keeper(keep) for name, (_, keep) in columns.items()}
-        read = {name: Column() for name in columns}
+        read = {name: GrowingColumn() for name in columns}
         for name, keep in keepers.items():
             read[name].append(keep(np.empty(0, np.int64)))
         if table in self.tables:

@@ -6,6 +6,8 @@ from typing import Literal
 
 import pandas as pd
 
+from msprof_cli.schema import declared
+
 Tone = Literal["plain", "good", "bad", "muted"]
 
 
@@ -59,6 +61,12 @@ class Column:
     signed: bool = False
     bar: bool = False
     keep_end: bool = False
+
+
+def declared_columns(recipe: str, table: str, *names: str) -> list[Column]:
+    """Under their declared headings."""
+    fields = declared(recipe, table).fields
+    return [Column(name, fields[name].heading or name) for name in names]
 
 
 @dataclass(frozen=True)

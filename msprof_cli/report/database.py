@@ -19,6 +19,7 @@ from msprof_cli.report.connection import PREFIX, describe, file_url, parse_url, 
 from msprof_cli.report.formatting import is_missing, printable
 from msprof_cli.report.json_writer import to_json
 from msprof_cli.report.model import Report
+from msprof_cli.schema import Field, declared
 
 VERSION = 1
 
@@ -49,7 +50,7 @@ _ROWS_AT_ONCE = 10_000
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 # Each type can hold the values of those before it.
 _TYPES: dict[type, Any] = {bool: sa.Boolean, int: sa.BigInteger, float: sa.Double, str: sa.Text}
-_KINDS = {"boolean": bool, "integer": int, "floating": float, "mixed-integer-float": float, "empty": None}
+_KINDS = {"boolean": bool, "integer": int, "floating": float, "mixed-integer-float": float}
 
 
 def append_to_file(report: Report, path: Path, labels: Mapping[str, str]) -> None:
@@ -105,8 +106,9 @@ def _append(report: Report, url: sa.URL, labels: Mapping[str, str]) -> None:
 
 def _append_rows(connection: sa.Connection, recipe: str, name: str, rows: pd.DataFrame, run_id: str) -> None:
     columns = {_identifier(str(key)): rows[key] for key in rows}
-    # A column of nothing but nulls shows no type, and waits for a run that fills it.
-    kinds = {key: kind for key, values in columns.items() if (kind := _kind_of(values))}
+    fields = declared(recipe, name).fields
+    # A column of nulls that is not declared, as a plug-in's, shows no type and waits for a run that fills it.
+    kinds = {key: kind for key, values in columns.items() if (kind := _kind_of(values, fields.get(key)))}
     table = stored_table(connection, recipe, name)
     if table is None:
         table = _create(connection, _table_name(recipe, name), kinds)
@@ -153,11 +155,14 @@ def _make_room(connection: sa.Connection, table: sa.Table, key: str, kind: type)
     return kind
 
 
-def _kind_of(values: "pd.Series[Any]") -> type | None:
+def _kind_of(values: "pd.Series[Any]", field: Field | None) -> type | None:
+    """The declared type, unless the values need a wider one."""
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
-    # An empty column of floats is also how pandas holds text that is all missing.
-    return _KINDS.get(pd.api.types.infer_dtype(values, skipna=True), str) if values.notna().any() else None
+    kinds = [field.scalar] if field else []
+    if values.notna().any():
+        kinds.append(_KINDS.get(pd.api.types.infer_dtype(values, skipna=True), str))
+    return max(kinds, key=list(_TYPES).index, default=None)
 
 
 def _converted(values: "pd.Series[Any]", kind: type) -> list[Any]:

@@ -47,23 +47,6 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def spans(numbers: Any, most: int = 8) -> str:
-    """Whole numbers in short: 0-3, 7."""
-    ordered = np.unique(np.fromiter(numbers, dtype=np.int64))
-    runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1) if len(ordered) else []
-    shown = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most]]
-    return ", ".join(shown) + (", ..." if len(runs) > most else "")
-
-
-def numbered(noun: str, numbers: Any) -> str:
-    """`rank 3`, or `ranks 0-3, 7`."""
-    return f"{noun}{'s' if len(numbers) > 1 else ''} {spans(numbers)}"
-
-
 def format_value(key: str, value: Any, *, signed: bool = False) -> str:
     if isinstance(value, list | tuple | np.ndarray):
         return ", ".join(format_value(key, item) for item in value)

@@ -47,6 +47,7 @@ def records(rows: pd.DataFrame) -> list[dict[str, Any]]:
 def render_json(report: Report) -> Iterator[str]:
     yield f'{{"schema":{SCHEMA},"recipe":{to_json(report.recipe)},\n"summary":{to_json(report.summary)},\n'
     yield f'"warnings":{to_json(report.warnings)},\n'
+    yield f'"notices":{to_json([msgspec.structs.asdict(notice) for notice in report.notices])},\n'
     if report.checks:
         yield f'"checks":{to_json([asdict(check) for check in report.checks])},\n'
     yield '"tables":{'

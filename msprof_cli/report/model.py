@@ -8,8 +8,10 @@ from typing import Any, Literal
 import pandas as pd
 
 from msprof_cli.errors import GATE_FAILED, UNUSABLE_INPUT
+from msprof_cli.notices import Notice
 from msprof_cli.report.blocks import Block, Column, Facts, Table
 from msprof_cli.report.formatting import format_value
+from msprof_cli.report.sentences import sentences
 
 SCHEMA = 1
 
@@ -21,13 +23,15 @@ class Check:
     name: str
     status: Literal["pass", "fail", "error"]
     message: str
+    gates: bool = True
+    """Unset for a verdict that is only reported, and leaves the exit status alone."""
 
 
 @dataclass
 class Report:
     """The result of a recipe.
 
-    A field's name gives its unit (see `formatting.unit_of`). Missing values are null, and a cell may hold a list.
+    A field's name gives its unit (see `schema.unit_of`). Missing values are null, and a cell may hold a list.
     The first table is the one that single-table formats write by default.
     """
 
@@ -42,10 +46,20 @@ class Report:
     """Lays the report out for people: the terminal, Markdown and HTML."""
     documents: dict[str, Callable[["Report"], str]] = field(default_factory=dict)
     """Text formats that only this recipe has, by file ending."""
+    notices: list[Notice] = field(default_factory=list)
+    """The warnings as data. Their sentences are put at the head of `warnings`."""
+
+    def __post_init__(self) -> None:
+        self.warnings = list(dict.fromkeys([*sentences(self.notices), *self.warnings]))
+
+    def _repr_html_(self) -> str:
+        from msprof_cli.report.html import notebook_html
+
+        return notebook_html(self)
 
     @property
     def exit_status(self) -> int:
-        statuses = {check.status for check in self.checks}
+        statuses = {check.status for check in self.checks if check.gates}
         return UNUSABLE_INPUT if "error" in statuses else GATE_FAILED if "fail" in statuses else 0
 
     def blocks(self) -> Sequence[Block]:

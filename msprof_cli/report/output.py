@@ -1,10 +1,11 @@
 """Choosing a writer by format or file ending. Writers are imported on use, since several are slow to load."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msprof_cli.arguments import checked
 from msprof_cli.atomic import replacing
 from msprof_cli.errors import UsageError
 
@@ -40,7 +41,7 @@ def write(
     labels: Mapping[str, str] | None = None,
 ) -> None:
     """Write the report in the format that the ending of `path` names. A database is added to; others are replaced."""
-    path = Path(path)
+    path, top = Path(path), checked("top", top)
     ending = path.suffix.lower()
     check_ending(path, report.documents)
     check_not_input(path, report.inputs)
@@ -67,6 +68,11 @@ def check_ending(path: Path, extra: Iterable[str] = ()) -> None:
     known = (*ENDINGS, *extra)
     if path.suffix.lower() not in known:
         raise UsageError(f"{path}: the ending chooses the format, and must be one of {', '.join(known)}.")
+
+
+def check_table(name: str | None, known: Collection[str]) -> None:
+    if name is not None and name not in known:
+        raise UsageError(f"There is no table {name!r}. This report has: {', '.join(known) or 'none'}.")
 
 
 def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
@@ -101,8 +107,7 @@ def _text(report: "Report", ending: str, table: str | None, top: int) -> Iterabl
 
 def _chosen(report: "Report", table: str | None) -> "pd.DataFrame":
     name = table or next(iter(report.tables), "")
-    if name not in report.tables:
-        raise UsageError(f"There is no table {name!r}. This report has: {', '.join(report.tables) or 'none'}.")
+    check_table(name, report.tables)
     return report.tables[name]
 
 

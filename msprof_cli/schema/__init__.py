@@ -9,9 +9,9 @@ Empty frames, stored baselines, SQL types, headings and docs/columns.md all come
     rank = "modules.ranks"                                  # As that table of that file declares it.
     "*_ns" = ["float", "Device time"]                       # baseline_ns and candidate_ns
 
-A type is count, int, float, bool, text, or some texts to choose among (`forward|backward`). `[]` after it makes it a
-list, and a last `?` allows null. The last word of a field's name gives its unit. `summary` is declared like a table.
-A table that is `like` another has that one's fields after its own, less those listed in `without`.
+A type is count, int, float, bool, text, object, or some texts to choose among (`forward|backward`). `[]` after it
+makes it a list, and a last `?` allows null. The last word of a field's name gives its unit. `summary` is declared like
+a table. A table that is `like` another has that one's fields after its own, less those in `without`.
 """
 
 import tomllib
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Unit = Literal["ns", "percent", "ratio", "bytes", "plain"]
 SUMMARY = "summary"
-SIDES = ("baseline", "candidate")
+SIDE_NAMES = ("baseline", "candidate")
 
 _UNITS: dict[str, Unit] = {"ns": "ns", "share": "percent", "error": "percent", "ratio": "ratio", "bytes": "bytes"}
 _SCALARS = {"count": int, "int": int, "float": float, "bool": bool}
@@ -106,7 +106,7 @@ def declared(recipe: str, table: str) -> TableSchema:
     declaration = declarations(recipe).get(table, {})
     fields = {}
     for pattern, value in declaration.get("fields", {}).items():
-        for name in dict.fromkeys(pattern.replace("*", side) for side in SIDES):
+        for name in dict.fromkeys(pattern.replace("*", side) for side in SIDE_NAMES):
             fields[name] = _borrowed(name, value) if isinstance(value, str) else Field(name, *value)
     if home := declaration.get("like"):
         inherited = declared(*home.split(".")).fields

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msprof_cli.errors import UsageError
-from msprof_cli.schema import SIDES
+from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.timeline import Stretch, simulate
 from msprof_cli.simulator.workload.truth import Truth
@@ -25,7 +25,7 @@ class Destination:
     folder: Path | None = None
     chrome: Path | None = None
     overwrite: bool = False
-    sides: tuple[str, str] = SIDES
+    sides: tuple[str, str] = SIDE_NAMES
     """The folders of a pair, inside those."""
 
     def __post_init__(self) -> None:

@@ -8,58 +8,67 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from msprof_cli import __version__
 from msprof_cli.atomic import replacing
-from msprof_cli.readers.sources import Source
+from msprof_cli.build import fingerprint
+from msprof_cli.notices import Notice
+from msprof_cli.readers.formats import ReadOptions, Source
+from msprof_cli.readers.ranks import Process
 from msprof_cli.summary.model import TABLES, Summary, SummaryOptions
 from msprof_cli.trace.tree import Tree
 
 _DIGEST_BYTES = 32
 
 
-class _Entry(msgspec.Struct):
+class _CacheEntry(msgspec.Struct):
+    stated_rank: int | None
+    place: int
     tree: Tree
     tables: dict[str, dict[str, tuple[str, list[Any]]]]
-    warnings: list[str]
+    notices: list[Notice]
 
 
 def cached(
-    folder: Path, source: Source, options: SummaryOptions, compute: Callable[[], list[Summary]]
-) -> list[Summary]:
+    folder: Path,
+    source: Source,
+    reading: ReadOptions,
+    options: SummaryOptions,
+    compute: Callable[[], list[Process[Summary]]],
+) -> list[Process[Summary]]:
     """An entry that is missing or damaged is computed again."""
-    path = folder / f"{_key(source, options)}.summary"
+    path = folder / f"{_key(source, reading, options)}.summary"
     try:
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return [_unpack(entry) for entry in msgspec.msgpack.decode(stored[_DIGEST_BYTES:], type=list[_Entry])]
+            return [_unpack(entry) for entry in msgspec.msgpack.decode(stored[_DIGEST_BYTES:], type=list[_CacheEntry])]
     except (OSError, msgspec.DecodeError):
         pass
-    summaries = compute()
-    packed = msgspec.msgpack.encode([_pack(summary) for summary in summaries])
+    processes = compute()
+    packed = msgspec.msgpack.encode([_pack(process) for process in processes])
     with replacing(path) as scratch:
         scratch.write_bytes(hashlib.sha256(packed).digest() + packed)
-    return summaries
+    return processes
 
 
-def _key(source: Source, options: SummaryOptions) -> str:
-    files = [path.resolve() for path in (source.path, *source.companions)]
+def _key(source: Source, reading: ReadOptions, options: SummaryOptions) -> str:
+    files = [path.resolve() for path in source.files]
     files = [path for path in (*files, Path(f"{files[0]}-wal")) if path.exists()]
-    identity = [(str(path), (status := path.stat()).st_size, status.st_mtime_ns, status.st_ctime_ns) for path in files]
-    chosen = [numbers and sorted(numbers) for numbers in (options.ranks, options.steps)]
-    return hashlib.sha256(
-        ascii((__version__, identity, source.rank, chosen, options.instances, options.marks)).encode()
-    ).hexdigest()
+    statuses = {str(path): path.stat() for path in files}
+    identity = {path: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses.items()}
+    chosen = [numbers and sorted(numbers) for numbers in (reading.processes, options.steps)]
+    facts = fingerprint(), identity, source.rank, chosen, options.instances, options.marks
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def _pack(summary: Summary) -> _Entry:
+def _pack(process: Process[Summary]) -> _CacheEntry:
+    summary = process.result
     tables = {name: getattr(summary, name) for name in TABLES}
     columns = {name: {key: (str(rows[key].dtype), rows[key].tolist()) for key in rows} for name, rows in tables.items()}
-    return _Entry(summary.tree, columns, summary.warnings)
+    return _CacheEntry(process.stated_rank, process.place, summary.tree, columns, summary.notices)
 
 
-def _unpack(entry: _Entry) -> Summary:
+def _unpack(entry: _CacheEntry) -> Process[Summary]:
     tables: dict[str, Any] = {
         name: pd.DataFrame({key: pd.Series(values, dtype=kind) for key, (kind, values) in columns.items()})
         for name, columns in entry.tables.items()
     }
-    return Summary(entry.tree, **tables, warnings=entry.warnings)
+    return Process(entry.stated_rank, entry.place, Summary(entry.tree, **tables, notices=entry.notices))

@@ -1,55 +1,21 @@
 """What a capture lacks, and the capture option that would supply it."""
 
 import shlex
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from msprof_cli.report.formatting import duration, percent, spans
+from msprof_cli.notices import Notice, notice
+from msprof_cli.readers.registry import format_named
 from msprof_cli.summary.model import KIND_TIMES, Summary
+from msprof_cli.trace.tree import ROOT
 
-_HELPER = "`with msprof_cli.capture.annotate(model):`"
-_ASCEND_MODULES = f"Pass with_modules=True to the profiler, or set mstx=True and run the model in {_HELPER}."
-_WHOLE_FOLDER = "Pass the whole *_ascend_pt folder from torch_npu.profiler, not its kernel table alone."
-_TORCH_NPU = "Capture through torch_npu.profiler with activities=[ProfilerActivity.CPU, ProfilerActivity.NPU]."
-_REMEDIES = {
-    "modules": {
-        "nsys": f"Run the model in {_HELPER}, or pass --pytorch=functions-trace to nsys.",
-        "kineto": f"Pass with_stack=True to torch.profiler.profile, or run the model in {_HELPER}.",
-        "ascend-csv": f"{_WHOLE_FOLDER} Capture it with with_modules=True.",
-        "ascend": _ASCEND_MODULES,
-    },
-    "ops": {
-        "nsys": "Pass --pytorch=autograd-nvtx to nsys, or run the model under torch.autograd.profiler.emit_nvtx().",
-        "kineto": "Include ProfilerActivity.CPU in activities.",
-        "ascend-csv": _WHOLE_FOLDER,
-        "ascend": _TORCH_NPU,
-    },
-    "launches": {
-        "nsys": "Pass --trace=cuda,nvtx to nsys, and synchronise the device before recording starts.",
-        "kineto": "Include ProfilerActivity.CPU in activities, and synchronise the device before recording starts.",
-        "ascend-csv": _WHOLE_FOLDER,
-        "ascend": _TORCH_NPU,
-    },
-    "steps": {
-        "nsys": f"Run the model in {_HELPER}, or name your own ranges with --step-pattern.",
-        "kineto": "Give the profiler a schedule and call prof.step() after each step, or use --step-pattern.",
-        "ascend": "Give torch_npu.profiler.profile a schedule, and call prof.step() after each step.",
-    },
-    "graph": {
-        "nsys": "Capture once in eager mode (vLLM: --enforce-eager); --cuda-graph-trace=node lists the kernels.",
-        "kineto": "Capture once in eager mode (vLLM: --enforce-eager).",
-        "ascend": "Capture once in eager mode (vLLM-Ascend: --enforce-eager).",
-    },
-    "details": {"ascend": "Set profiler_level=ProfilerLevel.Level1 in the experimental config."},
-}
 # Holes in less than this share of the device time are not worth a message.
 _NOTABLE = 0.05
-SIMULATED = "This profile is simulated: its times come from a model, not from hardware."
 
 
 class Hole(NamedTuple):
     what: str
-    problem: str
-    remedy: str
+    notice: Notice
     is_warning: bool = True
     """Whether it changes how the figures should be read, so that every report repeats it."""
 
@@ -60,56 +26,45 @@ def mean_share(summary: Summary, column: str) -> float:
     return float((summary.ranks[column] * weight).sum() / (weight.sum() or 1))
 
 
-def holes(summary: Summary) -> list[Hole]:
+def holes(summary: Summary) -> Iterator[Hole]:
     ranks = summary.ranks
-    form = ranks["format"].iloc[0]
+    known = format_named(ranks["format"].iloc[0])
+    remedies = known.remedies if known else {}
     launch, op, module, graph, borrowed = (
         mean_share(summary, f"{name}_share") for name in ("launch", "op", "module", "graph", "borrowed")
     )
-    found: list[Hole] = []
-
-    def add(what: str, problem: str, *, remedy_of: str | None = None, is_warning: bool = True) -> None:
-        remedies = _REMEDIES[remedy_of or what]
-        found.append(Hole(what, problem, remedies.get(form) or remedies.get("ascend", ""), is_warning))
-
     domains = sorted({domain for names in ranks["other_domains"] for domain in names})
-    if not summary.tree.children[-1] and domains:
-        problem = f"There are no module marks, but there are ranges in the domain {', '.join(domains[:5])}."
-        found.append(Hole("modules", problem, f"Add --domain {shlex.quote(domains[0])} to use those as modules."))
-    elif not summary.tree.children[-1]:
-        add("modules", "There are no module marks, so all work is under (no module).")
+    if not summary.tree.children[ROOT] and domains:
+        remedy = f"Add --domain {shlex.quote(domains[0])} to use those as modules."
+        yield Hole("modules", notice("modules_in_other_domain", domains=domains[:5], remedy=remedy))
+    elif not summary.tree.children[ROOT]:
+        yield Hole("modules", notice("no_modules", remedy=remedies.get("modules")))
     if graph >= _NOTABLE:
-        add("graph", f"Graph replays take {percent(graph)} of the device time; {percent(module)} of it has a module.")
+        yield Hole("graph", notice("graph_replays", share=graph, module_share=module, remedy=remedies.get("graph")))
     if launch < 1 - _NOTABLE:
-        problem = f"{percent(1 - launch)} of the device time has no launch record, so it has no op or module."
-        add("launches", problem, is_warning=launch > 0)
+        yield Hole("launches", notice("no_launches", share=1 - launch, remedy=remedies.get("launches")), launch > 0)
     if borrowed:
-        problem = (
-            f"{percent(borrowed)} of the device time is backward work with no link to a forward op. It is charged to "
-            "the range that was open on the main thread."
-        )
-        add("backward", problem, remedy_of="ops", is_warning=borrowed >= _NOTABLE / 5)
+        unlinked = notice("unlinked_backward", share=borrowed, remedy=remedies.get("ops"))
+        yield Hole("backward", unlinked, borrowed >= _NOTABLE / 5)
     if launch > 0 and op < launch / 2:
-        add("ops", f"Only {percent(op)} of the device time has an op.", is_warning=False)
+        yield Hole("ops", notice("few_ops", share=op, remedy=remedies.get("ops")), False)
     if (ranks["step_source"] != "markers").any():
-        add("steps", "There are no step markers.", is_warning=False)
-    if form.startswith("ascend") and summary.details["dtype"].isna().all():
-        add("details", "Kernels have no types, cores or shapes, as at Level0.", is_warning=False)
-    return found
+        yield Hole("steps", notice("no_step_markers", remedy=remedies.get("steps")), False)
+    if "details" in remedies and summary.details["dtype"].isna().all():
+        yield Hole("details", notice("no_kernel_details", remedy=remedies["details"]), False)
 
 
-def warnings_about(summary: Summary, asked_steps: frozenset[int] | None) -> list[str]:
+def reading_notices(summary: Summary) -> list[Notice]:
+    return [notice("simulated")] * bool(summary.ranks["simulated"].any()) + summary.notices
+
+
+def notices_about(summary: Summary, asked_steps: frozenset[int] | None) -> list[Notice]:
     ranks = summary.ranks
-    warnings = [SIMULATED] if ranks["simulated"].any() else []
-    warnings += summary.warnings
-    warnings += [f"{hole.problem} {hole.remedy}" for hole in holes(summary) if hole.is_warning]
+    notices = reading_notices(summary) + [hole.notice for hole in holes(summary) if hole.is_warning]
     if (early := ranks["early_ns"].sum()) > _NOTABLE * ranks[KIND_TIMES].to_numpy().sum():
-        warnings.append(
-            f"{duration(early)} of device work was launched before recording began. It is under (outside steps), and "
-            "is left out of figures per step."
-        )
+        notices.append(notice("early_work", ns=int(early)))
     if absent := set(asked_steps or ()) - {step for used in ranks["steps_used"] for step in used}:
-        warnings.append(f"--steps asks for {spans(absent)}, which the profile does not have or which hold no work.")
+        notices.append(notice("steps_absent", steps=sorted(absent)))
     if (several := ranks["devices"].map(len) > 1).any():
-        warnings.append(f"Rank {spans(ranks['rank'][several])} drives several devices, whose work is added together.")
-    return warnings
+        notices.append(notice("several_devices", ranks=ranks["rank"][several].tolist()))
+    return notices

@@ -9,15 +9,13 @@ from msprof_cli.summary.model import DETAIL_FIGURES, DETAIL_KEYS, PHASES
 from msprof_cli.trace.arrays import codes_of, counts, group, maxima, minima, sums, take, texts_of
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.categories import category_of, dtype_of
-from msprof_cli.trace.model import Ints, Kind, Mask, Trace
+from msprof_cli.trace.model import Ints, Kind
 from msprof_cli.trace.ops import op_names
 
 
-def detail_rows(
-    trace: Trace, found: Attribution, module: Ints, backward: Mask, duration: Ints
-) -> tuple[pd.DataFrame, Ints]:
+def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple[pd.DataFrame, Ints]:
     """The summary's `details`, and the row of it that each piece of work went to."""
-    work, ops = trace.work, found.ops
+    module, backward, ops = found.module, found.backward, found.ops
     kind = work["kind"].to_numpy()
     texts: dict[str, Any] = {
         "op": op_names(found.marks, ops.outer),

@@ -1,28 +1,30 @@
 """The small tables that stand for a profile, whether of one rank or of all."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from msprof_cli.notices import Notice
+from msprof_cli.schema import declared
 from msprof_cli.trace.marks import MarkOptions
-from msprof_cli.trace.tree import ROOT, Tree
+from msprof_cli.trace.tree import Tree, rolled_up
 
 PHASES = np.array(["forward", "backward"], object)
 KIND_TIMES = ["compute_ns", "comm_ns", "copy_ns"]
-MODULE_FIGURES = ["calls", "kernels", *KIND_TIMES, "idle_ns", "host_bound_ns", "peer_wait_ns"]
+MODULE_FIGURES = declared("modules", "module_steps").names(of_type="count[]")
 MODULE_KEYS = ["rank", "module", "phase"]
-DETAIL_KEYS = [*MODULE_KEYS, "op", "inner_op", "kernel", "kind", "category", "op_type", "core", "dtype"]
+_DETAILS = declared("modules", "details")
+# How each figure is taken over several rows.
 DETAIL_FIGURES = {
-    "calls": "sum",
-    "total_ns": "sum",
-    "min_ns": "min",
-    "max_ns": "max",
-    "op_calls": "sum",
-    "inner_op_calls": "sum",
+    name: {"min_ns": "min", "max_ns": "max"}.get(name, "sum")
+    for name in _DETAILS.names(of_type="count")
+    if name != "rank"
 }
+DETAIL_KEYS = ["module" if name == "path" else name for name in _DETAILS.names() if name not in DETAIL_FIGURES]
 NO_STEP = -1
 TABLES = ("ranks", "module_steps", "category_steps", "timeline", "details", "syncs", "collectives")
 
@@ -33,6 +35,7 @@ class SummaryOptions:
     steps: frozenset[int] | None = None
     instances: bool = False
     marks: MarkOptions = field(default_factory=MarkOptions)
+    depth: int | None = None
 
 
 @dataclass
@@ -50,20 +53,34 @@ class Summary:
     syncs: pd.DataFrame
     collectives: pd.DataFrame
     """A row for each collective, kept only until the ranks have been set against one another."""
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     inputs: list[Path] = field(default_factory=list)
     missing_ranks: list[int] = field(default_factory=list)
     """Ranks that the profile should have, but that could not be read."""
+    marks: MarkOptions | None = None
+    """Those that it was read with. A baseline from the first release does not say."""
+    depth: int | None = None
 
     def modules(self) -> pd.DataFrame:
         """Sums over the steps, in the tree's order, with a row too for each ancestor of a module that has one."""
         rows = self.module_steps.groupby(MODULE_KEYS, as_index=False)[MODULE_FIGURES].sum()
         rows["self_ns"] = rows[KIND_TIMES].sum(axis=1)
-        rows = with_totals(rows, self.tree)
+        rows = self._with_totals(rows)
         # Backward has no calls of its own, so it shows those of the forward pass that it belongs to.
         rows["calls"] = rows.groupby(["rank", "module"])["calls"].transform("sum")
         place = np.argsort(self.tree.preorder())[rows["module"]]
         return rows.iloc[np.lexsort((place, rows["phase"] != "forward", rows["rank"]))].reset_index(drop=True)
+
+    def _with_totals(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Each rank's phase is rolled up apart from the others, as a column of one array."""
+        column = rows.groupby(["rank", "phase"], sort=False).ngroup().to_numpy()
+        columns = rows[["rank", "phase"]].drop_duplicates()
+        present, own = np.zeros((2, len(self.tree), len(columns)), np.int64)
+        present[rows["module"], column], own[rows["module"], column] = 1, rows["self_ns"]
+        module, column = np.nonzero(rolled_up(self.tree.parents, present))
+        totals = columns.iloc[column].assign(module=module, total_ns=rolled_up(self.tree.parents, own)[module, column])
+        figures = rows.set_index(MODULE_KEYS).reindex(pd.MultiIndex.from_frame(totals[MODULE_KEYS]), fill_value=0)
+        return figures.assign(total_ns=totals["total_ns"].to_numpy()).reset_index()
 
     def folded(self, levels: int | None) -> "Summary":
         """With the modules below a level merged into their ancestors."""
@@ -79,38 +96,24 @@ class Summary:
         return replace(
             self,
             tree=tree,
+            depth=levels,
             module_steps=steps.groupby([*MODULE_KEYS, "step"], as_index=False).sum(),
             details=details.groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False).agg(DETAIL_FIGURES),
             syncs=syncs.groupby(["rank", "module", "name"], as_index=False).sum(),
         )
 
 
-def with_totals(rows: pd.DataFrame, tree: Tree) -> pd.DataFrame:
-    """Add `total_ns`: each module's `self_ns` and its descendants'. Work goes up the tree one level at a time."""
-    parents, depths = np.array(tree.parents), np.array(tree.depths)
-    rows = rows.assign(total_ns=rows["self_ns"])
-    levels: dict[object, pd.DataFrame] = dict(list(rows.groupby(depths[rows["module"]])))
-    done, carried = [rows.iloc[:0]], rows.iloc[:0]
-    for depth in range(int(depths[rows["module"]].max(initial=-1)), ROOT, -1):
-        level = pd.concat([levels.get(depth, done[0]), carried]).groupby(MODULE_KEYS, as_index=False).sum()
-        done.append(level)
-        zeros = dict.fromkeys(level.columns.difference([*MODULE_KEYS, "total_ns"]), 0)
-        carried = level.assign(module=parents[level["module"]], **zeros)
-    return pd.concat(done, ignore_index=True)
-
-
-def merged(parts: Sequence[Summary], ranks: Sequence[int]) -> Summary:
-    """One summary from those of single ranks, which get the given numbers."""
+def merged(parts: Mapping[int, Summary]) -> Summary:
+    """One summary from those of single ranks, by their numbers."""
     tree = Tree()
-    numbers = [tree.absorb(part.tree) for part in parts]
-    tables = {}
+    numbers = [tree.absorb(part.tree) for part in parts.values()]
+    tables: dict[str, Any] = {}
     for name in TABLES:
-        pieces: list[pd.DataFrame] = [getattr(part, name) for part in parts]
+        pieces: list[pd.DataFrame] = [getattr(part, name) for part in parts.values()]
         rows = pd.concat([piece for piece in pieces if len(piece)] or pieces[:1], ignore_index=True)
-        rows["rank"] = np.repeat(np.array(ranks, np.int64), [len(piece) for piece in pieces])
+        rows["rank"] = np.repeat(np.array(list(parts), np.int64), [len(piece) for piece in pieces])
         if "module" in rows:
-            rows["module"] = np.concatenate(
-                [new[p["module"].to_numpy()] for new, p in zip(numbers, pieces, strict=True)]
-            )
+            renumbered = [own[piece["module"].to_numpy()] for own, piece in zip(numbers, pieces, strict=True)]
+            rows["module"] = np.concatenate(renumbered)
         tables[name] = rows
-    return Summary(tree, **tables)  # type: ignore[arg-type]
+    return Summary(tree, **tables)

@@ -1,61 +1,70 @@
 """Boiling one rank's trace down to a summary."""
 
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from msprof_cli.errors import InputError
-from msprof_cli.report.formatting import spans
+from msprof_cli.notices import counted_notices
 from msprof_cli.summary.details import detail_rows
 from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Summary, SummaryOptions
-from msprof_cli.trace.arrays import blocks, codes_of, counts, group, rows_where, sums, take, texts_of
+from msprof_cli.trace.arrays import blocks, codes_of, group, rows_where, sums, take, texts_of, values_of
 from msprof_cli.trace.attribution import Attribution, attribute
 from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.categories import collective_of
 from msprof_cli.trace.model import RANGE_COLUMNS, Ints, Kind, Mask, Trace, table
 from msprof_cli.trace.timeline import Timeline, split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
+from msprof_cli.words import spans
 
 
 def summarise(trace: Trace, options: SummaryOptions) -> Summary:
-    """The trace is used up: its ranges are dropped on the way, to make room."""
     found = attribute(trace, options.marks, instances=options.instances)
-    trace.ranges = table(RANGE_COLUMNS)
-    return _Rank(trace, found, options).summary()
+    # The ranges are the largest table, and this frees them unless the caller still holds the trace.
+    trace = replace(trace, ranges=table(RANGE_COLUMNS))
+    has_work, chosen = found.steps_with_work(), chosen_steps(trace, found, options)
+    found = found.within(chosen)
+    return _RankSummariser(trace, found, has_work, chosen).summary()
 
 
-class _Rank:
-    def __init__(self, trace: Trace, found: Attribution, options: SummaryOptions) -> None:
+def chosen_steps(trace: Trace, found: Attribution, options: SummaryOptions) -> Mask:
+    """The steps that count. There must be one."""
+    has_work, numbers = found.steps_with_work(), found.steps.numbers
+    if not has_work.any():
+        remedy = (
+            "Capture again with the model running inside the steps, or name other step markers with --step-pattern."
+        )
+        raise InputError(trace.path, "none of its device work was launched within a step", remedy)
+    chosen = has_work if options.steps is None else has_work & np.isin(numbers, list(options.steps))
+    if not chosen.any():
+        cause = f"it has no step {spans(options.steps or ())} with device work"
+        raise InputError(trace.path, cause, f"Choose among its steps: {spans(numbers[has_work])}.")
+    return chosen
+
+
+class _RankSummariser:
+    def __init__(self, trace: Trace, found: Attribution, has_work: Mask, chosen: Mask) -> None:
         self.trace, self.found, self.work = trace, found, trace.work
+        self.has_work, self.chosen, self.numbers = has_work, chosen, found.steps.numbers
+        self.step, self.module, self.backward = found.step, found.module, found.backward
         self.duration: Ints = self.work["end"].to_numpy() - self.work["start"].to_numpy()
         self.kind: Ints = self.work["kind"].to_numpy()
-        self.numbers = found.steps.numbers
-        self.has_work: Mask = counts(found.step, len(self.numbers)) > 0
-        self.chosen = self.has_work & (options.steps is None or np.isin(self.numbers, list(options.steps)))
-        if not self.chosen.any():
-            raise _no_steps(trace, self.numbers[self.has_work], options)
-        self.step, self.module, self.backward = self._if_chosen(found.step), found.module, found.backward
-        self.module[self.step < 0], self.backward[self.step < 0] = OUTSIDE_ID, False
 
-    def _if_chosen(self, step: Ints) -> Ints:
-        """In place, as the arrays are large."""
-        step[~take(self.chosen, step, False)] = -1
-        return step
+    def _chosen_step_at(self, time: Ints) -> Ints:
+        step = self.found.steps.at(time)
+        return np.where(take(self.chosen, step, False), step, -1)
 
     def summary(self) -> Summary:
-        details, detail = detail_rows(self.trace, self.found, self.module, self.backward, self.duration)
+        details, detail = detail_rows(self.work, self.found, self.duration)
         category_steps = self._category_steps(details, detail)
         del detail
         timeline = split_steps(self.work, self.step, len(self.numbers))
         module_steps = self._module_steps(timeline)
         syncs = self._syncs()
-        warnings = [*self.trace.warnings, *self.found.marks.warnings]
-        if crossing := self.found.calls.nest.count_crossing():
-            warnings.append(
-                f"Module ranges that overlap without nesting, where the later one owns the work: {crossing:,}."
-            )
+        crossing = counted_notices(crossing_ranges=self.found.calls.nest.count_crossing())
         return Summary(
             self.found.tree,
             pd.DataFrame([self._facts()]),
@@ -65,7 +74,7 @@ class _Rank:
             details,
             syncs.drop(columns="step").groupby(["rank", "module", "name"], as_index=False).sum(),
             self._collectives(timeline),
-            warnings,
+            self.trace.notices + self.found.marks.notices + crossing,
         )
 
     def _facts(self) -> dict[str, Any]:
@@ -77,7 +86,7 @@ class _Rank:
             return round(int(self.duration.sum(where=mask & in_steps)) / total, 6)
 
         return {
-            "rank": trace.rank,
+            "rank": 0,
             "steps": int(self.has_work.sum()),
             "kernels": int((self.kind != Kind.COPY).sum()),
             **dict(zip(KIND_TIMES, sums(self.kind, self.duration, len(Kind)).tolist(), strict=True)),
@@ -99,7 +108,6 @@ class _Rank:
             "device": trace.device_name,
             "devices": sorted(pd.unique(self.work["device"].to_numpy()).tolist()),
             "process": trace.process,
-            "place": trace.place,
             "simulated": trace.simulated,
         }
 
@@ -126,7 +134,7 @@ class _Rank:
         gaps = self._cells(timeline.gap_step, module, self.backward[after], **idle)
 
         ranges = self.found.calls
-        step = self._if_chosen(self.found.steps.at(ranges.nest.start))
+        step = self._chosen_step_at(ranges.nest.start)
         counted = (step >= 0) & ~ranges.recomputed
         calls = self._cells(step, ranges.module, np.zeros_like(counted), calls=(counted, None))
         calls = calls[calls["calls"] > 0]
@@ -149,11 +157,11 @@ class _Rank:
     def _syncs(self) -> pd.DataFrame:
         syncs = self.trace.syncs
         start, end, thread = (syncs[name].to_numpy() for name in ("start", "end", "thread"))
-        step = self._if_chosen(self.found.steps.at(start))
+        step = self._chosen_step_at(start)
         columns = {
             "step": take(self.numbers, step),
             "module": self.found.calls.owners(thread, start).module,
-            "name": take(np.array(texts_of(syncs["name"]), object), codes_of(syncs["name"]), ""),
+            "name": values_of(syncs["name"], ""),
             "total_ns": end - start,
         }
         return pd.DataFrame({"rank": 0} | columns | {"calls": 1})[step >= 0]
@@ -208,11 +216,3 @@ def _outer_join(parts: list[pd.DataFrame], keys: list[str], figures: list[str]) 
         for name in part.columns.drop(keys):
             totals[name][rows] = part[name]
     return pd.DataFrame({key: stacked[key].to_numpy()[first] for key in keys} | totals, copy=False)
-
-
-def _no_steps(trace: Trace, with_work: Ints, options: SummaryOptions) -> InputError:
-    if len(with_work):
-        cause = f"it has no step {spans(options.steps or ())} with device work"
-        return InputError(trace.path, cause, f"Choose among its steps: {spans(with_work)}.")
-    remedy = "Capture again with the model running inside the steps, or name other step markers with --step-pattern."
-    return InputError(trace.path, "none of its device work was launched within a step", remedy)

@@ -1,11 +1,10 @@
 """The options that the recipes on profiles share, as the Python API takes them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import TypedDict
 
+from msprof_cli.arguments import checked
 from msprof_cli.executor import Workers
 from msprof_cli.summary.load import Loading
 from msprof_cli.summary.model import SummaryOptions
@@ -17,8 +16,8 @@ AnyPath = str | PathLike[str]
 class ProfileOptions(TypedDict, total=False):
     """Each is named after its flag."""
 
-    ranks: Iterable[int] | None
-    steps: Iterable[int] | None
+    ranks: Iterable[int] | str | None
+    steps: Iterable[int] | str | None
     instances: bool
     depth: int | None
     module_pattern: str | None
@@ -31,29 +30,13 @@ class ProfileOptions(TypedDict, total=False):
     cache: AnyPath | None
 
 
-@dataclass(frozen=True)
-class Request:
-    summary: SummaryOptions
-    loading: Loading
-    depth: int | None
-
-
-def request_from(options: ProfileOptions) -> Request:
+def request_from(options: ProfileOptions) -> tuple[SummaryOptions, Loading]:
     if unknown := options.keys() - ProfileOptions.__annotations__.keys():
         raise TypeError(f"unknown option: {', '.join(sorted(unknown))}")
-    marks = MarkOptions(options.get("module_pattern"), options.get("step_pattern"), tuple(options.get("domains", ())))
-    ranks, steps = number_set(options.get("ranks")), number_set(options.get("steps"))
-    workers = Workers(options.get("jobs"), options.get("scheduler"), _path(options.get("scheduler_file")))
-    return Request(
-        SummaryOptions(ranks, steps, options.get("instances", False), marks),
-        Loading(workers, options.get("skip_bad_ranks", False), _path(options.get("cache"))),
-        options.get("depth"),
+    given = {name: checked(name, options.get(name)) for name in ProfileOptions.__annotations__}
+    marks = MarkOptions(given["module_pattern"], given["step_pattern"], given["domains"] or ())
+    workers = Workers(given["jobs"], given["scheduler"], given["scheduler_file"])
+    return (
+        SummaryOptions(given["ranks"], given["steps"], bool(given["instances"]), marks, given["depth"]),
+        Loading(workers, bool(given["skip_bad_ranks"]), given["cache"]),
     )
-
-
-def number_set(numbers: Iterable[int] | None) -> frozenset[int] | None:
-    return None if numbers is None else frozenset(numbers)
-
-
-def _path(path: AnyPath | None) -> Path | None:
-    return None if path is None else Path(path)

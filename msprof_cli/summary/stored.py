@@ -10,82 +10,45 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.errors import InputError
+from msprof_cli.notices import Notice, notice, notice_kinds
 from msprof_cli.readers.files import decode, read_head, read_text, reading
-from msprof_cli.report.formatting import spans
+from msprof_cli.readers.values import as_ranks
+from msprof_cli.schema import Field, declared
 from msprof_cli.summary.model import MODULE_FIGURES, NO_STEP, TABLES, Summary, SummaryOptions
+from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
+from msprof_cli.words import spans
 
 BASELINE_VERSION = 1
 _REPORT_SCHEMA = 1
 _STORE_AGAIN = "Store it again with: msprof-cli modules PROFILE -o baseline.json"
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
-Step = Annotated[int, msgspec.Meta(ge=NO_STEP, le=2**60)]
-Phase = Literal["forward", "backward"]
-Text = str | None
+_TYPES = {"count": Count, "int": Annotated[int, msgspec.Meta(ge=-(2**60), le=2**60)], "float": float, "bool": bool}
+# The tables that a summary is made from. Of `modules`, only the tree is needed.
+_STORED = {name: declared("modules", name).names() for name in TABLES if name != "collectives"}
+_STORED["modules"] = ["rank", "path", "name", "parent"]
+_BY_STEP = ("module_steps", "category_steps", "timeline")
 
 
-def _row(name: str, /, **fields: Any) -> Any:
-    return msgspec.defstruct(name, [("rank", Count), *fields.items()])
-
-
-def _counts(*names: str) -> dict[str, Any]:
-    return dict.fromkeys(names, Count)
-
-
-# What version 1 holds, of the tables that a summary is made from.
-_ROWS = {
-    "ranks": _row(
-        "Rank",
-        **_counts("steps", "kernels", "compute_ns", "comm_ns", "copy_ns", "outside_ns", "early_ns"),
-        step_source=Literal["markers", "root calls", "capture"],
-        **dict.fromkeys(("steps_used", "steps_not_chosen", "steps_empty"), list[Count]),
-        **dict.fromkeys(("launch_share", "op_share", "module_share", "graph_share", "borrowed_share"), float),
-        markers=list[str],
-        other_domains=list[str],
-        format=str,
-        version=Text,
-        device=Text,
-        devices=list[int],
-        process=Count | None,
-        simulated=bool,
-        file=str,
-    ),
-    "modules": _row("Module", path=str, name=str, parent=Text),
-    "module_steps": _row(
-        "ModuleSteps", path=str, phase=Phase, steps=list[Step], **dict.fromkeys(MODULE_FIGURES, list[Count])
-    ),
-    "category_steps": _row("CategorySteps", category=str, steps=list[Step], total_ns=list[Count]),
-    "timeline": _row(
-        "Timeline",
-        step=Count | None,
-        **_counts("wall_ns", "compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"),
-        has_lead=bool,
-        **_counts("host_bound_ns", "host_wait_ns", "comm_ns", "peer_wait_ns"),
-    ),
-    "details": _row(
-        "Detail",
-        path=str,
-        phase=Phase,
-        **dict.fromkeys(("op", "inner_op", "op_type", "core", "dtype"), Text),
-        **dict.fromkeys(("kernel", "kind", "category"), str),
-        **_counts("calls", "total_ns", "min_ns", "max_ns", "op_calls", "inner_op_calls"),
-    ),
-    "syncs": _row("Sync", path=str, name=str, **_counts("calls", "total_ns")),
-}
-
-
-class _Header(msgspec.Struct):
+class _BaselineFacts(msgspec.Struct):
     baseline_version: int = 0
     instances: bool = False
     missing_ranks: list[Count] = []
+    depth: Annotated[int, msgspec.Meta(ge=1, le=2**60)] | None = None
+    module_pattern: str | None = None
+    step_pattern: str | None = None
+    domains: tuple[str, ...] | None = None
+    """Absent from the first release's baselines, which record no options but `instances`."""
 
 
-class _File(msgspec.Struct):
+class _StoredReport(msgspec.Struct):
     schema: int
     recipe: str
     summary: msgspec.Raw = msgspec.Raw(b"{}")
     tables: dict[str, msgspec.Raw] = {}
+    warnings: list[str] = []
+    notices: list[Notice] | None = None
 
 
 def is_stored(path: Path) -> bool:
@@ -93,26 +56,27 @@ def is_stored(path: Path) -> bool:
     if not path.is_file():
         return False
     head = decode(read_head(path))
-    return (
-        bool(re.match(r'\s*\{\s*"(schema|recipe|summary|tables|warnings)"\s*:', head)) and '"traceEvents"' not in head
-    )
+    opens_as_a_report = re.match(r'\s*\{\s*"(schema|recipe|summary|tables|warnings|notices)"\s*:', head)
+    return bool(opens_as_a_report) and '"traceEvents"' not in head
 
 
 def read_stored(path: Path, options: SummaryOptions) -> Summary:
     try:
         with reading(path):
-            file = msgspec.json.decode(read_text(path), type=_File)
+            file = msgspec.json.decode(read_text(path), type=_StoredReport)
             header = _checked_header(path, file, options)
-            summary = _summary({name: _frame(file.tables[name], row) for name, row in _ROWS.items()})
+            summary = _summary({name: _frame(file.tables[name], name) for name in _STORED})
+            summary.marks = _marks(header)
     except KeyError as error:
         raise InputError(path, f"the baseline is damaged: it lacks {error}", _STORE_AGAIN) from error
-    except (ValueError, msgspec.DecodeError) as error:
+    except (ValueError, re.error, msgspec.DecodeError) as error:
         raise InputError(path, f"the baseline is cut short or damaged: {error}", _STORE_AGAIN) from error
     summary.inputs, summary.missing_ranks = [path], header.missing_ranks
+    summary.notices, summary.depth = _kept_notices(file), header.depth
     return _only_steps(_only_ranks(summary, options.ranks, path), options.steps, path)
 
 
-def _checked_header(path: Path, file: _File, options: SummaryOptions) -> _Header:
+def _checked_header(path: Path, file: _StoredReport, options: SummaryOptions) -> _BaselineFacts:
     newer = InputError(
         path, "it was written by a newer version of msprof-cli", "Upgrade msprof-cli, or store it again."
     )
@@ -120,7 +84,7 @@ def _checked_header(path: Path, file: _File, options: SummaryOptions) -> _Header
         raise newer
     if file.recipe != "modules":
         raise InputError(path, f"it is a report of `{file.recipe}`, not a baseline", _STORE_AGAIN)
-    header = msgspec.json.decode(file.summary, type=_Header)
+    header = msgspec.json.decode(file.summary, type=_BaselineFacts)
     if header.baseline_version > BASELINE_VERSION:
         raise newer
     if header.instances != options.instances:
@@ -129,10 +93,32 @@ def _checked_header(path: Path, file: _File, options: SummaryOptions) -> _Header
     return header
 
 
-def _frame(raw: msgspec.Raw, row: Any) -> pd.DataFrame:
-    rows = msgspec.json.decode(raw, type=list[row])
-    frame = pd.DataFrame([msgspec.structs.astuple(item) for item in rows], columns=list(row.__struct_fields__))
-    return frame.astype({field.name: np.int64 for field in msgspec.structs.fields(row) if field.type == Count})
+def _marks(header: _BaselineFacts) -> MarkOptions | None:
+    for pattern in (header.module_pattern, header.step_pattern):
+        re.compile(pattern or "")
+    return None if header.domains is None else MarkOptions(header.module_pattern, header.step_pattern, header.domains)
+
+
+def _kept_notices(file: _StoredReport) -> list[Notice]:
+    if file.notices is None:  # The first release stored only sentences.
+        return [notice("stored_warning", text=text) for text in file.warnings]
+    kinds = notice_kinds()
+    return [one for one in file.notices if one.code not in kinds or kinds[one.code].is_kept]
+
+
+def _type_of(field: Field) -> Any:
+    choices: Any = Literal[*field.item_type.split("|")] if "|" in field.type else str
+    item: Any = _TYPES.get(field.item_type, choices)
+    whole: Any = list[item] if field.is_list else item
+    return whole | None if field.is_optional else whole
+
+
+def _frame(raw: msgspec.Raw, table: str) -> pd.DataFrame:
+    fields = [declared("modules", table).fields[name] for name in _STORED[table]]
+    row: Any = msgspec.defstruct(table, [(field.name, _type_of(field)) for field in fields])
+    rows = [msgspec.structs.astuple(item) for item in msgspec.json.decode(raw, type=list[row])]
+    frame = pd.DataFrame(rows, columns=_STORED[table])
+    return frame.astype({field.name: np.int64 for field in fields if field.type == "count"})
 
 
 def _summary(frames: dict[str, pd.DataFrame]) -> Summary:
@@ -151,7 +137,7 @@ def _summary(frames: dict[str, pd.DataFrame]) -> Summary:
         return {pair for pair in zip(rows["rank"], rows["step"], strict=True) if pair[1] != NO_STEP}
 
     used = frames["ranks"][["rank", "steps_used"]].explode("steps_used").rename(columns={"steps_used": "step"})
-    agree = steps(used) == steps(frames["timeline"]) == steps(frames["module_steps"]) == steps(frames["category_steps"])
+    agree = all(steps(frames[name]) == steps(used) for name in _BY_STEP)
     if used.empty or not agree or len(frames["timeline"]) != len(used) or not frames["ranks"]["rank"].is_unique:
         raise ValueError("its tables disagree about the ranks and steps")
     tables: dict[str, Any] = frames
@@ -165,11 +151,18 @@ def _only_ranks(summary: Summary, ranks: frozenset[int] | None, path: Path) -> S
         raise InputError(
             path, f"it has no rank {spans(ranks)}", f"Choose among its ranks: {spans(summary.ranks['rank'])}."
         )
-    tables = {name: (rows := getattr(summary, name))[rows["rank"].isin(ranks)] for name in TABLES}
+    tables: dict[str, Any] = {name: _having(getattr(summary, name), "rank", ranks) for name in TABLES}
     if len(tables["ranks"]) == 1:
         # As when one rank of a capture is read: there is no peer to have waited for.
         tables |= {name: tables[name].assign(peer_wait_ns=0) for name in ("module_steps", "timeline")}
-    return replace(summary, **tables, missing_ranks=[rank for rank in summary.missing_ranks if rank in ranks])
+    missing = [rank for rank in summary.missing_ranks if rank in ranks]
+    notices = [one for one in summary.notices if _concerns(one, ranks)]
+    return replace(summary, **tables, missing_ranks=missing, notices=notices)
+
+
+def _concerns(one: Notice, ranks: frozenset[int]) -> bool:
+    named = one.ranks or as_ranks(one.figures.get("ranks"))
+    return not named or not ranks.isdisjoint(named)
 
 
 def _only_steps(summary: Summary, steps: frozenset[int] | None, path: Path) -> Summary:
@@ -189,15 +182,16 @@ def _only_steps(summary: Summary, steps: frozenset[int] | None, path: Path) -> S
         sums = rows.columns.intersection(["calls", "total_ns", "op_calls", "inner_op_calls"])
         return rows.assign(**{name: rows[name] * rows["rank"].map(kept) for name in sums})
 
-    by_step = {
-        name: (rows := getattr(summary, name))[rows["step"].isin([*steps, NO_STEP])]
-        for name in ("module_steps", "category_steps", "timeline")
-    }
+    by_step: dict[str, Any] = {name: _having(getattr(summary, name), "step", steps | {NO_STEP}) for name in _BY_STEP}
     return replace(
         summary,
         **by_step,
         ranks=summary.ranks.assign(steps_used=after.to_numpy(), steps_not_chosen=pd.Series(dropped).to_numpy()),
         details=scaled(summary.details),
         syncs=scaled(summary.syncs),
-        warnings=["A baseline keeps ops and kernels for all its steps together, so those are means over all of them."],
+        notices=[*summary.notices, notice("stored_ops_are_means")],
     )
+
+
+def _having(rows: pd.DataFrame, column: str, values: frozenset[int]) -> pd.DataFrame:
+    return rows[rows[column].isin(values)]

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.summary.model import DETAIL_FIGURES, DETAIL_KEYS, KIND_TIMES, MODULE_FIGURES, MODULE_KEYS, Summary
+from msprof_cli.schema import declared
+from msprof_cli.summary.model import DETAIL_FIGURES, MODULE_FIGURES, MODULE_KEYS, Summary
 from msprof_cli.trace.arrays import take
 from msprof_cli.trace.tree import OUTSIDE_ID, Tree
 
@@ -16,10 +17,6 @@ TIMELINE_PARTS = ["compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"]
 def paths_of(tree: Tree, module: Any) -> Any:
     """Null for -1."""
     return take(np.array(tree.paths, object), np.asarray(module), None)
-
-
-def with_paths(rows: pd.DataFrame, tree: Tree) -> pd.DataFrame:
-    return rows.assign(module=paths_of(tree, rows["module"])).rename(columns={"module": "path"})
 
 
 def listed(rows: pd.DataFrame, keys: list[str], **columns: str) -> pd.DataFrame:
@@ -42,8 +39,6 @@ def module_table(summary: Summary) -> pd.DataFrame:
         parent=paths_of(tree, np.array(tree.parents)[module]),
         depth=np.array(tree.depths)[module],
     )
-    figures = ["calls", *KIND_TIMES, "self_ns", "total_ns", "kernels", "idle_ns", "host_bound_ns", "peer_wait_ns"]
-    rows = with_paths(rows[[*MODULE_KEYS, *figures, "name", "parent", "depth"]], tree)
     # The reserved paths are never called.
     return rows.assign(calls=rows["calls"].astype("Int64").mask(module <= OUTSIDE_ID))
 
@@ -61,17 +56,8 @@ def op_rows(details: pd.DataFrame) -> pd.DataFrame:
 
 def kernel_table(details: pd.DataFrame) -> pd.DataFrame:
     rows = details.sort_values("total_ns", ascending=False, kind="stable")
-    figures = {
-        "kind": "first",
-        "category": "first",
-        "calls": "sum",
-        "total_ns": "sum",
-        "min_ns": "min",
-        "max_ns": "max",
-    }
-    rows = rows.groupby(["rank", "kernel"], as_index=False).agg(figures).rename(columns={"kernel": "name"})
-    rows.insert(rows.columns.get_loc("min_ns"), "mean_ns", rows["total_ns"] / rows["calls"])  # type: ignore[arg-type]
-    return _heaviest_first(rows)
+    rows = rows.groupby(["rank", "kernel"], as_index=False).agg({"kind": "first", "category": "first"} | DETAIL_FIGURES)
+    return _heaviest_first(rows.assign(name=rows["kernel"], mean_ns=rows["total_ns"] / rows["calls"]))
 
 
 def category_table(details: pd.DataFrame) -> pd.DataFrame:
@@ -95,15 +81,19 @@ def report_tables(summary: Summary, *, whole_capture: bool) -> dict[str, pd.Data
     tree, details = summary.tree, summary.details
     counted = details if whole_capture else details[details["module"] != OUTSIDE_ID]
     per_step = {name: name for name in MODULE_FIGURES}
-    return {
+    tables = {
         "modules": module_table(summary),
         "ranks": summary.ranks,
-        "ops": with_paths(op_rows(details), tree),
+        "ops": op_rows(details),
         "kernels": kernel_table(counted),
         "categories": category_table(counted),
         "timeline": timeline_table(summary),
-        "syncs": with_paths(summary.syncs[["rank", "module", "name", "calls", "total_ns"]], tree),
-        "details": with_paths(details[[*DETAIL_KEYS, *DETAIL_FIGURES]], tree),
-        "module_steps": with_paths(listed(summary.module_steps, MODULE_KEYS, steps="step", **per_step), tree),
+        "syncs": summary.syncs,
+        "details": details,
+        "module_steps": listed(summary.module_steps, MODULE_KEYS, steps="step", **per_step),
         "category_steps": listed(summary.category_steps, ["rank", "category"], steps="step", total_ns="total_ns"),
     }
+    named = {
+        name: rows.assign(path=paths_of(tree, rows["module"])) for name, rows in tables.items() if "module" in rows
+    }
+    return {name: declared("modules", name).select(rows) for name, rows in (tables | named).items()}

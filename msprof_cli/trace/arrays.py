@@ -155,6 +155,10 @@ def texts_of(column: "pd.Series[Any] | Names") -> list[str]:
     return list(_categorical(column).categories)
 
 
+def values_of(column: "pd.Series[Any] | Names", missing: str | None = None) -> npt.NDArray[Any]:
+    return take(np.array(texts_of(column), object), codes_of(column), missing)
+
+
 def _categorical(column: "pd.Series[Any] | Names") -> Any:
     return column.array if isinstance(column, pd.Series) else column
 
@@ -169,4 +173,18 @@ def where_text(column: "pd.Series[Any] | Names", test: Callable[[str], object]) 
 
 
 def subset(table: pd.DataFrame, keep: Mask) -> pd.DataFrame:
-    return table if keep.all() else table[keep].reset_index(drop=True)
+    """The rows to keep. A column that holds one value in no memory stays so."""
+    if keep.all():
+        return table
+    rows, columns = rows_where(keep), {}
+    for name, column in table.items():
+        values: Any = column.values
+        is_constant = getattr(values, "codes", values).strides == (0,)
+        columns[name] = values[: len(rows)] if is_constant else values[rows]
+    return pd.DataFrame(columns, copy=False)
+
+
+def filled(column: "pd.Series[Any] | Names", fallback: "pd.Series[Any] | Names") -> Names:
+    """The fallback's text in each row where the column is null."""
+    texts, codes, spare = texts_of(column), codes_of(column), codes_of(fallback).astype(np.int32)
+    return names([*texts, *texts_of(fallback)], np.where((codes < 0) & (spare >= 0), spare + len(texts), codes))

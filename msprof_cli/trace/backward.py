@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.trace.arrays import rows_where, take
-from msprof_cli.trace.marks import Marks, Role
+from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import NO_TIME, Ints, Trace
 from msprof_cli.trace.nesting import Nest
 
@@ -20,7 +20,7 @@ class Nodes:
     forward_start: Ints
 
 
-def link_nodes(trace: Trace, marks: Marks) -> Nodes:
+def link_nodes(trace: Trace, marks: RangeRoles) -> Nodes:
     nest = Nest(trace.ranges, marks.having(Role.NODE, Role.ENGINE))
     if not len(nest):
         return Nodes(nest, nest.thread, nest.start)
@@ -42,7 +42,7 @@ def link_nodes(trace: Trace, marks: Marks) -> Nodes:
     return Nodes(nest, thread, start)
 
 
-def _by_sequence(ranges: pd.DataFrame, marks: Marks, nest: Nest) -> tuple[Ints, Ints]:
+def _by_sequence(ranges: pd.DataFrame, marks: RangeRoles, nest: Nest) -> tuple[Ints, Ints]:
     """The last op with the node's sequence number to start before it.
 
     Many ops share a number, since the counter moves only when a node is made. Each thread has its own counter, so

@@ -1,23 +1,22 @@
 """Communication calls, in the same form for every kind of dump, so that one matcher serves them all."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from math import nan
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from msprof_cli.trace.model import NO_TIME
+from msprof_cli.notices import Notice
 
 NONE = -1
-"""No step, peer, root or sequence number."""
+"""No step, peer, root, sequence number or time."""
 ANY_SOURCE = -2
 MOST_RANKS = 1 << 20
 DEFAULT_GROUP = "default"
@@ -28,6 +27,8 @@ ROOT_SENDS = ("broadcast", "scatter")
 ROOT_RECEIVES = ("reduce", "gather")
 ROOTED_OPS = ROOT_SENDS + ROOT_RECEIVES
 
+_MOST_FRAMES = 24
+_LIBRARY = re.compile(r"(^|/)(torch|torch_npu|msprobe|mindspore)/|^<|(^|/)(threading|runpy|contextlib)\.py$")
 # Looked for in this order, in a name less its punctuation and case.
 _OP_WORDS = (
     ("barrier", "barrier"),
@@ -95,8 +96,8 @@ class Call(msgspec.Struct, gc=False):
     """The user's frames, innermost first, one a line: `train.py:167 in sync_loss`."""
     state: int = State.FINISHED
     blocking: bool = True
-    start: int = NO_TIME
-    end: int = NO_TIME
+    start: int = NONE
+    end: int = NONE
     precision_index: float = nan
     pieces: list[float] | None = None
     """At the root of a scatter or gather, each member's summary in turn."""
@@ -148,7 +149,7 @@ class Onset(NamedTuple):
     detail: str
 
 
-class Link(NamedTuple):
+class LinkTraffic(NamedTuple):
     """Transfers of about one size between two members of a group, by their indexes in it."""
 
     group: str
@@ -164,9 +165,9 @@ class Link(NamedTuple):
 class Dump:
     """One rank's calls, in the order in which it made them, and what else its dump tells."""
 
-    files: list[Path]
-    rank: int | None
-    calls: pa.Table
+    calls: pa.Table = field(default_factory=lambda: call_table([]))
+    issuers: list[tuple[int, int]] = field(default_factory=list)
+    """Where the calls run on the host, and have no kernel: the thread and time at which each was issued."""
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The global ranks of each group that the dump spells out, in the order in which the groups were made."""
     own_index: dict[str, int] = field(default_factory=dict)
@@ -177,8 +178,6 @@ class Dump:
     """For a stand-in name among the calls' groups, the groups that it may be."""
     records: dict[int, int] = field(default_factory=dict)
     """How many records of any kind each dumped step has."""
-    process: int | None = None
-    """Its place in a file that holds several."""
     world_size: int = 0
     backend: str | None = None
     from_start: bool = True
@@ -187,6 +186,19 @@ class Dump:
     divergence: Onset | None = None
     compared: bool = False
     """A baseline was given, and has a record in common with this rank's."""
-    links: list[Link] = field(default_factory=list)
+    links: list[LinkTraffic] = field(default_factory=list)
     simulated: bool = False
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    losses: list[Notice] = field(default_factory=list)
+    """What was left out of the capture that the calls come from."""
+
+
+@lru_cache(maxsize=1 << 14)
+def frame_text(file: str, line: int, function: str) -> str | None:
+    """None for a frame of the framework itself. Folders are dropped, since they differ between hosts."""
+    file = file.replace("\\", "/")
+    return None if _LIBRARY.search(file) else f"{file.rpartition('/')[2]}:{line} in {function}".replace("\n", " ")
+
+
+def site_text(frames: Iterable[str | None]) -> str | None:
+    return "\n".join(islice(filter(None, frames), _MOST_FRAMES)) or None

@@ -12,17 +12,24 @@ COMMUNICATION = "communication"
 COPY = "copy"
 OTHER = "other"
 
-_DTYPES = {
-    "float": "fp32",
-    "float32": "fp32",
-    "float16": "fp16",
-    "half": "fp16",
-    "bf16": "bf16",
-    "bfloat16": "bf16",
-    "double": "fp64",
-    "int8": "int8",
-    "signed char": "int8",
+# How Ascend, PyTorch and C++ spell each type, in lower case.
+_SPELLINGS = {
+    "fp64": ("double", "float64"),
+    "fp32": ("float", "float32"),
+    "fp16": ("float16", "half"),
+    "bf16": ("bf16", "bfloat16"),
+    "int64": ("int64", "long", "long int", "long long", "__int64"),
+    "int32": ("int32", "int"),
+    "int16": ("int16", "short", "short int"),
+    "int8": ("int8", "signed char", "char"),
+    "int4": ("int4",),
+    "uint64": ("uint64", "unsigned long", "long unsigned int"),
+    "uint32": ("uint32", "unsigned int"),
+    "uint16": ("uint16", "unsigned short", "short unsigned int"),
+    "uint8": ("uint8", "unsigned char", "byte"),
+    "bool": ("bool",),
 }
+_DTYPES = {spelling: dtype for dtype, spellings in _SPELLINGS.items() for spelling in spellings}
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|<unnamed>::|^std::enable_if<.*?>::type ")
 _FUNCTOR = re.compile(r"\b(?![AB]Unary|Binary|gpu_kernel)(\w+Functor\w*|\w+_kernel_(?:cuda|impl)|\w+KernelImpl)")
 
@@ -83,6 +90,7 @@ def ascend_op_type(kernel: str) -> str:
     return re.sub(r"(?<![V\d])\d+$", "", kernel) or kernel
 
 
+@lru_cache(maxsize=1 << 16)
 def is_communication(kernel: str) -> bool:
     name = function_name(kernel).lower()
     return bool(_rules()["communication"].search(name)) and not _rules()["fused_communication"].search(name)

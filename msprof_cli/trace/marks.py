@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from msprof_cli.notices import Notice, notice
 from msprof_cli.trace.arrays import code_type, codes_of, group, texts_of
-from msprof_cli.trace.model import Ints, Mask, Origin
+from msprof_cli.trace.model import UNNAMED_DOMAIN, Ints, Mask, Origin
 
 DEFAULT_DOMAIN = "default"
-_UNNAMED_DOMAIN = "#"
 _ENGINE = "autograd::engine::evaluate_function: "
 _STEP = re.compile(r"(?:ProfilerStep|step|iter|iteration)[ _#:=-]*(\d{1,9})", re.IGNORECASE)
 _NODE = re.compile(r"\w+Backward\d*|torch::autograd::\w+")
@@ -59,14 +59,14 @@ class Meaning(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Marks:
+class RangeRoles:
     meanings: list[Meaning]
     meaning: Ints
     """For each range, its place in `meanings`."""
     role: Ints
     other_domains: list[str]
     """MSTX domains, and NVTX domains that the file does not name, with ranges that were not taken as modules."""
-    warnings: list[str]
+    notices: list[Notice]
 
     def having(self, *roles: Role) -> Mask:
         wanted: Mask = np.isin(np.arange(len(Role)), roles)[self.role]
@@ -80,7 +80,7 @@ _MODULE_EVENTS = "nn.Module events"
 _DICT_LABELS = "dict labels"
 
 
-def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
+def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> RangeRoles:
     columns = codes_of(ranges["label"]), ranges["origin"].to_numpy(), codes_of(ranges["domain"])
     meaning, first = group(*columns)
     labels, domains = [*texts_of(ranges["label"]), ""], [*texts_of(ranges["domain"]), DEFAULT_DOMAIN]
@@ -88,50 +88,49 @@ def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> Marks:
         (labels[label].strip(), Origin(origin), domains[domain])
         for label, origin, domain in zip(*(column[first].tolist() for column in columns), strict=True)
     ]
-    options, warnings = _applicable(options, distinct)
+    options, notices = _applicable(options, distinct)
     meanings = _without_echoes([_meaning(*key, options) for key in distinct], [label for label, _, _ in distinct])
-    meanings = _without_twins(meanings, warnings)
+    meanings, hidden = _without_twins(meanings)
     role = np.array([m.role for m in meanings], np.int8)[meaning]
     role[ranges["backward"].to_numpy() & ((role == Role.OP) | (role == Role.FRAMEWORK_OP))] = Role.NODE
     unused = {
         domain
         for (label, origin, domain), m in zip(distinct, meanings, strict=True)
         if m.role == Role.NONE
-        and (origin == Origin.MSTX or (domain.startswith(_UNNAMED_DOMAIN) and not _LIBRARY_LABEL.match(label)))
+        and (origin == Origin.MSTX or (domain.startswith(UNNAMED_DOMAIN) and not _LIBRARY_LABEL.match(label)))
     }
-    return Marks(meanings, meaning.astype(code_type(len(meanings))), role, sorted(unused - {"communication"}), warnings)
+    meaning = meaning.astype(code_type(len(meanings)))
+    return RangeRoles(meanings, meaning, role, sorted(unused - {"communication"}), notices + hidden)
 
 
-def _applicable(options: MarkOptions, distinct: list[tuple[str, Origin, str]]) -> tuple[MarkOptions, list[str]]:
+def _applicable(options: MarkOptions, distinct: list[tuple[str, Origin, str]]) -> tuple[MarkOptions, list[Notice]]:
     """Without the options that find nothing here. In a comparison they are often meant for the other side."""
 
     def finds(role: Role, tried: MarkOptions) -> bool:
         return any(_meaning(*key, tried).role == role for key in distinct)
 
-    warnings = []
+    notices = []
     usual = replace(options, step_pattern=None)
     if options != usual and not finds(Role.STEP, options) and finds(Role.STEP, usual):
         options = usual
-        warnings.append("No range fits --step-pattern, so the usual step markers are used.")
+        notices.append(notice("step_pattern_unused"))
     usual = replace(options, module_pattern=None, domains=())
     if options != usual and not finds(Role.MODULE, options) and finds(Role.MODULE, usual):
         flags = ["--module-pattern"] * bool(options.module_pattern) + ["--domain"] * bool(options.domains)
         options = usual
-        warnings.append(f"No range fits {' and '.join(flags)}, so the usual module marks are used.")
-    return options, warnings
+        notices.append(notice("module_options_unused", flags=flags))
+    return options, notices
 
 
-def _without_twins(meanings: list[Meaning], warnings: list[str]) -> list[Meaning]:
+def _without_twins(meanings: list[Meaning]) -> tuple[list[Meaning], list[Notice]]:
     """The user's marks win over the profiler's module events. With both, each module would lie inside its own twin."""
     marked = {m.text for m in meanings if m.role == Role.MODULE and m.marker != _MODULE_EVENTS}
     if not marked:
-        return meanings
-    if len(recorded := {m.text for m in meanings if m.marker == _MODULE_EVENTS}) > 2 * len(marked):
-        warnings.append(
-            f"Module marks with {len(marked)} names are used, and nn.Module events with {len(recorded)} are not. "
-            "To use the events, add --module-pattern 'nn.Module: (.*)'."
-        )
-    return [m._replace(role=Role.NONE) if m.marker == _MODULE_EVENTS else m for m in meanings]
+        return meanings, []
+    recorded = {m.text for m in meanings if m.marker == _MODULE_EVENTS}
+    kept = [m._replace(role=Role.NONE) if m.marker == _MODULE_EVENTS else m for m in meanings]
+    hides_most = len(recorded) > 2 * len(marked)
+    return kept, [notice("marks_hide_events", marks=len(marked), events=len(recorded))] if hides_most else []
 
 
 def _without_echoes(meanings: list[Meaning], labels: list[str]) -> list[Meaning]:

@@ -1,7 +1,7 @@
 """One rank of a capture, in the same form for every vendor: columns, integer nanoseconds, names as categories."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Flag, IntEnum, auto
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +9,36 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
+from msprof_cli.notices import Notice
+from msprof_cli.trace.calls import Dump
+
 Ints = npt.NDArray[np.signedinteger[Any]]
 Mask = npt.NDArray[np.bool_]
 
 NO_TIME = -(2**62)
 NO_MODULE = "(no module)"
 OUTSIDE_STEPS = "(outside steps)"
+UNNAMED_DOMAIN = "#"
+"""Before the number of an NVTX domain whose name is not in the file."""
 
 
 class Kind(IntEnum):
     COMPUTE = 0
     COMM = 1
     COPY = 2
+
+
+class Need(Flag):
+    """What a command wants of a capture, beyond its work and ranges. A reader skips the rest."""
+
+    NOTHING = 0
+    SHAPES = auto()
+    STREAMS = auto()
+    """With the ids of graphs and their nodes."""
+    CALLS = auto()
+    """The arguments and groups of communication calls."""
+    FRAMES = auto()
+    """The host's Python calls."""
 
 
 class Origin(IntEnum):
@@ -35,6 +53,8 @@ class Origin(IntEnum):
 
 
 TEXT = "category"
+# Shapes are written as on Ascend, with a semicolon between operands: 32,9216;4096,9216;4096
+SHAPE_COLUMNS = ("input_shapes", "input_formats", "output_shapes", "output_dtypes")
 # Each column's type, and its value where a format does not give it.
 WORK_COLUMNS: dict[str, tuple[Any, Any]] = {
     "start": (np.int64, NO_TIME),
@@ -46,15 +66,17 @@ WORK_COLUMNS: dict[str, tuple[Any, Any]] = {
     "input_dtypes": (TEXT, None),  # FLOAT;DT_BF16
     "group": (TEXT, None),  # A collective's communicator.
     "device": (np.int16, 0),
+    "stream": (np.int32, -1),
     "thread": (np.int32, -1),  # The thread and time at which the framework launched it.
     "launch": (np.int64, NO_TIME),
     "issued": (np.int64, NO_TIME),  # When the host had handed it to the device.
     "step": (np.int32, -1),  # The file's own Step Id.
     "graph": (np.bool_, False),  # Part or all of a graph replay.
+    "graph_id": (np.int64, -1),
+    "node_id": (np.int64, -1),  # Its node in that graph.
     "early": (np.bool_, False),  # Demonstrably launched before recording began.
+    **dict.fromkeys(SHAPE_COLUMNS, (TEXT, None)),
 }
-# Read on request, from Ascend files only. Shapes are as stored, less the quotes: 32,9216;4096,9216;4096
-SHAPE_COLUMNS = ("input_shapes", "input_formats", "output_shapes", "output_dtypes")
 RANGE_COLUMNS: dict[str, tuple[Any, Any]] = {
     "start": (np.int64, NO_TIME),
     "end": (np.int64, NO_TIME),
@@ -65,6 +87,7 @@ RANGE_COLUMNS: dict[str, tuple[Any, Any]] = {
     "sequence": (np.int32, -1),  # Autograd's sequence number.
     "backward": (np.bool_, False),  # The file says that this op is an autograd node.
     "input_dtypes": (TEXT, None),
+    "input_shapes": (TEXT, None),
 }
 # The starts of a forward op and of the autograd node that it made, where the file links them.
 LINK_COLUMNS: dict[str, tuple[Any, Any]] = {
@@ -85,11 +108,12 @@ SYNC_COLUMNS: dict[str, tuple[Any, Any]] = {
 def table(schema: dict[str, tuple[Any, Any]], **given: Any) -> pd.DataFrame:
     """A table of the model. A column that is left out, or given as one number, takes no memory."""
     length = len(given.get("start", ()))
+    nulls = constant_text(None, length)
     columns = {}
     for name, (kind, default) in schema.items():
         values = given.pop(name, default)
         if kind == TEXT:
-            columns[name] = constant_text(values, length) if values is None or isinstance(values, str) else values
+            columns[name] = nulls if values is None else values
         else:
             columns[name] = np.broadcast_to(np.asarray(values, kind), length)
     return pd.DataFrame(columns | given, copy=False)
@@ -100,18 +124,29 @@ def constant_text(text: str | None, length: int) -> "pd.Categorical[Any]":
     return pd.Categorical.from_codes(codes, pd.Index([] if text is None else [text], dtype=object), validate=False)
 
 
-@dataclass
+# Made once, since a table with no rows still takes a millisecond.
+_NO_WORK, _NO_RANGES, _NO_LINKS, _NO_SYNCS = map(table, (WORK_COLUMNS, RANGE_COLUMNS, LINK_COLUMNS, SYNC_COLUMNS))
+
+
+@dataclass(frozen=True)
 class Trace:
-    """`work` has a row for each piece of device work, once. Threads are small numbers, the same in every table."""
+    """`work` has a row for each piece of device work, once. Threads are small numbers, the same in every table.
+
+    Nothing changes a trace or its tables: a pass returns new columns.
+    """
 
     path: Path
     format: str
     rank: int | None
     """As the file states it."""
-    work: pd.DataFrame
-    ranges: pd.DataFrame = field(default_factory=lambda: table(RANGE_COLUMNS))
-    links: pd.DataFrame = field(default_factory=lambda: table(LINK_COLUMNS))
-    syncs: pd.DataFrame = field(default_factory=lambda: table(SYNC_COLUMNS))
+    work: pd.DataFrame = field(default_factory=lambda: _NO_WORK)
+    ranges: pd.DataFrame = field(default_factory=lambda: _NO_RANGES)
+    links: pd.DataFrame = field(default_factory=lambda: _NO_LINKS)
+    syncs: pd.DataFrame = field(default_factory=lambda: _NO_SYNCS)
+    frames: pd.DataFrame = field(default_factory=lambda: _NO_RANGES)
+    """Python calls, labelled as in `train.py(167): sync_loss`."""
+    dump: Dump | None = None
+    """Communication calls, where the format tells more of them than its kernels do."""
     autograd_threads: frozenset[int] = frozenset()
     """Threads that the file names as autograd's."""
     process: int | None = None
@@ -120,6 +155,11 @@ class Trace:
     device_name: str | None = None
     version: str | None = None
     simulated: bool = False
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     unclosed_end: int = NO_TIME
     """The end given to ranges that were never closed."""
+
+
+def columns_of(rows: pd.DataFrame, *names: str) -> dict[str, Any]:
+    """Those of the named columns that the rows have, as `table` takes them."""
+    return {name: rows[name].values for name in names if name in rows}

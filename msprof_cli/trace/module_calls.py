@@ -9,7 +9,7 @@ import pandas as pd
 from msprof_cli import limits
 from msprof_cli.trace.arrays import code_type, group, maxima, rows_where, take
 from msprof_cli.trace.backward import Nodes
-from msprof_cli.trace.marks import Marks, Role, module_name
+from msprof_cli.trace.marks import RangeRoles, Role, module_name
 from msprof_cli.trace.model import NO_TIME, Ints, Mask, Trace
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.steps import Steps
@@ -27,7 +27,7 @@ class Owners:
 
 
 class ModuleCalls:
-    def __init__(self, trace: Trace, marks: Marks, nodes: Nodes, steps: Steps, *, instances: bool) -> None:
+    def __init__(self, trace: Trace, marks: RangeRoles, nodes: Nodes, steps: Steps, *, instances: bool) -> None:
         self.tree = Tree()
         self.nest = Nest(trace.ranges, marks.having(Role.MODULE))
         self.module: Ints = np.full(len(self.nest), NO_MODULE_ID, np.int32)
@@ -70,7 +70,7 @@ class ModuleCalls:
         module[rows], borrowed[rows] = take(self.module, lent, NO_MODULE_ID), lent >= 0
         return Owners(module, call, (node >= 0) | on_autograd_thread, borrowed)
 
-    def _find_autograd_threads(self, trace: Trace, marks: Marks) -> list[int]:
+    def _find_autograd_threads(self, trace: Trace, marks: RangeRoles) -> list[int]:
         """Threads so named, and threads that run nodes but no forward op that a node points to, and no step."""
         forward = {*pd.unique(self._nodes.forward_thread[self._forward_start_outside_nodes()])}
         forward |= {*pd.unique(trace.ranges["thread"].to_numpy()[marks.role == Role.STEP])}

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from msprof_cli.trace.arrays import Names, blocks, codes_of, names, rows_where, take, texts_of
-from msprof_cli.trace.marks import Marks, Role
+from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import NO_TIME, Ints, Trace
 from msprof_cli.trace.nesting import Nest
 
@@ -30,7 +30,7 @@ class Ops:
     """Those of the innermost op."""
 
 
-def find_ops(trace: Trace, marks: Marks, modules: Nest, call: Ints) -> Ops:
+def find_ops(trace: Trace, marks: RangeRoles, modules: Nest, call: Ints) -> Ops:
     """`call` is the range of `modules` in which each piece of work was launched."""
     is_op = marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE)
     start, end = trace.ranges["start"].to_numpy(), trace.ranges["end"].to_numpy()
@@ -69,5 +69,13 @@ def _outer(nest: Nest, role: Ints, inner: Ints, module_start: Ints) -> Ints:
     return outer
 
 
-def op_names(marks: Marks, rows: Ints) -> Names:
+def op_shapes(trace: Trace, marks: RangeRoles) -> Names:
+    """For each piece of work, the input shapes of the innermost op around its launch that has any."""
+    shapes = trace.ranges["input_shapes"]
+    nest = Nest(trace.ranges, marks.having(Role.OP, Role.FRAMEWORK_OP) & (codes_of(shapes) >= 0))
+    op = take(nest.rows, nest.innermost(trace.work["thread"].to_numpy(), trace.work["launch"].to_numpy()))
+    return names(texts_of(shapes), take(codes_of(shapes), op))
+
+
+def op_names(marks: RangeRoles, rows: Ints) -> Names:
     return names([meaning.text for meaning in marks.meanings], take(marks.meaning, rows))

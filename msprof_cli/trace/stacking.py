@@ -10,7 +10,7 @@ import pandas as pd
 from msprof_cli.trace.arrays import Names, code_type, codes_of, take, texts_of
 
 
-class Column:
+class GrowingColumn:
     """It grows in place, widens to hold what it is given, and takes no memory while all its values are equal."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Column:
 class NameColumn:
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
-        self._codes = Column()
+        self._codes = GrowingColumn()
 
     def append(self, values: "pd.Series[Any] | Names") -> None:
         numbers = [self._numbers.setdefault(text, len(self._numbers)) for text in texts_of(values)]
@@ -60,11 +60,11 @@ def joined_names(parts: Iterable["pd.Series[Any] | Names"]) -> Names:
 
 def concat(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
     """Stack one or more tables of numbers and names that have the same columns."""
-    columns: dict[Any, Column | NameColumn] = {}
+    columns: dict[Any, GrowingColumn | NameColumn] = {}
     for table in tables:
         for name, values in table.items():
             if name not in columns:
-                columns[name] = NameColumn() if isinstance(values.dtype, pd.CategoricalDtype) else Column()
+                columns[name] = NameColumn() if isinstance(values.dtype, pd.CategoricalDtype) else GrowingColumn()
             if isinstance(column := columns[name], NameColumn):
                 column.append(values)
             else:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.trace.arrays import blocks, find, maxima, minima, rows_where, take
-from msprof_cli.trace.marks import Marks, Role
+from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import NO_TIME, Ints, Trace
 from msprof_cli.trace.nesting import Nest
 
@@ -58,7 +58,7 @@ class Steps:
         return step
 
 
-def marked_steps(trace: Trace, marks: Marks) -> Steps:
+def marked_steps(trace: Trace, marks: RangeRoles) -> Steps:
     """From step markers or, failing those, from the step numbers of the work itself. There may be none."""
     nest = Nest(trace.ranges, marks.role == Role.STEP)
     if not len(nest):

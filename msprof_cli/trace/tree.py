@@ -1,8 +1,11 @@
 """The tree of module paths. Modules are numbered, and a parent's number is below its children's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from msprof_cli.trace.model import NO_MODULE, OUTSIDE_STEPS, Ints
 
@@ -48,9 +51,26 @@ class Tree:
             numbers.append(above if levels is not None and depth >= levels else self.add(above, name))
         return np.array(numbers, np.int32)
 
+    def heights(self) -> Ints:
+        """How many levels lie below each module."""
+        heights = np.zeros(len(self), np.int64)
+        for module, children in sorted(self.children.items(), reverse=True):
+            if module != ROOT:
+                heights[module] = heights[children].max() + 1
+        return heights
+
     def preorder(self) -> list[int]:
         order, pending = [], self.children[ROOT][::-1]
         while pending:
             order.append(module := pending.pop())
             pending += self.children.get(module, [])[::-1]
         return [*order, NO_MODULE_ID, OUTSIDE_ID]
+
+
+def rolled_up(parents: Sequence[int], values: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """Each node's values with those of its descendants added. `values` has a row for each node, parents first."""
+    totals = values.copy()
+    for node in range(len(parents) - 1, ROOT, -1):
+        if parents[node] != ROOT:
+            totals[parents[node]] += totals[node]
+    return totals

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from msprof_cli.report.formatting import counted, duration, numbered, percent, spans
-from msprof_cli.summary.coverage import warnings_about
+from msgspec import structs
+
+from msprof_cli.notices import Notice, notice
+from msprof_cli.readers.registry import format_named
+from msprof_cli.summary.coverage import notices_about
 from msprof_cli.summary.model import SummaryOptions
 from msprof_cli.trace.tree import ROOT
+from msprof_cli.words import counted, numbered, spans
 
 from .comparison import WHOLE_CAPTURE, Comparison
 from .figures import Figures
@@ -14,37 +18,29 @@ POORLY_MATCHED = 0.8
 _MOST_PAIRS = 8
 
 
-def caveats(figures: Figures, options: Sequence[SummaryOptions]) -> Iterator[str]:
+def caveats(figures: Figures, options: Sequence[SummaryOptions]) -> Iterator[Notice]:
     comparison = figures.comparison
-    before, after = (warnings_about(s.summary, own.steps) for s, own in zip(comparison.sides, options, strict=True))
-    yield from (f"{'Both sides' if text in after else 'Baseline'}: {text}" for text in before)
-    yield from (f"Candidate: {text}" for text in after if text not in before)
-
+    for side, own in zip(comparison.sides, options, strict=True):
+        yield from (structs.replace(one, side=side.name) for one in notices_about(side.summary, own.steps))
     inputs = [{path.resolve() for path in side.summary.inputs} for side in comparison.sides]
     if inputs[0] == inputs[1] and options[0] == options[1]:
-        yield "The baseline and the candidate are the same capture."
+        yield notice("same_capture")
     if {*comparison.baseline.summary.ranks["rank"]} != {*comparison.candidate.ranks}:
-        yield f"The sides have different ranks: {describe_pairs(comparison)}."
+        yield notice("different_ranks", pairs=describe_pairs(comparison))
     for side, other in (comparison.sides, comparison.sides[::-1]):
         copies = figures.mean[f"{other.name}_exposed_copy_ns"]
-        if (side.summary.ranks["format"] == "ascend-csv").all() and copies:
-            yield (
-                f"The {side.name} is a kernel table, which lists no copies: their time shows as idle. "
-                f"The {other.name} has {duration(copies)} of exposed copies {comparison.basis.unit}."
-            )
+        formats = map(format_named, side.summary.ranks["format"].unique())
+        if copies and all(known and not known.has_copies for known in formats):
+            yield notice("no_copies", lacking=side.name, other=other.name, ns=copies, unit=comparison.basis.unit)
     if comparison.basis == WHOLE_CAPTURE:
-        yield (
-            "The sides share neither step markers nor a root module, so whole captures are compared. The figures are "
-            "fair only if both hold the same work."
-        )
-    if (
-        all(side.summary.tree.children[ROOT] for side in comparison.sides)
-        and (figures.matched_share or 0) < POORLY_MATCHED
-    ):
-        yield (
-            f"{percent(figures.matched_share or 0)} of the time inside modules is matched, so trust the kernel "
-            "categories over the modules. If this is one model, try --instances or --map."
-        )
+        yield notice("whole_capture")
+    share = figures.matched_share or 0
+    if share < POORLY_MATCHED and all(side.summary.tree.children[ROOT] for side in comparison.sides):
+        yield notice("poorly_matched", share=share)
+    for side, other in (comparison.sides, comparison.sides[::-1]):
+        levels, other_levels = (max(one.summary.tree.depths) + 1 for one in (side, other))
+        if side.summary.marks is None and side.summary.tree.children[ROOT] and levels < other_levels:
+            yield structs.replace(notice("stored_depth_unknown", depth=levels), side=side.name)
 
 
 def describe_pairs(comparison: Comparison) -> str:

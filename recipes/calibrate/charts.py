@@ -6,13 +6,15 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.blocks import Block, Column, HeatMap, Icicle, OnPage, TreeTable, Waterfall
-from msprof_cli.summary.describe import in_preorder
+from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.categories import short_name
-from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
+from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, rolled_up
 
-from .comparison import SIDE_NAMES, Side, difference, of_both, ratio
+from ..describe import in_preorder
+from .comparison import Side
 from .figures import Figures
 from .side_by_side import mean_rows
+from .sides import difference, of_both, ratio
 from .tables import CAUSES
 
 _MOST_BARS = 6
@@ -112,12 +114,10 @@ def _tree_rows(figures: Figures, phase: str) -> pd.DataFrame:
     nodes, means = figures.comparison.nodes, figures.mean_modules
     rows = nodes[["name", "parent", "match"]].join(means[means["phase"] == phase].set_index("node"))
     parents = rows["parent"].tolist()
-    size, depth = rows[of_both("self_ns")].max(axis=1).fillna(0).to_numpy(copy=True), np.zeros(len(rows), np.int64)
-    below_roots = [(node, parent) for node, parent in enumerate(parents) if parent != ROOT]
-    for node, parent in below_roots:
-        depth[node] = depth[parent] + 1
-    for node, parent in reversed(below_roots):
-        size[parent] += size[node]
+    size = rolled_up(parents, rows[of_both("self_ns")].max(axis=1).fillna(0).to_numpy())
+    depth: list[int] = []
+    for parent in parents:
+        depth.append(0 if parent == ROOT else depth[parent] + 1)
     rows = rows.assign(
         match=rows["match"].where(rows.index >= FIRST_MODULE_ID),
         node=rows.index,

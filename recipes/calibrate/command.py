@@ -3,8 +3,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from msprof_cli.arguments import TYPES
 from msprof_cli.cli.options import INPUT, profile_options, report_options
-from msprof_cli.cli.types import NUMBERS, Ratio
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @click.option("--baseline", type=INPUT, required=True, help="The profile, or stored baseline, to compare against.")
 @click.option(
     "--fuzzy-threshold",
-    type=Ratio("0.8 for 80%", 1),
+    type=TYPES["fuzzy_threshold"],
     default=0.8,
     metavar="SCORE",
     help="How alike two module names must be to match, from 0 to 1 (default: 0.8).",
@@ -23,25 +23,33 @@ if TYPE_CHECKING:
 @click.option("--map", "map_file", type=INPUT, metavar="FILE", help="A TOML file of modules to match by hand.")
 @click.option(
     "--max-ratio",
-    type=Ratio("1.05 to allow 5% more time", min_open=True),
+    type=TYPES["max_ratio"],
     metavar="R",
     help="Exit 1 if a step takes more than R times the baseline's, beyond the noise.",
 )
 @click.option(
     "--metric",
-    type=click.Choice(["device", "wall"], case_sensitive=False),
+    type=TYPES["metric"],
     default="device",
     help="The time that --max-ratio limits (default: device).",
 )
 @click.option("--budget", type=INPUT, metavar="FILE", help="A TOML file of limits per module or category.")
 @click.option(
     "--min-matched",
-    type=Ratio("0.9 for 90%", 1),
+    type=TYPES["min_matched"],
     metavar="SHARE",
     help="Exit 3 if less than this share of module time is matched, from 0 to 1.",
 )
-@click.option("--baseline-ranks", type=NUMBERS, help="The baseline's ranks, where they differ from --ranks.")
-@click.option("--baseline-steps", type=NUMBERS, help="The baseline's steps, where they differ from --steps.")
+@click.option(
+    "--baseline-ranks",
+    type=TYPES["baseline_ranks"],
+    help="The baseline's ranks, or all, where they differ from --ranks.",
+)
+@click.option(
+    "--baseline-steps",
+    type=TYPES["baseline_steps"],
+    help="The baseline's steps, or all, where they differ from --steps.",
+)
 @profile_options
 @report_options()
 def command(baseline: Path, candidate: Path, **options: Any) -> "Report":

@@ -1,13 +1,13 @@
 """Two summaries made comparable: their modules matched, their ranks paired, and one meaning of a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from msprof_cli.errors import InputError
+from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.summary.model import Summary
 from msprof_cli.summary.weights import StepWeights
 from msprof_cli.trace.model import Ints
@@ -17,8 +17,6 @@ from .joint_tree import join_trees
 from .matching import SIDES, Match, match_modules
 from .module_map import ModuleMap, Overrides
 from .outline import Outline, outline_of
-
-SIDE_NAMES = ("baseline", "candidate")
 
 
 class Basis(NamedTuple):
@@ -66,36 +64,10 @@ class Comparison:
         """A side with no launch records, such as a kernel table, is not known to be free of waits on the host."""
         return all(side.summary.ranks["launch_share"].any() for side in self.sides)
 
-    def both(self, rows_of: Callable[[Side], pd.DataFrame], keys: Sequence[str] = ()) -> pd.DataFrame:
-        """Each side's rows next to the other's, by candidate rank and `keys`, with the side before each name."""
-        return next_to([side.paired(rows_of(side)) for side in self.sides], ["rank", *keys])
-
     def mean(self, rows: pd.DataFrame, keys: Sequence[str], figures: Sequence[str]) -> pd.DataFrame:
         """Over the ranks. A rank that lacks a row counts as 0, unless all do."""
         sums = rows.groupby(list(keys), dropna=False, sort=False)[list(figures)].sum(min_count=1)
         return (sums / len(self.candidate.ranks)).reset_index()
-
-
-def next_to(sides: Sequence[pd.DataFrame], keys: list[str]) -> pd.DataFrame:
-    left, right = (
-        rows.rename(columns={column: f"{side}_{column}" for column in rows.columns if column not in keys})
-        for side, rows in zip(SIDE_NAMES, sides, strict=True)
-    )
-    # pandas fails in an outer merge of two empty tables on Arrow strings.
-    return left.merge(right, on=keys, how="outer" if len(left) or len(right) else "inner")
-
-
-def of_both(*figures: str) -> list[str]:
-    return [f"{side}_{figure}" for figure in figures for side in SIDE_NAMES]
-
-
-def difference(rows: pd.DataFrame, figure: str) -> "pd.Series[float]":
-    """A side that lacks the row counts as 0."""
-    return rows[f"candidate_{figure}"].fillna(0) - rows[f"baseline_{figure}"].fillna(0)
-
-
-def ratio(rows: pd.DataFrame, figure: str) -> "pd.Series[float]":
-    return rows[f"candidate_{figure}"] / rows[f"baseline_{figure}"].replace(0, np.nan)
 
 
 def compare(summaries: Sequence[Summary], module_map: ModuleMap | None, threshold: float) -> Comparison:
@@ -128,8 +100,8 @@ def _basis(
     if all((summary.ranks["step_source"] == "markers").all() for summary in summaries):
         return MARKERS, [StepWeights.own_steps(summary) for summary in summaries]
     # Matches come parents first, so the first that holds most of the time is the root.
-    halves = [outline.time[outline.children(ROOT)].sum() / 2 for outline in outlines]
-    if root := next((m for m in matches if all(outlines[n].time[m[:2][n]] > halves[n] for n in SIDES)), None):
+    before, after = (outline.time * 2 > outline.time[outline.children(ROOT)].sum() for outline in outlines)
+    if root := next((match for match in matches if before[match.baseline] and after[match.candidate]), None):
         calls = [_calls_by_rank(summary, module) for summary, module in zip(summaries, root[:2], strict=True)]
         if all(counts.all() for counts in calls):
             weights = [StepWeights.counted(summary, counts) for summary, counts in zip(summaries, calls, strict=True)]

@@ -7,18 +7,18 @@ import pandas as pd
 
 from msprof_cli.trace.tree import ROOT
 
-from . import side_by_side, tables
+from . import per_step, side_by_side, tables
 from .comparison import Comparison
 
 
 class Figures:
     def __init__(self, comparison: Comparison) -> None:
-        self.comparison = comparison
-        self.modules = tables.module_rows(comparison)
-        self.ranks = tables.rank_rows(comparison)
+        self.comparison, sides = comparison, comparison.sides
+        self.modules = tables.module_rows([per_step.modules(side) for side in sides], comparison.nodes)
+        self.ranks = tables.rank_rows([per_step.ranks(side) for side in sides])
         self.causes = tables.cause_rows(self.ranks)
-        self.categories = tables.category_rows(comparison)
-        self.details = [side_by_side.detail_rows(side) for side in comparison.sides]
+        self.categories = tables.category_rows([per_step.categories(side) for side in sides])
+        self.details = [per_step.details(side) for side in sides]
         self.ops = side_by_side.op_rows(self.details)
         self.kernels = side_by_side.kernel_rows(self.details)
         self.matched_share = tables.matched_share(self.modules)

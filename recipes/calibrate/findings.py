@@ -1,19 +1,22 @@
 """Known causes of a slower step. A finding's cost is what the candidate spends on it beyond the baseline."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from statistics import median_low
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.formatting import duration, percent, shortened, spans
+from msprof_cli.findings import Finding, Rules
+from msprof_cli.report.formatting import duration, percent, shortened
+from msprof_cli.schema import declared
 from msprof_cli.trace.categories import gist
 from msprof_cli.trace.tree import NO_MODULE_ID
+from msprof_cli.words import spans
 
-from .comparison import difference, next_to, of_both
 from .figures import Figures
 from .side_by_side import mean_rows
+from .sides import difference, next_to, of_both
 
 SMALLEST_SHARE = 0.01
 _MOST_PLACES = 3
@@ -34,27 +37,17 @@ _ADVICE = {
 }
 
 
-class Finding(NamedTuple):
-    kind: str
-    cost_ns: float
-    message: str
-    evidence: Sequence[str]
-    node: int | None = None
-    ranks: Sequence[int] = ()
+rule: Rules[Figures] = Rules()
 
 
 def finding_rows(figures: Figures) -> pd.DataFrame:
-    step, paths = figures.mean["candidate_wall_ns"], figures.comparison.nodes["path"]
-    finders = (_host_bound, _overheads, _split_ops, _lost_overlap, _dtypes, _slow_ranks)
-    found = [f for finder in finders for f in finder(figures) if f.cost_ns >= SMALLEST_SHARE * step > 0]
-    rows = [
-        (
-            *(f.kind, f.cost_ns, f.cost_ns / step, None if f.node is None else paths[f.node]),
-            *(list(f.ranks), f.message, list(f.evidence), _ADVICE[f.kind]),
-        )
-        for f in sorted(found, key=lambda finding: -finding.cost_ns)
+    step = figures.mean["candidate_wall_ns"]
+    rows: list[dict[str, Any]] = [
+        vars(finding) | {"share": finding.cost_ns / step, "advice": _ADVICE[finding.kind]}
+        for finding in rule.apply(figures)
+        if finding.cost_ns and finding.cost_ns >= SMALLEST_SHARE * step > 0
     ]
-    return pd.DataFrame(rows, columns=["kind", "cost_ns", "share", "path", "ranks", "message", "evidence", "advice"])
+    return declared("calibrate", "findings").frame(sorted(rows, key=lambda row: -row["cost_ns"]))
 
 
 def _from_places(
@@ -69,9 +62,11 @@ def _from_places(
     ]
     if len(worst):
         total = float(places["diff_ns"].sum()) if cost is None else cost
-        yield Finding(kind, total, message, evidence, int(worst["node"].iloc[0]))
+        path = figures.comparison.nodes["path"][worst["node"].iloc[0]]
+        yield Finding(kind, [], message, cost_ns=total, path=path, evidence=evidence)
 
 
+@rule
 def _host_bound(figures: Figures) -> Iterator[Finding]:
     if not figures.comparison.knows_launches:
         return
@@ -82,6 +77,7 @@ def _host_bound(figures: Figures) -> Iterator[Finding]:
     yield from _from_places(figures, "host_bound", message, places, figures.excess("host_bound_ns"))
 
 
+@rule
 def _overheads(figures: Figures) -> Iterator[Finding]:
     def on_ai_cpu(rows: pd.DataFrame) -> "pd.Series[bool]":
         return (rows["kind"] == "compute") & rows["core"].isin(["AI_CPU", "AICPU"])
@@ -108,6 +104,7 @@ def _brief(kernel: str) -> str:
     return shortened(gist(kernel), 40)
 
 
+@rule
 def _split_ops(figures: Figures) -> Iterator[Finding]:
     """An op that became several kernels, or a module whose one op became several."""
     ops = mean_rows(figures.comparison, figures.ops)
@@ -126,6 +123,7 @@ def _split(rows: pd.DataFrame, kernels: str, subject: "str | pd.Series[str]") ->
     return rows.loc[(before > 0) & (after >= 2 * before) & (after >= before + 2), [*_PLACE, "diff_ns", "what"]]
 
 
+@rule
 def _lost_overlap(figures: Figures) -> Iterator[Finding]:
     comm, exposed, wait = (
         np.array([figures.mean[name] for name in of_both(figure)])
@@ -136,9 +134,11 @@ def _lost_overlap(figures: Figures) -> Iterator[Finding]:
         before, after = (comm - exposed) / transfer
         evidence = [f"compute hides {percent(after)} of it, against {percent(before)}"]
         if before - after >= 0.1:
-            yield Finding("lost_overlap", transfer[1] * (before - after), "Communication no longer overlaps", evidence)
+            cost = transfer[1] * (before - after)
+            yield Finding("lost_overlap", [], "Communication no longer overlaps", cost_ns=cost, evidence=evidence)
 
 
+@rule
 def _dtypes(figures: Figures) -> Iterator[Finding]:
     keys, sides = [*_PLACE, "category"], []
     for rows in figures.details:
@@ -151,6 +151,7 @@ def _dtypes(figures: Figures) -> Iterator[Finding]:
     return _from_places(figures, "dtype", "Types differ", rows.assign(diff_ns=difference(rows, "ns"), what=what))
 
 
+@rule
 def _slow_ranks(figures: Figures) -> Iterator[Finding]:
     """A slow rank is the one that never waits. Ranks that were as uneven in the baseline are not slow."""
     ranks = figures.ranks.set_index("rank")
@@ -171,6 +172,5 @@ def _slow_ranks(figures: Figures) -> Iterator[Finding]:
                 ("candidate_peer_wait_ns", "waiting for peers"),
             )
         ]
-        yield Finding(
-            "slow_rank", float(slow.max()), f"Slow rank {spans(slow.index)}", evidence, None, slow.index.tolist()
-        )
+        message = f"Slow rank {spans(slow.index)}"
+        yield Finding("slow_rank", slow.index.tolist(), message, cost_ns=float(slow.max()), evidence=evidence)

@@ -11,18 +11,21 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.errors import InputError
-from msprof_cli.report.formatting import counted, duration, percent, spans
+from msprof_cli.notices import Notice, notice
+from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Check
+from msprof_cli.schema import SIDE_NAMES, declared
 from msprof_cli.summary.model import KIND_TIMES
-from msprof_cli.trace.tree import FIRST_MODULE_ID, OUTSIDE_ID, ROOT
+from msprof_cli.trace.tree import OUTSIDE_ID, rolled_up
+from msprof_cli.words import spans
 
 from .budget import Budget, Metric
-from .comparison import WHOLE_CAPTURE, Side, of_both
+from .comparison import WHOLE_CAPTURE, Side
 from .figures import Figures
 from .noise import Measure, measure, ratio_bounds
 from .outline import Floats
+from .sides import next_to, of_both
 
-COLUMNS = ["name", "status", "max_ratio", "ratio", "low_ratio", "high_ratio", *of_both("ns", "steps"), "floor_ns"]
 _FEW_STEPS = 5
 _ROUNDING = 1e-9
 
@@ -43,7 +46,7 @@ class GateOptions:
 class Gate:
     figures: Figures
     checks: list[Check] = field(default_factory=list)
-    rows: list[list[Any]] = field(default_factory=list)
+    rows: list[dict[str, Any]] = field(default_factory=list)
     unsure: list[str] = field(default_factory=list)
 
     def run(self, options: GateOptions) -> "Gate":
@@ -60,25 +63,22 @@ class Gate:
         return self
 
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame(self.rows, columns=COLUMNS).replace(inf, np.nan)
+        return declared("calibrate", "gate").frame(self.rows).replace(inf, np.nan)
 
-    def warnings(self) -> Iterator[str]:
-        steps = int(self.table()[of_both("steps")].to_numpy().min(initial=_FEW_STEPS))
+    def notices(self) -> Iterator[Notice]:
+        steps = min((row[name] for row in self.rows for name in of_both("steps")), default=_FEW_STEPS)
         if steps < _FEW_STEPS:
-            effect = (
-                "the figure itself is used, and noise may flip the verdict" if steps < 2 else "the noise is unclear"
-            )
-            yield f"The gate has only {counted(steps, 'step')} on a side, so {effect}. Capture {_FEW_STEPS} or more."
+            yield notice("one_step" if steps < 2 else "few_steps", count=steps, enough=_FEW_STEPS)
         if self.unsure:
-            names = ", ".join(self.unsure[:3]) + (", ..." if len(self.unsure) > 3 else "")
-            yield f"The steps are too noisy to rule out an excess in {names}. Capture more steps, or drop warm-up ones."
+            yield notice("noisy_steps", checks=self.unsure)
 
     def _check_ranks(self, were_chosen: bool) -> None:
         before, after = (side.summary for side in self.figures.comparison.sides)
         lost = {*after.missing_ranks} - {*before.missing_ranks}
         if not were_chosen:
             lost |= {*before.ranks["rank"]} - {*after.ranks["rank"]}
-        devices = self.figures.comparison.both(lambda side: side.summary.ranks[["rank", "devices"]])
+        sides = self.figures.comparison.sides
+        devices = next_to([side.paired(side.summary.ranks[["rank", "devices"]]) for side in sides], ["rank"])
         fewer = devices["rank"][devices["candidate_devices"].map(len) < devices["baseline_devices"].map(len)]
         if lost:
             message = f"The candidate lacks rank {spans(lost)}. Capture it again, or choose ranks with --ranks."
@@ -99,7 +99,8 @@ class Gate:
             rows = side.summary.module_steps if metric == "device" else side.summary.timeline
             values = rows[KIND_TIMES].sum(axis=1) if metric == "device" else rows["wall_ns"]
             by_step = self._by_step(side, rows, values, np.zeros(len(rows), np.int64), 1, timed=metric == "wall")
-            measures.append(measure(self.figures.mean[f"{side.name}_{'wall_' * (metric == 'wall')}ns"], by_step[0]))
+            figure = "wall_ns" if metric == "wall" else "ns"
+            measures.append(measure(self.figures.mean[f"{side.name}_{figure}"], by_step[0]))
         self._judge(f"{metric} time", measures, limit, floor)
 
     def _check_modules(self, budget: Budget) -> None:
@@ -128,11 +129,8 @@ class Gate:
         rows, tree = side.summary.module_steps, side.summary.tree
         rows = rows[rows["module"] != OUTSIDE_ID]
         totals = self._by_step(side, rows, rows[KIND_TIMES].sum(axis=1), rows["module"].to_numpy(), len(tree))
-        for module in range(len(tree) - 1, FIRST_MODULE_ID - 1, -1):
-            if tree.parents[module] != ROOT:
-                totals[tree.parents[module]] += totals[module]
         by_node = np.zeros((len(self.figures.comparison.nodes), totals.shape[1]))
-        by_node[side.node_of] = totals
+        by_node[side.node_of] = rolled_up(tree.parents, totals)
         return by_node
 
     def _check_categories(self, budget: Budget) -> None:
@@ -164,9 +162,8 @@ class Gate:
         cells = rows[["rank", "step"]].assign(value=values, item=item).merge(steps)
         ranks = np.bincount(steps["turn"])
         sums = np.zeros((items, len(ranks)))
-        np.add.at(
-            sums, (cells["item"].to_numpy(), cells["turn"].to_numpy()), (cells["value"] * cells["scale"]).to_numpy()
-        )
+        places = cells["item"].to_numpy(), cells["turn"].to_numpy()
+        np.add.at(sums, places, (cells["value"] * cells["scale"]).to_numpy())
         return (sums / ranks)[:, : 1 if self.figures.comparison.basis == WHOLE_CAPTURE else None]
 
     def _judge(self, name: str, measures: Sequence[Measure], limit: float, floor: float) -> None:
@@ -186,5 +183,8 @@ class Gate:
         allowed = f"; within the floor of {duration(floor)}" if is_small and ratio > limit else ""
         message = f"{name} {change}, limit {limit:g}x: {duration(before.mean)} to {duration(after.mean)}{allowed}."
         self.checks.append(Check(name, "fail" if failed else "pass", message))
-        sizes = before.mean, after.mean, before.steps, after.steps
-        self.rows.append([name, self.checks[-1].status, limit, ratio, low, high, *sizes, floor])
+        row = {"name": name, "status": self.checks[-1].status, "max_ratio": limit, "floor_ns": floor}
+        row |= {"ratio": ratio, "low_ratio": low, "high_ratio": high}
+        for side, own in zip(SIDE_NAMES, measures, strict=True):
+            row |= {f"{side}_ns": own.mean, f"{side}_steps": own.steps}
+        self.rows.append(row)

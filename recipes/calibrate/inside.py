@@ -3,12 +3,13 @@
 import pandas as pd
 
 from msprof_cli.report.blocks import Block, Column, Table
+from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.categories import gist
 
-from .comparison import SIDE_NAMES, next_to, of_both
 from .figures import Figures
 from .findings import SMALLEST_SHARE
 from .side_by_side import mean_rows
+from .sides import next_to, of_both
 
 _MOST_OPENED = 3
 _MOST_KERNELS = 5

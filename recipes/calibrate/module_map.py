@@ -16,7 +16,7 @@ MAP_VERSION = 1
 _EXAMPLE = 'Under [modules], write lines such as: "Block/GroupedMLP" = "Block/GmmExperts"'
 
 
-class Entry(NamedTuple):
+class MapEntry(NamedTuple):
     text: str
     modules: tuple[set[int], set[int]]
 
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 class Overrides:
     pinned: list[tuple[int, int]] = field(default_factory=list)
     """Entries that name one module on each side, wherever those lie."""
-    repeated: list[Entry] = field(default_factory=list)
+    repeated: list[MapEntry] = field(default_factory=list)
     """Entries that name several, and so apply under matched parents."""
     unmatched: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
 
@@ -44,7 +44,7 @@ class ModuleMap:
             elif len(right := self._modules(trees[1], value, "candidate")) == len(left) == 1:
                 overrides.pinned.append((*left, *right))  # type: ignore[arg-type]
             else:
-                overrides.repeated.append(Entry(key, (left, right)))
+                overrides.repeated.append(MapEntry(key, (left, right)))
         for tree, modules in zip(trees, zip(*overrides.pinned, strict=True), strict=False):
             if twice := [module for module in modules if modules.count(module) > 1]:
                 raise InputError(self.path, f"it maps {tree.paths[twice[0]]} twice", "Modules match one to one.")

@@ -7,7 +7,8 @@ import numpy.typing as npt
 
 from msprof_cli.summary.model import Summary
 from msprof_cli.trace.categories import category_names
-from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree
+from msprof_cli.trace.model import Ints
+from msprof_cli.trace.tree import Tree, rolled_up
 
 from .names import Name, parse
 
@@ -23,7 +24,7 @@ class Outline:
     tree: Tree
     calls: Floats
     time: Floats
-    height: npt.NDArray[np.int64]
+    height: Ints
     work: Floats
     """The share of each kernel category."""
     is_opaque: npt.NDArray[np.bool_]
@@ -43,15 +44,11 @@ def outline_of(summary: Summary) -> Outline:
     work = np.zeros((len(tree), len(categories)))
     cells = details["module"].to_numpy(), category.fillna(categories["other"]).to_numpy(np.int64)
     np.add.at(work, cells, details["total_ns"].to_numpy(float))
-    height = np.zeros(len(tree), np.int64)
-    for module in range(len(tree) - 1, FIRST_MODULE_ID - 1, -1):
-        if (parent := tree.parents[module]) != ROOT:
-            work[parent] += work[module]
-            height[parent] = max(height[parent], height[module] + 1)
+    work = rolled_up(tree.parents, work)
     time = work.sum(axis=1)
     telling = work * [name not in _INCIDENTAL for name in categories]
     is_opaque = (work[:, categories["other"]] > telling.sum(axis=1)) | (time == 0)
     work = np.where(telling.any(axis=1, keepdims=True), telling, work)
     steps = summary.module_steps
     calls = np.bincount(steps["module"], steps["calls"], len(tree)).astype(float)
-    return Outline(tree, calls, time, height, work / np.maximum(work.sum(axis=1, keepdims=True), 1), is_opaque)
+    return Outline(tree, calls, time, tree.heights(), work / np.maximum(work.sum(axis=1, keepdims=True), 1), is_opaque)

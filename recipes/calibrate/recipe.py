@@ -3,23 +3,26 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from math import isfinite
 from pathlib import Path
 from typing import Any, Unpack
 
-from msprof_cli.errors import UsageError
+import pandas as pd
+
+from msprof_cli.arguments import ALL, checked
 from msprof_cli.report.model import Report
+from msprof_cli.schema import table_names
 from msprof_cli.summary.load import load_profiles
-from msprof_cli.summary.request import AnyPath, ProfileOptions, number_set, request_from
+from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
 
 from .budget import Metric, read_budget
 from .caveats import caveats
-from .comparison import compare, of_both
+from .comparison import compare
 from .figures import Figures
 from .findings import finding_rows
 from .gate import Gate, GateOptions
 from .module_map import read_map
-from .tables import timeline_rows, with_paths
+from .sides import of_both
+from .tables import as_reported, timeline_rows
 from .view import view
 
 
@@ -29,8 +32,8 @@ def calibrate(
     *,
     fuzzy_threshold: float = 0.8,
     map_file: AnyPath | None = None,
-    baseline_ranks: Iterable[int] | None = None,
-    baseline_steps: Iterable[int] | None = None,
+    baseline_ranks: Iterable[int] | str | None = None,
+    baseline_steps: Iterable[int] | str | None = None,
     max_ratio: float | None = None,
     metric: Metric = "device",
     budget: AnyPath | None = None,
@@ -38,44 +41,38 @@ def calibrate(
     **options: Unpack[ProfileOptions],
 ) -> Report:
     """Which modules and causes account for the difference. With a gate's options, `exit_status` is its verdict."""
-    if not all(isfinite(number or 0) for number in (fuzzy_threshold, max_ratio, min_matched)):
-        raise UsageError("A threshold or limit must be a finite number.")
-    if metric not in ("device", "wall"):
-        raise UsageError(f"The metric is 'device' or 'wall', not {metric!r}.")
-    request = request_from(options)
+    wanted, loading = request_from(options)
+    own = {"ranks": checked("baseline_ranks", baseline_ranks), "steps": checked("baseline_steps", baseline_steps)}
+    given: dict[str, Any] = {name: None if value == ALL else value for name, value in own.items() if value}
+    of_baseline = replace(wanted, **given)
+    threshold = checked("fuzzy_threshold", fuzzy_threshold)
+    gate_options = GateOptions(
+        max_ratio=checked("max_ratio", max_ratio),
+        metric=checked("metric", metric),
+        min_matched=checked("min_matched", min_matched),
+        budget=None if budget is None else read_budget(Path(budget)),
+        ranks_were_chosen=own["ranks"] is not None and (of_baseline.ranks or wanted.ranks) is not None,
+    )
     module_map = None if map_file is None else read_map(Path(map_file))
-    limits = None if budget is None else read_budget(Path(budget))
-    wanted = [
-        replace(
-            request.summary,
-            ranks=number_set(baseline_ranks) or request.summary.ranks,
-            steps=number_set(baseline_steps) or request.summary.steps,
-        ),
-        request.summary,
-    ]
-    summaries = load_profiles(list(zip((Path(baseline), Path(candidate)), wanted, strict=True)), request.loading)
-    figures = Figures(compare([summary.folded(request.depth) for summary in summaries], module_map, fuzzy_threshold))
-    report = calibration_report(figures)
-    report.warnings += caveats(figures, wanted)
-    report.inputs += [Path(path) for path in (map_file, budget) if path is not None]
-    if gate_options := GateOptions(max_ratio, metric, limits, min_matched, baseline_ranks is not None):
+
+    summaries = load_profiles([(Path(baseline), of_baseline), (Path(candidate), wanted)], loading)
+    figures = Figures(compare(summaries, module_map, threshold))
+    tables, notices, checks = _tables(figures), list(caveats(figures, [of_baseline, wanted])), []
+    if gate_options:
         gate = Gate(figures).run(gate_options)
-        report.checks, report.tables["gate"] = gate.checks, gate.table()
-        report.warnings += gate.warnings()
-    return report
+        checks, tables["gate"] = gate.checks, gate.table()
+        notices += gate.notices()
+    inputs = [path for summary in summaries for path in summary.inputs]
+    inputs += [Path(path) for path in (map_file, budget) if path is not None]
+    return Report("calibrate", _summary(figures), tables, [], checks, inputs, partial(view, figures), notices=notices)
 
 
-def calibration_report(figures: Figures) -> Report:
+def _tables(figures: Figures) -> dict[str, pd.DataFrame]:
     comparison = figures.comparison
-    tables = {
-        "modules": with_paths(figures.modules, comparison),
-        "causes": figures.causes,
-        "findings": finding_rows(figures),
-        **{name: with_paths(getattr(figures, name), comparison) for name in ("categories", "ops", "kernels", "ranks")},
-        "timeline": timeline_rows(comparison),
-    }
-    inputs = [path for side in comparison.sides for path in side.summary.inputs]
-    return Report("calibrate", _summary(figures), tables, inputs=inputs, view=partial(view, figures))
+    by_rank = {name: getattr(figures, name) for name in ("modules", "categories", "ops", "kernels", "ranks")}
+    tables = {name: as_reported(name, rows, comparison) for name, rows in by_rank.items()}
+    tables |= {"causes": figures.causes, "findings": finding_rows(figures), "timeline": timeline_rows(comparison)}
+    return {name: tables[name] for name in table_names("calibrate") if name in tables}
 
 
 def _summary(figures: Figures) -> dict[str, Any]:

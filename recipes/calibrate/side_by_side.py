@@ -6,23 +6,11 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.tree import OUTSIDE_ID
-
-from .comparison import Comparison, Side, difference, next_to, of_both
-from .tables import most_different_first
+from .comparison import Comparison
+from .sides import difference, most_different_first, next_to, of_both
 
 _PLACE = ["rank", "phase", "node"]
 _VENDOR_PARTS = re.compile(r"^.*::|^aclnn(?:Inplace)?|^_*(?:npu|native)_|_")
-_FIGURES = ["calls", "total_ns", "op_calls"]
-
-
-def detail_rows(side: Side) -> pd.DataFrame:
-    """A side's `details` per step, heaviest first."""
-    rows = side.summary.details
-    rows = rows[rows["module"] != OUTSIDE_ID]
-    count = rows["rank"].map(side.weights.counts)
-    rows = side.paired(rows.assign(**{name: rows[name] / count for name in _FIGURES}))
-    return rows.sort_values("total_ns", ascending=False, kind="stable", ignore_index=True)
 
 
 def op_rows(details: list[pd.DataFrame]) -> pd.DataFrame:

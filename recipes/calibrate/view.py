@@ -6,16 +6,16 @@ import pandas as pd
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Tone, Verdict
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
-from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_spread, describe_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 
+from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps
 from .caveats import describe_pairs
 from .charts import charts, waterfall
-from .comparison import difference, of_both
 from .figures import Figures
 from .findings import SMALLEST_SHARE
 from .inside import opened_categories, opened_modules
 from .joint_tree import UNMATCHED
+from .sides import difference, of_both
 
 _TIMES = [
     Column("baseline_ns", "baseline"),

@@ -5,7 +5,8 @@ import pandas as pd
 
 from msprof_cli.trace.tree import OUTSIDE_ID
 
-from ..calibrate.comparison import Comparison, Side, next_to
+from ..calibrate.comparison import Comparison, Side
+from ..calibrate.sides import next_to
 from .tables import MODULE_COLUMNS, module_names
 
 _LABELS = {"baseline": "GPU", "candidate": "NPU"}

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from msprof_cli import limits
+from msprof_cli.arguments import NUMBERS, TYPES
 from msprof_cli.cli.options import INPUT, limit_option
-from msprof_cli.cli.types import NUMBERS
 from msprof_cli.errors import MsprofError
 
 from .modes import CALIBRATE, MODULE_STATISTIC, check_supported
@@ -33,7 +33,7 @@ from .modes import CALIBRATE, MODULE_STATISTIC, check_supported
 @click.option("--baseline_profiling_path", type=INPUT, metavar="PATH", help="Calibration: the GPU's profile.")
 @click.option(
     "--fuzzy_threshold",
-    type=click.FloatRange(0, 1),
+    type=TYPES["fuzzy_threshold"],
     default=0.8,
     metavar="X",
     help="Calibration: how alike two names must be to match (default: 0.8).",

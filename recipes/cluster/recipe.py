@@ -8,8 +8,10 @@ from typing import NamedTuple
 import pandas as pd
 
 from msprof_cli.errors import UsageError
+from msprof_cli.notices import Notice
 from msprof_cli.report.output import check_not_input
-from msprof_cli.summary.coverage import warnings_about
+from msprof_cli.report.sentences import sentences
+from msprof_cli.summary.coverage import notices_about
 from msprof_cli.summary.load import Loading, load_profiles
 from msprof_cli.summary.model import Summary, SummaryOptions
 
@@ -31,7 +33,7 @@ class _Workbook(NamedTuple):
 class _Result:
     tables: dict[str, pd.DataFrame]
     workbooks: dict[str, _Workbook]
-    warnings: list[str]
+    notices: list[Notice]
 
 
 def cluster(
@@ -51,8 +53,6 @@ def cluster(
     if mode == CALIBRATE:
         if baseline_profiling_path is None:
             raise UsageError(f"-m {CALIBRATE} needs the GPU's profile: --baseline_profiling_path FILE.")
-        if not 0 <= fuzzy_threshold <= 1:
-            raise UsageError("--fuzzy_threshold is a number from 0 to 1.")
         wanted.insert(0, (baseline_profiling_path, SummaryOptions(rank_list)))
     summaries, options = load_profiles(wanted, Loading()), [own for _, own in wanted]
     if mode == CALIBRATE:
@@ -64,10 +64,10 @@ def cluster(
     if export_type == "db":
         check_not_input(path := folder / export.DATABASE, [file for summary in summaries for file in summary.inputs])
         export.write_tables(path, result.tables)
-        return [path], result.warnings
+        return [path], sentences(result.notices)
     for name, workbook in result.workbooks.items():
         export.write_workbook(folder / name, *workbook)
-    return [folder / name for name in result.workbooks], result.warnings
+    return [folder / name for name in result.workbooks], sentences(result.notices)
 
 
 def _statistic(summary: Summary, options: SummaryOptions) -> _Result:
@@ -77,7 +77,7 @@ def _statistic(summary: Summary, options: SummaryOptions) -> _Result:
         for rank, own in _by_rank(rows, summary).items()
     }
     tables = {"ModuleStatistic": renamed(rows, STATISTIC_TABLE)}
-    return _Result(tables, workbooks, warnings_about(summary, options.steps))
+    return _Result(tables, workbooks, notices_about(summary, options.steps))
 
 
 def _calibration(

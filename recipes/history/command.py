@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from msprof_cli.arguments import TYPES, Assignment
 from msprof_cli.cli.options import report_options
-from msprof_cli.cli.types import Assignment
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @click.argument("database")
 @click.option("--module", metavar="PATTERN", help="Follow the modules whose path ends like this; * and ? are wild.")
 @click.option("--label", "having", type=Assignment(), multiple=True, help="Only runs with this label. Repeatable.")
-@click.option("--recipe", type=click.Choice(["calibrate", "modules"]), help="Only runs of this command.")
+@click.option("--recipe", type=TYPES["recipe"], help="Only runs of this command.")
 @report_options()
 def command(database: str, having: Sequence[tuple[str, str]], **options: Any) -> "Report":
     """Show the time per step across the runs of `calibrate` and `modules` in DATABASE.

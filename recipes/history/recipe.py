@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from msprof_cli.arguments import checked
 from msprof_cli.errors import InputError
 from msprof_cli.report.connection import describe, file_url, parse_url, sqlite_path, transaction
 from msprof_cli.report.database import has_schema
@@ -27,6 +28,7 @@ def history(
     recipe: str | None = None,
 ) -> Report:
     """The stored runs of `calibrate` and `modules`, oldest first. `database` is a file or a URL."""
+    recipe = checked("recipe", recipe)
     is_url = isinstance(database, str) and ":" in database and not Path(database).exists()
     url = parse_url(str(database)) if is_url else file_url(Path(database))
     name = describe(url)

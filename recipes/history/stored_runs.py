@@ -8,6 +8,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from msprof_cli.report.database import LABELS, RUNS, stored_table
+from msprof_cli.schema import declared
 from msprof_cli.trace.model import OUTSIDE_STEPS
 
 
@@ -24,7 +25,6 @@ RECIPES = {
     "calibrate": _Fields("candidate_ns", "candidate_wall_ns", "candidate_path", "candidate_total_ns"),
     "modules": _Fields("device_ns", "wall_ns", "path", "total_ns"),
 }
-_RUN_COLUMNS = ["run_id", "created_at", "recipe", "labels", "exit_status", "device_ns", "wall_ns", "ratio"]
 
 
 def read_runs(connection: sa.Connection) -> pd.DataFrame:
@@ -37,9 +37,15 @@ def read_runs(connection: sa.Connection) -> pd.DataFrame:
     rows = []
     for run_id, created_at, recipe, status, stored in runs:
         summary, fields = json.loads(stored), RECIPES[recipe]
-        figures = (summary.get(key) for key in (fields.device, fields.wall, "ratio"))
-        rows.append((run_id, f"{created_at:%Y-%m-%dT%H:%M:%SZ}", recipe, sorted(labels[run_id]), status, *figures))
-    return pd.DataFrame(rows, columns=_RUN_COLUMNS).astype(dict.fromkeys(["device_ns", "wall_ns", "ratio"], float))
+        row = {"run_id": run_id, "created_at": f"{created_at:%Y-%m-%dT%H:%M:%SZ}", "recipe": recipe}
+        row |= {"labels": sorted(labels[run_id]), "exit_status": status, "change_share": None}
+        row |= {
+            "device_ns": summary.get(fields.device),
+            "wall_ns": summary.get(fields.wall),
+            "ratio": summary.get("ratio"),
+        }
+        rows.append(row)
+    return declared("history", "runs").frame(rows)
 
 
 def read_modules(connection: sa.Connection) -> pd.DataFrame:

@@ -3,9 +3,10 @@
 import pandas as pd
 
 from msprof_cli.errors import GATE_FAILED, UNUSABLE_INPUT
-from msprof_cli.report.blocks import Block, Column, Table, Text, Trend, Verdict
-from msprof_cli.report.formatting import counted, duration, percent
+from msprof_cli.report.blocks import Block, Column, Table, Text, Trend, Verdict, declared_columns
+from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
+from msprof_cli.words import counted
 
 _MOST_MODULES = 8
 _GATES = {GATE_FAILED: "failed", UNUSABLE_INPUT: "error"}
@@ -18,7 +19,7 @@ def view(report: Report) -> list[Block]:
         return _modules(_readable(report.tables["modules"]))
     runs = _readable(report.tables["runs"])
     runs = runs.assign(gate=runs["exit_status"].map(_GATES))
-    times = [Column("device_ns", "device"), Column("wall_ns", "wall")]
+    times = declared_columns("history", "runs", "device_ns", "wall_ns")
     optional = [Column("ratio", "ratio"), Column("gate", "gate"), Column("labels", "labels")]
     columns = [_WHEN, times[0], _CHANGE, times[1], *_filled(runs, optional)]
     return [

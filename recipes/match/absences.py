@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from msprof_cli.readers.calls.discover import MSPROBE
+from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.trace.calls import ANY_SOURCE, NONE, RECEIVE, SEND, State, opposite
 
 from .job import Array, first_rows, number_rows
@@ -60,9 +60,9 @@ class Absences:
         job, dump = self.job, self.job.dumps.get(rank)
         if dump is None:
             return Absence.NO_DATA
-        if job.source.timed:
+        if job.family.timed:
             return Absence.UNRECORDED
-        if job.source == MSPROBE:
+        if job.family == MSPROBE:
             records = dump.records.get(job["step"][row])
             return Absence.NO_DATA if records is None else Absence.NOT_JOINED if records else Absence.EMPTY
         group, sequence = job["group"][row], job["sequence"][row]
@@ -114,7 +114,7 @@ class Absences:
     def _unanswered(self) -> dict[tuple[int, int, str], list[int]]:
         """Calls that lack a captured partner, by rank, scope and what they do."""
         found: dict[tuple[int, int, str], list[int]] = {}
-        if not self.job.source.timed and all(dump.from_start for dump in self.job.dumps.values()):
+        if not self.job.family.timed and all(dump.from_start for dump in self.job.dumps.values()):
             alone = (self.incomplete & (self.exchanges.size == 1))[self.exchanges.of_row]
             for row in np.flatnonzero(alone).tolist():
                 found.setdefault((self.job["rank"][row], self.job.scope[row], self._role(row)), []).append(row)

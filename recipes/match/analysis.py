@@ -1,24 +1,25 @@
 """Everything that one kind of dump tells."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.readers.calls.discover import MSPROBE
-from msprof_cli.report.formatting import counted, spans
+from msprof_cli.findings import Finding, Rules
+from msprof_cli.notices import Notice, counted_notices, notice
+from msprof_cli.readers.msprobe_folders import MSPROBE
 
 from .absences import Absences
 from .disagreements import Disagreements
-from .findings import Finding, root_causes
+from .findings import root_causes
 from .hangs import Hangs
-from .job import Array, Job
+from .job import Job
 from .links import link_table, slow_groups, slow_links
 from .pairing import AMBIGUOUS, Exchanges, pair
 from .precedent import Precedents
 from .timing import Timing, late_ranks
 from .values import changed_payloads, divergences, index_unseen_receives, overflows
-from .wording import ranks_text
 
 
 @dataclass
@@ -26,51 +27,73 @@ class Analysis:
     job: Job
     exchanges: Exchanges
     absences: Absences
-    disputed: Array
-    """By exchange: its members did not make the same call."""
-    faults: list[Finding]
-    slowness: list[Finding]
-    timing: Timing | None = None
-    links: pd.DataFrame | None = None
+    precedents: Precedents
+    disagreements: Disagreements
+    tolerance: float
+    timing: Timing | None
+    links: pd.DataFrame | None
+    faults: list[Finding] = field(default_factory=list)
+    slowness: list[Finding] = field(default_factory=list)
+
+
+fault_rule: Rules[Analysis] = Rules()
+slowness_rule: Rules[Analysis] = Rules()
 
 
 def analyse(job: Job, tolerance: float) -> Analysis:
-    exchanges = pair(job)
-    absences, precedents = Absences(exchanges), Precedents(job)
-    disagreements = Disagreements(exchanges, precedents)
-    analysis = Analysis(job, exchanges, absences, disagreements.disputed, [], [])
-    candidates = disagreements.findings()
-    if job.source.timed:
-        analysis.timing, analysis.links = Timing(exchanges), link_table(job)
-        links = slow_links(analysis.links) if len(analysis.links) else slow_groups(analysis.timing)
-        analysis.slowness = links + late_ranks(analysis.timing)
-    else:
-        candidates += Hangs(absences, precedents).findings()
-    if job.source == MSPROBE:
+    exchanges, precedents = pair(job), Precedents(job)
+    if job.family == MSPROBE:
         index_unseen_receives(exchanges)
-        candidates += overflows(exchanges) + divergences(exchanges, tolerance)
-        candidates += changed_payloads(exchanges, disagreements.disputed)
-    analysis.faults = root_causes(exchanges, candidates)
-    job.warnings += _unknowns(analysis)
+    disagreements = Disagreements(exchanges, precedents)
+    timing, links = (Timing(exchanges), link_table(job)) if job.family.timed else (None, None)
+    analysis = Analysis(job, exchanges, Absences(exchanges), precedents, disagreements, tolerance, timing, links)
+    analysis.faults = root_causes(exchanges, fault_rule.apply(analysis))
+    analysis.slowness = slowness_rule.apply(analysis)
+    if links is not None:  # Links can tell of ranks that no group lists.
+        job.world_size = int(links["target"].to_numpy().max(initial=job.world_size - 1)) + 1
+    job.notices += _unknowns(analysis)
     return analysis
 
 
-def _unknowns(analysis: Analysis) -> list[str]:
-    job, exchanges, warnings = analysis.job, analysis.exchanges, []
-    if analysis.links is not None:  # Links can tell of ranks that no group lists.
-        job.world_size = int(analysis.links["target"].to_numpy().max(initial=job.world_size - 1)) + 1
+@fault_rule
+def _other_calls(analysis: Analysis) -> list[Finding]:
+    return analysis.disagreements.findings()
+
+
+@fault_rule
+def _hangs(analysis: Analysis) -> list[Finding]:
+    return [] if analysis.timing else Hangs(analysis.absences, analysis.precedents).findings()
+
+
+@fault_rule
+def _wrong_values(analysis: Analysis) -> Iterator[Finding]:
+    if analysis.job.family == MSPROBE:
+        yield from overflows(analysis.exchanges)
+        yield from divergences(analysis.exchanges, analysis.tolerance)
+        yield from changed_payloads(analysis.exchanges, analysis.disagreements.disputed)
+
+
+@slowness_rule
+def _slow_links(analysis: Analysis) -> list[Finding]:
+    if analysis.links is not None and len(analysis.links):
+        return slow_links(analysis.links)
+    return slow_groups(analysis.timing) if analysis.timing else []
+
+
+@slowness_rule
+def _late_ranks(analysis: Analysis) -> list[Finding]:
+    return late_ranks(analysis.timing) if analysis.timing else []
+
+
+def _unknowns(analysis: Analysis) -> Iterator[Notice]:
+    job, exchanges = analysis.job, analysis.exchanges
     if absent := set(job.absent) - job.left_out - job.unreadable:
-        warnings.append(f"There are no {job.source.label} of {ranks_text(absent)}: what they did is unknown.")
-    if job.source == MSPROBE:
-        steps = {step for dump in job.dumps.values() for step in dump.records}
-        if partial := [rank for rank, dump in job.dumps.items() if steps - dump.records.keys()]:
-            lacking = {step for rank in partial for step in steps - job.dumps[rank].records.keys()}
-            warnings.append(f"The dumps of {ranks_text(partial)} lack step {spans(lacking)}.")
-    if job.source.timed and (outside := int(exchanges.size[analysis.absences.lacks_captured].sum())):
-        warnings.append(
-            f"{counted(outside, 'call')} lack a partner, most likely because the ranks began or ended recording at "
-            "different points. No rank is blamed for that."
-        )
-    if ambiguous := int(np.count_nonzero(exchanges.certainty == AMBIGUOUS)):
-        warnings.append(f"More than one sender fits {counted(ambiguous, 'receive')} from any source: see `pairing`.")
-    return warnings
+        yield notice("ranks_without_dumps", dumps=job.family.label, ranks=sorted(absent))
+    steps = {step for dump in job.dumps.values() for step in dump.records}
+    if partial := [rank for rank, dump in job.dumps.items() if steps - dump.records.keys()]:
+        lacking = {step for rank in partial for step in steps - job.dumps[rank].records.keys()}
+        yield notice("dumps_lack_steps", ranks=partial, steps=sorted(lacking))
+    yield from counted_notices(
+        calls_outside_recording=job.family.timed and exchanges.size[analysis.absences.lacks_captured].sum(),
+        ambiguous_senders=np.count_nonzero(exchanges.certainty == AMBIGUOUS),
+    )

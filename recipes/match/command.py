@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from msprof_cli.arguments import DEFAULT_TOLERANCE, TYPES
 from msprof_cli.cli.options import INPUT, ranks_option, report_options, steps_option, worker_options
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
-
-DEFAULT_TOLERANCE = 0.01
 
 
 @click.command("match", short_help="Pair communication across ranks, and name the rank at fault.")
@@ -18,7 +17,7 @@ DEFAULT_TOLERANCE = 0.01
 @click.option("--baseline", type=INPUT, metavar="DUMP", help="An msprobe dump of a reference run to compare with.")
 @click.option(
     "--tolerance",
-    type=click.FloatRange(0, 1),
+    type=TYPES["tolerance"],
     default=DEFAULT_TOLERANCE,
     metavar="X",
     help=f"The relative difference from the baseline that is still no finding (default: {DEFAULT_TOLERANCE}).",
@@ -28,16 +27,12 @@ DEFAULT_TOLERANCE = 0.01
 @steps_option
 @worker_options
 @report_options(endings=(".dot",))
-def command(
-    path: Path, jobs: int | None, scheduler: str | None, scheduler_file: Path | None, **options: Any
-) -> "Report":
+def command(path: Path, **options: Any) -> "Report":
     """Pair communication across ranks, and name the rank at fault.
 
     For a job that hangs, goes to NaN or runs slowly. PATH holds one dump for each rank: msprobe dumps, Flight Recorder
     dumps, Kineto traces, Ascend profiles or nsys exports.
     """
-    from msprof_cli.executor import Workers
-
     from .recipe import match
 
-    return match(path, workers=Workers(jobs, scheduler, scheduler_file), **options)
+    return match(path, **options)

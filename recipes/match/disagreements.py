@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from msprof_cli.findings import Finding
 from msprof_cli.trace.calls import NONE
 
-from .findings import MOST_CANDIDATES, UNDECIDED, Finding
+from .findings import MOST_CANDIDATES, UNDECIDED, located
 from .job import Array, first_rows, number_rows
 from .pairing import EXACT, Exchanges
 from .precedent import Precedents, site_codes
@@ -25,7 +26,7 @@ class Disagreements:
         self.codes = {"op": np.where(job["p2p"], NONE, job["op"]), **{name: job[name] for name in _ARGUMENTS}}
         self.differs = {name: exchanges.varies(codes) for name, codes in self.codes.items()}
         self.differs["site"] = np.zeros(len(exchanges.size), bool)
-        self.sites = [] if job.source.timed else [site_codes(job, depth) for depth in (1, 2, None)]
+        self.sites = [] if job.family.timed else [site_codes(job, depth) for depth in (1, 2, None)]
         self.sites = [np.where(job["p2p"], NONE, sites) for sites in self.sites]
         self.misplaced = [self._misplaced(sites) for sites in self.sites]
         for misplaced in self.misplaced:
@@ -87,10 +88,10 @@ class Disagreements:
         others = ranks_text(job["rank"][right])
         culprits = job["rank"][wrong if certain else wrong + right].tolist()
         message = sentence(what.format(wrong=ranks_text(job["rank"][wrong]), right=others))
-        finding = Finding(kind, sorted(set(culprits)), message + ("" if certain else UNDECIDED), certain=certain)
+        finding = Finding(kind, sorted(set(culprits)), message, certain=certain, doubt=UNDECIDED)
         if certain and len(right) <= len(wrong):
-            finding.details.append(f"No vote can decide, but other steps or groups agree with {others}.")
-        return finding.at(job, wrong[0])
+            finding.evidence.append(f"No vote can decide, but other steps or groups agree with {others}.")
+        return located(finding, job, wrong[0])
 
     def _right_camp(self, camps: list[list[int]]) -> tuple[list[int], bool]:
         most = max(map(len, camps))

@@ -1,9 +1,11 @@
-"""Findings, and telling root causes from their consequences."""
+"""The kinds of finding, and telling root causes from their consequences."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import numpy as np
+
+from msprof_cli.findings import Finding
 
 from .job import Array, Job
 from .pairing import Exchanges
@@ -16,32 +18,15 @@ VALUE_KINDS = ("overflow", "divergence", "payload_mismatch")
 # Among findings at one exchange, the earlier kind here is the cause.
 _PRECEDENCE = (*SEQUENCE_KINDS, *ARGUMENT_KINDS, *HANG_KINDS, *VALUE_KINDS)
 MOST_CANDIDATES = 64
-UNDECIDED = " The dumps cannot tell which side is wrong."
+UNDECIDED = "The dumps cannot tell which side is wrong."
 
 
-@dataclass
-class Finding:
-    kind: str
-    ranks: list[int]
-    message: str
-    step: int | None = None
-    call: str | None = None
-    module: str | None = None
-    site: str | None = None
-    certain: bool = True
-    """Unset where the evidence cannot choose between the ranks named."""
-    details: list[str] = field(default_factory=list)
-    consequences: list[str] = field(default_factory=list)
-    rows: Sequence[int] = ()
-    """The calls at which it shows."""
-
-    def at(self, job: Job, row: int, *others: int) -> "Finding":
-        self.step, self.call, self.rows = job.step_of(row), job.text("name", row), [row, *others]
-        self.module, self.site = job.text("module", row), innermost(job.text("site", row))
-        return self
-
-    def fold(self, effect: "Finding") -> None:
-        self.consequences.append(effect.message.removesuffix(UNDECIDED))
+def located(finding: Finding, job: Job, row: int, *others: int) -> Finding:
+    """At a call. It also shows at the `others`."""
+    path, site = job.text("module", row), innermost(job.text("site", row))
+    return replace(
+        finding, step=job.step_of(row), call=job.text("name", row), path=path, site=site, rows=[row, *others]
+    )
 
 
 def root_causes(exchanges: Exchanges, candidates: Sequence[Finding]) -> list[Finding]:
@@ -66,7 +51,7 @@ def root_causes(exchanges: Exchanges, candidates: Sequence[Finding]) -> list[Fin
         if cause is None:
             roots.append(n)
         else:
-            candidates[cause].fold(finding)
+            candidates[cause].consequences.append(finding.message)
     return [candidates[n] for n in roots]
 
 

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from msprof_cli.readers.calls.discover import FLIGHT_RECORDER, MSPROBE
+from msprof_cli.findings import Finding
+from msprof_cli.readers.flight_recorder import FLIGHT_RECORDER
+from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.trace.calls import State
 
 from .absences import Absence, Absences
 from .disagreements import other_group
-from .findings import MOST_CANDIDATES, UNDECIDED, Finding
+from .findings import MOST_CANDIDATES, UNDECIDED, located
 from .job import Array
 from .lost_ranks import cut_short, died_quietly, is_untried, unseen_ranks
 from .precedent import Precedents
@@ -28,12 +30,10 @@ _MSPROBE_BLIND = (
 
 class Hangs:
     def __init__(self, absences: Absences, precedents: Precedents) -> None:
-        self.absences, self.exchanges, self.job, self.precedents = (
-            absences,
-            absences.exchanges,
-            absences.job,
-            precedents,
-        )
+        self.absences, self.precedents = absences, precedents
+        self.exchanges, self.job = absences.exchanges, absences.job
+        self._seemingly_idle: list[int] = []
+        """Ranks that wait for nobody as far as gloo's log shows, which lacks sends and receives."""
         self.waits = find_waits(absences)
         self.whole_logs = all(dump.from_start for dump in self.job.dumps.values())
         self.waited_at: dict[int, int] = {}
@@ -52,14 +52,14 @@ class Hangs:
         if hidden := self._cycles_behind(ends):
             ends, cycles = [], hidden
         found = self._ends(ends) + [self._cycle(ranks) for ranks in cycles[:MOST_CANDIDATES]]
-        if not found and self.job.source == MSPROBE:
+        if not found and self.job.family == MSPROBE:
             found = self._ends(list(self.waits.stalled))
         named = {rank for finding in found if finding.certain for rank in finding.ranks}
         found += self._stopped_hosts(named)
         held_up = self._held_up_by({rank for finding in found if finding.certain for rank in finding.ranks})
         found = _merged([finding for finding in found if finding.certain or not held_up & {*finding.ranks}])
         for finding in found:
-            finding.certain &= _GLOO_BLIND not in finding.details
+            finding.certain &= not (finding.kind == "never_joined" and finding.ranks == self._seemingly_idle)
         for finding in found[:1]:
             finding.consequences += chain_of_waits(self.waits, self.exchanges)
         return found
@@ -82,12 +82,12 @@ class Hangs:
             message = (
                 f"{ranks_text(dead)} died: its dump of this step is empty, and it never reached {self._due(dead)}."
             )
-            found.append(Finding("dead_rank", dead, sentence(message)).at(job, self.waited_at[dead[0]]))
+            found.append(located(Finding("dead_rank", dead, sentence(message)), job, self.waited_at[dead[0]]))
         unseen = unseen_ranks(job, kinds["idle"]) if kinds["idle"] and not kinds["absent"] else []
         if unseen:
             message = f"{ranks_text(unseen)} left no dump, and {ranks_text(kinds['idle'])} went no further than a call "
             message += "that needs it."
-            return [Finding("missing_rank", unseen, sentence(message)).at(job, job.rows_of(kinds["idle"][0])[-1])]
+            return [located(Finding("missing_rank", unseen, sentence(message)), job, job.rows_of(kinds["idle"][0])[-1])]
         if stalled := kinds["stalled"]:
             row = self.waits.stalled[stalled[0]]
             message = f"{ranks_text(stalled)} stalled, waiting for nobody: {call_text(job, row)} never finished on "
@@ -95,16 +95,16 @@ class Hangs:
             rows = [self.waits.stalled[rank] for rank in stalled[1:MOST_WAITS_TOLD]]
             details = [f"Likewise {call_text(job, other)} on rank {job['rank'][other]}." for other in rows]
             details.append("Look for an error on the device or in that call.")
-            found.append(Finding("stalled", stalled, sentence(message), details=details).at(job, row, *rows))
+            found.append(located(Finding("stalled", stalled, sentence(message), evidence=details), job, row, *rows))
         idle = set(kinds["idle"])
         for lasts in self._ended_together(kinds["idle"]):
             together = job["rank"][lasts].tolist()
             message = f"{ranks_text(together)} went no further than {call_text(job, lasts[0])}, so it may have hung."
-            finding = Finding("hang", together, sentence(message), certain=False, details=[_GLOO_HANG])
+            finding = Finding("hang", together, sentence(message), certain=False, evidence=[_GLOO_HANG])
             if is_untried(job, lasts[0]):
                 finding.ranks = sorted({*ranks, *self.waits.rows})
-                finding.details.append("It is the first call on its group, so any rank may be a member that it lacks.")
-            found.append(finding.at(job, lasts[0]))
+                finding.evidence.append("It is the first call on its group, so any rank may be a member that it lacks.")
+            found.append(located(finding, job, lasts[0]))
             idle -= {*together}
         if idle:
             found.append(self._idle(sorted(idle)))
@@ -156,10 +156,10 @@ class Hangs:
             what = "readable dump" if job.unreadable & {*lost} else "dump"
             message = f"{ranks_text(lost)} left no {what}, and others wait for it in {self._due(lost)}."
             finding = Finding("missing_rank", lost, sentence(message))
-            finding.details.append("It may have died, or only its dump may be lost.")
-            return finding.at(job, row)
+            finding.evidence.append("It may have died, or only its dump may be lost.")
+            return located(finding, job, row)
         message = f"The job hangs in {call_text(job, row)}, on {ranks_text(ranks)}, of which the capture tells nothing."
-        return Finding("hang", [], message, certain=False).at(job, row)
+        return located(Finding("hang", [], message, certain=False), job, row)
 
     def _scope_rows(self, rank: int) -> list[int]:
         rows = np.array(self.job.rows_of(rank), int)
@@ -183,21 +183,22 @@ class Hangs:
             certain = usual or len(callers) > len(ranks) or len(callers) > 1
             message = f"{ranks_text(ranks)} skipped {call_text(job, row)}, which {ranks_text(callers)} made."
             named = ranks if certain else sorted({*ranks, *callers})
-            finding = Finding(
-                "skipped_call", named, sentence(message) + ("" if certain else UNDECIDED), certain=certain
-            )
-            return finding.at(job, row)
+            finding = Finding("skipped_call", named, sentence(message), certain=certain, doubt=UNDECIDED)
+            return located(finding, job, row)
         places = self._elsewhere(ranks)
         due, verb = "their next calls" if places else self._due(ranks), "waits" if len(ranks) == 1 else "wait"
         message = f"{ranks_text(ranks)} never joined {due}, and {verb} for nobody."
-        finding = Finding("never_joined", ranks, sentence(message), details=places)
+        finding = Finding("never_joined", ranks, sentence(message), evidence=places)
         if own:
-            finding.details.append(f"The last call of rank {ranks[0]} was {call_text(job, own[-1])}.")
-        if job.source == MSPROBE or job.dumps[ranks[0]].backend == "gloo":
-            finding.details.append(_MSPROBE_BLIND if job.source == MSPROBE else _GLOO_BLIND)
+            finding.evidence.append(f"The last call of rank {ranks[0]} was {call_text(job, own[-1])}.")
+        if job.family == MSPROBE:
+            finding.evidence.append(_MSPROBE_BLIND)
+        elif job.dumps[ranks[0]].backend == "gloo":
+            finding.evidence.append(_GLOO_BLIND)
+            self._seemingly_idle = ranks
         else:
-            finding.details.append(_HOST_ADVICE)
-        return finding.at(job, row)
+            finding.evidence.append(_HOST_ADVICE)
+        return located(finding, job, row)
 
     def _follows_habit(self, rank: int) -> bool:
         """Whether the rank made as many calls in this step as in the step before."""
@@ -217,7 +218,7 @@ class Hangs:
             kind, message = "group_mismatch", f"{ranks_text(ranks)} {wrong_group}"
         else:
             message = f"{ranks_text(ranks)} {words} {call_text(job, row)}."
-        return Finding(kind, ranks, sentence(message)).at(job, row, *self._waiting_rows())
+        return located(Finding(kind, ranks, sentence(message)), job, row, *self._waiting_rows())
 
     def _waiting_rows(self) -> list[int]:
         return self.exchanges.first_row[list(self.waits.awaited)].tolist()  # type: ignore[no-any-return]
@@ -230,7 +231,7 @@ class Hangs:
                 return self._lag_finding(lagging)
             message = f"Every member is in {call_text(job, heads[0])}, and it never finished."
             advice = "No member stands out. Look at the network, and for errors on their devices."
-            return Finding("hang", ranks, message, certain=False, details=[advice]).at(job, heads[0])
+            return located(Finding("hang", ranks, message, certain=False, evidence=[advice]), job, heads[0])
         odd = self._odd_ones(heads) if self.whole_logs else None
         if odd:
             return self._detour(odd)
@@ -238,7 +239,7 @@ class Hangs:
             return self._lag_finding(lagging)
         why = self.absences.disagreement(heads[0])
         message = f"{ranks_text(ranks)} wait for each other in a cycle" + (f", and {why}." if why else ".")
-        return Finding("deadlock", ranks, sentence(message) + UNDECIDED, certain=False).at(job, *heads)
+        return located(Finding("deadlock", ranks, sentence(message), certain=False, doubt=UNDECIDED), job, *heads)
 
     def _odd_ones(self, heads: list[int]) -> list[int] | None:
         """By precedent, else the one rank that is somewhere else while all the others wait together for it."""
@@ -271,7 +272,7 @@ class Hangs:
     def _lagging(self, ranks: Iterable[int]) -> dict[int, int]:
         """Those of the ranks that never enqueued a collective that a peer has, and that collective."""
         job, exchanges = self.job, self.exchanges
-        if job.source != FLIGHT_RECORDER:
+        if job.family != FLIGHT_RECORDER:
             return {}
         wanted, found = set(ranks), dict[int, int]()
         pending = (job["state"] == State.UNFINISHED) & ~job["p2p"] & self.absences.lacks_captured[exchanges.of_row]
@@ -291,7 +292,9 @@ class Hangs:
         ranks = sorted(lagging)
         row = lagging[ranks[0]]
         message = f"{ranks_text(ranks)} stopped issuing calls: peers held up at the same point went on to enqueue "
-        return Finding("never_joined", ranks, sentence(message) + f"{call_text(self.job, row)}.").at(self.job, row)
+        return located(
+            Finding("never_joined", ranks, sentence(message) + f"{call_text(self.job, row)}."), self.job, row
+        )
 
     def _stopped_hosts(self, named: set[int]) -> list[Finding]:
         """A second culprit can be waiting for the first, and so not be at the end of any chain."""
@@ -315,5 +318,6 @@ def _merged(findings: list[Finding]) -> list[Finding]:
     doubtful = [finding for finding in findings if not finding.certain and finding.ranks]
     for finding in doubtful[1:]:
         doubtful[0].ranks = sorted({*doubtful[0].ranks, *finding.ranks})
-        doubtful[0].details += [finding.message.removesuffix(UNDECIDED)][: len(doubtful[0].details) < MOST_WAITS_TOLD]
+        if len(doubtful[0].evidence) < MOST_WAITS_TOLD:
+            doubtful[0].evidence.append(finding.message)
     return [finding for finding in findings if not any(finding is other for other in doubtful[1:])]

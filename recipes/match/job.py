@@ -11,11 +11,14 @@ import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
-from msprof_cli.readers.calls.discover import FLIGHT_RECORDER, MSPROBE, Source
-from msprof_cli.readers.calls.flight_recorder import WORLD
-from msprof_cli.readers.calls.msprobe_arguments import group_id
-from msprof_cli.report.formatting import spans
+from msprof_cli.notices import Notice
+from msprof_cli.readers.flight_recorder import FLIGHT_RECORDER, WORLD
+from msprof_cli.readers.formats import Family, Source
+from msprof_cli.readers.msprobe_arguments import group_id
+from msprof_cli.readers.msprobe_folders import MSPROBE
+from msprof_cli.readers.ranks import ReadRanks
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, P2P_OPS, ROOTED_OPS, Dump
+from msprof_cli.words import spans
 
 Array = npt.NDArray[Any]
 # How many ranks beyond the last one seen a default group is looked for by its id.
@@ -39,15 +42,18 @@ class Group:
 class Job:
     """Rows go by rank, and within a rank in the order of the calls. `job["op"]` is a column, as codes if it is text."""
 
-    source: Source
+    family: Family
     dumps: dict[int, Dump]
+    sources: dict[int, Source]
+    places: dict[int, int]
+    """Each rank's place among the processes of its source."""
     calls: pd.DataFrame
     left_out: frozenset[int] = frozenset()
     """Ranks that have a dump, but were not chosen."""
     unreadable: frozenset[int] = frozenset()
     groups: list[Group] = field(default_factory=list)
     world_size: int = 0
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     _columns: dict[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -83,7 +89,7 @@ class Job:
     @property
     def scope(self) -> Array:
         """Calls pair only within one scope. msprobe counts afresh in each step."""
-        return self["step"] if self.source == MSPROBE else np.broadcast_to(0, len(self))
+        return self["step"] if self.family == MSPROBE else np.broadcast_to(0, len(self))
 
     @property
     def absent(self) -> list[int]:
@@ -109,16 +115,17 @@ def first_rows(numbers: Array) -> Array:
     return np.unique(numbers, return_index=True)[1]
 
 
-def assemble(source: Source, dumps: Mapping[int, Dump], steps: frozenset[int] | None, left_out: frozenset[int]) -> Job:
-    dumps = dict(sorted(dumps.items()))
+def assemble(read: ReadRanks[Dump], steps: frozenset[int] | None, left_out: frozenset[int]) -> Job:
+    dumps, family = read.results, next(iter(read.sources.values())).format.family
     tables = [dump.calls for dump in dumps.values()]
     calls = pa.concat_tables(tables).unify_dictionaries().to_pandas()
     calls["rank"] = np.repeat(np.array(list(dumps), np.int32), [len(table) for table in tables])
     for dump in dumps.values():
         dump.calls = dump.calls.schema.empty_table()  # One copy is enough.
-    if steps is not None and source != FLIGHT_RECORDER:
+    if steps is not None and family != FLIGHT_RECORDER:
         calls = calls[calls["step"].isin(steps)].reset_index(drop=True)
-    job = Job(source, dumps, calls, left_out)
+    unreadable = frozenset(rank for rank, source, _ in read.errors if source.rank is not None) - dumps.keys()
+    job = Job(family, dumps, read.sources, read.places, calls, left_out, unreadable)
     job["p2p"] = job.is_op(*P2P_OPS)
     job["rooted"] = job.is_op(*ROOTED_OPS)
     return job
@@ -134,7 +141,7 @@ def resolve_groups(job: Job) -> None:
     names = [*map(str, job.calls["group"].cat.categories), None]
     uses = [(int(rank), names[code]) for rank, code in zip(job["rank"][rows], job["group"][rows], strict=True)]
     default = _default_name(job, stated, world)
-    world_names = {default, WORLD} if job.source == FLIGHT_RECORDER else {default}
+    world_names = {default, WORLD} if job.family == FLIGHT_RECORDER else {default}
 
     numbers: dict[tuple[str, int], int] = {}
     users: dict[int, list[int]] = defaultdict(list)
@@ -157,7 +164,7 @@ def resolve_groups(job: Job) -> None:
         for (name, _), number in numbers.items()
     ]
     job["group"] = codes[pairs]
-    if job.source != MSPROBE:
+    if job.family != MSPROBE:
         for column in ("peer", "root"):
             job[column] = _as_global(job, job[column])
 
@@ -182,7 +189,7 @@ def _world_size(job: Job, stated: Mapping[str, Sequence[tuple[int, ...]]]) -> in
     )
     size = max(size, *(dump.world_size for dump in job.dumps.values()))
     # An item of a batch gives only its group's id, which may be that of a world larger than what was captured.
-    if job.source == MSPROBE and (unknown := set(job.calls["group"].cat.categories) - {*stated, DEFAULT_GROUP}):
+    if job.family == MSPROBE and (unknown := set(job.calls["group"].cat.categories) - {*stated, DEFAULT_GROUP}):
         larger = range(size, size + _HIDDEN_RANKS) if size < _HIDDEN_RANKS**2 else ()
         return next((count for count in larger if group_id(range(count)) in unknown), size)
     return size
@@ -190,7 +197,7 @@ def _world_size(job: Job, stated: Mapping[str, Sequence[tuple[int, ...]]]) -> in
 
 def _default_name(job: Job, stated: Mapping[str, Sequence[tuple[int, ...]]], world: tuple[int, ...]) -> str:
     """In msprobe dumps, naming no group and naming the group of all ranks are the same."""
-    if job.source != MSPROBE:
+    if job.family != MSPROBE:
         return DEFAULT_GROUP
     names = [name for name, variants in stated.items() if world in variants]
     return names[0] if len(names) == 1 else group_id(world)

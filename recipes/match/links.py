@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.formatting import counted, duration
+from msprof_cli.findings import Finding
+from msprof_cli.report.formatting import duration
 from msprof_cli.trace.calls import NONE
+from msprof_cli.words import counted
 
-from .findings import Finding
+from .findings import located
 from .job import Job, ranks_by_index
 from .timing import Timing
 from .wording import call_text, ranks_text
@@ -84,7 +86,7 @@ def slow_links(links: pd.DataFrame) -> list[Finding]:
         message = f"{len(found)} links of {ranks_text(shared)} are slow, and no others: look at its device or port."
         return [Finding("slow_link", list(shared), message, consequences=[one.message for one in found[:_MOST_NAMED]])]
     if len(found) > _MOST_NAMED:
-        found[_MOST_NAMED - 1].details.append(f"{len(found) - _MOST_NAMED} more links are slow: see the table links.")
+        found[_MOST_NAMED - 1].evidence.append(f"{len(found) - _MOST_NAMED} more links are slow: see the table links.")
     return found[:_MOST_NAMED]
 
 
@@ -116,7 +118,6 @@ def slow_groups(timing: Timing) -> list[Finding]:
             f"A link among {ranks_text(members)} is slow: once all have arrived, {call_text(job, row)} takes "
             f"{duration(worst['typical'])}, against {duration(worst['usual'])} in other groups."
         )
-        certain = len(members) == 2
-        message += "" if certain else " The traces cannot tell which link."
-        found.append(Finding("slow_link", members, message, certain=certain).at(job, row))
+        doubt = "The traces cannot tell which link."
+        found.append(located(Finding("slow_link", members, message, certain=len(members) == 2, doubt=doubt), job, row))
     return found

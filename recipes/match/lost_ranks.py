@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from msprof_cli.readers.calls.discover import MSPROBE
+from msprof_cli.findings import Finding
+from msprof_cli.readers.msprobe_folders import MSPROBE
 
-from .findings import Finding
+from .findings import located
 from .job import Job, first_rows, number_rows
 from .precedent import Precedents
 from .wording import call_text, ranks_text, sentence
@@ -15,7 +16,7 @@ from .wording import call_text, ranks_text, sentence
 
 def died_quietly(job: Job) -> list[Finding]:
     """Ranks whose last msprobe dump is empty, in a step that others wrote out."""
-    if job.source != MSPROBE:
+    if job.family != MSPROBE:
         return []
     written = {step for dump in job.dumps.values() for step, count in dump.records.items() if count}
     deaths = defaultdict(list)
@@ -27,7 +28,7 @@ def died_quietly(job: Job) -> list[Finding]:
         return []
     step = min(deaths)
     message = f"{ranks_text(deaths[step])} died: its dump of this step is empty, and it has no later one."
-    return [Finding("dead_rank", deaths[step], sentence(message), step)]
+    return [Finding("dead_rank", deaths[step], sentence(message), step=step)]
 
 
 def is_untried(job: Job, row: int) -> bool:
@@ -86,6 +87,6 @@ def cut_short(job: Job, precedents: Precedents) -> list[Finding]:
         return []
     row = len(job) - 1
     message = f"{ranks_text(lost)} left no dump, and the other ranks stop in mid-step, at {call_text(job, row)}."
-    finding = Finding("missing_rank", lost, sentence(message)).at(job, row)
-    finding.details.append("gloo does not log that a call failed: this is inferred from where the logs stop.")
+    finding = located(Finding("missing_rank", lost, sentence(message)), job, row)
+    finding.evidence.append("gloo does not log that a call failed: this is inferred from where the logs stop.")
     return [finding]

@@ -9,8 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from msprof_cli.readers.calls.discover import FLIGHT_RECORDER, MSPROBE
-from msprof_cli.report.formatting import counted
+from msprof_cli.notices import counted_notices
+from msprof_cli.readers.flight_recorder import FLIGHT_RECORDER
+from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, State
 
 from .alignment import align, numbered_counts
@@ -106,7 +107,7 @@ def pair(job: Job) -> Exchanges:
     stream, keys = np.full(len(job), NONE), -1 - np.arange(len(job))
     stream[rows], keys[rows] = streams, number_rows(streams, counts)
     exchanges = Exchanges(job, _in_program_order(job, number_rows(keys)), stream, certainty)
-    return _without_unlike(exchanges) if job.source.timed else exchanges
+    return _without_unlike(exchanges) if job.family.timed else exchanges
 
 
 def _in_group_of_two(job: Job) -> Array:
@@ -117,7 +118,7 @@ def _assume_peers(job: Job) -> None:
     """In a stated group of two, a send or receive can only be with the other member."""
     totals = np.array([*(group.members.sum() if group.stated else NONE for group in job.groups), NONE])[job["group"]]
     unsaid = job.is_op("send", "recv") & (job["peer"] == NONE) & _in_group_of_two(job) & (totals >= 0)
-    if job.source != MSPROBE:
+    if job.family != MSPROBE:
         job["peer"] = np.where(unsaid, totals - job["rank"], job["peer"])
 
 
@@ -136,12 +137,12 @@ def _counts(job: Job, rows: Array, streams: Array, sides: Array) -> tuple[Array,
     """Each call's place in its stream, and whether that place is only inferred."""
     lanes = number_rows(streams, sides)
     counts, inferred = count_within(lanes), np.zeros(len(rows), bool)
-    if job.source.timed:
+    if job.family.timed:
         unnamed = np.array([group.name == DEFAULT_GROUP for group in job.groups], bool)
         guessed = np.isin(job["rank"][rows], [rank for rank, dump in job.dumps.items() if dump.possible_groups])
         counts = align(job, rows, streams, sides, _kinds(job)[rows], numbered_counts(job, rows, lanes, counts))
         return counts, guessed | unnamed[job["group"][rows]]
-    if job.source == FLIGHT_RECORDER:
+    if job.family == FLIGHT_RECORDER:
         sequence = job["sequence"][rows]
         if not all(dump.from_start for dump in job.dumps.values()):
             # Messages have no number that both ends share: count from the first that had not finished.
@@ -172,7 +173,7 @@ def _without_unlike(exchanges: Exchanges) -> Exchanges:
     unlike = exchanges.varies(np.where(job["p2p"], NONE, job["op"]))[exchanges.of_row]
     if not unlike.any():
         return exchanges
-    job.warnings.append(f"{counted(int(unlike.sum()), 'call')} could not be lined up with the other ranks' calls.")
+    job.notices += counted_notices(calls_not_lined_up=unlike.sum())
     keys = np.where(unlike, -1 - np.arange(len(job)), exchanges.of_row)
     certainty = np.where(np.isin(exchanges.stream, exchanges.stream[unlike]), INFERRED, exchanges.certainty)
     return Exchanges(job, _in_program_order(job, number_rows(keys)), exchanges.stream, certainty)

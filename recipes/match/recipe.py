@@ -8,17 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from msprof_cli.errors import InputError, UsageError
+from msprof_cli.arguments import DEFAULT_TOLERANCE, checked
+from msprof_cli.errors import InputError
 from msprof_cli.executor import Workers
-from msprof_cli.readers.calls.discover import FLIGHT_RECORDER, MSPROBE, find_dumps
-from msprof_cli.report.formatting import counted, spans
+from msprof_cli.findings import Finding
+from msprof_cli.notices import Notice, counted_notices, left_out, notice
+from msprof_cli.readers.ascend_folders import ASCEND
+from msprof_cli.readers.chrome_formats import KINETO
+from msprof_cli.readers.discover import find_runs
+from msprof_cli.readers.flight_recorder import FLIGHT_RECORDER
+from msprof_cli.readers.formats import Family, ReadOptions, Run, Source
+from msprof_cli.readers.msprobe_folders import MSPROBE
+from msprof_cli.readers.ranks import RankPlan
 from msprof_cli.report.model import Check, Report
 from msprof_cli.trace.calls import NONE
+from msprof_cli.trace.model import Need
+from msprof_cli.words import spans
 
 from .analysis import Analysis, analyse
-from .command import DEFAULT_TOLERANCE
 from .dot import render_dot
-from .findings import Finding
+from .job import Job
 from .links import link_table
 from .load import load
 from .tables import calls_table, findings_table, ranks_table
@@ -26,6 +35,9 @@ from .view import verdict, view
 from .window import window_table
 
 _MOST_WARNINGS = 12
+# These tell the most about a fault, so they are looked at first.
+_TELLING = (MSPROBE, FLIGHT_RECORDER, KINETO, ASCEND)
+_NO_MSPROBE_CALLS = "msprobe records none at level L0, nor DDP's own."
 
 
 def match(
@@ -33,43 +45,69 @@ def match(
     *,
     baseline: str | PathLike[str] | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
-    ranks: Iterable[int] | None = None,
-    steps: Iterable[int] | None = None,
+    ranks: Iterable[int] | str | None = None,
+    steps: Iterable[int] | str | None = None,
     fail_on_findings: bool = False,
-    workers: Workers = Workers(),  # noqa: B008 - it is frozen
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: str | PathLike[str] | None = None,
 ) -> Report:
     """Link each communication call under `path` to its partners, and find what went wrong first.
 
     `baseline` is an msprobe dump of a reference run; calls may differ from it by `tolerance`.
     """
-    if not 0 <= tolerance <= 1:
-        raise UsageError("--tolerance is a relative difference, from 0 to 1.")
-    path = Path(path)
-    chosen_ranks, chosen_steps = (None if numbers is None else frozenset(numbers) for numbers in (ranks, steps))
-    found = find_dumps(path, chosen_steps, None if baseline is None else Path(baseline), tolerance)
-    if baseline is not None and MSPROBE not in found:
-        raise InputError(path, "it has no msprobe dump to compare with the baseline", "Leave out --baseline.")
+    path, ranks, steps = Path(path), checked("ranks", ranks), checked("steps", steps)
+    tolerance, gates = checked("tolerance", tolerance), checked("fail_on_findings", fail_on_findings)
+    workers = Workers(checked("jobs", jobs), checked("scheduler", scheduler), checked("scheduler_file", scheduler_file))
+    runs = _runs_under(path)
+    references = {} if baseline is None else _references(Path(baseline), path, runs)
+
+    def options(source: Source) -> ReadOptions:
+        reference = references.get(source.rank)
+        reference = reference.absolute() if reference and workers.is_remote else reference
+        return ReadOptions(Need.CALLS | Need.FRAMES, steps=steps, reference=reference, tolerance=tolerance)
+
     analyses, errors = [], list[InputError]()
-    for source, items in found.items():
-        job, unreadable = load(source, items, chosen_ranks, chosen_steps, workers)
+    for run in runs.values():
+        job, unreadable = load(RankPlan(path, run, ranks), options, steps, workers)
         errors += unreadable
         analyses += [] if job is None else [analyse(job, tolerance)]
     if not analyses:
-        raise errors[0] if errors else InputError(path, "it has no dump of the chosen ranks", "Choose other --ranks.")
-
+        remedy = "Choose other --ranks or --steps."
+        raise errors[0] if errors else InputError(path, "it has no dump of the chosen ranks and steps", remedy)
     main, findings = _combine(analyses)
-    _require_something(path, analyses, findings, chosen_steps)
-    report = _report(main, analyses, findings)
+    if steps is not None and not findings and not any(len(analysis.job) for analysis in analyses):
+        raise InputError(path, f"it has no communication call in step {spans(steps)}", "Choose other --steps.")
+
+    notices = [*map(left_out, errors), *_notices(main, analyses)]
     if baseline is not None:
-        _require_overlap(Path(baseline), analyses[0], report)
-    if chosen_steps is not None and main.job.source == FLIGHT_RECORDER:
-        report.warnings.append("Flight Recorder knows no steps, so --steps has no effect on its dumps.")
-    report.warnings = _shortened([*(f"Left out {error.source}: {error.cause}." for error in errors), *report.warnings])
-    if report.summary["simulated"]:
-        report.warnings.insert(0, "This input is simulated, not measured.")
-    report.inputs += [Path(error.source) for error in errors]
-    report.checks = [Check("findings", "fail" if findings and fail_on_findings else "pass", verdict(report))]
+        notices += _overlap_notices(Path(baseline), analyses[0].job)
+    if steps is not None and main.job.family == FLIGHT_RECORDER:
+        notices.append(notice("steps_ignored"))
+    report = _report(main, analyses, findings, _shortened(notices))
+    report.inputs = [file for run in runs.values() for file in run.files()]
+    report.inputs += [file for source in references.values() for file in source.files]
+    report.checks = [Check("findings", "fail" if findings else "pass", verdict(report), gates=bool(gates))]
     return report
+
+
+def _runs_under(path: Path) -> dict[Family, Run]:
+    runs = find_runs(path)
+    if not runs:
+        remedy = (
+            "Pass a folder of msprobe dumps, Flight Recorder dumps, Kineto traces, Ascend profiles or nsys exports."
+        )
+        raise InputError(path, "no record of communication was found there", remedy)
+    return {family: runs[family] for family in (*_TELLING, *runs) if family in runs}
+
+
+def _references(baseline: Path, path: Path, runs: dict[Family, Run]) -> dict[int | None, Source]:
+    """The baseline's dumps by rank."""
+    if MSPROBE not in (found := find_runs(baseline)):
+        raise InputError(baseline, "no msprobe dump was found there", "Pass the folder that holds step<N>/rank<N>/.")
+    if MSPROBE not in runs:
+        raise InputError(path, "it has no msprobe dump to compare with the baseline", "Leave out --baseline.")
+    return {source.rank: source for source in found[MSPROBE].sources}
 
 
 def _combine(analyses: Sequence[Analysis]) -> tuple[Analysis, list[Finding]]:
@@ -79,29 +117,27 @@ def _combine(analyses: Sequence[Analysis]) -> tuple[Analysis, list[Finding]]:
     main = faulty or slow or next((analysis for analysis in analyses if len(analysis.job)), analyses[0])
     for other in analyses:
         if faulty and other is not faulty and other.faults and other.faults[0].ranks == faulty.faults[0].ranks:
-            faulty.faults[0].details.append(f"The {other.job.source.label} point the same way.")
+            faulty.faults[0].evidence.append(f"The {other.job.family.label} point the same way.")
     return main, [*(faulty.faults if faulty else ()), *(slow.slowness if slow else ())]
 
 
-def _require_something(
-    path: Path, analyses: Sequence[Analysis], findings: Sequence[Finding], steps: frozenset[int] | None
-) -> None:
-    if steps is not None and not findings and not any(len(analysis.job) for analysis in analyses):
-        raise InputError(path, f"it has no communication call in step {spans(steps)}", "Choose other --steps.")
+def _notices(main: Analysis, analyses: Sequence[Analysis]) -> list[Notice]:
+    notices = [one for analysis in analyses if analysis is main or analysis.slowness for one in analysis.job.notices]
+    if not len(main.job):
+        hint = _NO_MSPROBE_CALLS if main.job.family == MSPROBE else None
+        notices.append(notice("no_calls", dumps=main.job.family.label, remedy=hint))
+    return notices
 
 
-def _require_overlap(baseline: Path, analysis: Analysis, report: Report) -> None:
-    job = analysis.job
-    uncompared = [rank for rank, dump in job.dumps.items() if not dump.compared]
-    if job.source != MSPROBE or len(uncompared) == len(job.dumps):
+def _overlap_notices(baseline: Path, job: Job) -> list[Notice]:
+    if not any(dump.compared for dump in job.dumps.values()):
         remedy = "Dump the same steps and ranks of the same job in both runs."
         raise InputError(baseline, "it has no record in common with the run", remedy)
     has_values = ~(np.isnan(job["sent_max"]) & np.isnan(job["received_max"]))
-    if unknown := int((has_values & np.isnan(job["precision_index"])).sum()):
-        report.warnings.append(f"The baseline lacks {counted(unknown, 'call')} of this run; their index is null.")
+    return counted_notices(baseline_lacks_calls=(has_values & np.isnan(job["precision_index"])).sum())
 
 
-def _report(main: Analysis, analyses: Sequence[Analysis], findings: Sequence[Finding]) -> Report:
+def _report(main: Analysis, analyses: Sequence[Analysis], findings: Sequence[Finding], notices: list[Notice]) -> Report:
     timed = next((analysis for analysis in analyses if analysis.links is not None and len(analysis.links)), main)
     tables = {
         "calls": calls_table(main),
@@ -110,24 +146,19 @@ def _report(main: Analysis, analyses: Sequence[Analysis], findings: Sequence[Fin
         "links": link_table(main.job) if timed.links is None else timed.links,
     }
     window = window_table(main, findings[0] if findings else None)
-    report = Report("match", _summary(main, analyses, findings), tables, view=partial(view, window))
-    report.documents[".dot"] = partial(render_dot, window)
-    report.inputs = [file for analysis in analyses for dump in analysis.job.dumps.values() for file in dump.files]
-    shown = [analysis for analysis in analyses if analysis is main or analysis.slowness]
-    report.warnings = [warning for analysis in shown for warning in analysis.job.warnings]
-    if not len(main.job):
-        hint = " msprobe records none at level L0, nor DDP's own." if main.job.source == MSPROBE else ""
-        report.warnings.append(f"The {main.job.source.label} hold no communication call.{hint}")
-    return report
+    summary = _summary(main, analyses, findings)
+    notices = [notice("simulated_dumps")] * summary["simulated"] + notices
+    documents = {".dot": partial(render_dot, window)}
+    return Report("match", summary, tables, view=partial(view, window), documents=dict(documents), notices=notices)
 
 
 def _summary(main: Analysis, analyses: Sequence[Analysis], findings: Sequence[Finding]) -> dict[str, Any]:
     job, sizes = main.job, main.exchanges.size
     indexes = job["precision_index"][~np.isnan(job["precision_index"])]
-    others = [analysis.job.source.label for analysis in analyses if analysis is not main]
+    others = [analysis.job.family.label for analysis in analyses if analysis is not main]
     return {
-        "source": job.source.name,
-        "sources": [job.source.label + (" (shown)" if others else ""), *others],
+        "source": job.family.name,
+        "sources": [job.family.label + (" (shown)" if others else ""), *others],
         "ranks": list(job.dumps),
         "world_size": job.world_size,
         "steps": [step for step in np.unique(job["step"]).tolist() if step != NONE],
@@ -141,10 +172,10 @@ def _summary(main: Analysis, analyses: Sequence[Analysis], findings: Sequence[Fi
     }
 
 
-def _shortened(warnings: Iterable[str]) -> list[str]:
+def _shortened(notices: Iterable[Notice]) -> list[Notice]:
     """A thousand ranks can each have the same trouble."""
-    distinct = list(dict.fromkeys(warnings))
+    distinct = list({repr(one): one for one in notices}.values())
     if len(distinct) <= _MOST_WARNINGS:
         return distinct
     half = _MOST_WARNINGS // 2
-    return [*distinct[:half], f"{counted(len(distinct) - 2 * half, 'more warning')} left out.", *distinct[-half:]]
+    return [*distinct[:half], notice("more_notices", count=len(distinct) - 2 * half), *distinct[-half:]]

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from msprof_cli.findings import Finding
+from msprof_cli.schema import declared
 from msprof_cli.trace.calls import NONE, RECEIVE, ROOT_RECEIVES, ROOT_SENDS, SEND, SEND_RECEIVE, State
 
 from .analysis import Analysis
-from .findings import Finding
 from .job import Array, Job, first_rows, number_rows
 from .pairing import CERTAINTIES, Exchanges
 from .summaries import is_flawed
@@ -18,7 +19,6 @@ from .wording import innermost
 MOST_PARTNERS = 16
 _OVERFLOW_LEVELS = ("none", "medium", "high", "critical")
 _STATES = ("finished", "unfinished", "unknown")
-_FINDING_COLUMNS = ("kind", "ranks", "step", "message", "certain", "call", "module", "site", "details", "consequences")
 
 
 def _texts(codes: Array, texts: Sequence[str | None]) -> "pd.Categorical[Any]":
@@ -32,10 +32,11 @@ def _whole(values: Array, known: Array) -> pd.arrays.IntegerArray:
 
 
 def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
-    columns = {
-        name: pd.Series([getattr(finding, name) for finding in findings], dtype=object) for name in _FINDING_COLUMNS
-    }
-    return pd.DataFrame(columns).astype({"step": "Int64", "certain": bool})
+    rows = []
+    for finding in findings:
+        message = finding.message if finding.certain else f"{finding.message} {finding.doubt}".rstrip()
+        rows.append(vars(finding) | {"message": message, "module": finding.path, "details": finding.evidence})
+    return declared("match", "findings").frame(rows)
 
 
 def _directions(job: Job) -> "pd.Categorical[Any]":

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from msprof_cli.notices import notice
+
 from .job import Array, Job
 
 Lane = tuple[int, str]
@@ -41,10 +43,7 @@ def name_thread_groups(job: Job) -> None:
     job.calls["group"] = pd.Categorical(texts)
     job["group"] = job.calls["group"].cat.codes.to_numpy()
     if any(len(dump.members) > 1 for dump in job.dumps.values()):
-        job.warnings.append(
-            "gloo's trace events name no group. Groups of collectives are inferred from their worker threads, "
-            "and sends and receives are taken to be on the default group."
-        )
+        job.notices.append(notice("groups_from_threads"))
 
 
 def _alike(job: Job, ranks: list[int], free: Mapping[Lane, Array], *, simultaneous: bool) -> list[Lane]:

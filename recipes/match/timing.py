@@ -10,13 +10,13 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from msprof_cli.errors import InputError
-from msprof_cli.readers.calls.activity import Activity, read_activity
-from msprof_cli.readers.calls.discover import KINETO
-from msprof_cli.report.formatting import counted, duration, percent
+from msprof_cli.findings import Finding
+from msprof_cli.report.formatting import duration, percent
 from msprof_cli.trace.calls import NONE
+from msprof_cli.words import counted
 
-from .findings import Finding
+from .activity import Activity, read_activity
+from .findings import located
 from .job import Array, number_rows
 from .pairing import Exchanges
 from .wording import call_text, ranks_text
@@ -121,10 +121,10 @@ def late_ranks(timing: Timing) -> list[Finding]:
     totals = np.bincount(job["rank"], late)
     found.sort(key=lambda finding: -totals[finding.ranks[0]])
     for finding in found[:_MOST_NAMED]:
-        finding.details += _meanwhile(timing, finding.ranks[0], late)
+        finding.evidence += _meanwhile(timing, finding.ranks[0], late)
     if len(found) > _MOST_NAMED:
         rest = ranks_text(finding.ranks[0] for finding in found[_MOST_NAMED:])
-        found[_MOST_NAMED - 1].details.append(f"Late by less: {rest}.")
+        found[_MOST_NAMED - 1].evidence.append(f"Late by less: {rest}.")
     return found[:_MOST_NAMED]
 
 
@@ -164,7 +164,9 @@ def _judge(timing: Timing, rank: int, table: pd.DataFrame, late: Array, *, has_s
     row = rows[late[rows] >= np.median(late[rows])][0]
     how_often = f"{len(times)} of {counted(len(own), 'step' if has_steps else 'call')}"
     by = duration(float(np.median(pd.Series(late[rows]).groupby(job["step"][rows] if has_steps else rows).max())))
-    finding = Finding("late_rank", [rank], f"Rank {rank} is late in {how_often}, by about {by} each time.").at(job, row)
+    finding = located(
+        Finding("late_rank", [rank], f"Rank {rank} is late in {how_often}, by about {by} each time."), job, row
+    )
     peers = np.isin(timing.exchanges.of_row, timing.exchanges.of_row[rows]) & (job["rank"] != rank)
     waiting, total = timing.wait[peers].sum(), timing.duration[peers].sum()
     finding.consequences.append(
@@ -180,8 +182,8 @@ def _activity_before(timing: Timing, rows: Array) -> Activity:
     rows = np.sort(rows)
     ends = np.maximum.accumulate(job["start"][rows])
     starts = np.clip(job["end"][rows - 1], np.append(job["end"][rows[0] - 1], ends[:-1]), ends)
-    dump = job.dumps[job["rank"][rows[0]]]
-    return read_activity(dump.files[0], dump.process, starts, ends, is_kineto=job.source == KINETO)
+    rank = job["rank"][rows[0]]
+    return read_activity(job.sources[rank], job.places[rank], starts, ends)
 
 
 def _meanwhile(timing: Timing, rank: int, late: Array) -> list[str]:
@@ -194,12 +196,9 @@ def _meanwhile(timing: Timing, rank: int, late: Array) -> list[str]:
         return []
     peers = peers[job["rank"][peers] == np.bincount(job["rank"][peers], timing.wait[peers]).argmax()]
     rows = rows[np.isin(exchanges.of_row[rows], exchanges.of_row[peers])]
-    if not len(rows):
+    if not len(rows) or not all(job.sources[own].format.has_work for own in (rank, job["rank"][peers[0]])):
         return []
-    try:
-        ours, theirs = _activity_before(timing, rows), _activity_before(timing, peers)
-    except InputError:
-        return []  # communication.json comes without a timeline.
+    ours, theirs = _activity_before(timing, rows), _activity_before(timing, peers)
     lost = late[rows].sum() / 2
     device = {name: time - theirs.device.get(name, 0) for name, time in ours.device.items()}
     if sum(ours.device.values()) - sum(theirs.device.values()) >= lost:

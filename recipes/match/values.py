@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from msprof_cli.findings import Finding
 from msprof_cli.trace.calls import NONE, STATISTICS, Dump, Onset
 
-from .findings import MOST_CANDIDATES, UNDECIDED, Finding
+from .findings import MOST_CANDIDATES, UNDECIDED, located
 from .job import Array, Job, first_rows
 from .pairing import EXACT, Exchanges
 from .summaries import is_flawed, same_summaries, summaries
@@ -52,9 +53,9 @@ def _between(job: Job, sender: int, receiver: int, sent: Array, received: Array,
     ends = int(job["rank"][sender]), int(job["rank"][receiver])
     message = f"What rank {ends[1]} received in {call_text(job, receiver)} is not what rank {ends[0]} sent."
     ranks = [ends[1]] if certain else sorted(set(ends))
-    finding = Finding("payload_mismatch", ranks, message + ("" if certain else UNDECIDED), certain=certain)
-    finding.details = [f"Sent: {_figures(sent)}.", f"Received: {_figures(received)}."]
-    return finding.at(job, receiver)
+    finding = Finding("payload_mismatch", ranks, message, certain=certain, doubt=UNDECIDED)
+    finding.evidence = [f"Sent: {_figures(sent)}.", f"Received: {_figures(received)}."]
+    return located(finding, job, receiver)
 
 
 def _changed(exchanges: Exchanges, row: int, sender: int, changed: Array) -> Finding:
@@ -66,7 +67,7 @@ def _changed(exchanges: Exchanges, row: int, sender: int, changed: Array) -> Fin
     finding = _between(job, sender, row, sent, received, certain=len(others) > 0)
     if len(others) and spoiled.all():
         finding.ranks = [int(job["rank"][sender])]
-        finding.details.append("No member received what was sent.")
+        finding.evidence.append("No member received what was sent.")
     return finding
 
 
@@ -80,8 +81,10 @@ def _unlike(exchanges: Exchanges, row: int) -> Finding:
     named = odd if certain else rows
     ranks = job["rank"][named].tolist()
     what = "got another result than the other members" if certain else "got different results"
-    message = f"{ranks_text(ranks)} {what} from {call_text(job, row)}." + ("" if certain else UNDECIDED)
-    return Finding("payload_mismatch", ranks, sentence(message), certain=certain).at(job, named[0])
+    message = f"{ranks_text(ranks)} {what} from {call_text(job, row)}."
+    return located(
+        Finding("payload_mismatch", ranks, sentence(message), certain=certain, doubt=UNDECIDED), job, named[0]
+    )
 
 
 def _changed_piece(exchanges: Exchanges, root: int) -> Finding | None:
@@ -124,7 +127,9 @@ def _arrived(job: Job, rank: int, onset: Onset) -> bool:
 
 def _at_onset(job: Job, kind: str, ranks: list[int], onset: Onset, message: str) -> Finding:
     rows = [row for rank in ranks if (row := _next_row(job, rank, onset)) is not None]
-    return Finding(kind, ranks, message, onset.step, onset.name, onset.module, innermost(onset.site), rows=rows)
+    return Finding(
+        kind, ranks, message, step=onset.step, call=onset.name, path=onset.module, site=innermost(onset.site), rows=rows
+    )
 
 
 def overflows(exchanges: Exchanges) -> list[Finding]:
@@ -134,7 +139,7 @@ def overflows(exchanges: Exchanges) -> list[Finding]:
         message = f"{onset.detail} began on {where}." if onset.own else f"{onset.detail} was first seen on {where}."
         finding = _at_onset(job, "overflow", ranks, onset, message)
         if not onset.own:
-            finding.details.append("No recorded op on that rank made it.")
+            finding.evidence.append("No recorded op on that rank made it.")
         finding.consequences = _spread(exchanges, set(ranks), onset)
         found.append(finding)
     return found
@@ -184,7 +189,7 @@ def divergences(exchanges: Exchanges, tolerance: float) -> list[Finding]:
         rows = job.rows_of(ranks[0])
         for row in rows.start + np.flatnonzero(beyond[rows.start : rows.stop])[:1]:
             if job.text("name", row) != onset.name:
-                finding.details.append(
+                finding.evidence.append(
                     f"The first call that shows it is {job.text('name', row)}: {call_text(job, row)}."
                 )
         if others := set(job["rank"][beyond].tolist()) - set(ranks):

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Lanes, Table, Text, Verdict
-from msprof_cli.report.formatting import counted, spans
+from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Lanes, Table, Text, Verdict, declared_columns
 from msprof_cli.report.model import Report
+from msprof_cli.words import counted, spans
 
 from .findings import HANG_KINDS
 from .wording import ranks_text
@@ -74,18 +74,12 @@ def view(window: pd.DataFrame, report: Report) -> list[Block]:
         title = "Exchanges around the first finding" if len(findings) else "The first exchanges"
         blocks.append(_lanes(window, title, legend))
     if tables["ranks"]["wait_ns"].notna().any():
-        labels = {
-            "rank": "Rank",
-            "calls": "Calls",
-            "transfer_ns": "Transfer",
-            "wait_ns": "Waiting",
-            "late_ns": "Late by",
-        }
+        columns = declared_columns("match", "ranks", "rank", "calls", "transfer_ns", "wait_ns", "late_ns")
         rows = tables["ranks"].sort_values("late_ns", ascending=False, kind="stable")
-        blocks.append(Table("Time in communication", rows, [Column(*item) for item in labels.items()]))
+        blocks.append(Table("Time in communication", rows, columns))
     if (findings["kind"] == "slow_link").any() and len(tables["links"]):
-        labels = {"source": "From", "target": "To", "medium": "Link", "size_bytes": "Sent", "gb_per_s": "GB/s"}
-        columns = [Column(*item) for item in labels.items()] + [Column("slowdown_ratio", "Slowdown")]
+        shown = "source", "target", "medium", "size_bytes", "gb_per_s", "slowdown_ratio"
+        columns = declared_columns("match", "links", *shown)
         blocks.append(Table("Slowest links", tables["links"].head(6), columns))
     facts = [
         ("Read", "; ".join(summary["sources"])),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from msprof_cli.readers.calls.discover import MSPROBE
+from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.trace.calls import ANY_SOURCE, State
 
 from .absences import Absence, Absences
@@ -30,7 +30,7 @@ class Waits:
 
 
 def find_waits(absences: Absences) -> Waits:
-    return _in_msprobe(absences) if absences.job.source == MSPROBE else _in_flight_recorder(absences)
+    return _in_msprobe(absences) if absences.job.family == MSPROBE else _in_flight_recorder(absences)
 
 
 def _firsts(ranks: Array, chosen: Array) -> dict[int, int]:

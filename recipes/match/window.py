@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from msprof_cli.findings import Finding
 from msprof_cli.report.formatting import duration
 from msprof_cli.trace.calls import NONE, State
 
 from .analysis import Analysis
-from .findings import Finding
 from .job import Job
 from .summaries import is_flawed
 from .wording import api_text, call_text, innermost
@@ -60,9 +60,9 @@ def _status(analysis: Analysis, row: int) -> str:
     exchange = analysis.exchanges.of_row[row]
     if analysis.job["state"][row] == State.UNFINISHED:
         return "unfinished"
-    return (
-        "disputed" if analysis.disputed[exchange] else "unmatched" if analysis.exchanges.size[exchange] == 1 else "ok"
-    )
+    if analysis.disagreements.disputed[exchange]:
+        return "disputed"
+    return "unmatched" if analysis.exchanges.size[exchange] == 1 else "ok"
 
 
 def _label(job: Job, row: int) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from msprof_cli.report.formatting import spans
+from msprof_cli.words import spans
 
 from .job import Job
 
@@ -28,7 +28,7 @@ def place_text(module: str | None, site: str | None) -> str:
 
 def api_text(job: Job, row: int) -> str:
     api, op = job.text("api", row) or "", job.text("op", row) or ""
-    return f"batched {op}" if api == "batch_isend_irecv" else op if job.source.timed else api
+    return f"batched {op}" if api == "batch_isend_irecv" else op if job.family.timed else api
 
 
 def call_text(job: Job, row: int, *, place: bool = True) -> str:
@@ -38,6 +38,6 @@ def call_text(job: Job, row: int, *, place: bool = True) -> str:
         word = {"send": "to", "recv": "from"}.get(job.text("op", row) or "", "with")
         text += f" {word} rank {job['peer'][row]}"
     elif job["group"][row] >= 0:
-        number = f" #{job['sequence'][row]}" if job["sequence"][row] >= 0 and not job.source.timed else ""
+        number = f" #{job['sequence'][row]}" if job["sequence"][row] >= 0 and not job.family.timed else ""
         text += f"{number} on {job.group_of(row).label}"
     return text + (place_text(job.text("module", row), job.text("site", row)) if place else "")

@@ -5,18 +5,28 @@ from functools import partial
 
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Column, Facts, HeatMap, Icicle, OnPage, Table, TreeTable, Verdict
+from msprof_cli.report.blocks import (
+    Block,
+    Column,
+    Facts,
+    HeatMap,
+    Icicle,
+    OnPage,
+    Table,
+    TreeTable,
+    Verdict,
+    declared_columns,
+)
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
-from msprof_cli.summary.describe import describe_mapping, describe_profile, describe_spread, describe_steps, in_preorder
+from msprof_cli.summary.tables import TIMELINE_PARTS
 from msprof_cli.trace.categories import short_name
 from msprof_cli.trace.model import OUTSIDE_STEPS
 
+from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps, in_preorder
+
 _TREE_COLUMNS = [
-    Column("name", "module"),
-    Column("calls", "calls"),
-    Column("self_ns", "self"),
-    Column("total_ns", "total"),
+    *declared_columns("modules", "modules", "name", "calls", "self_ns", "total_ns"),
     Column("share", "share"),
 ]
 
@@ -36,7 +46,11 @@ def view(report: Report) -> list[Block]:
     def heaviest(title: str, key: str, calls: str) -> Table:
         rows = per_step(tables["details"].dropna(subset=key), [key], [calls, "total_ns"])
         rows = rows.assign(**{key: rows[key].map(short_name)}).sort_values("total_ns", ascending=False)
-        columns = [Column(key, key), Column(calls, "calls"), Column("total_ns", "total"), Column("share", "share")]
+        columns = [
+            Column(key, key),
+            Column(calls, "calls"),
+            *declared_columns("modules", "kernels", "total_ns", "share"),
+        ]
         return Table(f"{title}, {unit}", rows, [*columns, Column("total_ns", "", bar=True)])
 
     nodes = per_step(tables["modules"], ["phase", "path", "name", "parent", "depth"], ["calls", "self_ns", "total_ns"])
@@ -59,13 +73,8 @@ def view(report: Report) -> list[Block]:
 
 def _facts(report: Report) -> Facts:
     summary, ranks = report.summary, report.tables["ranks"]
-    parts = {
-        "compute": "compute",
-        "exposed_comm": "exposed communication",
-        "exposed_copy": "exposed copies",
-        "idle": "idle",
-    }
-    split = ", ".join(f"{label} {duration(ns)}" for key, label in parts.items() if (ns := summary[f"{key}_ns"]))
+    parts = declared_columns("modules", "summary", *TIMELINE_PARTS)
+    split = ", ".join(f"{part.label} {duration(summary[part.key])}" for part in parts if summary[part.key])
     compute = ranks.set_index("rank")["compute_ns"] / ranks.set_index("rank")["steps"].clip(lower=1)
     outside = ranks["outside_ns"].mean()
     items = {

@@ -35,7 +35,7 @@ def simulate_check(profile: Path, *, chip: str | Path) -> Report:
         "figures": figures_table(reference),
     }
     inputs = [*measured.inputs, reference.path]
-    return Report("simulate check", summary, tables, measured.warnings, inputs=inputs, view=check_view)
+    return Report("simulate check", summary, tables, notices=measured.notices, inputs=inputs, view=check_view)
 
 
 def _statistics(errors: np.ndarray, durations: np.ndarray) -> dict[str, float]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from msprof_cli.errors import UsageError
+from msprof_cli.notices import notice
 from msprof_cli.report.model import Report
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.algorithms import COLLECTIVES, bus_factor
@@ -58,11 +59,10 @@ def simulate_collective(
         "algorithm": routes[0].algorithm,
         "peak_bus_gb_per_s": float(table["bus_gb_per_s"].max()),
     }
-    warnings = []
-    if ranks > fabric.server_size and ranks % fabric.server_size:
-        warnings.append(f"{ranks} ranks do not fill their servers equally, so more of the traffic crosses the network.")
+    is_uneven = ranks > fabric.server_size and ranks % fabric.server_size
+    notices = [notice("uneven_servers", count=ranks)] if is_uneven else []
     tables = {"sizes": table, "figures": figures_table(device)}
-    return Report("simulate collective", summary, tables, warnings, inputs=[device.path], view=collective_view)
+    return Report("simulate collective", summary, tables, notices=notices, inputs=[device.path], view=collective_view)
 
 
 def _size_row(route: Route) -> tuple[float, ...]:

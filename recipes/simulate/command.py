@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from msprof_cli.arguments import Assignment
 from msprof_cli.cli.options import INPUT, Callback, Decorator, report_options
-from msprof_cli.cli.types import Assignment
 
 from . import types
 

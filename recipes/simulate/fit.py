@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from msprof_cli.notices import notice
 from msprof_cli.report.model import Report
 from msprof_cli.simulator.chip_file import load_chip, render_chip
 from msprof_cli.simulator.cost.fitting import Sample, fit_chip
@@ -58,9 +59,9 @@ def simulate_fit(profile: Path, *, chip: str | Path) -> Report:
         "kernels": shapes_table(after).reset_index(drop=True),
         "unmodelled": unmodelled_table(after),
     }
-    warnings = list(measured.warnings)
-    if few := ", ".join(families.index[families["shapes"] < _FEW_SHAPES]):
-        warnings.append(f"Under {_FEW_SHAPES} distinct shapes for {few}: expect little gain on other shapes.")
-    report = Report("simulate fit", summary, tables, warnings, inputs=[*measured.inputs, start.path], view=fit_view)
+    few = families.index[families["shapes"] < _FEW_SHAPES].tolist()
+    notices = measured.notices + ([notice("few_shapes", enough=_FEW_SHAPES, families=few)] if few else [])
+    inputs = [*measured.inputs, start.path]
+    report = Report("simulate fit", summary, tables, inputs=inputs, view=fit_view, notices=notices)
     report.documents[".toml"] = lambda _: render_chip(fitted)
     return report

@@ -9,16 +9,21 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.errors import InputError
-from msprof_cli.readers.discover import read_traces
+from msprof_cli.notices import Notice, notice
+from msprof_cli.readers.ascend_folders import ASCEND
+from msprof_cli.readers.discover import find_profile
+from msprof_cli.readers.formats import ReadOptions
+from msprof_cli.readers.registry import read_source
 from msprof_cli.simulator.chip import Chip, MissingFigureError
 from msprof_cli.simulator.cost.correction import Floats
 from msprof_cli.simulator.cost.demand import RULES, Demand, demand_of
 from msprof_cli.simulator.cost.roofline import LONGEST_KERNEL_NS, Demands, predict_ns
 from msprof_cli.simulator.kernel import MOST_ELEMENTS, Kernel, Tensor, dtype_named
-from msprof_cli.trace.model import Ints, Kind, Trace
+from msprof_cli.trace.model import Ints, Kind, Need, Trace
 
 _KEY = ["op_type", "core", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"]
 _SIDES = re.compile(r"(\d{1,14}(,\d{1,14}){0,15})?")
+_ANOTHER_CHIP = "Choose another chip, or give that figure in a chip file."
 _WITH_SHAPES = "Capture on Ascend at ProfilerLevel.Level1 or above, and pass its folder or its kernel_details.csv."
 
 
@@ -34,7 +39,7 @@ class Measured:
     source: Path
     inputs: list[Path]
     simulated: bool
-    warnings: list[str]
+    notices: list[Notice]
 
     def groups(self, wanted: "pd.Series[bool]") -> list[tuple[list[int], Demands]]:
         """The wanted rows of `shapes` that can be costed together."""
@@ -51,16 +56,19 @@ class Measured:
         wanted = ai_cpu | (self.shapes["core"].str.upper() != "AI_CPU")
         reasons[~wanted.to_numpy()] = "it ran on the AI CPU"
         predicted, families = np.full(len(reasons), np.nan), np.full(len(reasons), None, object)
+        lacks_figure = np.zeros(len(reasons), np.bool_)
         for rows, work in self.groups(wanted):
             try:
                 predicted[rows], families[rows] = predict_ns(chip, work), work.family
             except MissingFigureError as error:
                 reasons[rows] = f"{chip.name} lacks {error.figure}"
+                lacks_figure[rows] = True
         absurd = predicted > LONGEST_KERNEL_NS
         predicted[absurd], families[absurd], reasons[absurd] = np.nan, None, "it would take more than a day"
         if np.isnan(predicted).all():
             common = pd.Series(reasons).value_counts().index[0]
-            raise InputError(self.source, f"none of its kernels can be costed (mostly: {common})", _remedy(common))
+            remedy = _ANOTHER_CHIP if common in reasons[lacks_figure] else _WITH_SHAPES
+            raise InputError(self.source, f"none of its kernels can be costed (mostly: {common})", remedy)
         return self.shapes.assign(family=families, predicted_ns=predicted, reason=reasons)
 
     def errors(self, costed: pd.DataFrame) -> Floats:
@@ -68,40 +76,35 @@ class Measured:
         return costed["predicted_ns"].to_numpy(float)[self.shape_of] / self.duration_ns - 1  # type: ignore[no-any-return]
 
 
-def _remedy(reason: str) -> str:
-    return "Choose another chip, or give that figure in a chip file." if " lacks " in reason else _WITH_SHAPES
-
-
 def read_measured(profile: Path) -> Measured:
     known: dict[tuple[str | None, ...], int] = {}
-    rows, durations, inputs, warnings, simulated = [], [], [], [], False
-    for trace in read_traces(profile, shapes=True):
-        if "input_shapes" not in trace.work:
-            raise InputError(trace.path, "a GPU profile does not hold the shapes of its kernels", _WITH_SHAPES)
+    rows, durations, notices, simulated = [], [], [], False
+    run = find_profile(profile)
+    if run.sources[0].format.family != ASCEND:
+        raise InputError(run.sources[0].path, "a GPU profile does not hold the shapes of its kernels", _WITH_SHAPES)
+    for trace in (trace for source in run.sources for trace in read_source(source, ReadOptions(Need.SHAPES))):
         trace_rows, trace_durations = _kernels(trace, known)
         rows.append(trace_rows)
         durations.append(trace_durations)
-        inputs.append(trace.path)
-        warnings += trace.warnings
+        notices += trace.notices
+        if instant := int((trace.work["kind"] == Kind.COMPUTE).sum()) - len(trace_rows):
+            notices.append(notice("instant_kernels", path=str(trace.path), count=instant))
         simulated |= trace.simulated
     if not known:
         raise InputError(profile, "it has no compute kernel that took any time", _WITH_SHAPES)
     if simulated:
-        warnings.append("This profile is simulated: its times are not measurements.")
+        notices.append(notice("simulated_times"))
     shape_of, duration_ns = np.concatenate(rows), np.concatenate(durations)
     times = pd.Series(duration_ns).groupby(shape_of).agg(calls="size", total_ns="sum", median_ns="median")
     shapes = pd.DataFrame(list(known), columns=_KEY, dtype="string").join(times)
     shapes["core"] = shapes["core"].fillna("")
     demands = [_demand(key[0] or "", *key[2:]) for key in known]
-    return Measured(shapes, demands, shape_of, duration_ns, profile, inputs, simulated, list(dict.fromkeys(warnings)))
+    return Measured(shapes, demands, shape_of, duration_ns, profile, run.files(), simulated, notices)
 
 
 def _kernels(trace: Trace, known: dict[tuple[str | None, ...], int]) -> tuple[Ints, Ints]:
     """Each kernel's row among the `known` shapes, which grow, and its duration."""
-    work = trace.work[trace.work["kind"] == Kind.COMPUTE]
-    if instant := int((work["end"] <= work["start"]).sum()):
-        trace.warnings.append(f"{trace.path}: kernels that took no time are left out: {instant:,}.")
-        work = work[work["end"] > work["start"]]
+    work = trace.work[(trace.work["kind"] == Kind.COMPUTE) & (trace.work["end"] > trace.work["start"])]
     codes = pd.DataFrame({column: work[column].cat.codes for column in ("name", *_KEY)})
     groups = codes.groupby(list(codes.columns), sort=False).ngroup().to_numpy()
     firsts = work.iloc[np.unique(groups, return_index=True)[1]][["name", *_KEY]].astype(object)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 
 from msprof_cli.errors import UsageError
-from msprof_cli.report.formatting import size
+from msprof_cli.notices import Notice, notice
 from msprof_cli.report.model import Report
-from msprof_cli.schema import SIDES
+from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.fabric import Fabric, SlowLink
@@ -45,17 +45,17 @@ def simulate_model(
     slow_link: tuple[tuple[int, int], float] | None = None,
     ai_cpu: str | None = None,
     baseline: str | Path | None = None,
-    sides: tuple[str, str] = SIDES,
+    sides: tuple[str, str] = SIDE_NAMES,
     folder: Path | None = None,
     chrome: Path | None = None,
     overwrite: bool = False,
 ) -> Report:
     """Simulate a job. With `baseline`, the same job also runs on that chip, without the faults."""
-    if sides != SIDES and not baseline:
+    if sides != SIDE_NAMES and not baseline:
         raise UsageError("--sides names the folders of a pair, so it needs --baseline CHIP.")
     destination = Destination(folder, chrome, overwrite, sides)
     chips = [load_chip(name) for name in (baseline, chip) if name]
-    architecture, warnings = load_architecture(model)
+    architecture, notices = load_architecture(model)
     architecture = architecture._replace(layers=layers or architecture.layers)
     dtype = dtype or ("bf16" if all("hardware.matrix_tflops_bf16" in each.figures for each in chips) else "fp16")
     workload = Workload(architecture, Layout(tp, dp, pp), mode, batch, sequence, microbatches, dtype)
@@ -67,7 +67,7 @@ def simulate_model(
     )
     _check_faults(faults, chips[-1], workload.layout)
     planted = [Faults(), faults] if baseline else [faults]
-    jobs = [_job(each, workload, its_faults, warnings) for each, its_faults in zip(chips, planted, strict=True)]
+    jobs = [_job(each, workload, its_faults, notices) for each, its_faults in zip(chips, planted, strict=True)]
     jobs = [replace(job, steps=steps, noise=noise, seed=seed) for job in jobs]
     truths = run_jobs(jobs, destination)
     job, ranks = jobs[-1], truths[-1].ranks()
@@ -92,7 +92,7 @@ def simulate_model(
     }
     tables = {"modules": _modules(truths[-1], job), "ranks": ranks, "figures": figures_table(*chips)}
     inputs = [path for path in (config_path(model), *(each.path for each in chips)) if path]
-    return Report("simulate model", summary, tables, warnings, inputs=inputs, view=model_view)
+    return Report("simulate model", summary, tables, notices=notices, inputs=inputs, view=model_view)
 
 
 def _check_faults(faults: Faults, chip: Chip, layout: Layout) -> None:
@@ -104,13 +104,10 @@ def _check_faults(faults: Faults, chip: Chip, layout: Layout) -> None:
         raise UsageError(f"--ai-cpu needs an Ascend chip; {chip.name} has no AI CPU.")
 
 
-def _job(chip: Chip, workload: Workload, faults: Faults, warnings: list[str]) -> SimulatedJob:
+def _job(chip: Chip, workload: Workload, faults: Faults, notices: list[Notice]) -> SimulatedJob:
     programs, state_bytes = record_stages(chip, workload)
     if "hardware.memory_gib" in chip.figures and state_bytes > (capacity := chip["hardware.memory_gib"] * 2**30):
-        warnings.append(
-            f"This job would not fit on {chip.name}: a device has {size(capacity)}, and needs {size(state_bytes)} "
-            "before activations. Raise --tp or --pp."
-        )
+        notices.append(notice("out_of_memory", chip=chip.name, has_bytes=capacity, needs_bytes=float(state_bytes)))
     if faults.slow_module:
         paths_inside(faults.slow_module.name, programs)  # Refuses a module that the model lacks.
     if faults.ai_cpu:

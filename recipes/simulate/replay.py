@@ -30,4 +30,4 @@ def simulate_replay(profile: Path, *, chip: str | Path) -> Report:
     }
     tables = {"kernels": kernels, "unmodelled": unmodelled, "figures": figures_table(reference)}
     inputs = [*measured.inputs, reference.path]
-    return Report("simulate replay", summary, tables, measured.warnings, inputs=inputs, view=replay_view)
+    return Report("simulate replay", summary, tables, notices=measured.notices, inputs=inputs, view=replay_view)

@@ -1,8 +1,9 @@
 """The simulator's reports, laid out for people."""
 
 from msprof_cli.report.blocks import Block, Facts, Plot, Table, Text, Verdict
-from msprof_cli.report.formatting import counted, duration, format_value, size
+from msprof_cli.report.formatting import duration, format_value, size
 from msprof_cli.report.model import Report
+from msprof_cli.words import counted
 
 from .basis import closing_notes, headed, shown
 

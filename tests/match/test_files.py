@@ -132,7 +132,7 @@ def test_a_renamed_rank_folder_is_named_in_a_warning(tmp_path):
 def test_two_runs_in_one_folder_are_refused(tmp_path, kind):
     for name in ("monday", "tuesday"):
         copy(kind, tmp_path / name)
-    assert "second dump of rank" in run("match", tmp_path, status=3).stderr
+    assert "two captures of rank" in run("match", tmp_path, status=3).stderr
 
 
 def test_a_dump_whose_keys_were_sorted_gets_a_warning(tmp_path):

@@ -28,8 +28,7 @@ KERNELS = [
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_report_is_as_declared(command, tmp_path, monkeypatch):
-    monkeypatch.setitem(declared.TYPES, "object", (dict,))  # The `result` of an op.
+def test_a_report_is_as_declared(command, tmp_path):
     paths = {"OUT": tmp_path / "out", "CAPTURE": write_kernels(tmp_path / "kernel_details.csv", KERNELS)}
     found = report("simulate", *(paths.get(word, word) for word in command.split()))
     declared.check_declared(found)

@@ -7,6 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from msprof_cli.cli.main import main
+from msprof_cli.schema import table_names
+from support.declared import check_declared
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "samples"
@@ -29,5 +31,8 @@ def run(*arguments, status=0):
 
 
 def report(*arguments, status=0):
-    """The JSON report of a command."""
-    return json.loads(run(*arguments, "--format", "json", status=status).stdout)
+    """The JSON report of a command. Every one that a test asks for is held to the declarations of its tables."""
+    result = json.loads(run(*arguments, "--format", "json", status=status).stdout)
+    if table_names(result["recipe"]):
+        check_declared(result)
+    return result

@@ -2,7 +2,7 @@
 
 from msprof_cli import schema
 
-TYPES = {"count": (int,), "int": (int,), "float": (int, float), "bool": (bool,), "text": (str,)}
+TYPES = {"count": (int,), "int": (int,), "float": (int, float), "bool": (bool,), "text": (str,), "object": (dict,)}
 
 
 def fits(value, field):

@@ -7,7 +7,7 @@ import pytest
 
 import msprof_cli
 from msprof_cli.trace.arrays import group, names
-from msprof_cli.trace.stacking import Column, joined_names
+from msprof_cli.trace.stacking import GrowingColumn, joined_names
 from support import SAMPLES
 
 
@@ -35,7 +35,7 @@ def test_a_column_holds_what_was_appended(seed):
             if rng.random() < 0.7
             else rng.integers(np.iinfo(kind).max, size=length, dtype=kind)
         )
-    column = Column()
+    column = GrowingColumn()
     for part in parts:
         column.append(part)
     assert column.finished().tolist() == np.concatenate(parts).tolist()

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.blocks import HeatMap, Icicle, Lanes, Plot, Trend, Waterfall
-from msprof_cli.report.formatting import counted, duration, format_value, is_missing, printable, shortened
+from msprof_cli.report.formatting import duration, format_value, is_missing, printable, shortened
 from msprof_cli.report.html.grids import heaviest_branches
 from msprof_cli.report.html.widget import Widget, left_out
 from msprof_cli.report.json_writer import records
 from msprof_cli.schema import unit_of
+from msprof_cli.words import counted
 
 _LONGEST_NAME = 160
 _SERIES_COLOURS = 10

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from msprof_cli.errors import InputError, UsageError
+from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.files import read_text, reading
 
 _LARGEST_SIZE = 1 << 24
@@ -53,13 +54,13 @@ def config_path(model: str | Path) -> Path | None:
     raise UsageError(f"There is no model {str(model)!r}. Give one of {', '.join(PRESETS)}, or a config.json.")
 
 
-def load_architecture(model: str | Path) -> tuple[Architecture, list[str]]:
-    """The architecture, and warnings about what it leaves out."""
+def load_architecture(model: str | Path) -> tuple[Architecture, list[Notice]]:
+    """The architecture, and notices of what it leaves out."""
     path = config_path(model)
     if path is None:
         return PRESETS[str(model).strip().lower()], []
     config = _Config(path)
-    return config.architecture(), config.warnings()
+    return config.architecture(), config.notices()
 
 
 class _Config:
@@ -125,7 +126,7 @@ class _Config:
             raise InputError(self.path, f"num_experts_per_tok is more than its {experts} experts", _REMEDY)
         return found
 
-    def warnings(self) -> list[str]:
+    def notices(self) -> list[Notice]:
         left_out = {
             "all but the language model": self.inner,
             "latent attention": "kv_lora_rank" in self.values,
@@ -134,8 +135,7 @@ class _Config:
             "the encoder": self.values.get("is_encoder_decoder"),
         }
         names = [name for name, present in left_out.items() if present]
-        warning = f"{self.path} is simulated as a plain Llama-style decoder. Left out: {', '.join(names)}."
-        return [warning] if names else []
+        return [notice("plain_decoder", path=str(self.path), left_out=names)] if names else []
 
 
 def _lowered(values: dict[str, Any]) -> dict[str, Any]:

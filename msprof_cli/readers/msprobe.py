@@ -1,41 +1,27 @@
 """msprobe dumps: `step<S>/rank<R>/` holds dump.json, construct.json (modules) and stack.json (call sites)."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from msprof_cli.errors import InputError
-from msprof_cli.readers.calls import msprobe_values as values
-from msprof_cli.readers.calls.msprobe_arguments import BATCH, Record, RecordReader, api_of
-from msprof_cli.readers.calls.values import (
-    as_count,
-    as_dict,
-    as_list,
-    as_text,
-    frame_text,
-    parse_json,
-    read_json,
-    site_text,
-)
+from msprof_cli.notices import left_out, notice
+from msprof_cli.readers import msprobe_values as values
 from msprof_cli.readers.files import read_text
-from msprof_cli.report.formatting import counted
-from msprof_cli.trace.calls import Call, Dump, Onset, call_table
+from msprof_cli.readers.formats import Format, ReadOptions, Source
+from msprof_cli.readers.msprobe_arguments import BATCH, Record, RecordReader, api_of
+from msprof_cli.readers.msprobe_folders import MSPROBE, is_dump, step_of
+from msprof_cli.readers.values import as_count, as_dict, as_list, as_text, parse_json, read_json
+from msprof_cli.trace.calls import Call, Dump, Onset, call_table, frame_text, site_text
+from msprof_cli.trace.model import Trace
 
 _FAMILIES = ("Distributed.", "MintDistributed.")
 _FRAME = re.compile(r"File (.*?), line (\d{1,9}), in ([^,]*)")
 _MODULE = re.compile(r"(?:Module|Cell)\.(.+)\.(?:forward|backward)\.\d+")
 _FLAWS = ("NaN", "Infinity", '"nan"', 'inf"')
-
-
-@dataclass(frozen=True)
-class Reference:
-    """The same rank's files in a baseline run, by step."""
-
-    files: Mapping[int, Path]
-    tolerance: float
 
 
 @dataclass
@@ -61,10 +47,13 @@ class _Step:
         return Onset(self.number, name, self.module(name), self.sites.get(name), first_call + earlier, own, detail)
 
 
-def read_msprobe(rank: int, files: Mapping[int, Path], reference: Reference) -> Dump:
-    """One rank, from its dump.json of each step. A step that cannot be read is a warning if another can."""
-    dump = Dump([], rank, call_table([]))
-    reader = RecordReader(rank)
+def _read(source: Source, options: ReadOptions) -> list[Trace]:
+    """One rank, from its dump.json of each step. A step that cannot be read is a notice if another can."""
+    files = {step: path for step, path in _by_step(source).items() if options.steps is None or step in options.steps}
+    if not files:
+        return []
+    references = _by_step(options.reference) if options.reference else {}
+    dump, reader = Dump(), RecordReader(source.rank or 0)
     calls: list[Call] = []
     errors, order_before = [], list[str]()
     for number, path in sorted(files.items()):
@@ -77,15 +66,19 @@ def read_msprobe(rank: int, files: Mapping[int, Path], reference: Reference) -> 
         _read_calls(step, reader)
         if step.may_overflow and not dump.overflow and (origin := values.overflow_origin(step.records, step.calls)):
             dump.overflow = step.onset(origin.name, len(calls), own=origin.own, detail=origin.what)
-        if number in reference.files:
-            _compare(step, reference, dump, len(calls))
+        if number in references and (baseline := _read_baseline(number, references[number], reader.rank, dump)):
+            _compare(step, baseline, options.tolerance, dump, len(calls))
         calls += [call for record in step.calls.values() for call in record]
         dump.records[number], order_before = len(step.records), list(step.calls)
     if len(errors) == len(files):
         raise errors[0]
-    dump.warnings += [f"Left out {error.source}: {error.cause}." for error in errors]
+    dump.notices += map(left_out, errors)
     dump.calls, dump.members = call_table(calls), reader.members
-    return dump
+    return [Trace(source.path, source.format.name, source.rank, dump=dump)]
+
+
+def _by_step(source: Source) -> dict[int, Path]:
+    return {step_of(path): path for path in (source.path, *source.parts)}
 
 
 def _read_records(path: Path, dump: Dump) -> tuple[dict[str, Record], bool]:
@@ -95,11 +88,10 @@ def _read_records(path: Path, dump: Dump) -> tuple[dict[str, Record], bool]:
     if type(data) is not dict:
         raise InputError(path, 'it has no "data" object', "Pass the dump.json that msprobe wrote.")
     if "task" in content and list(content).index("data") < list(content).index("task"):
-        dump.warnings.append(f"{path}: its keys have been reordered, and only their order tells that of the calls.")
+        dump.notices.append(notice("keys_reordered", path=str(path)))
     records = {name: record for name, record in data.items() if type(record) is dict and "." in name}
     if lost := [name for name in data if name not in records]:
-        dump.warnings.append(f"{path}: left out {counted(len(lost), 'record')} that could not be read ({lost[0]!r}).")
-    dump.files.append(path)
+        dump.notices.append(notice("unreadable_named_records", path=str(path), count=len(lost), first=lost[0]))
     return records, any(flaw in text for flaw in _FLAWS)
 
 
@@ -119,11 +111,10 @@ def _read_step(number: int, path: Path, dump: Dump) -> _Step:
 def _companion(path: Path, dump: Dump) -> dict[str, Any]:
     if not path.is_file():
         return {}
-    dump.files.append(path)
     try:
         return as_dict(read_json(path))
     except InputError as error:
-        dump.warnings.append(f"Left out {path}: {error.cause}.")
+        dump.notices.append(left_out(error))
         return {}
 
 
@@ -187,14 +178,18 @@ def _made_before(name: str, step: _Step, order_before: Sequence[str]) -> list[st
     return same_api + list(order_before[: order_before.index(name)] if name in order_before else ())
 
 
-def _compare(step: _Step, reference: Reference, dump: Dump, first_call: int) -> None:
-    """Give each call its precision index, and note the first record of any kind that is beyond the tolerance."""
+def _read_baseline(number: int, path: Path, rank: int, dump: Dump) -> _Step | None:
     try:
-        baseline = _Step(step.number, *_read_records(reference.files[step.number], dump))
+        baseline = _Step(number, *_read_records(path, dump))
     except InputError as error:
-        dump.warnings.append(f"Left out the baseline's {error.source}: {error.cause}.")
-        return
-    _read_calls(baseline, RecordReader(dump.rank or 0))
+        dump.notices.append(left_out(error, "baseline_file_left_out"))
+        return None
+    _read_calls(baseline, RecordReader(rank))
+    return baseline
+
+
+def _compare(step: _Step, baseline: _Step, tolerance: float, dump: Dump, first_call: int) -> None:
+    """Give each call its precision index, and note the first record of any kind that is beyond the tolerance."""
     for name, record in step.records.items():
         calls, theirs = step.calls.get(name, []), baseline.calls.get(name, [])
         if name not in baseline.records or (not calls and (dump.divergence or name.startswith(_FAMILIES))):
@@ -212,7 +207,10 @@ def _compare(step: _Step, reference: Reference, dump: Dump, first_call: int) -> 
                 outputs = values.summary_distance(calls[0].received, theirs[0].received)
             for call in calls:
                 call.precision_index = values.worst([inputs, outputs])
-        if not dump.divergence and (index := values.worst([inputs, outputs])) > reference.tolerance:
-            at_input = inputs > reference.tolerance
+        if not dump.divergence and (index := values.worst([inputs, outputs])) > tolerance:
+            at_input = inputs > tolerance
             detail = f"{'input' if at_input else 'output'} (precision index {index:.3g})"
             dump.divergence = step.onset(name, first_call, own=at_input or not calls, detail=detail)
+
+
+DUMP = Format("msprobe", MSPROBE, is_dump, _read, has_work=False)

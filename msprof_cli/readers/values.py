@@ -2,9 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +12,7 @@ from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, read_text, reading
 from msprof_cli.trace.calls import NONE, rank_or_none
 
-_MOST_FRAMES = 24
 _MOST_SHAPES = 16
-_LIBRARY = re.compile(r"(^|/)(torch|torch_npu|msprobe|mindspore)/|^<|(^|/)(threading|runpy|contextlib)\.py$")
 
 
 def read_json(path: Path) -> Any:
@@ -95,14 +91,3 @@ def _sizes_text(*sizes: object) -> str | None:
 def shapes_text(shapes: object) -> str | None:
     texts = list(map(shape_text, as_list(shapes)[:_MOST_SHAPES]))
     return None if None in texts else " ".join(filter(None, texts)) or None
-
-
-@lru_cache(maxsize=1 << 14)
-def frame_text(file: str, line: int, function: str) -> str | None:
-    """None for a frame of the framework itself. Folders are dropped, since they differ between hosts."""
-    file = file.replace("\\", "/")
-    return None if _LIBRARY.search(file) else f"{file.rpartition('/')[2]}:{line} in {function}".replace("\n", " ")
-
-
-def site_text(frames: Iterable[str | None]) -> str | None:
-    return "\n".join(islice(filter(None, frames), _MOST_FRAMES)) or None

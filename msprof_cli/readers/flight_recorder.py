@@ -2,6 +2,8 @@
 
 import pickle
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,28 +11,36 @@ from typing import Any
 import msgspec
 
 from msprof_cli.errors import InputError
-from msprof_cli.readers.calls.plain_pickle import load_plain
-from msprof_cli.readers.calls.values import (
-    as_count,
-    as_dict,
-    as_list,
-    as_ranks,
-    as_text,
+from msprof_cli.notices import notice
+from msprof_cli.readers.files import decode, read_head
+from msprof_cli.readers.formats import Family, Format, Listing, Probe, ReadOptions, Run, Source, two_captures
+from msprof_cli.readers.plain_pickle import load_plain
+from msprof_cli.readers.values import as_count, as_dict, as_list, as_ranks, as_text, read_json, shapes_text
+from msprof_cli.trace.calls import (
+    MOST_RANKS,
+    NONE,
+    P2P_OPS,
+    Call,
+    Dump,
+    State,
+    call_table,
     frame_text,
-    read_json,
-    shapes_text,
+    op_of,
+    rank_or_none,
     site_text,
 )
-from msprof_cli.readers.files import decode, read_head
-from msprof_cli.report.formatting import counted
-from msprof_cli.trace.calls import NONE, P2P_OPS, Call, Dump, State, call_table, op_of, rank_or_none
+from msprof_cli.trace.model import Trace
 
 WORLD = "0"
 _DEEPEST_FRAME = 200
+# A log may quote a dump, so only files with names like these are looked into.
+_LIKELY_NAME = re.compile(r"(\d\)?|\.(json|pkl|pickle|bin|dump|trace))(\.gz)?$", re.IGNORECASE)
+_LABELLED_NUMBER = re.compile(r"rank[ _-]?(\d+)", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+")
 _NAME = re.compile(r"(?:(\w+):)?(.*?)(?: (\d{1,7})(?:->|<-)(\d{1,7}))?", re.DOTALL)
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _Record(msgspec.Struct, gc=False):
     profiling_name: str
     process_group: tuple[str, str]
     record_id: int = 0
@@ -47,7 +57,8 @@ class _Entry(msgspec.Struct, gc=False):
     frames: Any = None
 
 
-def read_flight_recorder(path: Path, rank: int | None) -> Dump:
+def _read(source: Source, _options: ReadOptions) -> list[Trace]:
+    path = source.path
     if not (head := read_head(path)):
         raise InputError(path, "it is empty", "The rank may have been killed before it could write its dump.")
     is_json = decode(head).lstrip().startswith(("{", "[")) or (".json" in path.suffixes and head[:1] != pickle.PROTO)
@@ -60,8 +71,6 @@ def read_flight_recorder(path: Path, rank: int | None) -> Dump:
     # gloo gives its one item no name. It lists every rank for as long as there is no other group.
     nameless = members.pop("", None)
     dump = Dump(
-        [path],
-        rank,
         call_table(_calls(entries)),
         members={name: ranks for name, ranks in members.items() if ranks and type(name) is str},
         backend="gloo" if backends == {"gloo"} or (nameless is not None and not entries) else None,
@@ -72,15 +81,15 @@ def read_flight_recorder(path: Path, rank: int | None) -> Dump:
         dump.progress = _progress(as_dict(content.get("pg_status")), entries, list(dump.members))
         dump.from_start &= bool(entries) or not dump.progress
     if lost := len(content.get("entries", [])) - len(entries):
-        dump.warnings.append(f"{path}: left out {counted(lost, 'record')} that could not be read.")
-    return dump
+        dump.notices.append(notice("unreadable_records", path=str(path), count=lost))
+    return [Trace(path, source.format.name, None, dump=dump)]
 
 
-def _entries(raw: list[Any]) -> list[_Entry]:
+def _entries(raw: list[Any]) -> list[_Record]:
     entries = []
     for item in raw:
         try:
-            entry = msgspec.convert(item, _Entry, strict=False)
+            entry = msgspec.convert(item, _Record, strict=False)
             f"{entry.profiling_name}{entry.process_group[0]}".encode()  # A pickle can hold half a surrogate pair.
             entries.append(entry)
         except (msgspec.ValidationError, UnicodeError):
@@ -96,7 +105,7 @@ def _parse_name(name: str) -> tuple[str | None, str, str, int]:
     return found[1], found[2], op_of(found[2]), rank_or_none(int(found[4])) if found[4] else NONE
 
 
-def _calls(entries: list[_Entry]) -> list[Call]:
+def _calls(entries: list[_Record]) -> list[Call]:
     calls: list[Call] = []
     batch: list[Call] = []
     for entry in entries:
@@ -131,7 +140,7 @@ def _calls(entries: list[_Entry]) -> list[Call]:
     return calls
 
 
-def _state(entry: _Entry, backend: str | None) -> State:
+def _state(entry: _Record, backend: str | None) -> State:
     if entry.state == "completed":
         return State.FINISHED
     # gloo retires a call that timed out just like one that finished.
@@ -145,7 +154,7 @@ def _site(frames: object) -> str | None:
     )
 
 
-def _progress(status: dict[Any, Any], entries: list[_Entry], groups: list[str]) -> dict[str, tuple[int, int]]:
+def _progress(status: dict[Any, Any], entries: list[_Record], groups: list[str]) -> dict[str, tuple[int, int]]:
     """`pg_status` goes by the rank's own numbers for its groups, which only entries tie to names.
 
     Both count up as groups are made, so where the two lists are as long as each other they can be laid side by side.
@@ -161,3 +170,54 @@ def _progress(status: dict[Any, Any], entries: list[_Entry], groups: list[str]) 
         for key, value in by_id.items()
         if key in names
     }
+
+
+def _is_dump(probe: Probe) -> bool:
+    if not (probe.asked_for or _LIKELY_NAME.search(probe.path.name)):
+        return False
+    if _is_pickle(probe):
+        return probe.asked_for or any(key in probe.head for key in (b"pg_config", b"profiling_name", b"entries"))
+    is_trace = '"traceEvents"' in probe.text or '"distributedInfo"' in probe.text
+    return not is_trace and ("pg_config" in probe.text or "profiling_name" in probe.text)
+
+
+def _is_pickle(probe: Probe) -> bool:
+    return probe.head.startswith(pickle.PROTO)
+
+
+def _arrange(sources: list[Source], listing: Listing) -> Run:
+    """Where a rank has both, the pickle is read: it alone has the call sites."""
+    chosen: dict[int, Source] = {}
+    texts = [source for source in sources if ".json" in source.path.suffixes]
+    for alike in (texts, [source for source in sources if ".json" not in source.path.suffixes]):
+        numbered: dict[int, Source] = {}
+        for source, rank in zip(alike, _ranks_of([source.path for source in alike]), strict=True):
+            if rank >= MOST_RANKS:
+                raise InputError(source.path, "its name does not end in its rank", "Name the files <prefix><rank>.")
+            if rank in numbered:
+                raise two_captures(listing.root, rank, numbered[rank].path, source.path)
+            numbered[rank] = replace(source, rank=rank)
+        chosen |= numbered
+    return Run([chosen[rank] for rank in sorted(chosen)])
+
+
+def _ranks_of(files: Sequence[Path]) -> Sequence[int]:
+    """The number that tells the files apart, as in `trace_3`, `rank3_pid4711.pkl` or `3/trace.pkl`.
+
+    Where none does, the ranks returned repeat or are out of range.
+    """
+    names, folders = [file.name for file in files], [file.absolute().parent.name for file in files]
+    labelled = _numbers(_LABELLED_NUMBER, names)
+    bare = _numbers(_NUMBER, names) or _numbers(_NUMBER, folders)
+    choices = labelled or _numbers(_LABELLED_NUMBER, folders) + (sorted(bare, key=max) if len(files) > 1 else bare)
+    fitting = (ranks for ranks in choices if len(set(ranks)) == len(files) and max(ranks) < MOST_RANKS)
+    return next(fitting, (labelled or bare or [(0,) * len(files)])[0])
+
+
+def _numbers(pattern: re.Pattern[str], names: Sequence[str]) -> list[tuple[int, ...]]:
+    """The last number of every name, then the one before it, for as far as all names have one."""
+    return list(zip(*(map(int, reversed(pattern.findall(name))) for name in names), strict=False))
+
+
+FLIGHT_RECORDER = Family("flight_recorder", "Flight Recorder dumps", _arrange, timed=False)
+DUMP = Format("flight-recorder", FLIGHT_RECORDER, _is_dump, _read, r".*(trace|dump)_(rank_)?\d+", has_work=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import inf, isnan, nan, sqrt
 from typing import Any, NamedTuple
 
-from msprof_cli.readers.calls.values import as_count, as_dict, as_list, as_rank, as_ranks, as_text, shape_text
+from msprof_cli.readers.values import as_count, as_dict, as_list, as_rank, as_ranks, as_text, shape_text
 from msprof_cli.trace.calls import (
     ANY_SOURCE,
     DEFAULT_GROUP,

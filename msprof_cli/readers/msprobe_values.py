@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import inf, isfinite, isinf, isnan, nan
 from typing import Any, NamedTuple
 
-from msprof_cli.readers.calls.msprobe_arguments import Record, summary_of
-from msprof_cli.readers.calls.values import as_dict, shape_text
+from msprof_cli.readers.msprobe_arguments import Record, summary_of
+from msprof_cli.readers.values import as_dict, shape_text
 from msprof_cli.trace.calls import Call, Summary
 
 # These read or return memory that was never written.
@@ -17,7 +17,7 @@ _DEEPEST = 6
 _NEGLIGIBLE = 1e-3
 
 
-class Origin(NamedTuple):
+class FlawOrigin(NamedTuple):
     name: str
     own: bool
     what: str
@@ -55,14 +55,14 @@ def _flawed(tensors: Sequence[Record]) -> list[tuple[str, str | None]]:
     return sorted(found, key=lambda item: item[0], reverse=True)
 
 
-def overflow_origin(records: Mapping[str, Record], calls: Mapping[str, Sequence[Call]]) -> Origin | None:
+def overflow_origin(records: Mapping[str, Record], calls: Mapping[str, Sequence[Call]]) -> FlawOrigin | None:
     """Where the NaN or Inf began that this step sent to another rank, or was left with at its end.
 
     Sound jobs hold both for a while, in attention masks and unwritten buffers, so their presence alone is no fault.
     """
-    origins: dict[tuple[str, str | None], Origin] = {}
-    latest: Origin | None = None
-    lasting: Origin | None = None
+    origins: dict[tuple[str, str | None], FlawOrigin] = {}
+    latest: FlawOrigin | None = None
+    lasting: FlawOrigin | None = None
     for position, (name, record) in enumerate(records.items()):
         inputs, outputs = _flawed(_inputs(record)), _flawed(_outputs(record))
         if not (inputs or outputs) or _UNWRITTEN.search(name):
@@ -70,14 +70,14 @@ def overflow_origin(records: Mapping[str, Record], calls: Mapping[str, Sequence[
         inherited = None
         if inputs:
             flaw = inputs[0][0]
-            inherited = origins.get(inputs[0]) or (latest if flaw == "NaN" else None) or Origin(name, False, flaw)
+            inherited = origins.get(inputs[0]) or (latest if flaw == "NaN" else None) or FlawOrigin(name, False, flaw)
         if name in calls:
             # -Inf is a sound start for a running maximum, as Inf is for a minimum.
             sends = [call for call in calls[name] if isinf(call.sent[0]) or isinf(call.sent[1])]
             if inherited and any(call.reduce_op not in ("MAX", "MIN") or inputs[0][0] == "NaN" for call in sends):
                 return inherited
             if any(isinf(call.received[0]) for call in calls[name]) and outputs and not sends:
-                return Origin(name, False, outputs[0][0])
+                return FlawOrigin(name, False, outputs[0][0])
             continue
         for output in outputs:
             if name.startswith(("Module.", "Cell.")) and output in origins:
@@ -85,7 +85,7 @@ def overflow_origin(records: Mapping[str, Record], calls: Mapping[str, Sequence[
             elif inherited and (inputs[0][0] != "-Inf" or output[0] == "-Inf"):
                 origin = inherited
             else:
-                origin = Origin(name, True, output[0])
+                origin = FlawOrigin(name, True, output[0])
             origins[output] = origin
             if output[0] == "NaN":
                 latest = origin

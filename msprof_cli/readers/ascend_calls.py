@@ -9,29 +9,30 @@ from typing import Any
 import numpy as np
 
 from msprof_cli.errors import InputError
-from msprof_cli.readers.ascend_db import stated_rank
-from msprof_cli.readers.calls.kernels import calls_in, traces_in
-from msprof_cli.readers.calls.values import as_count, as_dict, as_ranks, as_text, parse_json, read_json
-from msprof_cli.readers.sqlite import Database, open_database
+from msprof_cli.notices import left_out, notice
+from msprof_cli.readers.ascend_folders import ASCEND
+from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
+from msprof_cli.readers.sqlite import Database
 from msprof_cli.readers.strings import Strings
-from msprof_cli.report.formatting import counted
-from msprof_cli.trace.calls import DEFAULT_GROUP, MOST_RANKS, NONE, Call, Dump, Link, call_table, op_of, rank_or_none
+from msprof_cli.readers.values import as_count, as_dict, as_ranks, as_text, parse_json, read_json
+from msprof_cli.trace.calls import (
+    DEFAULT_GROUP,
+    MOST_RANKS,
+    NONE,
+    Call,
+    Dump,
+    LinkTraffic,
+    call_table,
+    op_of,
+    rank_or_none,
+)
+from msprof_cli.trace.model import Trace
 
 _NAME = re.compile(r"(.*?[A-Za-z])_+\d+_(-?\d{1,18})(?:_\d+)?")
-_RANK_FILE = re.compile(r"(?:profiler_info|ascend_pytorch_profiler)_(\d{1,6})\.(?:json|db)")
+METADATA_PATHS = ("profiler_metadata.json", "../profiler_metadata.json")
+_MATRIX = "communication_matrix.json"
 _TASKS = "COMMUNICATION_TASK_INFO"
 _LATEST_NS = 2**62
-
-
-def rank_beside(path: Path) -> int | None:
-    """The rank in this file's name, or in that of the profiler_info file in its capture's folder."""
-    if found := _RANK_FILE.fullmatch(path.name):
-        return int(found[1])
-    for folder in path.absolute().parents[:2]:
-        ranks = [found[1] for file in folder.glob("profiler_info_*.json") if (found := _RANK_FILE.fullmatch(file.name))]
-        if len(ranks) == 1:
-            return int(ranks[0])
-    return None
 
 
 def group_hash(name: str) -> str:
@@ -49,7 +50,7 @@ def _call(name: str, group: str | None, start: int, end: int) -> Call:
     return Call(name, api, op_of(api), group or DEFAULT_GROUP, sequence=sequence, start=start, end=end)
 
 
-def _finish(dump: Dump, calls: list[Call], groups: Any) -> Dump:
+def _finish(path: Path, dump: Dump, calls: list[Call], groups: Any) -> Dump:
     """`groups` is `parallel_group_info`."""
     dump.members = {
         name: ranks for name, info in as_dict(groups).items() if (ranks := as_ranks(as_dict(info).get("global_ranks")))
@@ -57,7 +58,7 @@ def _finish(dump: Dump, calls: list[Call], groups: Any) -> Dump:
     names = {group_hash(name): name for name in dump.members}
     timed = sorted((call for call in calls if 0 <= call.start <= call.end < _LATEST_NS), key=lambda call: call.start)
     if lost := len(calls) - len(timed):
-        dump.warnings.append(f"{dump.files[0]}: left out {counted(lost, 'call')} with impossible times.")
+        dump.notices.append(notice("impossible_times", path=str(path), count=lost))
     for call in timed:
         call.group = names.get(call.group or "", call.group)
     dump.links = [link._replace(group=names.get(link.group, link.group)) for link in dump.links]
@@ -65,34 +66,22 @@ def _finish(dump: Dump, calls: list[Call], groups: Any) -> Dump:
     return dump
 
 
-def _groups_beside(path: Path, dump: Dump) -> Any:
-    for folder in path.absolute().parents[:2]:
-        if (file := folder / "profiler_metadata.json").is_file():
-            dump.files.append(file)
-            with suppress(InputError):
-                return as_dict(read_json(file)).get("parallel_group_info")
+def _groups_beside(source: Source) -> Any:
+    if file := source.companion(METADATA_PATHS[0]):
+        with suppress(InputError):
+            return as_dict(read_json(file)).get("parallel_group_info")
     return None
 
 
-def read_database(path: Path) -> Dump:
-    with open_database(path) as database:
-        if "STRING_IDS" not in database.tables:
-            raise InputError(path, "it is not an Ascend profile database", "Pass the file that the profiler exported.")
-        rank, strings = stated_rank(database), Strings(database, "STRING_IDS")
-        dump = Dump([path], rank if rank_or_none(rank) != NONE else rank_beside(path), call_table([]))
-        has_metadata = {"name", "value"} <= database.columns("META_DATA")
-        metadata = dict(database.rows("SELECT name, CAST(value AS TEXT) FROM META_DATA")) if has_metadata else {}
-        calls = _operations(database, strings)
-        if calls and {"opId", "srcRank", "dstRank"} <= database.columns(_TASKS):
-            _peers(database, calls, dump)
-            dump.links = _links(database, calls)
-    dump.simulated = "SIMULATED" in metadata
-    groups = _groups_beside(path, dump)
+def database_calls(source: Source, database: Database, strings: Strings) -> Dump:
+    dump, calls = Dump(), _operations(database, strings)
+    if calls and {"opId", "srcRank", "dstRank"} <= database.columns(_TASKS):
+        _peers(database, calls, dump)
+        dump.links = _links(database, calls)
+    groups = _groups_beside(source)
     with suppress(InputError):
-        groups = parse_json(path, metadata.get("parallel_group_info") or "")
-    if calls:
-        _place(path, list(calls.values()), dump)
-    return _finish(dump, list(calls.values()), groups)
+        groups = parse_json(source.path, database.metadata("META_DATA").get("parallel_group_info") or "")
+    return _finish(source.path, dump, list(calls.values()), groups)
 
 
 def _operations(database: Database, strings: Strings) -> dict[int, Call]:
@@ -109,11 +98,8 @@ def _operations(database: Database, strings: Strings) -> dict[int, Call]:
         names, groups, *(rows[column].tolist() for column in columns), strict=True
     ):
         call = calls[key] = _call(name or "?", group, start, end)
-        if (
-            call.op not in ("all_to_all", "send_recv")
-            and count > 0
-            and not call.api.endswith(("gatherV", "GatherV", "catterV"))
-        ):
+        is_uneven = call.op in ("all_to_all", "send_recv") or call.api.endswith(("gatherV", "GatherV", "catterV"))
+        if count > 0 and not is_uneven:
             call.shape, call.dtype = f"[{count}]", dtypes.get(dtype)
     return calls
 
@@ -136,7 +122,7 @@ def _peers(database: Database, calls: dict[int, Call], dump: Dump) -> None:
                 call.peer = rank_or_none(lowest)
 
 
-def _links(database: Database, calls: dict[int, Call]) -> list[Link]:
+def _links(database: Database, calls: dict[int, Call]) -> list[LinkTraffic]:
     if "TASK" not in database.tables or not {"globalTaskId", "size"} <= database.columns(_TASKS):
         return []
     media = _enum(database, "ENUM_HCCL_LINK_TYPE")
@@ -155,16 +141,16 @@ def _links(database: Database, calls: dict[int, Call]) -> list[Link]:
 
 def _link(
     group: str | None, source: Any, target: Any, medium: str | None, count: int, size: float, ns: float
-) -> Link | None:
+) -> LinkTraffic | None:
     ends = rank_or_none(source), rank_or_none(target)
     if NONE in ends or source == target or not (1 <= size < _LATEST_NS and 1 <= ns < _LATEST_NS):
         return None
-    return Link(group or DEFAULT_GROUP, *ends, medium or "link", count, int(size), int(ns))
+    return LinkTraffic(group or DEFAULT_GROUP, *ends, medium or "link", count, int(size), int(ns))
 
 
-def _summed(links: list[Link | None]) -> list[Link]:
+def _summed(links: list[LinkTraffic | None]) -> list[LinkTraffic]:
     """Transfers within a factor of two in size are taken together."""
-    totals: dict[tuple[object, ...], Link] = {}
+    totals: dict[tuple[object, ...], LinkTraffic] = {}
     for link in filter(None, links):
         key = (*link[:4], (link.size_bytes // link.transfers).bit_length())
         if before := totals.get(key):
@@ -175,18 +161,6 @@ def _summed(links: list[Link | None]) -> list[Link]:
             )
         totals[key] = link
     return list(totals.values())
-
-
-def _place(path: Path, calls: list[Call], dump: Dump) -> None:
-    """Give each call the step and module in which it was launched."""
-    try:
-        placed = {call.start: call for trace in traces_in(path) for call in calls_in(trace)}
-    except InputError as error:
-        dump.warnings.append(f"{path}: steps and modules are not known, because {error.cause}.")
-        return
-    for call in calls:
-        if same := placed.get(call.start):
-            call.step, call.module = same.step, same.module
 
 
 def _nanoseconds(value: Any, unit_ns: int) -> int:
@@ -205,28 +179,31 @@ def _entries(content: Any) -> list[tuple[int, str, dict[str, Any]]]:
     ]
 
 
-def read_communication_json(path: Path) -> Dump:
+def _is_communication_json(probe: Probe) -> bool:
+    return probe.path.name == "communication.json"
+
+
+def _read_communication_json(source: Source, _options: ReadOptions) -> list[Trace]:
+    path = source.path
     content = read_json(path)
     if type(content) is not dict:
         raise InputError(path, "it does not hold steps of communication", "Pass the file that the profiler exported.")
-    dump, calls = Dump([path], rank_beside(path), call_table([])), []
+    dump, calls = Dump(), []
     for step, name, record in _entries(content):
         times = as_dict(record.get("Communication Time Info"))
         start = _nanoseconds(times.get("Start Timestamp(us)"), 1000)
-        calls.append(
-            _call(name, name.partition("@")[2], start, start + _nanoseconds(times.get("Elapse Time(ms)"), 10**6))
-        )
+        end = start + _nanoseconds(times.get("Elapse Time(ms)"), 10**6)
+        calls.append(_call(name, name.partition("@")[2], start, end))
         calls[-1].step = step
-    if (matrix := path.with_name("communication_matrix.json")).is_file():
-        dump.files.append(matrix)
+    if matrix := source.companion(_MATRIX):
         try:
             dump.links = _matrix_links(read_json(matrix))
         except InputError as error:
-            dump.warnings.append(f"Left out {matrix}: {error.cause}.")
-    return _finish(dump, calls, _groups_beside(path, dump))
+            dump.notices.append(left_out(error))
+    return [Trace(path, source.format.name, None, dump=_finish(path, dump, calls, _groups_beside(source)))]
 
 
-def _matrix_links(content: Any) -> list[Link]:
+def _matrix_links(content: Any) -> list[LinkTraffic]:
     links = {}
     for step, name, record in _entries(content):
         for ends, figures in ((ends, as_dict(figures)) for ends, figures in record.items()):
@@ -238,3 +215,14 @@ def _matrix_links(content: Any) -> list[Link]:
             key = step, ends, as_text(figures.get("Op Name")) or name
             links[key] = _link(name.partition("@")[2], as_count(source), as_count(target), medium, 1, size, time)
     return _summed(list(links.values()))
+
+
+COMMUNICATION_JSON = Format(
+    "ascend-communication",
+    ASCEND,
+    _is_communication_json,
+    _read_communication_json,
+    companions=[_MATRIX, *METADATA_PATHS],
+    preference=4,
+    has_work=False,
+)

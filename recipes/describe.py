@@ -4,7 +4,8 @@ from collections import defaultdict
 
 import pandas as pd
 
-from msprof_cli.report.formatting import counted, duration, numbered, spans
+from msprof_cli.report.formatting import duration
+from msprof_cli.words import counted, numbered, spans
 
 _MOST_MAPPED = 8
 

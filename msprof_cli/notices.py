@@ -1,0 +1,70 @@
+"""Things that the user should know about the input. Each is data: `report.sentences` alone puts it into words."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import msgspec
+
+from msprof_cli.errors import InputError
+
+
+class NoticeKind(NamedTuple):
+    text: str
+    undermines: bool
+    is_kept: bool
+    """A baseline keeps it, since it cannot be worked out again from the stored tables."""
+
+
+@cache
+def notice_kinds() -> dict[str, NoticeKind]:
+    sections = tomllib.loads(files(__package__).joinpath("notices.toml").read_text("utf-8"))
+    return {
+        code: NoticeKind(entry["text"], entry.get("undermines", False), section == "reading")
+        for section, entries in sections.items()
+        for code, entry in entries.items()
+    }
+
+
+class Notice(msgspec.Struct, frozen=True):
+    code: str
+    figures: dict[str, Any] = {}
+    undermines: bool = False
+    """Whether it casts doubt on a verdict."""
+    ranks: tuple[int, ...] = ()
+    """Of a profile with several ranks, those that gave it."""
+    side: str | None = None
+    """In a comparison, `baseline` or `candidate`."""
+    remedy: str | None = None
+
+
+def notice(code: str, *, remedy: str | None = None, **figures: Any) -> Notice:
+    """One of the kinds in notices.toml. The figures must be plain JSON data."""
+    return Notice(code, figures, notice_kinds()[code].undermines, remedy=remedy)
+
+
+def counted_notices(**counts: Any) -> list[Notice]:
+    """A notice for each code whose count is not zero."""
+    return [notice(code, count=int(count)) for code, count in counts.items() if count]
+
+
+def left_out(error: InputError, code: str = "file_left_out") -> Notice:
+    return notice(code, path=error.source, cause=error.cause)
+
+
+def folded(by_rank: Mapping[int, Iterable[Notice]]) -> list[Notice]:
+    """One notice for those that differ only in their rank and count, however many ranks gave it."""
+    alike: dict[bytes, list[tuple[int, Notice]]] = {}
+    for rank, notices in by_rank.items():
+        for one in notices:
+            key = msgspec.json.encode([one.code, one.figures | {"count": None}])
+            alike.setdefault(key, []).append((rank, one))
+    merged = []
+    for members in alike.values():
+        first = members[0][1]
+        total = {"count": sum(one.figures["count"] for _, one in members)} if "count" in first.figures else {}
+        ranks = tuple(dict.fromkeys(rank for rank, _ in members)) if len(by_rank) > 1 else ()
+        merged.append(msgspec.structs.replace(first, figures=first.figures | total, ranks=ranks))
+    return merged

@@ -1,0 +1,118 @@
+"""The folders that Ascend's profilers make: one for each rank, with its capture in several forms."""
+
+import re
+import shlex
+from collections import defaultdict
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import NoReturn
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source, natural_order
+
+TABLE_FORMAT, TRACE_FORMAT = "ascend-csv", "ascend-text"
+_TORCH_NPU = "Capture through torch_npu.profiler with activities=[ProfilerActivity.CPU, ProfilerActivity.NPU]."
+REMEDIES = {
+    "work": "Capture with activities=[ProfilerActivity.CPU, ProfilerActivity.NPU], while the model runs.",
+    "modules": f"Pass with_modules=True to the profiler, or set mstx=True and run the model in {HELPER}.",
+    "ops": _TORCH_NPU,
+    "launches": _TORCH_NPU,
+    "steps": "Give torch_npu.profiler.profile a schedule, and call prof.step() after each step.",
+    "graph": "Capture once in eager mode (vLLM-Ascend: --enforce-eager).",
+    "details": "Set profiler_level=ProfilerLevel.Level1 in the experimental config.",
+}
+_OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
+_RAW_FOLDER = re.compile(r"FRAMEWORK|host|device_\d+")
+_MSPROF_FOLDER = re.compile(r"host|device_\d+|analyze|mindstudio_profiler_\w+")
+_RANK_FILE = re.compile(r"(?:profiler_info|ascend_pytorch_profiler)_(\d{1,9})\.(?:json|db)")
+_MSPROF_TIMELINE = re.compile(r"(msprof|step_trace).*\.json")
+
+
+def _arrange(sources: list[Source], listing: Listing) -> Run:
+    known = {source.path: source for source in sources}
+    captures: dict[Path, list[Path]] = defaultdict(list)
+    for path in listing.files:
+        captures[_capture_folder(path.absolute() if path == listing.root else path)].append(path)
+    run = Run([])
+    for folder in sorted(captures, key=natural_order):
+        paths = captures[folder]
+        forms = [known[path] for path in paths if path in known]
+        rank = _rank_named_by([*paths, *folder.glob("profiler_info_*.json")] if forms else paths)
+        if forms:
+            run.sources += [_with_rank(source, rank) for source in _best(forms, folder)]
+        elif rank is not None:
+            run.lacking.append(rank)
+        run.beside += [path for path in paths if path.parent != folder or path.name.startswith("profiler_")]
+    return run
+
+
+def _capture_folder(path: Path) -> Path:
+    """The folder that the profiler made for one process. Users rename it, so it is known by what it holds."""
+    if "PROF_" in str(path):
+        for inner, folder in list(pairwise([path, *path.parents]))[:5]:
+            is_msprofs = inner == path or _MSPROF_FOLDER.fullmatch(inner.name)
+            if folder.name.startswith("PROF_") and is_msprofs:
+                is_nested = any((folder.parent / name).is_dir() for name in (_OUTPUT_FOLDERS[0], "FRAMEWORK"))
+                return folder.parent if is_nested else folder
+    return path.parent.parent if path.parent.name in (*_OUTPUT_FOLDERS, "FRAMEWORK") else path.parent
+
+
+def _best(forms: list[Source], folder: Path) -> list[Source]:
+    """One capture is exported in several forms. A plain folder may instead hold one file for each rank."""
+    best = max(map(_preference, forms))
+    chosen = [source for source in forms if _preference(source) == best]
+    first = chosen[0]
+    if first.format == RAW_DATA:
+        return [Source(folder, RAW_DATA)]
+    if first.format.name == TRACE_FORMAT:
+        if len(chosen) > 1:  # A kernel table beside several timelines cannot be given to one of them.
+            return [replace(source, companions=()) for source in chosen]
+        tables = [source.path for source in forms if source.format.name == TABLE_FORMAT]
+        renamed_tables = [table for table in tables if table.parent == first.path.parent]
+        return [replace(first, companions=first.companions or tuple(renamed_tables[:1]))]
+    if first.format.name == TABLE_FORMAT and first.path.parent != folder:
+        if details := [source for source in chosen if source.path.parent.name == _OUTPUT_FOLDERS[0]]:
+            return details
+        # msprof cuts a long table into slices, and names each new export after its time.
+        slices = [source for source in chosen if "_slice_" in source.path.name]
+        return [replace(slices[0], parts=tuple(source.path for source in slices[1:]))] if slices else chosen[-1:]
+    return chosen
+
+
+def _preference(source: Source) -> float:
+    """msprof's own timeline has no PyTorch events, so it comes after every other parsed form."""
+    return RAW_DATA.preference + 0.5 if _MSPROF_TIMELINE.match(source.path.name) else source.format.preference
+
+
+def _rank_named_by(paths: list[Path]) -> int | None:
+    ranks = {int(found[1]) for path in paths if (found := _RANK_FILE.fullmatch(path.name))}
+    return ranks.pop() if len(ranks) == 1 else None
+
+
+def _with_rank(source: Source, folder_rank: int | None) -> Source:
+    choices = source.rank, _rank_named_by([source.path]), folder_rank
+    return replace(source, rank=next((rank for rank in choices if rank is not None), None))
+
+
+def _is_raw(probe: Probe) -> bool:
+    if probe.asked_for or not _RAW_FOLDER.search(str(probe.path)):
+        return False
+    folders = probe.path.relative_to(_capture_folder(probe.path)).parts[:-1]
+    return any(map(_RAW_FOLDER.fullmatch, folders))
+
+
+def _refuse_raw(source: Source, _options: ReadOptions) -> NoReturn:
+    folder = source.path.absolute()
+    if folder.name.startswith("PROF_"):
+        remedy = f"Run: msprof --export=on --output={shlex.quote(str(folder))}"
+    else:
+        remedy = (
+            "On a machine with torch_npu, run this in Python:\n"
+            f"from torch_npu.profiler.profiler import analyse; analyse({str(folder)!r}, export_type='db')"
+        )
+    raise InputError(source.path, "it holds raw profiler data that has not been parsed", remedy)
+
+
+ASCEND = Family("ascend", "Ascend profiles", _arrange)
+RAW_DATA = Format("ascend-raw", ASCEND, _is_raw, _refuse_raw)

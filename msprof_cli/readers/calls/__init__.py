@@ -1,1 +1,0 @@
-"""Readers of communication dumps. Each turns one rank's files into a `trace.calls.Dump`."""

@@ -1,0 +1,74 @@
+"""The formats that we read: telling a file's format, and reading it with the right reader."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers import (
+    ascend_calls,
+    ascend_csv,
+    ascend_db,
+    ascend_folders,
+    chrome_formats,
+    flight_recorder,
+    msprobe,
+    nsys,
+)
+from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
+from msprof_cli.trace.cleaning import cleaned
+from msprof_cli.trace.model import Trace
+
+# Tried in this order. Those that go by the path alone come first, so that their files need not be opened.
+FORMATS = (
+    ascend_folders.RAW_DATA,
+    msprobe.DUMP,
+    ascend_calls.COMMUNICATION_JSON,
+    nsys.REPORT,
+    flight_recorder.DUMP,
+    nsys.EXPORT,
+    ascend_db.PYTORCH_DATABASE,
+    ascend_db.MSPROF_DATABASE,
+    chrome_formats.KINETO_TRACE,
+    chrome_formats.ASCEND_TRACE,
+    ascend_csv.KERNEL_TABLE,
+)
+WHAT_WE_READ = (
+    "Pass an Nsight Systems .sqlite export, a PyTorch trace (.json or .json.gz), or an Ascend profile: its folder, "
+    "database, trace_view.json or kernel_details.csv. `match` also reads msprobe and Flight Recorder dumps. Text must "
+    "be UTF-8."
+)
+
+
+def format_named(name: str) -> Format | None:
+    """A stored baseline may name one that we lack."""
+    return next((known for known in FORMATS if known.name == name), None)
+
+
+def recognised(probe: Probe) -> Source | None:
+    found = next((known for known in FORMATS if known.recognises(probe)), None)
+    if found is None:
+        return None
+    beside = (probe.path.parent / name for name in found.companions)
+    rank = found.stated_rank(probe) if found.stated_rank else None
+    return Source(probe.path, found, rank, companions=tuple(path for path in beside if path.is_file()))
+
+
+def identified(path: Path) -> Source:
+    """For a file that is meant to be a profile."""
+    probe = Probe(path, asked_for=True)
+    if source := recognised(probe):
+        return source
+    cause = "it is not a profile in a format that we read" if probe.head.strip() else "the file is empty"
+    raise InputError(path, cause, WHAT_WE_READ)
+
+
+def read_source(source: Source, options: ReadOptions) -> list[Trace]:
+    """A trace for each process in the source that has device work or, where those are asked for, calls."""
+    if source.format.has_work and not source.is_recognised:
+        identified(source.path)  # Its error says more than a reader's would.
+    traces = [cleaned(trace) for trace in source.format.read(source, options)]
+    traces = [trace for trace in traces if len(trace.work) or trace.dump]
+    if not traces and source.format.has_work and options.processes is None:
+        remedy = source.format.remedies.get("work", "Capture again, while the model runs.")
+        raise InputError(source.path, "the capture has no device work", remedy)
+    return [replace(trace, rank=source.rank) if trace.rank is None else trace for trace in traces]

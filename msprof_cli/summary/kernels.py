@@ -1,0 +1,72 @@
+"""Every piece of device work as a row, for programs and notebooks."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.errors import InputError
+from msprof_cli.executor import run_tasks
+from msprof_cli.notices import Notice, folded
+from msprof_cli.readers.discover import find_profile
+from msprof_cli.readers.formats import ReadOptions
+from msprof_cli.readers.ranks import RankPlan, digested
+from msprof_cli.schema import declared
+from msprof_cli.summary.details import detail_rows
+from msprof_cli.summary.load import Loading, rank_notices, readable_ranks
+from msprof_cli.summary.model import SummaryOptions
+from msprof_cli.summary.rank import chosen_steps
+from msprof_cli.summary.stored import is_stored
+from msprof_cli.summary.tables import paths_of
+from msprof_cli.trace.arrays import filled, take, values_of
+from msprof_cli.trace.attribution import attribute
+from msprof_cli.trace.model import Ints, Need, Trace
+from msprof_cli.trace.ops import op_shapes
+from msprof_cli.trace.tree import Tree
+
+_WORK = declared("kernels", "work")
+
+
+def load_kernels(path: Path, options: SummaryOptions, loading: Loading) -> tuple[pd.DataFrame, list[Notice]]:
+    if is_stored(path):
+        raise InputError(path, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
+    plan = RankPlan(path, find_profile(path), options.ranks)
+    job = partial(digested, digest=partial(_rows, options=options))
+    tasks = plan.tasks(job, lambda _: ReadOptions(Need.SHAPES | Need.STREAMS), loading.workers)
+    read = readable_ranks(plan, run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks))
+    rows = pd.concat([rows.assign(rank=rank) for rank, (rows, _) in read.results.items()], ignore_index=True)
+    notices = folded({rank: own for rank, (_, own) in read.results.items()})
+    return _WORK.select(rows), notices + rank_notices(plan, read)
+
+
+def _rows(trace: Trace, options: SummaryOptions) -> tuple[pd.DataFrame, list[Notice]]:
+    found = attribute(trace, options.marks, instances=options.instances)
+    found = found.within(chosen_steps(trace, found, options))
+    work, tree = trace.work, Tree()
+    duration = (work["end"] - work["start"]).to_numpy()
+    details, detail = detail_rows(work, found, duration)
+    details = details.assign(
+        name=details["kernel"],
+        kind=details["kind"].replace("comm", "communication"),
+        path=paths_of(tree, tree.absorb(found.tree, options.depth)[details["module"]]),
+    )
+    numbers = found.steps.numbers[:0] if found.steps.source == "capture" else found.steps.numbers
+    columns: dict[str, Any] = {
+        "device": work["device"],
+        **{name: _or_null(work[name].to_numpy()) for name in ("stream", "graph_id", "node_id")},
+        "step": _or_null(take(numbers, found.step)),
+        "start_ns": work["start"],
+        "duration_ns": duration,
+        "shapes": values_of(filled(work["input_shapes"], op_shapes(trace, found.marks))),
+    }
+    for name in ("name", "kind", "category", "path", "phase", "op", "dtype"):
+        columns[name] = np.where(details[name].isna(), np.array(None), details[name].to_numpy(object))[detail]
+    rows = pd.DataFrame({name: pd.Series(values, dtype=_WORK.fields[name].dtype) for name, values in columns.items()})
+    rows = rows if options.steps is None else rows[found.step >= 0]
+    return rows.sort_values("start_ns", kind="stable"), trace.notices + found.marks.notices
+
+
+def _or_null(numbers: Ints) -> pd.arrays.IntegerArray:
+    return pd.arrays.IntegerArray(numbers.astype(np.int64), numbers < 0)

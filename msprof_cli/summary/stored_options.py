@@ -1,0 +1,39 @@
+"""A baseline's depth and marks are fixed when it is stored, so what is set against it must be read in the same way."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msprof_cli.notices import notice
+from msprof_cli.summary.model import Summary, SummaryOptions
+
+_MARK_FLAGS = {"module_pattern": "--module-pattern", "step_pattern": "--step-pattern", "domains": "--domain"}
+
+
+def shared_options(given: SummaryOptions, stored: Sequence[Summary]) -> SummaryOptions:
+    """The least depth of all, and the baselines' marks wherever none are given."""
+    depths = [depth for depth in (given.depth, *(summary.depth for summary in stored)) if depth]
+    marks = given.marks
+    for own in (summary.marks for summary in stored if summary.marks):
+        marks = replace(marks, **{name: getattr(marks, name) or getattr(own, name) for name in _MARK_FLAGS})
+    return replace(given, depth=min(depths, default=None), marks=marks)
+
+
+def with_option_notices(stored: Summary, given: SummaryOptions, profiles: int) -> Summary:
+    applied, differing = [], []
+    if stored.depth and (given.depth is None or given.depth > stored.depth):
+        applied.append(f"--depth {stored.depth}")
+    for name, flag in _MARK_FLAGS.items() if stored.marks else ():
+        recorded, asked = getattr(stored.marks, name), getattr(given.marks, name)
+        if asked and asked != recorded:
+            differing.append(_as_typed(flag, recorded))
+        elif recorded and not asked:
+            applied.append(_as_typed(flag, recorded))
+    notices = [notice("stored_options_applied", options=applied)] if applied and profiles > 1 else []
+    notices += [notice("stored_options_differ", options=differing)] if differing else []
+    return replace(stored, notices=stored.notices + notices)
+
+
+def _as_typed(flag: str, value: str | tuple[str, ...] | None) -> str:
+    values = [value] if isinstance(value, str) else value
+    return " ".join(f"{flag} {shlex.quote(one)}" for one in values) if values else f"no {flag}"

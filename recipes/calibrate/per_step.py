@@ -1,0 +1,40 @@
+"""One side's sums as figures per step, under the candidate's ranks and the joint tree's nodes."""
+
+import pandas as pd
+
+from msprof_cli.schema import declared
+from msprof_cli.summary.model import KIND_TIMES
+from msprof_cli.trace.tree import OUTSIDE_ID
+
+from .comparison import Side
+
+DEVICE_FIGURES = ["self_ns", "total_ns", "calls", "kernels", "comm_ns", "peer_wait_ns"]
+IDLE_FIGURES = ["idle_ns", "host_bound_ns"]
+_WALL_FIGURES = [name for name in declared("modules", "timeline").names() if name.endswith("_ns")]
+
+
+def modules(side: Side) -> pd.DataFrame:
+    rows, keys = side.summary.modules(), ("module", "phase")
+    device = side.weights.device(rows[rows["module"] != OUTSIDE_ID], DEVICE_FIGURES, keys)
+    idle = side.weights.wall(side.summary.module_steps, IDLE_FIGURES, keys)
+    return side.paired(device.join(idle).fillna(0))
+
+
+def ranks(side: Side) -> pd.DataFrame:
+    device = side.weights.device(side.summary.module_steps, KIND_TIMES).sum(axis=1)
+    wall = side.weights.wall(side.summary.timeline, _WALL_FIGURES)
+    return side.paired(wall.assign(ns=device, steps=side.weights.counts))
+
+
+def categories(side: Side) -> pd.DataFrame:
+    rows = side.weights.device(side.summary.category_steps, ["total_ns"], ("category",))
+    return side.paired(rows.rename(columns={"total_ns": "ns"}))
+
+
+def details(side: Side) -> pd.DataFrame:
+    """The heaviest first."""
+    rows = side.summary.details
+    rows = rows[rows["module"] != OUTSIDE_ID]
+    count = rows["rank"].map(side.weights.counts)
+    rows = side.paired(rows.assign(**{name: rows[name] / count for name in ("calls", "total_ns", "op_calls")}))
+    return rows.sort_values("total_ns", ascending=False, kind="stable", ignore_index=True)

@@ -1,0 +1,1 @@
+"""`msprof_cli.kernels`, which has no command."""
