@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.formatting import is_missing, printable
-from msprof_cli.report.json_writer import to_json
+from msprof_cli.report.json_text import to_json
 
 
 def _cell(value: object) -> object:

@@ -17,7 +17,7 @@ from msprof_cli import __version__
 from msprof_cli.errors import InputError, OutputError
 from msprof_cli.report.connection import PREFIX, describe, file_url, parse_url, transaction
 from msprof_cli.report.formatting import is_missing, printable
-from msprof_cli.report.json_writer import to_json
+from msprof_cli.report.json_text import to_json
 from msprof_cli.report.model import Report
 from msprof_cli.schema import Field, declared
 

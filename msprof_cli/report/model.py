@@ -53,9 +53,10 @@ class Report:
         self.warnings = list(dict.fromkeys([*sentences(self.notices), *self.warnings]))
 
     def _repr_html_(self) -> str:
-        from msprof_cli.report.html import notebook_html
+        from msprof_cli.report.html import notebook_html, render_html
 
-        return notebook_html(self)
+        page = render_html(self.recipe, self.blocks(), self.warnings)
+        return notebook_html("".join(page))
 
     @property
     def exit_status(self) -> int:

@@ -97,7 +97,7 @@ def _text(report: "Report", ending: str, table: str | None, top: int) -> Iterabl
         case ".html":
             from msprof_cli.report.html import render_html
 
-            return render_html(report)
+            return render_html(report.recipe, report.blocks(), report.warnings)
         case ".xml":
             from msprof_cli.report.junit_writer import render_junit
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from msprof_cli.report.formatting import is_missing, printable
-from msprof_cli.report.json_writer import to_json
+from msprof_cli.report.json_text import to_json
 from msprof_cli.report.model import SCHEMA, Report
 
 

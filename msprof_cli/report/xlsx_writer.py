@@ -19,7 +19,7 @@ from openpyxl.worksheet.cell_range import CellRange, MultiCellRange
 
 from msprof_cli.report.blocks import Verdict
 from msprof_cli.report.formatting import is_missing, printable, shortened
-from msprof_cli.report.json_writer import to_json
+from msprof_cli.report.json_text import to_json
 from msprof_cli.report.model import Report
 from msprof_cli.schema import Unit, unit_of
 

@@ -7,9 +7,9 @@ import click
 from msprof_cli import limits
 from msprof_cli.arguments import NUMBERS, TYPES
 from msprof_cli.cli.options import INPUT, limit_option
-from msprof_cli.errors import MsprofError
+from msprof_cli.errors import InputError, MsprofError
 
-from .modes import CALIBRATE, MODULE_STATISTIC, check_supported
+from .modes import CALIBRATE, MODULE_STATISTIC, UnsupportedError, check_supported
 
 
 # Flags of the modes that we lack are let through, so that the message can name our nearest command.
@@ -59,7 +59,7 @@ def command(context: click.Context, /, agent: bool, raised_limits: list[tuple[st
             written, warnings = cluster(**options)
     except MsprofError as error:
         if agent:
-            cause, _, remedy = str(error).partition("\n")
+            cause, remedy = _cause_and_remedy(error)
             _tell_agent(error.exit_status, {"error": cause}, remedy)
         raise
     for warning in warnings:
@@ -68,6 +68,14 @@ def command(context: click.Context, /, agent: bool, raised_limits: list[tuple[st
         _tell_agent(0, {}, "")
     else:
         click.echo("\n".join(f"Wrote {printable(str(path))}" for path in written))
+
+
+def _cause_and_remedy(error: MsprofError) -> tuple[str, str]:
+    if isinstance(error, InputError):
+        return f"{error.source}: {error.cause}.", error.remedy
+    if isinstance(error, UnsupportedError):
+        return error.cause, error.remedy
+    return str(error), ""
 
 
 def _tell_agent(code: int, message: dict[str, str], suggestion: str) -> None:

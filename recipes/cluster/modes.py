@@ -19,18 +19,26 @@ _NEAREST = {
 }
 
 
+class UnsupportedError(UsageError):
+    """Something that only msprof-analyze does. `--agent` prints the cause and the remedy in separate fields."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}\n{remedy}")
+        self.cause, self.remedy = cause, remedy
+
+
 def check_supported(mode: str, export_type: str, other_arguments: Sequence[str]) -> None:
     if mode not in (CALIBRATE, MODULE_STATISTIC):
         nearest = next((command for command, modes in _NEAREST.items() if mode in modes.split()), "modules DIR")
-        raise UsageError(
-            f"There is no mode {mode!r} here: -m takes {CALIBRATE} or {MODULE_STATISTIC}.\n"
-            f"The nearest command is `msprof-cli {nearest}`."
+        raise UnsupportedError(
+            f"There is no mode {mode!r} here: -m takes {CALIBRATE} or {MODULE_STATISTIC}.",
+            f"The nearest command is `msprof-cli {nearest}`.",
         )
     if export_type not in ("db", "text"):
         nearest = "calibrate --baseline BASELINE DIR" if mode == CALIBRATE else "modules DIR"
-        raise UsageError(
-            f"There is no export type {export_type!r} here: --export_type takes db or text.\n"
-            f"The nearest command is `msprof-cli {nearest} -o report.html`."
+        raise UnsupportedError(
+            f"There is no export type {export_type!r} here: --export_type takes db or text.",
+            f"The nearest command is `msprof-cli {nearest} -o report.html`.",
         )
     if other_arguments:
-        raise UsageError(f"`cluster` does not take {other_arguments[0]!r}.\nSee `msprof-cli cluster --help`.")
+        raise UnsupportedError(f"`cluster` does not take {other_arguments[0]!r}.", "See `msprof-cli cluster --help`.")

@@ -159,6 +159,14 @@ def test_an_agent_gets_one_json_object(tmp_path):
     assert (reply["status"], reply["code"]) == ("error", 3) and "absent" in reply["message"]["error"]
 
 
+def test_an_agent_gets_the_cause_and_the_remedy_apart(tmp_path):
+    reply = json.loads(run("cluster", "-m", "slow_rank", "-d", tmp_path, "--agent", status=2).stdout)
+    assert reply["suggestion"] == "The nearest command is `msprof-cli match DIR`."
+    absent = tmp_path / "two\nlines"
+    reply = json.loads(run("cluster", "-m", "module_statistic", "-d", absent, "--agent", status=3).stdout)
+    assert reply["message"]["error"].startswith(f"{absent}: ") and "lines" not in reply["suggestion"]
+
+
 def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     (path := tmp_path / "cluster_analysis_output/cluster_analysis.db").parent.mkdir()
     path.write_text("my notes")

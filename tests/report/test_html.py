@@ -10,7 +10,6 @@ import pytest
 
 from msprof_cli.report import blocks
 from msprof_cli.report.blocks import Column
-from msprof_cli.report.html import notebook_html
 from msprof_cli.report.model import Report
 from msprof_cli.report.output import write
 from support import SAMPLES, public, run
@@ -308,7 +307,7 @@ def test_charts_follow_a_window_that_narrows(browser, tmp_path):
 
 
 def test_a_notebook_shows_several_reports_and_stays_as_it_was(browser, tmp_path):
-    cells = "".join(notebook_html(every_block(names)) for names in (AWKWARD_NAMES, ['"><i>&amp;', "b"]))
+    cells = "".join(every_block(names)._repr_html_() for names in (AWKWARD_NAMES, ['"><i>&amp;', "b"]))
     (path := tmp_path / "n.html").write_text(f'<meta charset="utf-8"><h1>Mine</h1>{cells}', encoding="utf-8")
     with opened(browser, path, ready="iframe") as page:
         first, second = (frame.content_frame for frame in page.locator("iframe").all())

@@ -10,7 +10,7 @@ from msprof_cli.report.blocks import HeatMap, Icicle, Lanes, Plot, Trend, Waterf
 from msprof_cli.report.formatting import duration, format_value, is_missing, printable, shortened
 from msprof_cli.report.html.grids import heaviest_branches
 from msprof_cli.report.html.widget import Widget, left_out
-from msprof_cli.report.json_writer import records
+from msprof_cli.report.json_text import records
 from msprof_cli.schema import unit_of
 from msprof_cli.words import counted
 

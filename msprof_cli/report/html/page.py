@@ -13,8 +13,7 @@ from msprof_cli.report import blocks
 from msprof_cli.report.formatting import printable, shortened
 from msprof_cli.report.html import charts, grids
 from msprof_cli.report.html.widget import Widget
-from msprof_cli.report.json_writer import to_json
-from msprof_cli.report.model import Report
+from msprof_cli.report.json_text import to_json
 
 # With the text and the scripts, this keeps a page under 6 MB.
 _DATA_BYTES = 5_000_000
@@ -37,8 +36,8 @@ _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
 }
 
 
-def render_html(report: Report) -> Iterator[str]:
-    layout = [None, *_built(report.blocks())]
+def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence[str]) -> Iterator[str]:
+    layout = [None, *_built(content)]
     shown = [block for before, block in pairwise(layout) if block and _is_shown(block, before)]
     room = _DATA_BYTES // max(sum(type(block) in _WIDGETS for block in shown), 1)
     sections = [_section(block, room) for block in shown]
@@ -51,9 +50,9 @@ def render_html(report: Report) -> Iterator[str]:
     )
     environment.filters["text"] = lambda value: shortened(printable(str(value)), _LONGEST_TEXT)
     return environment.get_template("page.html").generate(
-        recipe=report.recipe,
+        recipe=recipe,
         version=__version__,
-        warnings=report.warnings,
+        warnings=warnings,
         sections=sections,
         most_items=_MOST_ITEMS,
         few_warnings=_FEW_WARNINGS,
@@ -62,9 +61,8 @@ def render_html(report: Report) -> Iterator[str]:
     )
 
 
-def notebook_html(report: Report) -> str:
+def notebook_html(page: str) -> str:
     """The page in a frame whose sandbox keeps its style and script away from the notebook. Its corner resizes it."""
-    page = "".join(render_html(report))
     return (
         f'<div style="height: {_NOTEBOOK_PX}px; resize: vertical; overflow: hidden; padding-bottom: 12px">'
         f'<iframe title="msprof-cli report" sandbox="allow-scripts" srcdoc="{escape(page)}"'
