@@ -1,6 +1,7 @@
 """HCCL calls from an Ascend database or communication.json. Peers and links are given as indexes into the group."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from math import isfinite
 from pathlib import Path
@@ -14,18 +15,8 @@ from msprof_cli.readers.ascend_folders import ASCEND
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.sqlite import Database
 from msprof_cli.readers.strings import Strings
-from msprof_cli.readers.values import as_count, as_dict, as_ranks, as_text, parse_json, read_json
-from msprof_cli.trace.calls import (
-    DEFAULT_GROUP,
-    MOST_RANKS,
-    NONE,
-    Call,
-    Dump,
-    LinkTraffic,
-    call_table,
-    op_of,
-    rank_or_none,
-)
+from msprof_cli.readers.values import as_count, as_dict, as_rank, as_ranks, as_text, parse_json, read_json
+from msprof_cli.trace.calls import DEFAULT_GROUP, MOST_RANKS, NONE, Call, Dump, LinkTraffic, call_table, op_of
 from msprof_cli.trace.model import Trace
 
 _NAME = re.compile(r"(.*?[A-Za-z])_+\d+_(-?\d{1,18})(?:_\d+)?")
@@ -52,9 +43,8 @@ def _call(name: str, group: str | None, start: int, end: int) -> Call:
 
 def _finish(path: Path, dump: Dump, calls: list[Call], groups: Any) -> Dump:
     """`groups` is `parallel_group_info`."""
-    dump.members = {
-        name: ranks for name, info in as_dict(groups).items() if (ranks := as_ranks(as_dict(info).get("global_ranks")))
-    }
+    listed = {name: as_ranks(as_dict(info).get("global_ranks")) for name, info in as_dict(groups).items()}
+    dump.members = {name: ranks for name, ranks in listed.items() if ranks}
     names = {group_hash(name): name for name in dump.members}
     timed = sorted((call for call in calls if 0 <= call.start <= call.end < _LATEST_NS), key=lambda call: call.start)
     if lost := len(calls) - len(timed):
@@ -94,9 +84,8 @@ def _operations(database: Database, strings: Strings) -> dict[int, Call]:
     names, groups = (strings.texts(rows[name].tolist()) for name in ("opName", "groupName"))
     dtypes = _enum(database, "ENUM_HCCL_DATA_TYPE")
     calls = {}
-    for name, group, key, _, _, start, end, count, dtype in zip(
-        names, groups, *(rows[column].tolist() for column in columns), strict=True
-    ):
+    numbers = (rows[column].tolist() for column in ("opId", "startNs", "endNs", "count", "dataType"))
+    for name, group, key, start, end, count, dtype in zip(names, groups, *numbers, strict=True):
         call = calls[key] = _call(name or "?", group, start, end)
         is_uneven = call.op in ("all_to_all", "send_recv") or call.api.endswith(("gatherV", "GatherV", "catterV"))
         if count > 0 and not is_uneven:
@@ -117,9 +106,9 @@ def _peers(database: Database, calls: dict[int, Call], dump: Dump) -> None:
         GROUP BY opId"""
     for key, own, lowest, highest in database.rows(query):
         if call := calls.get(key):
-            dump.own_index[call.group or ""] = rank_or_none(own)
+            dump.own_index[call.group or ""] = as_rank(own)
             if call.op in ("send", "recv", "send_recv") and lowest == highest:
-                call.peer = rank_or_none(lowest)
+                call.peer = as_rank(lowest)
 
 
 def _links(database: Database, calls: dict[int, Call]) -> list[LinkTraffic]:
@@ -131,24 +120,22 @@ def _links(database: Database, calls: dict[int, Call]) -> list[LinkTraffic]:
         FROM TASK JOIN {_TASKS} USING (globalTaskId) WHERE size > 0 AND srcRank != dstRank AND endNs > startNs
         GROUP BY 1, 2, 3, 4, CAST(size AS INT)"""
     return _summed(
-        [
-            _link(calls[key].group, source, target, media.get(medium), transfers, size, time)
-            for key, source, target, medium, transfers, size, time in database.rows(query)
-            if key in calls
-        ]
+        _link(calls[key].group, source, target, media.get(medium), transfers, size, time)
+        for key, source, target, medium, transfers, size, time in database.rows(query)
+        if key in calls
     )
 
 
 def _link(
     group: str | None, source: Any, target: Any, medium: str | None, count: int, size: float, ns: float
 ) -> LinkTraffic | None:
-    ends = rank_or_none(source), rank_or_none(target)
-    if NONE in ends or source == target or not (1 <= size < _LATEST_NS and 1 <= ns < _LATEST_NS):
+    ends = as_rank(source), as_rank(target)
+    if NONE in ends or ends[0] == ends[1] or not (1 <= size < _LATEST_NS and 1 <= ns < _LATEST_NS):
         return None
     return LinkTraffic(group or DEFAULT_GROUP, *ends, medium or "link", count, int(size), int(ns))
 
 
-def _summed(links: list[LinkTraffic | None]) -> list[LinkTraffic]:
+def _summed(links: Iterable[LinkTraffic | None]) -> list[LinkTraffic]:
     """Transfers within a factor of two in size are taken together."""
     totals: dict[tuple[object, ...], LinkTraffic] = {}
     for link in filter(None, links):
@@ -206,15 +193,16 @@ def _read_communication_json(source: Source, _options: ReadOptions) -> list[Trac
 def _matrix_links(content: Any) -> list[LinkTraffic]:
     links = {}
     for step, name, record in _entries(content):
-        for ends, figures in ((ends, as_dict(figures)) for ends, figures in record.items()):
+        for ends in record:
+            figures = as_dict(record[ends])
             source, _, target = ends.partition("-")
             size = _nanoseconds(figures.get("Transit Size(MB)"), 10**6)
             time = _nanoseconds(figures.get("Transit Time(ms)"), 10**6)
             medium = as_text(figures.get("Transport Type"))
             # One operation can be listed as both the fastest and the slowest.
             key = step, ends, as_text(figures.get("Op Name")) or name
-            links[key] = _link(name.partition("@")[2], as_count(source), as_count(target), medium, 1, size, time)
-    return _summed(list(links.values()))
+            links[key] = _link(name.partition("@")[2], source, target, medium, 1, size, time)
+    return _summed(links.values())
 
 
 COMMUNICATION_JSON = Format(

@@ -15,20 +15,8 @@ from msprof_cli.notices import notice
 from msprof_cli.readers.files import decode, read_head
 from msprof_cli.readers.formats import Family, Format, Listing, Probe, ReadOptions, Run, Source, two_captures
 from msprof_cli.readers.plain_pickle import load_plain
-from msprof_cli.readers.values import as_count, as_dict, as_list, as_ranks, as_text, read_json, shapes_text
-from msprof_cli.trace.calls import (
-    MOST_RANKS,
-    NONE,
-    P2P_OPS,
-    Call,
-    Dump,
-    State,
-    call_table,
-    frame_text,
-    op_of,
-    rank_or_none,
-    site_text,
-)
+from msprof_cli.readers.values import as_count, as_dict, as_list, as_rank, as_ranks, as_text, read_json, shapes_text
+from msprof_cli.trace.calls import NONE, P2P_OPS, Call, Dump, State, call_table, frame_text, op_of, site_text
 from msprof_cli.trace.model import Trace
 
 WORLD = "0"
@@ -40,7 +28,7 @@ _NUMBER = re.compile(r"\d+")
 _NAME = re.compile(r"(?:(\w+):)?(.*?)(?: (\d{1,7})(?:->|<-)(\d{1,7}))?", re.DOTALL)
 
 
-class _Record(msgspec.Struct, gc=False):
+class _Entry(msgspec.Struct, gc=False):
     profiling_name: str
     process_group: tuple[str, str]
     record_id: int = 0
@@ -68,7 +56,7 @@ def _read(source: Source, _options: ReadOptions) -> list[Trace]:
     entries = _entries(content.get("entries", []))
     backends = {_parse_name(entry.profiling_name)[0] for entry in entries}
     members = {name: as_ranks(as_dict(group).get("ranks")) for name, group in as_dict(content.get("pg_config")).items()}
-    # gloo gives its one item no name. It lists every rank for as long as there is no other group.
+    # gloo writes one group in `pg_config`, with no name. It lists all ranks only while no other group exists.
     nameless = members.pop("", None)
     dump = Dump(
         call_table(_calls(entries)),
@@ -85,11 +73,11 @@ def _read(source: Source, _options: ReadOptions) -> list[Trace]:
     return [Trace(path, source.format.name, None, dump=dump)]
 
 
-def _entries(raw: list[Any]) -> list[_Record]:
+def _entries(raw: list[Any]) -> list[_Entry]:
     entries = []
     for item in raw:
         try:
-            entry = msgspec.convert(item, _Record, strict=False)
+            entry = msgspec.convert(item, _Entry, strict=False)
             f"{entry.profiling_name}{entry.process_group[0]}".encode()  # A pickle can hold half a surrogate pair.
             entries.append(entry)
         except (msgspec.ValidationError, UnicodeError):
@@ -102,10 +90,10 @@ def _parse_name(name: str) -> tuple[str | None, str, str, int]:
     """The backend, API, op and peer in `nccl:send 0->3`."""
     found = _NAME.fullmatch(name)
     assert found  # Every part of the pattern is optional.
-    return found[1], found[2], op_of(found[2]), rank_or_none(int(found[4])) if found[4] else NONE
+    return found[1], found[2], op_of(found[2]), as_rank(found[4])
 
 
-def _calls(entries: list[_Record]) -> list[Call]:
+def _calls(entries: list[_Entry]) -> list[Call]:
     calls: list[Call] = []
     batch: list[Call] = []
     for entry in entries:
@@ -116,9 +104,8 @@ def _calls(entries: list[_Record]) -> list[Call]:
                 call.state = state if call.group == group and call.state != State.FINISHED else call.state
             batch = []
             continue
-        sizes, dtypes = (
-            (entry.output_sizes, entry.output_dtypes) if op == "scatter" else (entry.input_sizes, entry.input_dtypes)
-        )
+        sizes = entry.output_sizes if op == "scatter" else entry.input_sizes
+        dtypes = entry.output_dtypes if op == "scatter" else entry.input_dtypes
         sequence = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
         call = Call(
             entry.profiling_name,
@@ -140,7 +127,7 @@ def _calls(entries: list[_Record]) -> list[Call]:
     return calls
 
 
-def _state(entry: _Record, backend: str | None) -> State:
+def _state(entry: _Entry, backend: str | None) -> State:
     if entry.state == "completed":
         return State.FINISHED
     # gloo retires a call that timed out just like one that finished.
@@ -154,7 +141,7 @@ def _site(frames: object) -> str | None:
     )
 
 
-def _progress(status: dict[Any, Any], entries: list[_Record], groups: list[str]) -> dict[str, tuple[int, int]]:
+def _progress(status: dict[Any, Any], entries: list[_Entry], groups: list[str]) -> dict[str, tuple[int, int]]:
     """`pg_status` goes by the rank's own numbers for its groups, which only entries tie to names.
 
     Both count up as groups are made, so where the two lists are as long as each other they can be laid side by side.
@@ -175,14 +162,10 @@ def _progress(status: dict[Any, Any], entries: list[_Record], groups: list[str])
 def _is_dump(probe: Probe) -> bool:
     if not (probe.asked_for or _LIKELY_NAME.search(probe.path.name)):
         return False
-    if _is_pickle(probe):
+    if probe.head.startswith(pickle.PROTO):
         return probe.asked_for or any(key in probe.head for key in (b"pg_config", b"profiling_name", b"entries"))
     is_trace = '"traceEvents"' in probe.text or '"distributedInfo"' in probe.text
     return not is_trace and ("pg_config" in probe.text or "profiling_name" in probe.text)
-
-
-def _is_pickle(probe: Probe) -> bool:
-    return probe.head.startswith(pickle.PROTO)
 
 
 def _arrange(sources: list[Source], listing: Listing) -> Run:
@@ -192,7 +175,7 @@ def _arrange(sources: list[Source], listing: Listing) -> Run:
     for alike in (texts, [source for source in sources if ".json" not in source.path.suffixes]):
         numbered: dict[int, Source] = {}
         for source, rank in zip(alike, _ranks_of([source.path for source in alike]), strict=True):
-            if rank >= MOST_RANKS:
+            if as_rank(rank) == NONE:
                 raise InputError(source.path, "its name does not end in its rank", "Name the files <prefix><rank>.")
             if rank in numbered:
                 raise two_captures(listing.root, rank, numbered[rank].path, source.path)
@@ -210,7 +193,7 @@ def _ranks_of(files: Sequence[Path]) -> Sequence[int]:
     labelled = _numbers(_LABELLED_NUMBER, names)
     bare = _numbers(_NUMBER, names) or _numbers(_NUMBER, folders)
     choices = labelled or _numbers(_LABELLED_NUMBER, folders) + (sorted(bare, key=max) if len(files) > 1 else bare)
-    fitting = (ranks for ranks in choices if len(set(ranks)) == len(files) and max(ranks) < MOST_RANKS)
+    fitting = (ranks for ranks in choices if len(set(ranks)) == len(files) and as_rank(max(ranks)) != NONE)
     return next(fitting, (labelled or bare or [(0,) * len(files)])[0])
 
 

@@ -25,7 +25,7 @@ _FLAWS = ("NaN", "Infinity", '"nan"', 'inf"')
 
 
 @dataclass
-class _Step:
+class _DumpedStep:
     number: int
     records: dict[str, Record]
     may_overflow: bool
@@ -37,8 +37,6 @@ class _Step:
 
     def module(self, name: str) -> str | None:
         parent = self.parents.get(name)
-        if parent is None:
-            return None
         return _module_name(as_text(parent[0] if type(parent) is list and parent else parent))
 
     def onset(self, name: str, first_call: int, *, own: bool, detail: str) -> Onset:
@@ -95,8 +93,8 @@ def _read_records(path: Path, dump: Dump) -> tuple[dict[str, Record], bool]:
     return records, any(flaw in text for flaw in _FLAWS)
 
 
-def _read_step(number: int, path: Path, dump: Dump) -> _Step:
-    step = _Step(number, *_read_records(path, dump))
+def _read_step(number: int, path: Path, dump: Dump) -> _DumpedStep:
+    step = _DumpedStep(number, *_read_records(path, dump))
     step.parents = _companion(path.with_name("construct.json"), dump)
     for key, value in _companion(path.with_name("stack.json"), dump).items():
         entry = as_list(value)
@@ -136,7 +134,7 @@ def _is_call(name: str, record: Record) -> bool:
     return made and name.startswith(_FAMILIES) and not name.endswith(".backward")
 
 
-def _read_calls(step: _Step, reader: RecordReader) -> None:
+def _read_calls(step: _DumpedStep, reader: RecordReader) -> None:
     names = [name for name, record in step.records.items() if _is_call(name, record)]
     has_inner_receives = any(".recv." in name or BATCH in name for name in names)
     for name in names:
@@ -145,7 +143,7 @@ def _read_calls(step: _Step, reader: RecordReader) -> None:
             call.step, call.module, call.site = step.number, step.module(name), step.sites.get(name)
 
 
-def _restore_order(step: _Step, order_before: Sequence[str]) -> None:
+def _restore_order(step: _DumpedStep, order_before: Sequence[str]) -> None:
     """Put back the one `isend` and the one `irecv` that msprobe can file too early.
 
     `send`, `recv` and batches use those two inside, and the inner call writes its output under the name of the last
@@ -168,7 +166,7 @@ def _restore_order(step: _Step, order_before: Sequence[str]) -> None:
             step.records = {name: step.records[name] for name in names}
 
 
-def _made_before(name: str, step: _Step, order_before: Sequence[str]) -> list[str]:
+def _made_before(name: str, step: _DumpedStep, order_before: Sequence[str]) -> list[str]:
     stem, _, count = name.removesuffix(".forward").rpartition(".")
     same_api = [f"{stem}.{as_count(count) - 1}.forward"]
     for position, stack in enumerate(step.stacks):
@@ -178,9 +176,9 @@ def _made_before(name: str, step: _Step, order_before: Sequence[str]) -> list[st
     return same_api + list(order_before[: order_before.index(name)] if name in order_before else ())
 
 
-def _read_baseline(number: int, path: Path, rank: int, dump: Dump) -> _Step | None:
+def _read_baseline(number: int, path: Path, rank: int, dump: Dump) -> _DumpedStep | None:
     try:
-        baseline = _Step(number, *_read_records(path, dump))
+        baseline = _DumpedStep(number, *_read_records(path, dump))
     except InputError as error:
         dump.notices.append(left_out(error, "baseline_file_left_out"))
         return None
@@ -188,7 +186,7 @@ def _read_baseline(number: int, path: Path, rank: int, dump: Dump) -> _Step | No
     return baseline
 
 
-def _compare(step: _Step, baseline: _Step, tolerance: float, dump: Dump, first_call: int) -> None:
+def _compare(step: _DumpedStep, baseline: _DumpedStep, tolerance: float, dump: Dump, first_call: int) -> None:
     """Give each call its precision index, and note the first record of any kind that is beyond the tolerance."""
     for name, record in step.records.items():
         calls, theirs = step.calls.get(name, []), baseline.calls.get(name, [])
@@ -197,9 +195,8 @@ def _compare(step: _Step, baseline: _Step, tolerance: float, dump: Dump, first_c
         dump.compared = True
         if calls and calls[0].api == BATCH:
             for call, other in zip(calls, theirs, strict=False):
-                call.precision_index = (
-                    values.summary_distance(call.sent, other.sent) if call.shape == other.shape else 1
-                )
+                distance = values.summary_distance(call.sent, other.sent)
+                call.precision_index = distance if call.shape == other.shape else 1
             inputs = outputs = values.worst([call.precision_index for call in calls])
         else:
             inputs, outputs = values.record_distances(name, record, baseline.records[name], calls)

@@ -1,8 +1,10 @@
 """One msprobe record of a `torch.distributed` API, as calls."""
 
 import logging
+import tomllib
 import zlib
 from collections.abc import Iterator, Sequence
+from importlib.resources import files
 from math import inf, isnan, nan, sqrt
 from typing import Any, NamedTuple
 
@@ -26,48 +28,16 @@ BATCH = "batch_isend_irecv"
 
 
 class _Api(NamedTuple):
+    """An entry of msprobe_apis.toml."""
+
+    names: list[str]
     parameters: list[str]
-    sends: str | None
-    receives: str | None
-    op: str
-    address: str | None
-    """The parameter that names the peer or the root."""
+    sends: str = ""
+    receives: str = ""
 
 
-def _apis(names: str, signature: str, sends: str | None, receives: str | None) -> dict[str, _Api]:
-    parameters = signature.split()
-    address = next((word for word in ("dst", "src") if word in parameters), None)
-    return {name: _Api(parameters, sends, receives, op_of(name), address) for name in names.split()}
-
-
-_APIS = {
-    **_apis("send isend", "tensor dst group tag group_dst", "tensor", None),
-    **_apis("recv irecv", "tensor src group tag group_src", None, "tensor"),
-    **_apis("broadcast", "tensor src group async_op group_src", "tensor", "tensor"),
-    **_apis("scatter", "tensor scatter_list src group async_op group_src", "scatter_list", "tensor"),
-    **_apis("reduce", "tensor dst op group async_op group_dst", "tensor", "tensor"),
-    **_apis("gather", "tensor gather_list dst group async_op group_dst", "tensor", "gather_list"),
-    **_apis("all_reduce", "tensor op group async_op", "tensor", "tensor"),
-    **_apis("all_gather", "tensor_list tensor group async_op", "tensor", "tensor_list"),
-    **_apis(
-        "all_gather_into_tensor _all_gather_base all_gather_single",
-        "output_tensor input_tensor group async_op",
-        "input_tensor",
-        "output_tensor",
-    ),
-    **_apis("reduce_scatter", "output input_list op group async_op", "input_list", "output"),
-    **_apis(
-        "reduce_scatter_tensor _reduce_scatter_base reduce_scatter_single",
-        "output input op group async_op",
-        "input",
-        "output",
-    ),
-    **_apis(
-        "all_to_all", "output_tensor_list input_tensor_list group async_op", "input_tensor_list", "output_tensor_list"
-    ),
-    **_apis("all_to_all_single", "output input output_split_sizes input_split_sizes group async_op", "input", "output"),
-    **_apis("barrier", "group async_op", None, None),
-}
+_LISTED = tomllib.loads(files(__package__).joinpath("msprobe_apis.toml").read_text("utf-8"))["api"]
+_APIS = {name: _Api(**entry) for entry in _LISTED for name in entry["names"]}
 
 
 def api_of(name: str) -> str:
@@ -141,13 +111,13 @@ class RecordReader:
         # overwrite the output of the last direct one.
         intact = len(output) == len(before) and not (api == "irecv" and has_inner_receives and len(output) >= 4)
         received = output[list(before).index(spec.receives)] if intact and spec.receives in before else None
-        call = Call(name, api, spec.op, self._group(name, before.get("group")), state=state)
+        call = Call(name, api, op_of(api), self._group(name, before.get("group")), state=state)
         call.blocking = api not in ("isend", "irecv") and not ("async_op" in before and _scalar(before["async_op"]))
         if "op" in spec.parameters:
             call.reduce_op = _reduce_op(before.get("op"))
-        if spec.address:
-            self._address(call, before, spec.address)
-        self._payload(call, before.get(spec.sends or ""), received)
+        if "dst" in spec.parameters or "src" in spec.parameters:
+            self._address(call, before, "dst" if "dst" in spec.parameters else "src")
+        self._payload(call, before.get(spec.sends), received)
         if call.op == "all_to_all" and (api == "all_to_all" or before.get("input_split_sizes")):
             call.shape = None
         return [call]
@@ -185,7 +155,7 @@ class RecordReader:
     def _payload(self, call: Call, sent: Any, received: Any) -> None:
         _describe(call, received if call.op in ("recv", "scatter") else sent)
         is_root = call.root == self.rank
-        # Elsewhere the buffer holds whatever happened to be in it.
+        # In a rooted call, the buffer that only the root uses holds junk on the other ranks.
         if sent is not None and (is_root or call.op not in ROOT_SENDS):
             call.sent = summary_of(sent)
         if received is not None and (is_root or call.op not in ROOT_RECEIVES):

@@ -1,12 +1,12 @@
 """The values in msprobe records of any kind: where NaN or Inf began, and how far they are from a baseline's."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import inf, isfinite, isinf, isnan, nan
 from typing import Any, NamedTuple
 
 from msprof_cli.readers.msprobe_arguments import Record, summary_of
-from msprof_cli.readers.values import as_dict, shape_text
+from msprof_cli.readers.values import shape_text
 from msprof_cli.trace.calls import Call, Summary
 
 # These read or return memory that was never written.
@@ -104,16 +104,14 @@ def summary_distance(ours: Summary, theirs: Summary) -> float:
     return max(distances, default=nan)
 
 
-def worst(distances: Sequence[float]) -> float:
+def worst(distances: Iterable[float]) -> float:
     return max((distance for distance in distances if not isnan(distance)), default=nan)
 
 
 def _distance(ours: Sequence[Record], theirs: Sequence[Record]) -> float:
     return worst(
-        [
-            summary_distance(summary_of(a), summary_of(b)) if a.get("shape") == b.get("shape") else 1.0
-            for a, b in zip(ours, theirs, strict=False)
-        ]
+        summary_distance(summary_of(a), summary_of(b)) if a.get("shape") == b.get("shape") else 1.0
+        for a, b in zip(ours, theirs, strict=False)
     )
 
 
@@ -125,5 +123,5 @@ def record_distances(name: str, ours: Record, theirs: Record, calls: Sequence[Ca
     writes = not calls or not isnan(calls[0].received[0])
     return (
         _distance(_inputs(ours), _inputs(theirs)) if reads else nan,
-        _distance(_outputs(ours), _outputs(as_dict(theirs))) if writes else nan,
+        _distance(_outputs(ours), _outputs(theirs)) if writes else nan,
     )

@@ -39,6 +39,7 @@ _PLAIN_RUN = re.compile(
     ),
     re.DOTALL,
 )
+_DAMAGED = (pickle.UnpicklingError, EOFError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _LONG_TEXT = pickle.BINUNICODE[0]
 _RUNS_CODE = {
     opcode.name for opcode in pickletools.opcodes if re.search("GLOBAL|INST|OBJ|REDUCE|BUILD|EXT|PERSID", opcode.name)
@@ -55,15 +56,7 @@ def load_plain(path: Path) -> Any:
     _check_opcodes(path, data)
     try:
         return _Loader(io.BytesIO(data)).load()
-    except (
-        pickle.UnpicklingError,
-        EOFError,
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        OverflowError,
-    ) as error:
+    except _DAMAGED as error:
         raise InputError(path, f"the pickle is damaged ({error})", COPY_AGAIN) from error
 
 

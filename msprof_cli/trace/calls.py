@@ -29,22 +29,10 @@ ROOTED_OPS = ROOT_SENDS + ROOT_RECEIVES
 
 _MOST_FRAMES = 24
 _LIBRARY = re.compile(r"(^|/)(torch|torch_npu|msprobe|mindspore)/|^<|(^|/)(threading|runpy|contextlib)\.py$")
-# Looked for in this order, in a name less its punctuation and case.
-_OP_WORDS = (
-    ("barrier", "barrier"),
-    ("sendrecv", "send_recv"),
-    ("reducescatter", "reduce_scatter"),
-    ("allreduce", "all_reduce"),
-    ("allgather", "all_gather"),
-    ("alltoall", "all_to_all"),
-    ("broadcast", "broadcast"),
-    ("scatter", "scatter"),
-    ("gather", "gather"),
-    ("reduce", "reduce"),
-    ("send", "send"),
-    ("recv", "recv"),
-    ("receive", "recv"),
-)
+# A name is searched for these in order, so each stands before those that are a part of it.
+_COMPOUND_OPS = ("send_recv", "reduce_scatter", "all_reduce", "all_gather", "all_to_all")
+_SIMPLE_OPS = ("broadcast", "scatter", "gather", "reduce", "send", "recv")
+_OP_OF_WORD = {op.replace("_", ""): op for op in ("barrier", *_COMPOUND_OPS, *_SIMPLE_OPS)} | {"receive": "recv"}
 
 Summary = tuple[float, float, float, float]
 """A tensor's Max, Min, Mean and Norm. NaN stands for a figure that is not known, so a NaN in a tensor reads Inf."""
@@ -63,7 +51,7 @@ class State(IntEnum):
 def op_of(api: str) -> str:
     """What an API does on the wire: `all_gather` for `_allgather_base`. An unknown API stands for itself."""
     letters = re.sub("[^a-z]", "", api.lower())
-    return next((op for word, op in _OP_WORDS if word in letters), api)
+    return next((op for word, op in _OP_OF_WORD.items() if word in letters), api)
 
 
 def opposite(direction: str) -> str:

@@ -1,7 +1,7 @@
 """Why a rank is not in an exchange."""
 
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -24,15 +24,14 @@ class Absence(Enum):
 class Absences:
     def __init__(self, exchanges: Exchanges) -> None:
         self.exchanges, self.job = exchanges, exchanges.job
-        captured = np.array([*(np.isin(group.members, list(self.job.dumps)).sum() for group in self.job.groups), 0])
+        dumped = list(self.job.dumps)
+        captured = self.job.by_group((np.isin(group.members, dumped).sum() for group in self.job.groups), 0)
         rows = exchanges.first_row
         peers = self.job["peer"][rows]
-        self.incomplete: Array = exchanges.size < exchanges.wanted
-        self.lacks_captured: Array = self.incomplete & np.where(
-            peers >= 0, np.isin(peers, list(self.job.dumps)), exchanges.size < captured[self.job["group"][rows]]
-        )
+        has_dump = np.where(peers >= 0, np.isin(peers, dumped), exchanges.size < captured[rows])
+        self.lacks_captured: Array = exchanges.incomplete & has_dump
         """Exchanges that lack a rank of which there is a dump."""
-        self._known: dict[int, dict[Absence, list[int]]] = {}
+        self.of = cache(self._of)
 
     @cached_property
     def _first_sequence(self) -> dict[tuple[int, int], int]:
@@ -47,14 +46,21 @@ class Absences:
         np.maximum.at(last, self.job["group"], self.job["sequence"])
         return last
 
-    def of(self, exchange: int) -> dict[Absence, list[int]]:
-        if exchange not in self._known:
-            found = self._known[exchange] = {}
-            rows = self.exchanges.rows(exchange)
-            finished = bool((self.job["state"][rows] == State.FINISHED).any()) and not self.job["rooted"][rows[0]]
-            for rank in self.exchanges.lacking(exchange):
-                found.setdefault(self._absence(rank, rows[0], finished=finished), []).append(rank)
-        return self._known[exchange]
+    def _of(self, exchange: int) -> dict[Absence, list[int]]:
+        found: dict[Absence, list[int]] = {}
+        rows = self.exchanges.rows(exchange)
+        finished = bool((self.job["state"][rows] == State.FINISHED).any()) and not self.job["rooted"][rows[0]]
+        for rank in self.exchanges.lacking(exchange):
+            found.setdefault(self._absence(rank, rows[0], finished=finished), []).append(rank)
+        return found
+
+    def not_joined(self, exchange: int) -> list[int]:
+        return self.of(exchange).get(Absence.NOT_JOINED, [])
+
+    def among(self, chosen: Array) -> list[int]:
+        """The exchanges of the chosen rows that lack a rank of which there is a dump."""
+        nodes = self.exchanges.of_row
+        return list(np.unique(nodes[chosen & self.lacks_captured[nodes]]).tolist())
 
     def _absence(self, rank: int, row: int, *, finished: bool) -> Absence:
         job, dump = self.job, self.job.dumps.get(rank)
@@ -86,9 +92,9 @@ class Absences:
         exchanges, job = self.exchanges, self.job
         reasons: list[str | None] = [None] * len(exchanges.size)
         without_data: dict[tuple[int, int], str] = {}
-        for exchange in np.flatnonzero(self.incomplete | (exchanges.size == 1)).tolist():
+        for exchange in np.flatnonzero(exchanges.incomplete | (exchanges.size == 1)).tolist():
             row = exchanges.first_row[exchange]
-            if not self.incomplete[exchange]:
+            if not exchanges.incomplete[exchange]:
                 reasons[exchange] = self._lone(row)
             elif self.lacks_captured[exchange]:
                 reasons[exchange] = self.disagreement(row) or self._text(exchange)
@@ -114,8 +120,8 @@ class Absences:
     def _unanswered(self) -> dict[tuple[int, int, str], list[int]]:
         """Calls that lack a captured partner, by rank, scope and what they do."""
         found: dict[tuple[int, int, str], list[int]] = {}
-        if not self.job.family.timed and all(dump.from_start for dump in self.job.dumps.values()):
-            alone = (self.incomplete & (self.exchanges.size == 1))[self.exchanges.of_row]
+        if not self.job.family.timed and self.job.whole_logs:
+            alone = (self.exchanges.incomplete & (self.exchanges.size == 1))[self.exchanges.of_row]
             for row in np.flatnonzero(alone).tolist():
                 found.setdefault((self.job["rank"][row], self.job.scope[row], self._role(row)), []).append(row)
         return found

@@ -30,7 +30,7 @@ class _Fit(NamedTuple):
 
 
 def numbered_counts(job: Job, rows: Array, lanes: Array, counts: Array) -> Array:
-    """HCCL's own count of a group's calls, from 0, in the lanes where it only shows that a record is missing."""
+    """`counts`, but HCCL's own sequence numbers from 0 in the lanes where those are sound: they show lost records."""
     sequence = pd.Series(job["sequence"][rows]).groupby(lanes)
     counted = job["sequence"][rows] - sequence.transform("min").to_numpy()
     mixed = np.isin(job["group"][rows], job["group"][job["p2p"]])
@@ -71,7 +71,7 @@ def _fit(ours: _Series, theirs: _Series, shift: int) -> _Fit:
 
 
 def _plain_shift(ours: _Series, theirs: _Series) -> int:
-    """By the steps where both have one in common, else by the clocks unless the two are equally long."""
+    """Line up a step that both have. Without one, equally long series are not shifted, and others go by the clocks."""
     for step in np.intersect1d(ours.steps[ours.steps >= 0], theirs.steps)[:1]:
         # The end of the first common step: its start may have been missed.
         return int(np.flatnonzero(theirs.steps == step)[-1] - np.flatnonzero(ours.steps == step)[-1])
@@ -91,12 +91,8 @@ def _best_shift(ours: _Series, theirs: _Series) -> int:
     if not plain.unlike and plain.clock + plain.scatter <= spacing / 2:
         return shift
     reach = min(_FARTHEST_SHIFT, len(theirs.ends))
-    shifts = {
-        0,
-        len(theirs.ends) - len(ours.ends),
-        _clock_shift(ours, theirs),
-        *range(shift - reach, shift + reach + 1),
-    }
+    nearby = range(shift - reach, shift + reach + 1)
+    shifts = {0, len(theirs.ends) - len(ours.ends), _clock_shift(ours, theirs), *nearby}
     fits = {other: _fit(ours, theirs, other) for other in shifts}
     enough = max(1, len(ours.ends) // 3)
     fits = {other: fit for other, fit in fits.items() if fit.overlap >= enough and fit.unlike <= plain.unlike}
@@ -106,11 +102,8 @@ def _best_shift(ours: _Series, theirs: _Series) -> int:
     if least < plain.unlike - 0.1:
         fits = {other: fit for other, fit in fits.items() if fit.unlike == least}
     else:
-        fits = {
-            other: fit
-            for other, fit in fits.items()
-            if fit.overlap >= _FEWEST_TO_JUDGE and fit.scatter * _CLEARLY < plain.scatter
-        }
+        fits = {other: fit for other, fit in fits.items() if fit.overlap >= _FEWEST_TO_JUDGE}
+        fits = {other: fit for other, fit in fits.items() if fit.scatter * _CLEARLY < plain.scatter}
     tight = min((fit.scatter for fit in fits.values() if fit.overlap >= _FEWEST_TO_JUDGE), default=np.inf)
     close = [other for other, fit in fits.items() if fit.scatter <= tight * _CLEARLY]
     return min(close, key=lambda other: fits[other].clock, default=shift)

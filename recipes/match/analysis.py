@@ -1,10 +1,8 @@
 """Everything that one kind of dump tells."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
-import pandas as pd
 
 from msprof_cli.findings import Finding, Rules
 from msprof_cli.notices import Notice, counted_notices, notice
@@ -16,43 +14,33 @@ from .findings import root_causes
 from .hangs import Hangs
 from .job import Job
 from .links import link_table, slow_groups, slow_links
-from .pairing import AMBIGUOUS, Exchanges, pair
+from .pairing import AMBIGUOUS, pair
 from .precedent import Precedents
 from .timing import Timing, late_ranks
 from .values import changed_payloads, divergences, index_unseen_receives, overflows
 
 
-@dataclass
 class Analysis:
-    job: Job
-    exchanges: Exchanges
-    absences: Absences
-    precedents: Precedents
-    disagreements: Disagreements
-    tolerance: float
-    timing: Timing | None
-    links: pd.DataFrame | None
-    faults: list[Finding] = field(default_factory=list)
-    slowness: list[Finding] = field(default_factory=list)
+    """The evidence that the rules look at, and what they found in it."""
+
+    def __init__(self, job: Job, tolerance: float) -> None:
+        self.job, self.tolerance = job, tolerance
+        self.exchanges, self.precedents = pair(job), Precedents(job)
+        if job.family == MSPROBE:
+            index_unseen_receives(self.exchanges)
+        self.absences = Absences(self.exchanges)
+        self.disagreements = Disagreements(self.exchanges, self.precedents)
+        self.timing = Timing(self.exchanges) if job.family.timed else None
+        self.links = link_table(job) if job.family.timed else None
+        self.faults: list[Finding] = root_causes(self.exchanges, fault_rule.apply(self))
+        self.slowness: list[Finding] = slowness_rule.apply(self)
+        if self.links is not None:  # Links can tell of ranks that no group lists.
+            job.world_size = int(self.links["target"].to_numpy().max(initial=job.world_size - 1)) + 1
+        job.notices += _unknowns(self)
 
 
 fault_rule: Rules[Analysis] = Rules()
 slowness_rule: Rules[Analysis] = Rules()
-
-
-def analyse(job: Job, tolerance: float) -> Analysis:
-    exchanges, precedents = pair(job), Precedents(job)
-    if job.family == MSPROBE:
-        index_unseen_receives(exchanges)
-    disagreements = Disagreements(exchanges, precedents)
-    timing, links = (Timing(exchanges), link_table(job)) if job.family.timed else (None, None)
-    analysis = Analysis(job, exchanges, Absences(exchanges), precedents, disagreements, tolerance, timing, links)
-    analysis.faults = root_causes(exchanges, fault_rule.apply(analysis))
-    analysis.slowness = slowness_rule.apply(analysis)
-    if links is not None:  # Links can tell of ranks that no group lists.
-        job.world_size = int(links["target"].to_numpy().max(initial=job.world_size - 1)) + 1
-    job.notices += _unknowns(analysis)
-    return analysis
 
 
 @fault_rule
@@ -69,7 +57,7 @@ def _hangs(analysis: Analysis) -> list[Finding]:
 def _wrong_values(analysis: Analysis) -> Iterator[Finding]:
     if analysis.job.family == MSPROBE:
         yield from overflows(analysis.exchanges)
-        yield from divergences(analysis.exchanges, analysis.tolerance)
+        yield from divergences(analysis.job, analysis.tolerance)
         yield from changed_payloads(analysis.exchanges, analysis.disagreements.disputed)
 
 
@@ -77,7 +65,7 @@ def _wrong_values(analysis: Analysis) -> Iterator[Finding]:
 def _slow_links(analysis: Analysis) -> list[Finding]:
     if analysis.links is not None and len(analysis.links):
         return slow_links(analysis.links)
-    return slow_groups(analysis.timing) if analysis.timing else []
+    return list(slow_groups(analysis.timing)) if analysis.timing else []
 
 
 @slowness_rule

@@ -9,13 +9,13 @@ import numpy as np
 from msprof_cli.findings import Finding
 from msprof_cli.trace.calls import NONE
 
-from .findings import MOST_CANDIDATES, UNDECIDED, located
+from .findings import MOST_CANDIDATES, finding_at
 from .job import Array, first_rows, number_rows
 from .pairing import EXACT, Exchanges
 from .precedent import Precedents, site_codes
-from .wording import api_text, call_text, ranks_text, sentence
+from .wording import api_text, call_text, ranks_text
 
-_ARGUMENTS = {"root": "root", "reduce_op": "reduce op", "dtype": "dtype", "shape": "shape"}
+_ARGUMENTS = ("root", "reduce_op", "dtype", "shape")
 _LOOK_AHEAD = 8
 
 
@@ -25,12 +25,10 @@ class Disagreements:
         job = self.job
         self.codes = {"op": np.where(job["p2p"], NONE, job["op"]), **{name: job[name] for name in _ARGUMENTS}}
         self.differs = {name: exchanges.varies(codes) for name, codes in self.codes.items()}
-        self.differs["site"] = np.zeros(len(exchanges.size), bool)
         self.sites = [] if job.family.timed else [site_codes(job, depth) for depth in (1, 2, None)]
         self.sites = [np.where(job["p2p"], NONE, sites) for sites in self.sites]
         self.misplaced = [self._misplaced(sites) for sites in self.sites]
-        for misplaced in self.misplaced:
-            self.differs["site"] |= misplaced
+        self.differs["site"] = np.any([np.zeros(len(exchanges.size), bool), *self.misplaced], axis=0)
         sure = exchanges.reduce(np.maximum, exchanges.certainty) == EXACT
         self.disputed: Array = np.logical_or.reduce(list(self.differs.values())) & sure
 
@@ -54,7 +52,7 @@ class Disagreements:
         if not varies.any():
             return varies
         shared = np.zeros(sites.max() + 2, bool)
-        shared[sites[(~varies & (exchanges.size > 1))[exchanges.of_row]]] = True
+        shared[sites[~varies[exchanges.of_row] & exchanges.matched]] = True
         all_shared = exchanges.varies(np.where(shared[sites], sites, NONE))
         following = np.where(self._next >= 0, sites[self._next], NONE)
         # The root and the rest often call from two lines, and trade them when the root moves on.
@@ -67,7 +65,7 @@ class Disagreements:
         return misplaced
 
     def findings(self) -> list[Finding]:
-        """The first dispute in each stream. After a slip in the order the rest of it is noise; otherwise it is not."""
+        """The first dispute of each sort in each stream. Later ones of that sort mostly repeat it."""
         exchanges = self.exchanges
         disputed = np.flatnonzero(self.disputed)
         streams = exchanges.stream[exchanges.first_row[disputed]]
@@ -84,14 +82,17 @@ class Disagreements:
             camps[telling[row]].append(row)
         right, certain = self._right_camp(list(camps.values()))
         wrong = [row for camp in camps.values() if camp is not right for row in camp]
-        kind, what = self._slip(wrong[0], right[0], fields, sites) or self._argument(wrong[0], right[0], fields)
+        elsewhere = other_group(self.exchanges, wrong[0])
+        case = "other_group" if elsewhere else self._slip(wrong[0], right[0], fields, sites)
+        words = {} if case else self._argument_words(wrong[0], right[0], fields[0])
         others = ranks_text(job["rank"][right])
-        culprits = job["rank"][wrong if certain else wrong + right].tolist()
-        message = sentence(what.format(wrong=ranks_text(job["rank"][wrong]), right=others))
-        finding = Finding(kind, sorted(set(culprits)), message, certain=certain, doubt=UNDECIDED)
+        words.update(wrong=ranks_text(job["rank"][wrong]), right=others)
+        words.update(due=call_text(job, right[0]), elsewhere=elsewhere)
+        culprits = sorted(set(job["rank"][wrong if certain else wrong + right].tolist()))
+        finding = finding_at(job, wrong[0], case or f"other_{fields[0]}", culprits, certain=certain, **words)
         if certain and len(right) <= len(wrong):
             finding.evidence.append(f"No vote can decide, but other steps or groups agree with {others}.")
-        return located(finding, job, wrong[0])
+        return finding
 
     def _right_camp(self, camps: list[list[int]]) -> tuple[list[int], bool]:
         most = max(map(len, camps))
@@ -119,46 +120,32 @@ class Disagreements:
             rows.append(int(self._next[rows[-1]]))
         return rows
 
-    def _slip(self, wrong: int, right: int, fields: Sequence[str], sites: list[Array]) -> tuple[str, str] | None:
-        """A skipped, added or moved call, from what each side went on to do."""
-        job = self.job
-        if wrong_group := other_group(self.exchanges, wrong):
-            return "group_mismatch", "{wrong} " + _plain(wrong_group)
+    def _slip(self, wrong: int, right: int, fields: Sequence[str], sites: list[Array]) -> str | None:
+        """The case of a skipped, added or moved call, from what each side went on to do. None if it is no such slip."""
         columns = [self.codes[name] for name in fields] + sites
         ours, theirs = ([tuple(codes[row] for codes in columns) for row in self._ahead(at)] for at in (wrong, right))
-        did, due = _plain(call_text(job, wrong)), _plain(call_text(job, right))
         in_place = len(ours) == len(theirs) and ours[1:] == theirs[1:]
         same_call = "op" not in fields and not sites
         if in_place and same_call:
             return None
         early, late = ours[0] in theirs[1:], theirs[0] in ours[1:]
         if early and late and sorted(ours[: len(theirs)]) == sorted(theirs[: len(ours)]):
-            return "call_order", f"{{wrong}} made its calls in another order: {did} where {{right}} called {due}."
+            return "swapped"
         if early and not in_place and (len(ours) > 1 or not same_call):
-            return "skipped_call", f"{{wrong}} skipped {due}, so its {did} met that call of {{right}}."
-        if late and not in_place and not same_call:
-            return "extra_call", f"{{wrong}} made an extra call, {did}, which met {due} of {{right}}."
-        if any(self.precedents.same_call(wrong, row) for row in self.precedents.usual_next(right)) and not same_call:
-            return "call_order", f"{{wrong}} called {did} too early: it skipped or put off {due}, which {{right}} made."
+            return "skipped"
         if same_call:
             return None
-        return (
-            "op_mismatch" if "op" in fields else "call_order",
-            f"{{wrong}} called {did} where {{right}} called {due}.",
-        )
+        if late and not in_place:
+            return "added"
+        if any(self.precedents.same_call(wrong, row) for row in self.precedents.usual_next(right)):
+            return "too_early"
+        return "other_op" if "op" in fields else "other_site"
 
-    def _argument(self, wrong: int, right: int, fields: Sequence[str]) -> tuple[str, str]:
-        job, name = self.job, fields[0]
+    def _argument_words(self, wrong: int, right: int, name: str) -> dict[str, object]:
+        job = self.job
         ours, theirs = (job["root"][row] if name == "root" else job.text(name, row) for row in (wrong, right))
-        verb = "used" if api_text(job, wrong) == api_text(job, right) else f"{api_text(job, right)} has"
-        passed = _plain(f"passed {_ARGUMENTS[name]} {ours} to {call_text(job, wrong)}")
-        whose = "{right}" if verb == "used" else "{right}'s"
-        return f"{name}_mismatch", f"{{wrong}} {passed}, but {whose} {_plain(f'{verb} {theirs}')}."
-
-
-def _plain(text: str) -> str:
-    """Text from a dump, made safe for `str.format`."""
-    return text.replace("{", "{{").replace("}", "}}")
+        used = " used" if api_text(job, wrong) == api_text(job, right) else f"'s {api_text(job, right)} has"
+        return {"ours": ours, "theirs": theirs, "used": used}
 
 
 def other_group(exchanges: Exchanges, row: int) -> str | None:
@@ -167,10 +154,9 @@ def other_group(exchanges: Exchanges, row: int) -> str | None:
     if job["site"][row] < 0 or job["p2p"][row]:
         return None
     alike = (job["site"] == job["site"][row]) & (job["op"] == job["op"][row]) & (job.scope == job.scope[row])
-    alike &= (job["group"] != job["group"][row]) & (exchanges.size < exchanges.wanted)[exchanges.of_row]
+    alike &= (job["group"] != job["group"][row]) & exchanges.incomplete[exchanges.of_row]
     for exchange in np.unique(exchanges.of_row[alike])[:MOST_CANDIDATES]:
         if job["rank"][row] in exchanges.lacking(exchange):
             rows = exchanges.rows(exchange)
-            others, due = ranks_text(job["rank"][rows]), job.group_of(rows[0]).label
-            return f"called {call_text(job, row)}, but {others} made that call on {due}."
+            return f"{ranks_text(job['rank'][rows])} made that call on {job.group_of(rows[0]).label}"
     return None

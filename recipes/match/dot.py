@@ -11,13 +11,12 @@ from .view import verdict
 
 # Beyond this Graphviz takes minutes, and nobody can read the picture.
 _MOST_CALLS = 2000
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 def _quoted(*lines: object) -> str:
     texts = (printable(str(line)) for line in lines if isinstance(line, str))
-    return (
-        '"' + r"\n".join(text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for text in texts) + '"'
-    )
+    return '"' + r"\n".join(text.translate(_ESCAPES) for text in texts) + '"'
 
 
 def render_dot(window: pd.DataFrame, report: Report) -> str:
@@ -25,10 +24,8 @@ def render_dot(window: pd.DataFrame, report: Report) -> str:
     if len(calls) > _MOST_CALLS:
         calls = calls.iloc[window["row"][window["row"] >= 0].sort_values()]
         title.append(f"Only {len(calls):,} of {report.summary['calls']:,} calls are drawn.")
-    header = (
-        f"digraph exchanges {{\n  label={_quoted(*title)}; labelloc=t; newrank=true;\n  node [shape=box, fontsize=10];"
-    )
-    return "\n".join([header, *_ranks(calls, window), *_exchanges(calls), "}\n"])
+    header = ["digraph exchanges {", f"  label={_quoted(*title)}; labelloc=t; newrank=true;"]
+    return "\n".join([*header, "  node [shape=box, fontsize=10];", *_ranks(calls, window), *_exchanges(calls), "}\n"])
 
 
 def _ranks(calls: pd.DataFrame, window: pd.DataFrame) -> Iterator[str]:

@@ -1,32 +1,43 @@
 """The kinds of finding, and telling root causes from their consequences."""
 
+import tomllib
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.resources import files
 
 import numpy as np
 
 from msprof_cli.findings import Finding
+from msprof_cli.trace.calls import NONE
 
 from .job import Array, Job
 from .pairing import Exchanges
-from .wording import innermost
+from .wording import call_text, innermost, ranks_text, sentence
 
-SEQUENCE_KINDS = ("skipped_call", "extra_call", "call_order", "op_mismatch", "group_mismatch", "peer_mismatch")
-ARGUMENT_KINDS = ("root_mismatch", "reduce_op_mismatch", "dtype_mismatch", "shape_mismatch")
-HANG_KINDS = ("dead_rank", "never_joined", "stalled", "missing_rank", "deadlock", "hang")
-VALUE_KINDS = ("overflow", "divergence", "payload_mismatch")
-# Among findings at one exchange, the earlier kind here is the cause.
-_PRECEDENCE = (*SEQUENCE_KINDS, *ARGUMENT_KINDS, *HANG_KINDS, *VALUE_KINDS)
+_WORDS = tomllib.loads(files(__package__).joinpath("findings.toml").read_text("utf-8"))
+KINDS: dict[str, dict[str, str]] = _WORDS["kinds"]
+NOTES: dict[str, str] = _WORDS["notes"]
+SEQUENCE_KINDS, HANG_KINDS, VALUE_KINDS = (
+    [kind for kind in KINDS if KINDS[kind]["family"] == family] for family in ("sequence", "hang", "value")
+)
 MOST_CANDIDATES = 64
-UNDECIDED = "The dumps cannot tell which side is wrong."
 
 
-def located(finding: Finding, job: Job, row: int, *others: int) -> Finding:
-    """At a call. It also shows at the `others`."""
-    path, site = job.text("module", row), innermost(job.text("site", row))
-    return replace(
-        finding, step=job.step_of(row), call=job.text("name", row), path=path, site=site, rows=[row, *others]
-    )
+def finding_of(case: str, ranks: list[int], /, *, certain: bool = True, **words: object) -> Finding:
+    """One of the cases in findings.toml, with `words` filled into its sentences."""
+    entry = _WORDS["cases"][case]
+    message = sentence(entry["message"].format(ranks=ranks_text(ranks), **words))
+    evidence = [text.format(**words) for text in entry.get("evidence", ())]
+    return Finding(entry["kind"], ranks, message, evidence=evidence, certain=certain, doubt=entry.get("doubt", ""))
+
+
+def finding_at(job: Job, row: int, case: str, ranks: list[int], /, *, certain: bool = True, **words: object) -> Finding:
+    """A finding that shows at a call."""
+    words.setdefault("call", call_text(job, row))
+    finding = finding_of(case, ranks, certain=certain, **words)
+    step = None if job["step"][row] == NONE else int(job["step"][row])
+    site = innermost(job.text("site", row))
+    return replace(finding, step=step, call=job.text("name", row), path=job.text("module", row), site=site, rows=[row])
 
 
 def root_causes(exchanges: Exchanges, candidates: Sequence[Finding]) -> list[Finding]:
@@ -34,17 +45,13 @@ def root_causes(exchanges: Exchanges, candidates: Sequence[Finding]) -> list[Fin
     if len(candidates) < 2:
         return list(candidates)
     later = _downstream(exchanges, candidates)
-    order = sorted(
-        range(len(candidates)),
-        key=lambda n: (
-            candidates[n].step or 0,
-            -int(later[n].sum()),
-            not candidates[n].certain,
-            _PRECEDENCE.index(candidates[n].kind),
-        ),
-    )
+
+    def precedence(n: int) -> tuple[int, int, bool, int]:
+        finding = candidates[n]
+        return finding.step or 0, -int(later[n].sum()), not finding.certain, list(KINDS).index(finding.kind)
+
     roots: list[int] = []
-    for n in _hangs_last(candidates, order):
+    for n in _hangs_last(candidates, sorted(range(len(candidates)), key=precedence)):
         finding = candidates[n]
         follows = [root for root in roots if later[root][exchanges.of_row[list(finding.rows)]].any()]
         cause = next((root for root in roots if _explains(candidates[root], finding, root in follows)), None)

@@ -11,21 +11,14 @@ from msprof_cli.readers.flight_recorder import FLIGHT_RECORDER
 from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.trace.calls import State
 
-from .absences import Absence, Absences
+from .absences import Absences
 from .disagreements import other_group
-from .findings import MOST_CANDIDATES, UNDECIDED, located
+from .findings import MOST_CANDIDATES, NOTES, finding_at
 from .job import Array
 from .lost_ranks import cut_short, died_quietly, is_untried, unseen_ranks
 from .precedent import Precedents
 from .waits import MOST_WAITS_TOLD, chain_of_waits, ends_of_chains, find_waits
-from .wording import call_text, ranks_text, sentence
-
-_HOST_ADVICE = "The host stopped issuing calls: look at its log, and at its stack with `py-spy dump`."
-_GLOO_HANG = "gloo logs neither roots, messages nor failures. msprobe dumps would show more."
-_GLOO_BLIND = "gloo logs no sends or receives, so a rank that is stuck in one looks as if it had stopped."
-_MSPROBE_BLIND = (
-    "msprobe records neither barriers nor DDP's all-reduce, so a rank stuck in one looks as if it had stopped."
-)
+from .wording import call_text, ranks_text
 
 
 class Hangs:
@@ -35,7 +28,6 @@ class Hangs:
         self._seemingly_idle: list[int] = []
         """Ranks that wait for nobody as far as gloo's log shows, which lacks sends and receives."""
         self.waits = find_waits(absences)
-        self.whole_logs = all(dump.from_start for dump in self.job.dumps.values())
         self.waited_at: dict[int, int] = {}
         """For each rank that is waited for, the call that shows it best: one that hangs, with the most ranks in it."""
         for exchange in sorted(self.waits.awaited, key=self._weight):
@@ -43,7 +35,7 @@ class Hangs:
 
     def _weight(self, exchange: int) -> tuple[bool, int, int]:
         states = self.job["state"][self.exchanges.rows(exchange)]
-        return bool((states != State.FINISHED).any()), 0 if self.whole_logs else len(states), -exchange
+        return bool((states != State.FINISHED).any()), 0 if self.job.whole_logs else len(states), -exchange
 
     def findings(self) -> list[Finding]:
         if not self.waits.rows:
@@ -55,8 +47,11 @@ class Hangs:
         if not found and self.job.family == MSPROBE:
             found = self._ends(list(self.waits.stalled))
         named = {rank for finding in found if finding.certain for rank in finding.ranks}
-        found += self._stopped_hosts(named)
-        held_up = self._held_up_by({rank for finding in found if finding.certain for rank in finding.ranks})
+        # A second culprit can be waiting for the first, and so not be at the end of any chain.
+        if (lagging := self._lagging(self.waits.rows.keys() - named)) and len(lagging.ranks) <= max(len(named), 2):
+            found.append(lagging)
+            named.update(lagging.ranks)
+        held_up = self._held_up_by(named)
         found = _merged([finding for finding in found if finding.certain or not held_up & {*finding.ranks}])
         for finding in found:
             finding.certain &= not (finding.kind == "never_joined" and finding.ranks == self._seemingly_idle)
@@ -67,7 +62,7 @@ class Hangs:
     def _cycles_behind(self, ends: Sequence[int]) -> list[list[int]]:
         """gloo logs no messages, so ranks that seem to have stopped may only be held up by a cycle of the others."""
         dumps = self.job.dumps
-        if not (ends and self.whole_logs and all(rank in dumps and dumps[rank].backend == "gloo" for rank in ends)):
+        if not (ends and self.job.whole_logs and all(rank in dumps and dumps[rank].backend == "gloo" for rank in ends)):
             return []
         stopped = set(ends)
         awaited = {exchange: sorted({*ranks} - stopped) for exchange, ranks in self.waits.awaited.items()}
@@ -78,33 +73,24 @@ class Hangs:
         for rank in ranks:
             kinds[self._state(rank)].append(rank)
         job, found = self.job, []
+        if kinds["idle"] and not kinds["absent"] and (unseen := unseen_ranks(job, kinds["idle"])):
+            row = job.rows_of(kinds["idle"][0])[-1]
+            return [finding_at(job, row, "needed_without_dump", unseen, idle=ranks_text(kinds["idle"]))]
         if dead := kinds["dead"]:
-            message = (
-                f"{ranks_text(dead)} died: its dump of this step is empty, and it never reached {self._due(dead)}."
-            )
-            found.append(located(Finding("dead_rank", dead, sentence(message)), job, self.waited_at[dead[0]]))
-        unseen = unseen_ranks(job, kinds["idle"]) if kinds["idle"] and not kinds["absent"] else []
-        if unseen:
-            message = f"{ranks_text(unseen)} left no dump, and {ranks_text(kinds['idle'])} went no further than a call "
-            message += "that needs it."
-            return [located(Finding("missing_rank", unseen, sentence(message)), job, job.rows_of(kinds["idle"][0])[-1])]
+            found.append(finding_at(job, self.waited_at[dead[0]], "died", dead, due=self._due(dead)))
         if stalled := kinds["stalled"]:
-            row = self.waits.stalled[stalled[0]]
-            message = f"{ranks_text(stalled)} stalled, waiting for nobody: {call_text(job, row)} never finished on "
-            message += f"rank {stalled[0]}, though it did on a partner."
-            rows = [self.waits.stalled[rank] for rank in stalled[1:MOST_WAITS_TOLD]]
-            details = [f"Likewise {call_text(job, other)} on rank {job['rank'][other]}." for other in rows]
-            details.append("Look for an error on the device or in that call.")
-            found.append(located(Finding("stalled", stalled, sentence(message), evidence=details), job, row, *rows))
+            row, *others = (self.waits.stalled[rank] for rank in stalled[:MOST_WAITS_TOLD])
+            finding = finding_at(job, row, "stalled", stalled, first=stalled[0])
+            likewise = [f"Likewise {call_text(job, other)} on rank {job['rank'][other]}." for other in others]
+            found.append(replace(finding, rows=[row, *others], evidence=likewise + finding.evidence))
         idle = set(kinds["idle"])
         for lasts in self._ended_together(kinds["idle"]):
             together = job["rank"][lasts].tolist()
-            message = f"{ranks_text(together)} went no further than {call_text(job, lasts[0])}, so it may have hung."
-            finding = Finding("hang", together, sentence(message), certain=False, evidence=[_GLOO_HANG])
+            finding = finding_at(job, lasts[0], "ended_together", together, certain=False)
             if is_untried(job, lasts[0]):
                 finding.ranks = sorted({*ranks, *self.waits.rows})
-                finding.evidence.append("It is the first call on its group, so any rank may be a member that it lacks.")
-            found.append(located(finding, job, lasts[0]))
+                finding.evidence.append(NOTES["first_on_group"])
+            found.append(finding)
             idle -= {*together}
         if idle:
             found.append(self._idle(sorted(idle)))
@@ -149,17 +135,13 @@ class Hangs:
         return told[:MOST_WAITS_TOLD] if len(told) > 1 else []
 
     def _absent(self, ranks: list[int]) -> Finding:
-        """Many absent ranks are a capture of some ranks, not many deaths."""
+        """If half of the ranks or more have no dump, the capture is taken to be partial, and none is blamed."""
         job, row = self.job, self.waited_at[ranks[0]]
         lost = [rank for rank in ranks if rank not in job.left_out]
         if lost and len(ranks) == len(lost) and (len(job.absent) < len(job.dumps) or job.world_size == 2):
-            what = "readable dump" if job.unreadable & {*lost} else "dump"
-            message = f"{ranks_text(lost)} left no {what}, and others wait for it in {self._due(lost)}."
-            finding = Finding("missing_rank", lost, sentence(message))
-            finding.evidence.append("It may have died, or only its dump may be lost.")
-            return located(finding, job, row)
-        message = f"The job hangs in {call_text(job, row)}, on {ranks_text(ranks)}, of which the capture tells nothing."
-        return located(Finding("hang", [], message, certain=False), job, row)
+            dump = "readable dump" if job.unreadable & {*lost} else "dump"
+            return finding_at(job, row, "awaited_without_dump", lost, dump=dump, due=self._due(lost))
+        return finding_at(job, row, "hang_outside_capture", [], certain=False, absent=ranks_text(ranks))
 
     def _scope_rows(self, rank: int) -> list[int]:
         rows = np.array(self.job.rows_of(rank), int)
@@ -171,34 +153,29 @@ class Hangs:
         job, row = self.job, self.waited_at[ranks[0]]
         callers = job["rank"][self.exchanges.with_row(row)].tolist()
         own = self._scope_rows(ranks[0])
-        usual = self.whole_logs and self.precedents.is_usual(row)
-        if self.whole_logs and not usual:
+        usual = self.job.whole_logs and self.precedents.is_usual(row)
+        if self.job.whole_logs and not usual:
             outvoted = len(callers) == 1 and len(set(self.exchanges.lacking(self.exchanges.of_row[row])) & {*ranks}) > 1
             if outvoted or (own and self.precedents.ended_here_before(own[-1]) and self._follows_habit(ranks[0])):
-                return self._strayed([row], f"made an extra call that {ranks_text(ranks)} did not join:", "extra_call")
+                return self._strayed([row], "unjoined_extra_call", idle=ranks_text(ranks))
         later_steps = any(step > (self.waits.step or 0) for step in job.dumps[ranks[0]].records)
-        went_on = self.whole_logs and (later_steps or bool(own and usual and not self.precedents.is_usual(own[-1])))
-        went_on |= self.whole_logs and len(own) > len(self._scope_rows(callers[0])) - 1 > 0 and self._passed(row, own)
+        went_on = self.job.whole_logs and (later_steps or bool(own and usual and not self.precedents.is_usual(own[-1])))
+        went_on |= (
+            self.job.whole_logs and len(own) > len(self._scope_rows(callers[0])) - 1 > 0 and self._passed(row, own)
+        )
         if went_on or self.absences.counterpart(row) is not None:
             certain = usual or len(callers) > len(ranks) or len(callers) > 1
-            message = f"{ranks_text(ranks)} skipped {call_text(job, row)}, which {ranks_text(callers)} made."
             named = ranks if certain else sorted({*ranks, *callers})
-            finding = Finding("skipped_call", named, sentence(message), certain=certain, doubt=UNDECIDED)
-            return located(finding, job, row)
+            words = {"idle": ranks_text(ranks), "callers": ranks_text(callers)}
+            return finding_at(job, row, "went_on_without", named, certain=certain, **words)
         places = self._elsewhere(ranks)
-        due, verb = "their next calls" if places else self._due(ranks), "waits" if len(ranks) == 1 else "wait"
-        message = f"{ranks_text(ranks)} never joined {due}, and {verb} for nobody."
-        finding = Finding("never_joined", ranks, sentence(message), evidence=places)
-        if own:
-            finding.evidence.append(f"The last call of rank {ranks[0]} was {call_text(job, own[-1])}.")
-        if job.family == MSPROBE:
-            finding.evidence.append(_MSPROBE_BLIND)
-        elif job.dumps[ranks[0]].backend == "gloo":
-            finding.evidence.append(_GLOO_BLIND)
-            self._seemingly_idle = ranks
-        else:
-            finding.evidence.append(_HOST_ADVICE)
-        return located(finding, job, row)
+        due = "their next calls" if places else self._due(ranks)
+        finding = finding_at(job, row, "never_joined", ranks, due=due, wait="waits" if len(ranks) == 1 else "wait")
+        last = [f"The last call of rank {ranks[0]} was {call_text(job, own[-1])}."] if own else []
+        note = "idle_in_msprobe" if job.family == MSPROBE else "idle_host"
+        if job.dumps[ranks[0]].backend == "gloo":
+            note, self._seemingly_idle = "idle_in_gloo", ranks
+        return replace(finding, evidence=[*places, *last, NOTES[note]])
 
     def _follows_habit(self, rank: int) -> bool:
         """Whether the rank made as many calls in this step as in the step before."""
@@ -211,35 +188,27 @@ class Hangs:
         later = self.exchanges.of_row[row + 1 : self.job.rows_of(self.job["rank"][row]).stop]
         return bool(np.isin(later, self.exchanges.of_row[list(own)]).any())
 
-    def _strayed(self, rows: Sequence[int], words: str, kind: str) -> Finding:
-        job, row = self.job, rows[0]
-        ranks = sorted(set(job["rank"][list(rows)].tolist()))
-        if wrong_group := other_group(self.exchanges, row):
-            kind, message = "group_mismatch", f"{ranks_text(ranks)} {wrong_group}"
-        else:
-            message = f"{ranks_text(ranks)} {words} {call_text(job, row)}."
-        return located(Finding(kind, ranks, sentence(message)), job, row, *self._waiting_rows())
-
-    def _waiting_rows(self) -> list[int]:
-        return self.exchanges.first_row[list(self.waits.awaited)].tolist()  # type: ignore[no-any-return]
+    def _strayed(self, rows: Sequence[int], case: str, /, **words: object) -> Finding:
+        """Ranks that made a call which nobody expected. Where the group explains it, that is told instead."""
+        ranks = sorted(set(self.job["rank"][list(rows)].tolist()))
+        if elsewhere := other_group(self.exchanges, rows[0]):
+            case, words = "other_group", {"wrong": ranks_text(ranks), "elsewhere": elsewhere}
+        finding = finding_at(self.job, rows[0], case, ranks, certain=True, **words)
+        return replace(finding, rows=[rows[0], *self.exchanges.first_row[list(self.waits.awaited)].tolist()])
 
     def _cycle(self, ranks: list[int]) -> Finding:
         job, heads = self.job, [self.waits.rows[rank][0] for rank in ranks]
-        sites = Counter(self.exchanges.of_row[heads].tolist())
-        if len(sites) == 1 and not self.absences.incomplete[next(iter(sites))]:
-            if lagging := self._lagging(ranks):
-                return self._lag_finding(lagging)
-            message = f"Every member is in {call_text(job, heads[0])}, and it never finished."
-            advice = "No member stands out. Look at the network, and for errors on their devices."
-            return located(Finding("hang", ranks, message, certain=False, evidence=[advice]), job, heads[0])
-        odd = self._odd_ones(heads) if self.whole_logs else None
-        if odd:
+        places = np.unique(self.exchanges.of_row[heads])
+        all_inside = len(places) == 1 and not self.exchanges.incomplete[places[0]]
+        if not all_inside and job.whole_logs and (odd := self._odd_ones(heads)):
             return self._detour(odd)
         if lagging := self._lagging(ranks):
-            return self._lag_finding(lagging)
+            return lagging
+        if all_inside:
+            return finding_at(job, heads[0], "all_inside", ranks, certain=False)
         why = self.absences.disagreement(heads[0])
-        message = f"{ranks_text(ranks)} wait for each other in a cycle" + (f", and {why}." if why else ".")
-        return located(Finding("deadlock", ranks, sentence(message), certain=False, doubt=UNDECIDED), job, *heads)
+        finding = finding_at(job, heads[0], "cycle", ranks, certain=False, why=f", and {why}" if why else "")
+        return replace(finding, rows=heads)
 
     def _odd_ones(self, heads: list[int]) -> list[int] | None:
         """By precedent, else the one rank that is somewhere else while all the others wait together for it."""
@@ -252,7 +221,7 @@ class Hangs:
         odd = self.precedents.strays(heads if len(heads) <= MOST_CANDIDATES else one_each)
         if odd and (len(odd) == 1 or len(heads) > 2 * len(odd)):
             return odd
-        # A line that is called on this kind of group nowhere else, and on another group by ranks that wait for it.
+        # Last, a call with no precedent at all, whose line other ranks are waiting in on another group.
         unheard_of = [row for row, score in zip(lone, self.precedents.scores(lone)[-1], strict=True) if not score]
         odd = [row for row in unheard_of if other_group(self.exchanges, row)]
         return odd if len(odd) == 1 else None
@@ -261,56 +230,34 @@ class Hangs:
         job, rank = self.job, int(self.job["rank"][rows[0]])
         due = self.waited_at[rank]
         if self.absences.counterpart(due) == rows[0] and job["p2p"][due]:
-            kind = "group_mismatch" if job["group"][due] != job["group"][rows[0]] else "peer_mismatch"
-            return self._strayed(
-                rows, f"did not answer {call_text(job, due)} of rank {job['rank'][due]}; it called", kind
-            )
+            case = "answered_other_peer" if job["group"][due] == job["group"][rows[0]] else "answered_on_other_group"
+            return self._strayed(rows, case, due=call_text(job, due), caller=job["rank"][due])
         waiting = ranks_text(job["rank"][self.exchanges.with_row(due)])
-        words = f"skipped or put off the call that {waiting} waited in, {call_text(job, due)}, and went on to"
-        return self._strayed(rows, words, "call_order")
+        return self._strayed(rows, "went_elsewhere", due=call_text(job, due), waiting=waiting)
 
-    def _lagging(self, ranks: Iterable[int]) -> dict[int, int]:
-        """Those of the ranks that never enqueued a collective that a peer has, and that collective."""
-        job, exchanges = self.job, self.exchanges
+    def _lagging(self, ranks: Iterable[int]) -> Finding | None:
+        """Those of the ranks that never enqueued a collective that a peer has."""
+        job = self.job
         if job.family != FLIGHT_RECORDER:
-            return {}
-        wanted, found = set(ranks), dict[int, int]()
-        pending = (job["state"] == State.UNFINISHED) & ~job["p2p"] & self.absences.lacks_captured[exchanges.of_row]
-        for exchange in np.unique(exchanges.of_row[pending]):
-            rows = exchanges.rows(exchange)
-            for rank in wanted.intersection(self.absences.of(exchange).get(Absence.NOT_JOINED, ())) - found.keys():
-                if self._stuck_alike(rank, job["rank"][rows[0]]):
-                    found[rank] = rows[0]
-        return found
+            return None
+        wanted, missed = set(ranks), dict[int, int]()
+        for exchange in self.absences.among(job["unfinished"] & ~job["p2p"]):
+            row = self.exchanges.first_row[exchange]
+            for rank in wanted.intersection(self.absences.not_joined(exchange)) - missed.keys():
+                if self._stuck_alike(rank, job["rank"][row]):
+                    missed[rank] = row
+        return finding_at(job, missed[min(missed)], "stopped_issuing", sorted(missed)) if missed else None
 
     def _stuck_alike(self, rank: int, other: int) -> bool:
         """Hosts that are held up by the same thing run ahead of it equally far."""
         ours, theirs = self.waits.rows[rank][0], self.waits.rows[other][0]
         return all(self.job[column][ours] == self.job[column][theirs] for column in ("name", "sequence"))
 
-    def _lag_finding(self, lagging: dict[int, int]) -> Finding:
-        ranks = sorted(lagging)
-        row = lagging[ranks[0]]
-        message = f"{ranks_text(ranks)} stopped issuing calls: peers held up at the same point went on to enqueue "
-        return located(
-            Finding("never_joined", ranks, sentence(message) + f"{call_text(self.job, row)}."), self.job, row
-        )
-
-    def _stopped_hosts(self, named: set[int]) -> list[Finding]:
-        """A second culprit can be waiting for the first, and so not be at the end of any chain."""
-        lagging = self._lagging(self.waits.rows.keys() - named)
-        return [self._lag_finding(lagging)] if lagging and len(lagging) <= max(len(named), 2) else []
-
     def _held_up_by(self, culprits: set[int]) -> set[int]:
         """Ranks with an unfinished call that lacks a culprit. Early receives can make them look like a cycle."""
-        job, exchanges = self.job, self.exchanges
-        pending = (job["state"] == State.UNFINISHED) & self.absences.lacks_captured[exchanges.of_row]
-        return {
-            rank
-            for exchange in np.unique(exchanges.of_row[pending & bool(culprits)]).tolist()
-            if culprits.intersection(self.absences.of(exchange).get(Absence.NOT_JOINED, ()))
-            for rank in job["rank"][exchanges.rows(exchange)].tolist()
-        }
+        pending = self.absences.among(self.job["unfinished"]) if culprits else []
+        held_up = [exchange for exchange in pending if culprits.intersection(self.absences.not_joined(exchange))]
+        return set(self.job["rank"][np.isin(self.exchanges.of_row, held_up)].tolist())
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:

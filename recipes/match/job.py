@@ -1,7 +1,7 @@
 """All the ranks of one kind of dump in one table, with each group's members worked out."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,11 +17,12 @@ from msprof_cli.readers.formats import Family, Source
 from msprof_cli.readers.msprobe_arguments import group_id
 from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.readers.ranks import ReadRanks
-from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, P2P_OPS, ROOTED_OPS, Dump
+from msprof_cli.trace import arrays
+from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, P2P_OPS, ROOTED_OPS, Dump, State
 from msprof_cli.words import spans
 
 Array = npt.NDArray[Any]
-# How many ranks beyond the last one seen a default group is looked for by its id.
+# When a group's id is tested against worlds larger than the one seen, this many larger sizes are tried.
 _HIDDEN_RANKS = 128
 
 
@@ -73,7 +74,7 @@ class Job:
         return None if code < 0 else str(self.calls[name].cat.categories[code])
 
     def is_op(self, *ops: str) -> Array:
-        return np.append(self.calls["op"].cat.categories.isin(ops), False)[self["op"]]
+        return arrays.where_text(self.calls["op"], ops.__contains__)
 
     def rows_of(self, rank: int) -> range:
         first, end = np.searchsorted(self["rank"], np.array([rank, rank + 1], self["rank"].dtype))
@@ -83,8 +84,14 @@ class Job:
         group: Group = self.groups[self["group"][row]]
         return group
 
-    def step_of(self, row: int) -> int | None:
-        return None if self["step"][row] == NONE else int(self["step"][row])
+    def by_group(self, values: Iterable[Any], missing: Any) -> Array:
+        """A value for each row, from one for each group. A call whose group is not known gets `missing`."""
+        return np.array([*values, missing])[self["group"]]
+
+    @cached_property
+    def whole_logs(self) -> bool:
+        """Whether no rank's log has dropped its early calls."""
+        return all(dump.from_start for dump in self.dumps.values())
 
     @property
     def scope(self) -> Array:
@@ -98,12 +105,7 @@ class Job:
 
 def number_rows(*columns: Array) -> Array:
     """A number from 0 for each distinct row of these integer columns, in the order of first appearance."""
-    numbers = np.zeros(len(columns[0]), np.int64)
-    for column in columns:
-        codes, distinct = pd.factorize(column)
-        if len(distinct) > 1:
-            numbers = pd.factorize(numbers * len(distinct) + codes)[0]
-    return numbers
+    return arrays.group(*columns)[0].astype(np.int64)
 
 
 def count_within(numbers: Array) -> Array:
@@ -127,6 +129,7 @@ def assemble(read: ReadRanks[Dump], steps: frozenset[int] | None, left_out: froz
     unreadable = frozenset(rank for rank, source, _ in read.errors if source.rank is not None) - dumps.keys()
     job = Job(family, dumps, read.sources, read.places, calls, left_out, unreadable)
     job["p2p"] = job.is_op(*P2P_OPS)
+    job["unfinished"] = job["state"] == State.UNFINISHED
     job["rooted"] = job.is_op(*ROOTED_OPS)
     return job
 
@@ -136,10 +139,8 @@ def resolve_groups(job: Job) -> None:
     stated = _stated_members(job)
     job.world_size = _world_size(job, stated)
     world = tuple(range(job.world_size))
-    pairs = number_rows(job["rank"], job["group"])
-    rows = first_rows(pairs)
-    names = [*map(str, job.calls["group"].cat.categories), None]
-    uses = [(int(rank), names[code]) for rank, code in zip(job["rank"][rows], job["group"][rows], strict=True)]
+    pairs, rows = arrays.group(job["rank"], job["group"])
+    uses = [(int(job["rank"][row]), job.text("group", row)) for row in rows]
     default = _default_name(job, stated, world)
     world_names = {default, WORLD} if job.family == FLIGHT_RECORDER else {default}
 
@@ -179,15 +180,9 @@ def _stated_members(job: Job) -> dict[str, list[tuple[int, ...]]]:
 
 
 def _world_size(job: Job, stated: Mapping[str, Sequence[tuple[int, ...]]]) -> int:
-    size = 1 + max(
-        [
-            *job.dumps,
-            *job.left_out,
-            *job.unreadable,
-            *(max(ranks) for variants in stated.values() for ranks in variants),
-        ]
-    )
-    size = max(size, *(dump.world_size for dump in job.dumps.values()))
+    last_members = [max(ranks) for variants in stated.values() for ranks in variants]
+    last_rank = max([*job.dumps, *job.left_out, *job.unreadable, *last_members])
+    size = max(last_rank + 1, *(dump.world_size for dump in job.dumps.values()))
     # An item of a batch gives only its group's id, which may be that of a world larger than what was captured.
     if job.family == MSPROBE and (unknown := set(job.calls["group"].cat.categories) - {*stated, DEFAULT_GROUP}):
         larger = range(size, size + _HIDDEN_RANKS) if size < _HIDDEN_RANKS**2 else ()
@@ -214,8 +209,8 @@ def ranks_by_index(job: Job, group: Group) -> dict[int, int]:
 
 def _as_global(job: Job, indexes: Array) -> Array:
     rows = np.flatnonzero((indexes >= 0) & (job["group"] >= 0))
-    numbers = number_rows(job["group"][rows], indexes[rows])
-    firsts = rows[first_rows(numbers)]
+    numbers, firsts = arrays.group(job["group"][rows], indexes[rows])
+    firsts = rows[firsts]
     lookups = {code: ranks_by_index(job, job.groups[code]) for code in set(job["group"][firsts].tolist())}
     result = indexes.copy()
     result[rows] = np.array([lookups[job["group"][row]].get(indexes[row], NONE) for row in firsts], int)[numbers]

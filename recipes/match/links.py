@@ -1,5 +1,8 @@
 """Links, or groups, that move data more slowly than their like."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -8,21 +11,13 @@ from msprof_cli.report.formatting import duration
 from msprof_cli.trace.calls import NONE
 from msprof_cli.words import counted
 
-from .findings import located
+from .findings import finding_at, finding_of
 from .job import Job, ranks_by_index
 from .timing import Timing
-from .wording import call_text, ranks_text
 
-_COLUMNS = {
-    "source": "int64",
-    "target": "int64",
-    "medium": "object",
-    "transfers": "int64",
-    "size_bytes": "float64",
-    "time_ns": "float64",
-    "size_class": "int64",
-    "layout": "int64",
-}
+_COLUMNS = ["source", "target", "medium", "transfers", "size_bytes", "time_ns", "size_class", "layout"]
+# Sizes and times are floats until they have been summed, so that the sums cannot overflow.
+_TYPES = dict.fromkeys(_COLUMNS, "int64") | {"medium": "object", "size_bytes": "float64", "time_ns": "float64"}
 _SLOW = 1.5
 _SLOW_GROUP = 2.0
 # Below this, a transfer's time is mostly latency and jitter.
@@ -48,7 +43,7 @@ def link_table(job: Job) -> pd.DataFrame:
             if lookups[number] or job.groups[number].stated or rank in ends:
                 size_class = (link.size_bytes // link.transfers).bit_length()
                 rows.append((*ends, *link[3:], size_class, len(job.groups[number].members)))
-    table = pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
+    table = pd.DataFrame(rows, columns=_COLUMNS).astype(_TYPES)
     table = table[(table["source"] != NONE) & (table["target"] != NONE)]
     like = ["medium", "size_class", "layout"]
     table = table.groupby(["source", "target", *like], as_index=False).sum()
@@ -69,28 +64,20 @@ def link_table(job: Job) -> pd.DataFrame:
 
 def slow_links(links: pd.DataFrame) -> list[Finding]:
     slow = links[links["slowdown_ratio"] >= _SLOW]
-    pairs: dict[tuple[int, ...], dict[str, float]] = {}
-    for link in slow.to_dict("records"):
-        pairs.setdefault(tuple(sorted((link["source"], link["target"]))), link)  # type: ignore[arg-type]
-    found = [
-        Finding(
-            "slow_link",
-            list(ends),
-            f"The link between ranks {ends[0]} and {ends[1]} is slow: {link['gb_per_s']:.3g} GB/s. Its "
-            f"{counted(int(link['transfers']), 'transfer')} took {link['slowdown_ratio']:.1f} times as long as those "
-            f"of the same size on other {link['medium']} links.",
-        )
-        for ends, link in pairs.items()
-    ]
-    if len(found) > 1 and len(shared := set.intersection(*map(set, pairs))) == 1:
-        message = f"{len(found)} links of {ranks_text(shared)} are slow, and no others: look at its device or port."
-        return [Finding("slow_link", list(shared), message, consequences=[one.message for one in found[:_MOST_NAMED]])]
+    slow = slow.assign(low=slow[["source", "target"]].min(axis=1), high=slow[["source", "target"]].max(axis=1))
+    found = []
+    for link in slow.drop_duplicates(["low", "high"]).to_dict("records"):
+        words = {str(name): value for name, value in link.items()} | {"count": counted(link["transfers"], "transfer")}
+        found.append(finding_of("slow_link", [link["low"], link["high"]], **words))
+    if len(found) > 1 and len(shared := set.intersection(*(set(one.ranks) for one in found))) == 1:
+        port = finding_of("slow_port", list(shared), count=len(found))
+        return [replace(port, consequences=[one.message for one in found[:_MOST_NAMED]])]
     if len(found) > _MOST_NAMED:
         found[_MOST_NAMED - 1].evidence.append(f"{len(found) - _MOST_NAMED} more links are slow: see the table links.")
     return found[:_MOST_NAMED]
 
 
-def slow_groups(timing: Timing) -> list[Finding]:
+def slow_groups(timing: Timing) -> Iterator[Finding]:
     """Where no link is recorded: a group whose transfers always take longer than the same ones in other groups."""
     exchanges, job = timing.exchanges, timing.exchanges.job
     rows = exchanges.first_row[(exchanges.size > 1) & (exchanges.size == exchanges.wanted)]
@@ -105,19 +92,9 @@ def slow_groups(timing: Timing) -> list[Finding]:
     )
     table["usual"] = table.groupby(like)["typical"].transform("quantile", 0.25, interpolation="lower")
     table["excess"] = table["least"] - table["usual"]
-    slow = table[
-        (table["least"] >= _SLOW_GROUP * table["usual"])
-        & (table["calls"] >= _FEWEST_TRANSFERS)
-        & (table["excess"] > 3 * timing.noise)
-    ]
-    found = []
+    clear = (table["calls"] >= _FEWEST_TRANSFERS) & (table["excess"] > 3 * timing.noise)
+    slow = table[clear & (table["least"] >= _SLOW_GROUP * table["usual"])]
     for worst in slow.sort_values("excess", ascending=False).drop_duplicates("group").to_dict("records")[:_MOST_NAMED]:
-        row = int(worst["row"])
-        members = sorted(job.group_of(row).members.tolist())
-        message = (
-            f"A link among {ranks_text(members)} is slow: once all have arrived, {call_text(job, row)} takes "
-            f"{duration(worst['typical'])}, against {duration(worst['usual'])} in other groups."
-        )
-        doubt = "The traces cannot tell which link."
-        found.append(located(Finding("slow_link", members, message, certain=len(members) == 2, doubt=doubt), job, row))
-    return found
+        members = sorted(job.group_of(worst["row"]).members.tolist())
+        times = {name: duration(worst[name]) for name in ("typical", "usual")}
+        yield finding_at(job, worst["row"], "slow_group", members, certain=len(members) == 2, **times)

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from msprof_cli.findings import Finding
 from msprof_cli.readers.msprobe_folders import MSPROBE
 
-from .findings import located
+from .findings import finding_at, finding_of
 from .job import Job, first_rows, number_rows
 from .precedent import Precedents
-from .wording import call_text, ranks_text, sentence
 
 
 def died_quietly(job: Job) -> list[Finding]:
@@ -27,8 +27,7 @@ def died_quietly(job: Job) -> list[Finding]:
     if not deaths:
         return []
     step = min(deaths)
-    message = f"{ranks_text(deaths[step])} died: its dump of this step is empty, and it has no later one."
-    return [Finding("dead_rank", deaths[step], sentence(message), step=step)]
+    return [replace(finding_of("died_quietly", deaths[step]), step=step)]
 
 
 def is_untried(job: Job, row: int) -> bool:
@@ -38,7 +37,7 @@ def is_untried(job: Job, row: int) -> bool:
 
 
 def _unseen(job: Job, *, untried_too: bool) -> dict[int, int]:
-    """gloo names no members. Returns how many each group seems to lack, beside those that play the same part."""
+    """gloo names no members. So tell how many each group lacks by the largest group that begins with the same call."""
     if any(dump.backend != "gloo" for dump in job.dumps.values()):
         return {}
     firsts = first_rows(number_rows(job["rank"], job["group"]))
@@ -49,15 +48,13 @@ def _unseen(job: Job, *, untried_too: bool) -> dict[int, int]:
     for number, (position, row) in latest.items():
         if not job.groups[number].stated and (untried_too or not is_untried(job, row)):
             parts[position, job["op"][row], job["site"][row]].append(number)
-    sizes = [len(group.members) for group in job.groups]
-    lacking = {
-        number: max(sizes[other] for other in part) - sizes[number] for part in parts.values() for number in part
-    }
+    sizes = np.array([len(group.members) for group in job.groups])
+    lacking = {number: sizes[part].max() - sizes[number] for part in parts.values() for number in part}
     return {number: count for number, count in lacking.items() if count}
 
 
 def _lost(job: Job) -> list[int]:
-    """The ranks without a dump, taking in the last one if only a group that is one short tells of it."""
+    """The ranks without a dump. If none is known but groups are one member short, it is the rank after the last."""
     if job.unreadable:  # They lived to write a file, and it would have told.
         return []
     if job.absent or job.left_out:
@@ -85,8 +82,4 @@ def cut_short(job: Job, precedents: Precedents) -> list[Finding]:
     lost = _lost(job)
     if not lost or not all(dump.from_start and precedents.cut_short(rank) for rank, dump in job.dumps.items()):
         return []
-    row = len(job) - 1
-    message = f"{ranks_text(lost)} left no dump, and the other ranks stop in mid-step, at {call_text(job, row)}."
-    finding = located(Finding("missing_rank", lost, sentence(message)), job, row)
-    finding.evidence.append("gloo does not log that a call failed: this is inferred from where the logs stop.")
-    return [finding]
+    return [finding_at(job, len(job) - 1, "cut_short", lost)]

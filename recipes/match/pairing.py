@@ -4,9 +4,6 @@ The k-th call on a group meets the k-th of every other member, and the k-th send
 sender, receiver, group and tag. Both are one sort, so the cost goes with the number of calls.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import numpy as np
 
 from msprof_cli.notices import counted_notices
@@ -22,41 +19,27 @@ EXACT, INFERRED, AMBIGUOUS = range(3)
 CERTAINTIES = ("exact", "inferred", "ambiguous")
 
 
-@dataclass
 class Exchanges:
-    """Every call is in one exchange, if only by itself. A stream is a group's collectives, or one queue of messages."""
+    """Every call is in one exchange, if only by itself. A stream is a group's collectives, or one queue of messages.
 
-    job: Job
-    of_row: Array
-    stream: Array
-    """By row; `NONE` for a call that cannot have a partner."""
-    certainty: Array
+    `stream` and `certainty` go by row. The stream of a call that cannot have a partner is `NONE`.
+    """
 
-    @cached_property
-    def size(self) -> Array:
-        return np.bincount(self.of_row)
-
-    @cached_property
-    def order(self) -> Array:
-        """All rows, by exchange and then by rank."""
-        return np.argsort(self.of_row, kind="stable")
-
-    @cached_property
-    def starts(self) -> Array:
-        starts: Array = np.cumsum(self.size) - self.size
-        return starts
-
-    @cached_property
-    def first_row(self) -> Array:
-        rows: Array = self.order[self.starts]
-        return rows
-
-    @cached_property
-    def wanted(self) -> Array:
+    def __init__(self, job: Job, keys: Array, stream: Array, certainty: Array) -> None:
+        """Rows with equal `keys` are one exchange."""
+        self.job, self.stream, self.certainty = job, stream, certainty
+        self.of_row = _in_program_order(job, number_rows(keys))
+        self.size: Array = np.bincount(self.of_row)
+        self.order = np.argsort(self.of_row, kind="stable")  # All rows, by exchange and then by rank.
+        self.starts: Array = np.cumsum(self.size) - self.size
+        self.first_row: Array = self.order[self.starts]
+        self.matched: Array = (self.size > 1)[self.of_row]
+        """By row: whether the call has a partner."""
+        members = job.by_group((len(group.members) for group in job.groups), 1)
+        wanted = np.where(stream == NONE, 1, np.where(job["peer"] >= 0, 2, members))
+        self.wanted: Array = wanted[self.first_row]
         """How many calls each would have, were every rank there."""
-        job, rows = self.job, self.first_row
-        members = np.array([*(len(group.members) for group in job.groups), 1])[job["group"][rows]]
-        return np.where(self.stream[rows] == NONE, 1, np.where(job["peer"][rows] >= 0, 2, members))
+        self.incomplete: Array = self.size < self.wanted
 
     def rows(self, exchange: int) -> Array:
         return self.order[self.starts[exchange] : self.starts[exchange] + self.size[exchange]]
@@ -68,6 +51,10 @@ class Exchanges:
         """One value for each exchange, from a value for each row."""
         return function.reduceat(values[self.order], self.starts) if len(values) else values
 
+    def highest(self, values: Array) -> Array:
+        """For each row, the highest of the values in its exchange."""
+        return self.reduce(np.maximum, values)[self.of_row]
+
     def varies(self, codes: Array) -> Array:
         """Whether each exchange's calls differ in these codes. Negative ones are unknown."""
         known = np.where(codes >= 0, codes.astype(np.int64), np.iinfo(np.int64).max)
@@ -76,7 +63,7 @@ class Exchanges:
 
     def lacking(self, exchange: int) -> list[int]:
         """The ranks that belong in the exchange and have no call in it."""
-        if self.size[exchange] >= self.wanted[exchange]:
+        if not self.incomplete[exchange]:
             return []
         job, row = self.job, self.first_row[exchange]
         if job["peer"][row] >= 0:
@@ -90,7 +77,7 @@ def pair(job: Job) -> Exchanges:
     _assume_peers(job)
     sends = job.is_op("send")
     addressed = job.is_op("send", "recv") & (job["peer"] >= 0) & (job["group"] >= 0)
-    # A batch whose items are not known meets its peer's, if it has only one.
+    # A batch of unknown items can still be paired as a whole, if it can have only one peer.
     in_pairs = job.is_op("send_recv") & (_in_group_of_two(job) | (job["peer"] >= 0))
     rows = np.flatnonzero(addressed | in_pairs | (~job["p2p"] & (job["group"] >= 0)))
 
@@ -106,24 +93,24 @@ def pair(job: Job) -> Exchanges:
 
     stream, keys = np.full(len(job), NONE), -1 - np.arange(len(job))
     stream[rows], keys[rows] = streams, number_rows(streams, counts)
-    exchanges = Exchanges(job, _in_program_order(job, number_rows(keys)), stream, certainty)
+    exchanges = Exchanges(job, keys, stream, certainty)
     return _without_unlike(exchanges) if job.family.timed else exchanges
 
 
 def _in_group_of_two(job: Job) -> Array:
-    return np.array([*(len(group.members) == 2 for group in job.groups), False])[job["group"]]
+    return job.by_group((len(group.members) == 2 for group in job.groups), False)
 
 
 def _assume_peers(job: Job) -> None:
     """In a stated group of two, a send or receive can only be with the other member."""
-    totals = np.array([*(group.members.sum() if group.stated else NONE for group in job.groups), NONE])[job["group"]]
+    totals = job.by_group((group.members.sum() if group.stated else NONE for group in job.groups), NONE)
     unsaid = job.is_op("send", "recv") & (job["peer"] == NONE) & _in_group_of_two(job) & (totals >= 0)
     if job.family != MSPROBE:
         job["peer"] = np.where(unsaid, totals - job["rank"], job["peer"])
 
 
 def _honoured_tags(job: Job, rows: Array, queues: Array, sends: Array) -> Array:
-    """NCCL and HCCL ignore tags. A queue that ran to its end though the tags do not pair was one of theirs."""
+    """NCCL and HCCL ignore tags. So drop them in a queue whose calls all finished although their tags do not pair."""
     tags = job["tag"][rows]
     if not tags.any():
         return tags
@@ -140,22 +127,19 @@ def _counts(job: Job, rows: Array, streams: Array, sides: Array) -> tuple[Array,
     if job.family.timed:
         unnamed = np.array([group.name == DEFAULT_GROUP for group in job.groups], bool)
         guessed = np.isin(job["rank"][rows], [rank for rank, dump in job.dumps.items() if dump.possible_groups])
-        counts = align(job, rows, streams, sides, _kinds(job)[rows], numbered_counts(job, rows, lanes, counts))
+        kinds = number_rows(np.where(job["p2p"], NONE, job["op"]), np.where(job["p2p"], NONE, job["shape"]))
+        counts = align(job, rows, streams, sides, kinds[rows], numbered_counts(job, rows, lanes, counts))
         return counts, guessed | unnamed[job["group"][rows]]
     if job.family == FLIGHT_RECORDER:
         sequence = job["sequence"][rows]
-        if not all(dump.from_start for dump in job.dumps.values()):
+        if not job.whole_logs:
             # Messages have no number that both ends share: count from the first that had not finished.
             inferred = sequence == NONE
-            counts = counts - np.bincount(lanes, job["state"][rows] != State.UNFINISHED).astype(np.int64)[lanes]
+            counts = counts - np.bincount(lanes, ~job["unfinished"][rows]).astype(np.int64)[lanes]
         # The calls of a coalesced batch share one number.
         numbered = number_rows(sequence, count_within(number_rows(lanes, sequence)))
         counts = np.where(sequence == NONE, counts - 2 * len(rows), numbered)
     return counts, inferred
-
-
-def _kinds(job: Job) -> Array:
-    return number_rows(np.where(job["p2p"], NONE, job["op"]), np.where(job["p2p"], NONE, job["shape"]))
 
 
 def _in_program_order(job: Job, numbers: Array) -> Array:
@@ -176,4 +160,4 @@ def _without_unlike(exchanges: Exchanges) -> Exchanges:
     job.notices += counted_notices(calls_not_lined_up=unlike.sum())
     keys = np.where(unlike, -1 - np.arange(len(job)), exchanges.of_row)
     certainty = np.where(np.isin(exchanges.stream, exchanges.stream[unlike]), INFERRED, exchanges.certainty)
-    return Exchanges(job, _in_program_order(job, number_rows(keys)), exchanges.stream, certainty)
+    return Exchanges(job, keys, exchanges.stream, certainty)

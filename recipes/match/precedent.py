@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from msprof_cli.trace.arrays import codes_of, renamed
 from msprof_cli.trace.calls import NONE
 
 from .job import Array, Job, number_rows
@@ -20,9 +21,8 @@ WHOLE = _CONTEXT + 1
 
 def site_codes(job: Job, depth: int | None) -> Array:
     """Call sites, told apart by their innermost `depth` frames only."""
-    cut = ["\n".join(site.split("\n")[:depth]) for site in job.calls["site"].cat.categories]
-    numbers: dict[str, int] = {}
-    return np.array([*(numbers.setdefault(site, len(numbers)) for site in cut), NONE])[job["site"]]
+    cut = renamed(job.calls["site"], lambda site: "\n".join(site.split("\n")[:depth]))
+    return codes_of(cut).astype(np.int64)
 
 
 class Precedents:
@@ -41,7 +41,7 @@ class Precedents:
         """Calls, in terms that are the same on ranks that play the same part in different groups."""
         job = self.job
         layouts = [(len(group.members), *np.diff(group.members[:2]).tolist()) for group in job.groups]
-        layout = np.array([*map(hash, layouts), 0])[job["group"]]
+        layout = job.by_group(map(hash, layouts), 0)
         # What a call receives is not recorded if it hangs.
         known = ~job.is_op("recv", "scatter")
         shape, dtype = (np.where(known, job[column], NONE) for column in ("shape", "dtype"))
@@ -51,7 +51,7 @@ class Precedents:
     def _views(self) -> list[tuple[Array, bool]]:
         """Ways to tell calls apart, the strictest first, and whether only the rank's own past may be looked at."""
         job = self.job
-        lowest = np.array([*(group.members[0] for group in job.groups), 0])[job["group"]]
+        lowest = job.by_group((group.members[0] for group in job.groups), 0)
         root = np.where(job["root"] >= 0, job["root"] - lowest, NONE)
         views = []
         for depth in (None, 1):

@@ -25,7 +25,7 @@ from msprof_cli.trace.calls import NONE
 from msprof_cli.trace.model import Need
 from msprof_cli.words import spans
 
-from .analysis import Analysis, analyse
+from .analysis import Analysis
 from .dot import render_dot
 from .job import Job
 from .links import link_table
@@ -71,7 +71,7 @@ def match(
     for run in runs.values():
         job, unreadable = load(RankPlan(path, run, ranks), options, steps, workers)
         errors += unreadable
-        analyses += [] if job is None else [analyse(job, tolerance)]
+        analyses += [] if job is None else [Analysis(job, tolerance)]
     if not analyses:
         remedy = "Choose other --ranks or --steps."
         raise errors[0] if errors else InputError(path, "it has no dump of the chosen ranks and steps", remedy)
@@ -94,10 +94,8 @@ def match(
 def _runs_under(path: Path) -> dict[Family, Run]:
     runs = find_runs(path)
     if not runs:
-        remedy = (
-            "Pass a folder of msprobe dumps, Flight Recorder dumps, Kineto traces, Ascend profiles or nsys exports."
-        )
-        raise InputError(path, "no record of communication was found there", remedy)
+        kinds = "msprobe dumps, Flight Recorder dumps, Kineto traces, Ascend profiles or nsys exports"
+        raise InputError(path, "no record of communication was found there", f"Pass a folder of {kinds}.")
     return {family: runs[family] for family in (*_TELLING, *runs) if family in runs}
 
 

@@ -1,14 +1,14 @@
 """The report's tables."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from msprof_cli.findings import Finding
 from msprof_cli.schema import declared
-from msprof_cli.trace.calls import NONE, RECEIVE, ROOT_RECEIVES, ROOT_SENDS, SEND, SEND_RECEIVE, State
+from msprof_cli.trace.arrays import Names, names, renamed, texts_of
+from msprof_cli.trace.calls import NONE, RECEIVE, ROOT_RECEIVES, ROOT_SENDS, SEND, SEND_RECEIVE
 
 from .analysis import Analysis
 from .job import Array, Job, first_rows, number_rows
@@ -18,13 +18,8 @@ from .wording import innermost
 
 MOST_PARTNERS = 16
 _OVERFLOW_LEVELS = ("none", "medium", "high", "critical")
+_TIMES = ["wait_ns", "transfer_ns", "late_ns"]
 _STATES = ("finished", "unfinished", "unknown")
-
-
-def _texts(codes: Array, texts: Sequence[str | None]) -> "pd.Categorical[Any]":
-    """`texts` may repeat, and a code of -1 is null."""
-    numbers, distinct = pd.factorize(np.array([*texts, None], object))
-    return pd.Categorical.from_codes(numbers[codes], pd.Index(distinct, dtype=object))
 
 
 def _whole(values: Array, known: Array) -> pd.arrays.IntegerArray:
@@ -39,12 +34,12 @@ def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
     return declared("match", "findings").frame(rows)
 
 
-def _directions(job: Job) -> "pd.Categorical[Any]":
+def _directions(job: Job) -> Names:
     is_root, has_root = job["root"] == job["rank"], job["root"] >= 0
     outward, inward = job.is_op(*ROOT_SENDS) & has_root, job.is_op(*ROOT_RECEIVES) & has_root
     sends = job.is_op("send") | (outward & is_root) | (inward & ~is_root)
     receives = job.is_op("recv") | (outward & ~is_root) | (inward & is_root)
-    return _texts(np.select([sends, receives], [0, 1], 2), (SEND, RECEIVE, SEND_RECEIVE))
+    return names((SEND, RECEIVE, SEND_RECEIVE), np.select([sends, receives], [0, 1], 2))
 
 
 def _overflow_levels(job: Job) -> Array:
@@ -58,7 +53,7 @@ def _sole_partners(exchanges: Exchanges) -> Array:
     """The row of a call's one partner: the other of two, or the root of a rooted collective."""
     job, nodes, rows = exchanges.job, exchanges.of_row, np.arange(len(exchanges.job))
     is_root = job["root"] == job["rank"]
-    root = exchanges.reduce(np.maximum, np.where(is_root, rows, NONE))[nodes]
+    root = exchanges.highest(np.where(is_root, rows, NONE))
     other = exchanges.reduce(np.add, rows)[nodes] - rows
     return np.where(exchanges.size[nodes] == 2, other, np.where(is_root | ~job["rooted"], NONE, root))
 
@@ -66,10 +61,10 @@ def _sole_partners(exchanges: Exchanges) -> Array:
 def _worst_of_partners(exchanges: Exchanges, sole: Array, values: Array) -> Array:
     """`values` are negative where unknown."""
     nodes = exchanges.of_row
-    worst = exchanges.reduce(np.maximum, values)[nodes]
+    worst = exchanges.highest(values)
     is_worst = values == worst
     alone = np.bincount(nodes, is_worst)[nodes] == 1
-    second = exchanges.reduce(np.maximum, np.where(is_worst, NONE, values))[nodes]
+    second = exchanges.highest(np.where(is_worst, NONE, values))
     return np.where(sole >= 0, values[sole], np.where(is_worst & alone, second, worst))
 
 
@@ -87,39 +82,37 @@ def _partners(exchanges: Exchanges, sole: Array) -> Array:
 
 def calls_table(analysis: Analysis) -> pd.DataFrame:
     job, exchanges, timing = analysis.job, analysis.exchanges, analysis.timing
-    nodes = exchanges.of_row
-    matched = (exchanges.size > 1)[nodes]
+    nodes, matched = exchanges.of_row, exchanges.matched
+    ids = np.cumsum(exchanges.size > 1) - 1  # The ids that users see count only exchanges of two or more calls.
     sole, levels = _sole_partners(exchanges), _overflow_levels(job)
     partner_index = _worst_of_partners(exchanges, sole, np.nan_to_num(job["precision_index"], nan=NONE))
     nothing = np.zeros(len(job), np.int64)
     times = (timing.duration, timing.wait, timing.transfer) if timing else (nothing,) * 3
     timed = np.full(len(job), timing is not None)
     columns = {
-        "exchange": _whole(exchange_ids(exchanges)[nodes], matched),
+        "exchange": _whole(ids[nodes], matched),
         "step": _whole(job["step"], job["step"] != NONE),
         "rank": job["rank"],
         "name": job.calls["name"],
         "api": job.calls["api"],
         "direction": _directions(job),
-        "kind": _texts(job["p2p"].astype(int), ("collective", "p2p")),
-        "group": _texts(job["group"], [group.name for group in job.groups]),
-        "group_ranks": _texts(job["group"], [group.label for group in job.groups]),
+        "kind": names(("collective", "p2p"), job["p2p"].astype(int)),
+        "group": names([group.name for group in job.groups], job["group"]),
+        "group_ranks": names([group.label for group in job.groups], job["group"]),
         "peer": _whole(job["peer"], job["peer"] >= 0),
         "root": _whole(job["root"], job["root"] >= 0),
         "shape": job.calls["shape"],
         "dtype": job.calls["dtype"],
         "module": job.calls["module"],
-        "site": _texts(job["site"], [innermost(site) for site in job.calls["site"].cat.categories]),
-        "state": _texts(job["state"], _STATES),
-        "pairing": _texts(
-            np.where(matched, exchanges.reduce(np.maximum, exchanges.certainty)[nodes], NONE), CERTAINTIES
-        ),
-        "reason": _texts(nodes, analysis.absences.reasons()),
+        "site": renamed(job.calls["site"], innermost),
+        "state": names(_STATES, job["state"]),
+        "pairing": names(CERTAINTIES, np.where(matched, exchanges.highest(exchanges.certainty), NONE)),
+        "reason": names(analysis.absences.reasons(), nodes),
         "partners": _partners(exchanges, sole),
         "partner_count": np.where(sole >= 0, 1, exchanges.size[nodes] - 1),
-        "partner_name": _texts(np.where(sole >= 0, job["name"][sole], NONE), list(job.calls["name"].cat.categories)),
-        "overflow_level": _texts(levels, _OVERFLOW_LEVELS),
-        "partner_overflow_level": _texts(_worst_of_partners(exchanges, sole, levels), _OVERFLOW_LEVELS),
+        "partner_name": names(texts_of(job.calls["name"]), np.where(sole >= 0, job["name"][sole], NONE)),
+        "overflow_level": names(_OVERFLOW_LEVELS, levels),
+        "partner_overflow_level": names(_OVERFLOW_LEVELS, _worst_of_partners(exchanges, sole, levels)),
         "precision_index": job["precision_index"],
         "partner_precision_index": np.where(partner_index >= 0, partner_index, np.nan),
         "duration_ns": _whole(times[0], timed),
@@ -129,21 +122,13 @@ def calls_table(analysis: Analysis) -> pd.DataFrame:
     return pd.DataFrame(columns, copy=False)
 
 
-def exchange_ids(exchanges: Exchanges) -> Array:
-    """The ids that users see count only exchanges of two or more calls."""
-    ids: Array = np.cumsum(exchanges.size > 1) - 1
-    return ids
-
-
 def ranks_table(analysis: Analysis) -> pd.DataFrame:
     job, exchanges, timing = analysis.job, analysis.exchanges, analysis.timing
-    matched = (exchanges.size > 1)[exchanges.of_row]
-    columns = {"calls": np.ones(len(job), int), "unmatched": ~matched, "unfinished": job["state"] == State.UNFINISHED}
-    if timing:
-        columns |= {"wait_ns": timing.wait, "transfer_ns": timing.transfer * matched, "late_ns": timing.lateness}
+    matched = exchanges.matched
+    columns = {"calls": np.ones(len(job), int), "unmatched": ~matched, "unfinished": job["unfinished"]}
+    times = (timing.wait, timing.transfer * matched, timing.lateness) if timing else (0, 0, 0)
+    columns |= dict(zip(_TIMES, times, strict=True))
     sums = pd.DataFrame(columns).groupby(job["rank"]).sum().reindex(list(job.dumps), fill_value=0).astype("Int64")
-    for name in ("wait_ns", "transfer_ns", "late_ns"):
-        sums[name] = (
-            sums[name].where(sums["calls"] > sums["unmatched"]) if timing else pd.array([None] * len(sums), "Int64")
-        )
+    was_timed = (sums["calls"] > sums["unmatched"]) & (timing is not None)
+    sums.loc[~was_timed, _TIMES] = None
     return sums.rename_axis("rank").reset_index()

@@ -15,16 +15,14 @@ _MOSTLY = 0.8
 
 
 def name_thread_groups(job: Job) -> None:
-    """Give each group the lanes, one from each member, that make the same calls, and best at the same times."""
+    """Give each group one lane from each member. They must make the same calls, at the same times if any lanes do."""
     open_lanes = {
         (rank, name): choices for rank, dump in job.dumps.items() for name, choices in dump.possible_groups.items()
     }
     if not open_lanes:
         return
-    rows = {
-        key: np.asarray(found) for key, found in job.calls.groupby(["rank", "group"], observed=True).indices.items()
-    }
-    lanes: dict[Lane, Array] = {lane: rows[lane] for lane in open_lanes if lane in rows}
+    rows = job.calls.groupby(["rank", "group"], observed=True).indices
+    lanes: dict[Lane, Array] = {lane: np.asarray(rows[lane]) for lane in open_lanes if lane in rows}
     groups = {name: members for dump in job.dumps.values() for name, members in dump.members.items()}
     names = {lane: choices[0] for lane, choices in open_lanes.items() if len(choices) == 1}
     for simultaneous in (True, False):

@@ -4,7 +4,6 @@ The members of an exchange end at about the same moment, so the one with the sho
 the transfer. Only durations are compared: clocks differ between hosts.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +15,7 @@ from msprof_cli.trace.calls import NONE
 from msprof_cli.words import counted
 
 from .activity import Activity, read_activity
-from .findings import located
+from .findings import NOTES, finding_at
 from .job import Array, number_rows
 from .pairing import Exchanges
 from .wording import call_text, ranks_text
@@ -30,36 +29,21 @@ _LARGE_SHARE, _SMALL_SHARE, _MANY = 0.1, 0.02, 5
 _MOST_NAMED = 4
 
 
-@dataclass
 class Timing:
-    exchanges: Exchanges
+    """Nanoseconds for each row. A lane is one rank's calls in one stream."""
 
-    @cached_property
-    def duration(self) -> Array:
-        times: Array = self.exchanges.job["end"] - self.exchanges.job["start"]
-        return times
-
-    @cached_property
-    def transfer(self) -> Array:
-        return self.exchanges.reduce(np.minimum, self.duration)[self.exchanges.of_row]
-
-    @cached_property
-    def wait(self) -> Array:
-        waits: Array = self.duration - self.transfer
-        return waits
-
-    @cached_property
-    def _by_duration(self) -> Array:
-        return np.lexsort((self.duration, self.exchanges.of_row))
+    def __init__(self, exchanges: Exchanges) -> None:
+        self.exchanges, job = exchanges, exchanges.job
+        self.duration: Array = job["end"] - job["start"]
+        self.transfer: Array = exchanges.reduce(np.minimum, self.duration)[exchanges.of_row]
+        self.wait: Array = self.duration - self.transfer
+        self.lanes = number_rows(exchanges.stream, job["rank"])
+        self._by_duration = np.lexsort((self.duration, exchanges.of_row))
 
     def _nth_shortest(self, place: Array) -> Array:
         """A row for each exchange."""
         rows: Array = self._by_duration[self.exchanges.starts + np.clip(place, 0, self.exchanges.size - 1)]
         return rows
-
-    @cached_property
-    def lanes(self) -> Array:
-        return number_rows(self.exchanges.stream, self.exchanges.job["rank"])
 
     @cached_property
     def _elsewhere(self) -> Array:
@@ -105,19 +89,16 @@ def late_ranks(timing: Timing) -> list[Finding]:
     has_steps = len(np.unique(job["step"][job["step"] != NONE])) > 1
     calls = pd.DataFrame({name: job[name] for name in ("rank", "start", "end")})
     # With no steps to repeat, each stretch that ends in a joint call stands for one.
-    joint = (timing.exchanges.size > 1)[timing.exchanges.of_row] & ~job["p2p"]
+    joint = timing.exchanges.matched & ~job["p2p"]
     calls["period"] = job["step"] if has_steps else np.cumsum(joint) - joint
     # With jitter, a rank waits for its partners about as long as they wait for it.
     in_turn = (np.bincount(timing.lanes, late) > 0)[timing.lanes] & (timing.wait > _ABOVE_NOISE * timing.noise)
     calls["late"], calls["wait"] = late, np.where(in_turn, timing.wait, 0)
     periods = calls[calls["period"] != NONE].groupby(["rank", "period"], as_index=False)
     table = periods.agg(start=("start", "min"), end=("end", "max"), late=("late", "sum"), wait=("wait", "sum"))
-    table = _with_lengths(table) if has_steps else _without_inherited(table)
-    found = [
-        finding
-        for rank in table["rank"][table["own"]].unique().tolist()
-        if (finding := _judge(timing, rank, table, late, has_steps=has_steps))
-    ]
+    _mark_own_delays(table, has_steps=has_steps)
+    suspects = table["rank"][table["own"]].unique().tolist()
+    found = [finding for rank in suspects if (finding := _judge(timing, rank, table, late, has_steps=has_steps))]
     totals = np.bincount(job["rank"], late)
     found.sort(key=lambda finding: -totals[finding.ranks[0]])
     for finding in found[:_MOST_NAMED]:
@@ -128,19 +109,15 @@ def late_ranks(timing: Timing) -> list[Finding]:
     return found[:_MOST_NAMED]
 
 
-def _with_lengths(table: pd.DataFrame) -> pd.DataFrame:
+def _mark_own_delays(table: pd.DataFrame, *, has_steps: bool) -> None:
+    """Add each period's `length`, and `own`: whether the rank was late in it by much more than it waited itself."""
     since_last = table.groupby("rank")["end"].diff()
     usual = since_last.groupby(table["rank"]).transform("median")
     table["length"] = since_last.fillna(usual).fillna(table["end"] - table["start"]).clip(lower=table["late"])
     table["own"] = (table["late"] > 2 * table["wait"]) & (table["late"] >= _SMALL_SHARE * table["length"])
-    return table
-
-
-def _without_inherited(table: pd.DataFrame) -> pd.DataFrame:
-    table = _with_lengths(table)
-    totals = table.groupby("rank")[["late", "wait"]].transform("sum")
-    table["own"] &= totals["late"] > 2 * totals["wait"]
-    return table
+    if not has_steps:
+        totals = table.groupby("rank")[["late", "wait"]].transform("sum")
+        table["own"] &= totals["late"] > 2 * totals["wait"]
 
 
 def _judge(timing: Timing, rank: int, table: pd.DataFrame, late: Array, *, has_steps: bool) -> Finding | None:
@@ -162,11 +139,10 @@ def _judge(timing: Timing, rank: int, table: pd.DataFrame, late: Array, *, has_s
     job = timing.exchanges.job
     rows = np.flatnonzero((job["rank"] == rank) & (late > 0))
     row = rows[late[rows] >= np.median(late[rows])][0]
-    how_often = f"{len(times)} of {counted(len(own), 'step' if has_steps else 'call')}"
-    by = duration(float(np.median(pd.Series(late[rows]).groupby(job["step"][rows] if has_steps else rows).max())))
-    finding = located(
-        Finding("late_rank", [rank], f"Rank {rank} is late in {how_often}, by about {by} each time."), job, row
-    )
+    periods = counted(len(own), "step" if has_steps else "call")
+    delays = pd.Series(late[rows]).groupby(job["step"][rows] if has_steps else rows).max()
+    delay = duration(float(np.median(delays)))
+    finding = finding_at(job, row, "late_rank", [rank], times=len(times), periods=periods, delay=delay)
     peers = np.isin(timing.exchanges.of_row, timing.exchanges.of_row[rows]) & (job["rank"] != rank)
     waiting, total = timing.wait[peers].sum(), timing.duration[peers].sum()
     finding.consequences.append(
@@ -207,6 +183,4 @@ def _meanwhile(timing: Timing, rank: int, late: Array) -> list[str]:
     longer = [name for name, time in ours.host.items() if time - theirs.host.get(name, 0) >= lost]
     if innermost := sorted(longer, key=ours.host.__getitem__)[:3]:
         return [f"Meanwhile its host was in {', within '.join(innermost)}."]
-    return [
-        "Meanwhile its device was idle and its host was in no recorded op: look at data loading and other host work."
-    ]
+    return [NOTES["nothing_recorded"]]

@@ -1,18 +1,20 @@
 """Faults in what was sent: a payload that changed on the way, NaN or Inf, and parting from a baseline run."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
 from msprof_cli.findings import Finding
 from msprof_cli.trace.calls import NONE, STATISTICS, Dump, Onset
 
-from .findings import MOST_CANDIDATES, UNDECIDED, located
+from .findings import MOST_CANDIDATES, finding_at, finding_of
 from .job import Array, Job, first_rows
 from .pairing import EXACT, Exchanges
 from .summaries import is_flawed, same_summaries, summaries
-from .wording import call_text, innermost, place_text, ranks_text, sentence
+from .wording import call_text, innermost, place_text, ranks_text
 
 _MOST_HOPS = 8
 
@@ -23,20 +25,20 @@ def changed_payloads(exchanges: Exchanges, disputed: Array) -> list[Finding]:
     checked = sound[nodes] & ~np.isnan(job["received_max"])
     everything = np.arange(len(job))
     sends = job.is_op("send") | (job.is_op("broadcast") & (job["root"] == job["rank"]))
-    sender = exchanges.reduce(np.maximum, np.where(sends, everything, NONE))[nodes]
+    sender = exchanges.highest(np.where(sends, everything, NONE))
     rows = np.flatnonzero(checked & (sender >= 0))
     changed = rows[~same_summaries(summaries(job, "sent", sender[rows]), summaries(job, "received", rows))]
     found = [_changed(exchanges, row, sender[row], changed) for row in _first_in_streams(exchanges, changed)]
 
     # Every member must be left with the same result.
     rows = np.flatnonzero(checked & job.is_op("all_reduce", "all_gather"))
-    witness = exchanges.reduce(np.maximum, np.where(checked, everything, NONE))[nodes[rows]]
+    witness = exchanges.highest(np.where(checked, everything, NONE))[rows]
     unlike = rows[~same_summaries(summaries(job, "received", witness), summaries(job, "received", rows))]
     found += [_unlike(exchanges, row) for row in _first_in_streams(exchanges, unlike)]
 
     roots = np.flatnonzero(job.calls["pieces"].notna().to_numpy() & sound[nodes]).tolist()
     pieces = (finding for root in roots if (finding := _changed_piece(exchanges, root)))
-    return found + [finding for finding, _ in zip(pieces, range(MOST_CANDIDATES), strict=False)]
+    return found + list(islice(pieces, MOST_CANDIDATES))
 
 
 def _first_in_streams(exchanges: Exchanges, rows: Array) -> list[int]:
@@ -50,12 +52,10 @@ def _figures(summary: Array) -> str:
 
 
 def _between(job: Job, sender: int, receiver: int, sent: Array, received: Array, *, certain: bool) -> Finding:
-    ends = int(job["rank"][sender]), int(job["rank"][receiver])
-    message = f"What rank {ends[1]} received in {call_text(job, receiver)} is not what rank {ends[0]} sent."
-    ranks = [ends[1]] if certain else sorted(set(ends))
-    finding = Finding("payload_mismatch", ranks, message, certain=certain, doubt=UNDECIDED)
-    finding.evidence = [f"Sent: {_figures(sent)}.", f"Received: {_figures(received)}."]
-    return located(finding, job, receiver)
+    source, target = job["rank"][[sender, receiver]].tolist()
+    ranks = [target] if certain else sorted({source, target})
+    words = {"sender": source, "receiver": target, "sent": _figures(sent), "received": _figures(received)}
+    return finding_at(job, receiver, "changed_payload", ranks, certain=certain, **words)
 
 
 def _changed(exchanges: Exchanges, row: int, sender: int, changed: Array) -> Finding:
@@ -78,13 +78,8 @@ def _unlike(exchanges: Exchanges, row: int) -> Finding:
     usual = np.broadcast_to(np.sort(results, axis=0)[len(rows) // 2], results.shape)
     odd = rows[~same_summaries(usual, results)]
     certain = 0 < 2 * len(odd) < len(rows)
-    named = odd if certain else rows
-    ranks = job["rank"][named].tolist()
-    what = "got another result than the other members" if certain else "got different results"
-    message = f"{ranks_text(ranks)} {what} from {call_text(job, row)}."
-    return located(
-        Finding("payload_mismatch", ranks, sentence(message), certain=certain, doubt=UNDECIDED), job, named[0]
-    )
+    case, named = ("odd_result", odd) if certain else ("different_results", rows)
+    return finding_at(job, named[0], case, job["rank"][named].tolist(), certain=certain, call=call_text(job, row))
 
 
 def _changed_piece(exchanges: Exchanges, root: int) -> Finding | None:
@@ -125,24 +120,17 @@ def _arrived(job: Job, rank: int, onset: Onset) -> bool:
     return row is not None and job.text("name", row) == onset.name and bool(np.isfinite(job["sent_max"][row]))
 
 
-def _at_onset(job: Job, kind: str, ranks: list[int], onset: Onset, message: str) -> Finding:
+def _at_onset(job: Job, case: str, ranks: list[int], onset: Onset) -> Finding:
     rows = [row for rank in ranks if (row := _next_row(job, rank, onset)) is not None]
-    return Finding(
-        kind, ranks, message, step=onset.step, call=onset.name, path=onset.module, site=innermost(onset.site), rows=rows
-    )
+    finding = finding_of(case, ranks, detail=onset.detail, record=onset.name + place_text(onset.module, onset.site))
+    return replace(finding, step=onset.step, call=onset.name, path=onset.module, site=innermost(onset.site), rows=rows)
 
 
-def overflows(exchanges: Exchanges) -> list[Finding]:
-    job, found = exchanges.job, []
+def overflows(exchanges: Exchanges) -> Iterator[Finding]:
+    job = exchanges.job
     for ranks, onset in _onsets(job, lambda dump: dump.overflow):
-        where = f"{ranks_text(ranks)} in {onset.name}{place_text(onset.module, onset.site)}"
-        message = f"{onset.detail} began on {where}." if onset.own else f"{onset.detail} was first seen on {where}."
-        finding = _at_onset(job, "overflow", ranks, onset, message)
-        if not onset.own:
-            finding.evidence.append("No recorded op on that rank made it.")
-        finding.consequences = _spread(exchanges, set(ranks), onset)
-        found.append(finding)
-    return found
+        finding = _at_onset(job, "overflow_began" if onset.own else "overflow_seen", ranks, onset)
+        yield replace(finding, consequences=_spread(exchanges, set(ranks), onset))
 
 
 def _spread(exchanges: Exchanges, infected: set[int], onset: Onset) -> list[str]:
@@ -159,10 +147,8 @@ def _spread(exchanges: Exchanges, infected: set[int], onset: Onset) -> list[str]
             new = set(job["rank"][rows[receives[rows] & ~sends[rows]]].tolist()) - infected
             if carriers and new:
                 infected |= new
-                carrier = carriers[0]
-                hops.append(
-                    f"It reached {ranks_text(new)} from rank {job['rank'][carrier]} by {call_text(job, carrier)}."
-                )
+                source, call = job["rank"][carriers[0]], call_text(job, carriers[0])
+                hops.append(f"It reached {ranks_text(new)} from rank {source} by {call}.")
             if len(infected) >= len(job.dumps):
                 break
         if len(infected) in (before, len(job.dumps)):
@@ -178,21 +164,13 @@ def index_unseen_receives(exchanges: Exchanges) -> None:
     job["precision_index"] = np.where(unseen, exchanges.reduce(np.fmax, sent)[exchanges.of_row], job["precision_index"])
 
 
-def divergences(exchanges: Exchanges, tolerance: float) -> list[Finding]:
-    job, found = exchanges.job, []
+def divergences(job: Job, tolerance: float) -> Iterator[Finding]:
     beyond = job["precision_index"] > tolerance
     for ranks, onset in _onsets(job, lambda dump: dump.divergence):
-        message = f"The run first parts from the baseline on {ranks_text(ranks)}, at the {onset.detail} of "
-        finding = _at_onset(
-            job, "divergence", ranks, onset, f"{message}{onset.name}{place_text(onset.module, onset.site)}."
-        )
-        rows = job.rows_of(ranks[0])
-        for row in rows.start + np.flatnonzero(beyond[rows.start : rows.stop])[:1]:
-            if job.text("name", row) != onset.name:
-                finding.evidence.append(
-                    f"The first call that shows it is {job.text('name', row)}: {call_text(job, row)}."
-                )
+        finding = _at_onset(job, "divergence", ranks, onset)
+        shown = np.flatnonzero(beyond & (job["rank"] == ranks[0]))
+        if len(shown) and (name := job.text("name", shown[0])) != onset.name:
+            finding.evidence.append(f"The first call that shows it is {name}: {call_text(job, shown[0])}.")
         if others := set(job["rank"][beyond].tolist()) - set(ranks):
             finding.consequences.append(f"Later calls are beyond the tolerance on {ranks_text(others)} too.")
-        found.append(finding)
-    return found
+        yield finding

@@ -9,7 +9,7 @@ from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Lanes, T
 from msprof_cli.report.model import Report
 from msprof_cli.words import counted, spans
 
-from .findings import HANG_KINDS
+from .findings import HANG_KINDS, KINDS
 from .wording import ranks_text
 
 _SIDE_BY_SIDE = 4
@@ -18,29 +18,6 @@ _MOST_CONSEQUENCES = 8
 _MARKS = {"blamed": "> ", "unfinished": "? ", "disputed": "! ", "flawed": "* "}
 _LEGEND = {"blamed": "at fault", "unfinished": "never finished", "disputed": "members disagree", "flawed": "NaN or Inf"}
 _TONES = {"blamed": "bad", "ok": "plain", "unmatched": "muted"}
-_HEADLINES = {
-    "dead_rank": "died",
-    "missing_rank": "left no dump, and the job stopped for it",
-    "never_joined": "never joined a call that others wait in",
-    "stalled": "stalled, and others wait",
-    "deadlock": "wait for each other",
-    "hang": "hang, and none of them stands out",
-    "skipped_call": "skipped a call",
-    "extra_call": "made an extra call",
-    "call_order": "made calls in another order",
-    "op_mismatch": "made another call than the rest",
-    "group_mismatch": "used another group",
-    "peer_mismatch": "named another peer or tag",
-    "root_mismatch": "named another root",
-    "reduce_op_mismatch": "used another reduce op",
-    "dtype_mismatch": "passed another dtype",
-    "shape_mismatch": "passed another shape",
-    "payload_mismatch": "saw a payload change on the way",
-    "overflow": "produced NaN or Inf first",
-    "divergence": "parted from the baseline first",
-    "late_rank": "kept the others waiting, again and again",
-    "slow_link": "had a slow link",
-}
 
 
 def verdict(report: Report) -> str:
@@ -57,17 +34,15 @@ def verdict(report: Report) -> str:
     who = ranks_text(first["ranks"]).capitalize()
     if not first["certain"] and first["kind"] not in HANG_KINDS:
         who = f"One of {who.lower()}"
-    return f"{who} {_HEADLINES[first['kind']]}{step}."
+    return f"{who} {KINDS[first['kind']]['headline']}{step}."
 
 
 def view(window: pd.DataFrame, report: Report) -> list[Block]:
     summary, tables = report.summary, report.tables
     findings = tables["findings"]
-    blocks: list[Block] = [
-        Verdict(verdict(report), "bad" if len(findings) else "good" if summary["exchanges"] else "plain")
-    ]
+    headline = Verdict(verdict(report), "bad" if len(findings) else "good" if summary["exchanges"] else "plain")
     legend = _LEGEND if findings["certain"].head(1).all() else _LEGEND | {"blamed": "suspect"}
-    blocks.append(Items("Findings", [_item(finding) for finding in findings.to_dict("records")]))
+    blocks: list[Block] = [headline, Items("Findings", [_item(finding) for finding in findings.to_dict("records")])]
     if len(findings) and len(window) and findings["kind"].iloc[0] != "slow_link":
         blocks += _side_by_side(window, legend)
     if len(window):
@@ -81,14 +56,12 @@ def view(window: pd.DataFrame, report: Report) -> list[Block]:
         shown = "source", "target", "medium", "size_bytes", "gb_per_s", "slowdown_ratio"
         columns = declared_columns("match", "links", *shown)
         blocks.append(Table("Slowest links", tables["links"].head(6), columns))
+    exchanges = counted(summary["exchanges"], "exchange")
     facts = [
         ("Read", "; ".join(summary["sources"])),
         ("Ranks", f"{spans(summary['ranks'])} of {summary['world_size']}"),
         ("Steps", spans(summary["steps"])),
-        (
-            "Calls",
-            f"{summary['calls']:,} in {counted(summary['exchanges'], 'exchange')}; {summary['unmatched']:,} unmatched",
-        ),
+        ("Calls", f"{summary['calls']:,} in {exchanges}; {summary['unmatched']:,} unmatched"),
     ]
     if summary["max_precision_index"] is not None:
         facts.append(("Baseline", f"largest precision index {summary['max_precision_index']:.3g}"))
@@ -146,8 +119,5 @@ def _lanes(window: pd.DataFrame, title: str, legend: Mapping[str, str]) -> Lanes
 def _unmatched(calls: pd.DataFrame) -> list[Block]:
     reasons = calls["reason"][calls["exchange"].isna()].value_counts()
     rows = reasons[reasons > 0].head(5).rename_axis("reason").reset_index(name="calls")
-    return (
-        [Table("Why calls are unmatched", rows, [Column("calls", "Calls"), Column("reason", "Reason")])]
-        if len(rows)
-        else []
-    )
+    columns = [Column("calls", "Calls"), Column("reason", "Reason")]
+    return [Table("Why calls are unmatched", rows, columns)] if len(rows) else []

@@ -42,7 +42,7 @@ def _lacking_firsts(absences: Absences, chosen: Array) -> dict[int, int]:
     """Each rank's first chosen call that a captured rank, for all that its dump shows, never joined."""
     exchanges = absences.exchanges
     blamed = np.zeros(len(exchanges.size), bool)
-    for exchange in np.unique(exchanges.of_row[chosen & absences.lacks_captured[exchanges.of_row]]):
+    for exchange in absences.among(chosen):
         blamed[exchange] = bool(absences.of(exchange).keys() & {Absence.NOT_JOINED, Absence.EMPTY})
     return _firsts(absences.job["rank"], chosen & blamed[exchanges.of_row])
 
@@ -50,10 +50,10 @@ def _lacking_firsts(absences: Absences, chosen: Array) -> dict[int, int]:
 def _in_msprobe(absences: Absences) -> Waits:
     """Only the first step with any trouble is looked at. After it the ranks are no longer in the same step."""
     job, exchanges = absences.job, absences.exchanges
-    unfinished = job["state"] == State.UNFINISHED
+    unfinished = job["unfinished"]
     # An asynchronous call has no output if nothing waited for it, which alone is no fault.
     last = np.append(job["rank"][1:] != job["rank"][:-1], True)[: len(job)]
-    stuck = unfinished & (job["blocking"] | (last & absences.incomplete[exchanges.of_row]))
+    stuck = unfinished & (job["blocking"] | (last & exchanges.incomplete[exchanges.of_row]))
     troubled = [*_firsts(job["rank"], stuck).values(), *_lacking_firsts(absences, np.ones(len(job), bool)).values()]
     if not troubled:
         return Waits()
@@ -90,7 +90,7 @@ def _not_there(absences: Absences, exchange: int, behind: list[int]) -> list[int
 def _in_flight_recorder(absences: Absences) -> Waits:
     """A rank waits at its oldest unfinished call, for the members that have not got as far as that call."""
     job, exchanges = absences.job, absences.exchanges
-    unfinished = job["state"] == State.UNFINISHED
+    unfinished = job["unfinished"]
     heads = _lacking_firsts(absences, job["state"] == State.UNKNOWN) | _firsts(job["rank"], unfinished)
     waits = Waits({rank: [row] for rank, row in heads.items()})
     is_head = np.zeros(len(job), bool)
@@ -104,11 +104,10 @@ def _in_flight_recorder(absences: Absences) -> Waits:
     # A rooted call or a message can be over for one side long before the other.
     joint = unfinished & ~job["rooted"] & ~job["p2p"]
     done = exchanges.reduce(np.logical_or, job["state"] == State.FINISHED).copy()
-    for exchange in np.unique(exchanges.of_row[joint & absences.lacks_captured[exchanges.of_row]]).tolist():
-        why = absences.of(exchange)
-        done[exchange] |= Absence.DONE in why
+    for exchange in absences.among(joint):
+        done[exchange] |= Absence.DONE in absences.of(exchange)
         # A rank with nothing unfinished has stopped, even if its peers are still held up before the call it lacks.
-        idle = [rank for rank in why.get(Absence.NOT_JOINED, ()) if rank not in heads]
+        idle = [rank for rank in absences.not_joined(exchange) if rank not in heads]
         if 0 < len(idle) <= exchanges.size[exchange]:
             waits.awaited.setdefault(exchange, idle)
     waits.stalled = _firsts(job["rank"], joint & done[exchanges.of_row])
@@ -125,12 +124,9 @@ def ends_of_chains(waits: Waits, of_row: Array) -> tuple[list[int], list[list[in
     rank_node = {rank: n for n, rank in enumerate(ranks)}
     exchange_node = {exchange: n for n, exchange in enumerate(waits.awaited, len(ranks))}
     edges = [(exchange_node[exchange], rank_node[rank]) for exchange, those in waits.awaited.items() for rank in those]
-    edges += [
-        (rank_node[rank], exchange_node[of_row[row]])
-        for rank, rows in waits.rows.items()
-        for row in rows
-        if rank not in waits.stalled and waits.awaited[of_row[row]]
-    ]
+    for rank, rows in waits.rows.items():
+        if rank not in waits.stalled:
+            edges += [(rank_node[rank], exchange_node[node]) for node in of_row[rows] if waits.awaited[node]]
     if not edges:
         return [], []
     sources, targets = np.array(edges).T

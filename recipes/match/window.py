@@ -5,7 +5,7 @@ import pandas as pd
 
 from msprof_cli.findings import Finding
 from msprof_cli.report.formatting import duration
-from msprof_cli.trace.calls import NONE, State
+from msprof_cli.trace.calls import NONE
 
 from .analysis import Analysis
 from .job import Job
@@ -32,9 +32,7 @@ def window_table(analysis: Analysis, finding: Finding | None) -> pd.DataFrame:
     rows: list[tuple[object, ...]] = []
     for rank in ranks[:_MOST_RANKS]:
         own = job.rows_of(rank)
-        centre = (
-            own.start if anchor is None else together[rank] if rank in together else _nearest(analysis, own, anchor)
-        )
+        centre = together[rank] if rank in together else _nearest(analysis, own, anchor)
         if rank in culprits and centre == own.stop:
             label = "(no call)" if rank in job.dumps else "(no dump)"
             rows.append((NONE, rank, 0, -1 - rank, label, None, label, "blamed"))
@@ -46,19 +44,21 @@ def window_table(analysis: Analysis, finding: Finding | None) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(_COLUMNS))
 
 
-def _nearest(analysis: Analysis, own: range, anchor: int) -> int:
+def _nearest(analysis: Analysis, own: range, anchor: int | None) -> int:
     """On a rank outside the anchor's exchange: its first call that is stuck, else the first that is no earlier."""
+    if anchor is None:
+        return own.start
     job, rows = analysis.job, np.asarray(own, int)
     nodes = analysis.exchanges.of_row
-    stuck = rows[(job["state"][rows] == State.UNFINISHED) & (job["step"][rows] == job["step"][anchor])]
+    stuck = rows[job["unfinished"][rows] & (job["step"][rows] == job["step"][anchor])]
     later = rows[nodes[rows] >= nodes[anchor]]
-    waits_first = len(stuck) and (job["state"][anchor] == State.UNFINISHED or not len(later))
+    waits_first = len(stuck) and (job["unfinished"][anchor] or not len(later))
     return int(stuck[0] if waits_first else later[0] if len(later) else own.stop)
 
 
 def _status(analysis: Analysis, row: int) -> str:
     exchange = analysis.exchanges.of_row[row]
-    if analysis.job["state"][row] == State.UNFINISHED:
+    if analysis.job["unfinished"][row]:
         return "unfinished"
     if analysis.disagreements.disputed[exchange]:
         return "disputed"

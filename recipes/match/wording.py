@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable
 
-from msprof_cli.words import spans
+from msprof_cli.words import numbered
 
 from .job import Job
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
     """`rank 2` or `ranks 0-1, 3`."""
-    distinct = set(map(int, ranks))
-    return f"rank{'' if len(distinct) == 1 else 's'} {spans(distinct)}"
+    return numbered("rank", set(map(int, ranks)))
 
 
 def sentence(text: str) -> str:
