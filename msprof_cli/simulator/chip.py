@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msprof_cli.errors import InputError
 from msprof_cli.simulator.cost.correction import Correction
+from msprof_cli.simulator.data import load
 
 FAMILIES = ("A2", "A3", "310P", "950", "GPU")
 
@@ -18,37 +19,9 @@ class Bounds(NamedTuple):
     whole: bool = False
 
 
-_COUNT, _AMOUNT, _DELAY = Bounds(1, 1e6, whole=True), Bounds(1e-3, 1e7), Bounds(0, 1e6)
-_EFFICIENCY, _SHARE = Bounds(1e-3, 1), Bounds(0, 0.95)
-_LINK = {"gb_per_s": _AMOUNT, "efficiency": _EFFICIENCY, "latency_us": _DELAY, "issue_us": _DELAY, "gap_us": _DELAY}
-SECTIONS: dict[str, dict[str, Bounds]] = {
-    "hardware": {
-        "matrix_cores": _COUNT,
-        "vector_cores": _COUNT,
-        **{f"matrix_tflops_{dtype}": _AMOUNT for dtype in ("bf16", "fp16", "fp32", "fp8", "int8")},
-        "vector_tflops_fp32": _AMOUNT,
-        "memory_gib": _AMOUNT,
-        "memory_gb_per_s": _AMOUNT,
-        "l2_mib": _AMOUNT,
-    },
-    "matmul": {
-        "fixed_us": _DELAY,
-        "compute_efficiency": _EFFICIENCY,
-        "memory_efficiency": _EFFICIENCY,
-        "cache_share": _SHARE,
-        "flops_per_cache_byte": _AMOUNT,
-        "ramp_k": _DELAY,
-        "ns_per_k": _DELAY,
-        "overlap": Bounds(1, 16),
-    },
-    "attention": {"fixed_us": _DELAY, "compute_efficiency": _EFFICIENCY, "memory_efficiency": _EFFICIENCY},
-    "vector": {"fixed_us": _DELAY, "memory_efficiency": _EFFICIENCY, "cache_share": _SHARE},
-    "server": {"devices": _COUNT, "lanes": _COUNT, **_LINK},
-    "network": _LINK,
-    "collective": {"fixed_us": _DELAY, "reduce_gb_per_s": _AMOUNT, "copy_gb_per_s": _AMOUNT},
-    "host": {"op_us": Bounds(1, 1e6), "launch_us": Bounds(1, 1e6)},
-}
-BOUNDS = {f"{section}.{key}": bounds for section, keys in SECTIONS.items() for key, bounds in keys.items()}
+SECTIONS: dict[str, dict[str, str]] = load("chip_figures")["sections"]
+_RANGES = {name: Bounds(**entry) for name, entry in load("chip_figures")["ranges"].items()}
+BOUNDS = {f"{section}.{key}": _RANGES[name] for section, keys in SECTIONS.items() for key, name in keys.items()}
 
 
 class MissingFigureError(InputError):

@@ -1,35 +1,25 @@
 """Tensors and kernels, described by shape and type alone."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from msprof_cli.simulator.data import load
 
 
 class DataType(NamedTuple):
     width: int
     ascend: str
-    """Its spelling in Ascend profiles."""
+    kineto: str = ""
+    aliases: Sequence[str] = ()
 
 
 MOST_ELEMENTS = 1 << 44
-DTYPES = {
-    "bf16": DataType(2, "DT_BF16"),
-    "fp16": DataType(2, "FLOAT16"),
-    "fp32": DataType(4, "FLOAT"),
-    "fp64": DataType(8, "DOUBLE"),
-    "fp8": DataType(1, "FLOAT8_E4M3FN"),
-    "int8": DataType(1, "INT8"),
-    "uint8": DataType(1, "UINT8"),
-    "int16": DataType(2, "INT16"),
-    "int32": DataType(4, "INT32"),
-    "int64": DataType(8, "INT64"),
-    "bool": DataType(1, "BOOL"),
-}
-_SPELLINGS = {kind.ascend.removeprefix("DT_"): name for name, kind in DTYPES.items()} | {
-    "BFLOAT16": "bf16",
-    "FLOAT32": "fp32",
-    "FLOAT64": "fp64",
-    "FLOAT8_E5M2": "fp8",
-    **{name.upper(): name for name in DTYPES},
+DTYPES = {name: DataType(**entry) for name, entry in load("dtypes").items()}
+_SPELLINGS = {
+    spelling.upper().removeprefix("DT_"): name
+    for name, kind in DTYPES.items()
+    for spelling in (name, kind.ascend, *kind.aliases)
 }
 
 

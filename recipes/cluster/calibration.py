@@ -7,17 +7,10 @@ from msprof_cli.trace.tree import OUTSIDE_ID
 
 from ..calibrate.comparison import Comparison, Side
 from ..calibrate.sides import next_to
+from .modes import COLUMNS
 from .tables import MODULE_COLUMNS, module_names
 
 _LABELS = {"baseline": "GPU", "candidate": "NPU"}
-_OP_COLUMNS = {
-    "op": "Op Name",
-    "calls": "Op Count",
-    "kernels": "Kernel List",
-    "total_us": "Total Kernel Duration(us)",
-    "share": "Total Kernel Duration(%)",
-    "mean_us": "Avg Kernel Duration(us)",
-}
 _MATCH_TYPES = {"exact": "rule", "rule": "rule", "fuzzy": "fuzzy", "position": "fuzzy"}
 _RATIO, _DIFF = "(NPU/GPU) Module Time Ratio", "(NPU-GPU,us) Module Time Diff"
 _MODULE = ["rank", "phase", "node"]
@@ -44,7 +37,7 @@ def compared_rows(comparison: Comparison, gpu_ops: pd.DataFrame, npu_ops: pd.Dat
     for name, label in reversed(_LABELS.items()):
         rows[f"{name}_calls"] = rows[f"{name}_calls"].astype("Int64")
         rows[f"{name}_share"] = _as_text(rows[f"{name}_share"], "{:.2%}")
-        for key, column in _OP_COLUMNS.items():
+        for key, column in COLUMNS["compared"].items():
             table[f"({label}) {column}"] = rows[f"{name}_{key}"]
     table[_RATIO] = _as_text((npu_us / gpu_us).where(in_steps & (gpu_us > 0) & (npu_us > 0)), "{:.2f}")
     table[_DIFF] = (npu_us - gpu_us).where(in_steps)

@@ -1,22 +1,16 @@
-"""The modes of msprof-analyze that we have, and our nearest command for the others."""
+"""The modes of msprof-analyze that we have, their columns, and our nearest command for the others."""
 
+import tomllib
 from collections.abc import Sequence
+from importlib.resources import files
 
 from msprof_cli.errors import UsageError
 
 CALIBRATE = "calibrate_npu_gpu"
 MODULE_STATISTIC = "module_statistic"
-
-_NEAREST = {
-    "match DIR": (
-        "all communication_bottleneck communication_group_map communication_matrix communication_matrix_sum "
-        "communication_time communication_time_sum hccl_sum mstx2commop p2p_pairing pp_chart slow_link slow_rank"
-    ),
-    "modules DIR --table timeline": "cluster_time_summary computational_op_masking free_analysis",
-    "modules DIR --table kernels": "compute_op_sum export_summary operator_mfu",
-    "modules DIR": "cann_api_sum ep_load_balance freq_analysis mstx_sum",
-    "calibrate --baseline BASELINE DIR": "cluster_compare_baseline cluster_time_compare_summary",
-}
+_NAMES = tomllib.loads(files(__package__).joinpath("msprof_analyze.toml").read_text("utf-8"))
+_NEAREST: dict[str, str] = _NAMES["nearest"]
+COLUMNS: dict[str, dict[str, str]] = _NAMES["columns"]
 
 
 class UnsupportedError(UsageError):

@@ -20,8 +20,8 @@ from ..calibrate.comparison import compare
 from ..calibrate.figures import Figures
 from . import export
 from .calibration import MERGED_COLUMNS, compared_rows
-from .modes import CALIBRATE
-from .tables import MODULE_COLUMNS, ONE_SIDE, STATISTIC_SHEET, STATISTIC_TABLE, op_rows, renamed
+from .modes import CALIBRATE, COLUMNS
+from .tables import MODULE_COLUMNS, op_rows, renamed
 
 
 class _Workbook(NamedTuple):
@@ -73,10 +73,10 @@ def cluster(
 def _statistic(summary: Summary, options: SummaryOptions) -> _Result:
     rows = op_rows(summary, whole_capture=options.steps is None)
     workbooks = {
-        f"ModuleStatistic/module_statistic_{rank}.xlsx": _Workbook(renamed(own, STATISTIC_SHEET))
+        f"ModuleStatistic/module_statistic_{rank}.xlsx": _Workbook(renamed(own, COLUMNS["statistic_sheet"]))
         for rank, own in _by_rank(rows, summary).items()
     }
-    tables = {"ModuleStatistic": renamed(rows, STATISTIC_TABLE)}
+    tables = {"ModuleStatistic": renamed(rows, COLUMNS["statistic_table"])}
     return _Result(tables, workbooks, notices_about(summary, options.steps))
 
 
@@ -87,10 +87,9 @@ def _calibration(
     ops = [side.paired(op_rows(side.summary, whole_capture=options[1].steps is None)) for side in comparison.sides]
     kinds = [("CompareProfileReport", "compare_profile_report", compared_rows(comparison, *ops), MERGED_COLUMNS)]
     if each_side:
-        kinds += [
-            (f"{label.upper()}Profile", f"{label}_report", renamed(rows, {"rank": "rank"} | ONE_SIDE), MODULE_COLUMNS)
-            for label, rows in zip(("gpu", "npu"), ops, strict=True)
-        ]
+        columns = {"rank": "rank"} | COLUMNS["one_side"]
+        for label, rows in zip(("gpu", "npu"), ops, strict=True):
+            kinds.append((f"{label.upper()}Profile", f"{label}_report", renamed(rows, columns), MODULE_COLUMNS))
     result = _Result({}, {}, list(caveats(Figures(comparison), options)))
     for table, file, rows, merged in kinds:
         for rank, own in _by_rank(rows, summaries[1]).items():

@@ -10,34 +10,6 @@ from msprof_cli.summary.tables import listed
 from msprof_cli.trace.arrays import take
 from msprof_cli.trace.tree import FIRST_MODULE_ID, OUTSIDE_ID, ROOT, Tree
 
-STATISTIC_TABLE = {
-    "parent": "parentModule",
-    "name": "module",
-    "op": "opName",
-    "kernels": "kernelList",
-    "total_ns": "totalKernelDuration(ns)",
-    "mean_ns": "avgKernelDuration(ns)",
-    "calls": "opCount",
-    "rank": "rankID",
-}
-STATISTIC_SHEET = {
-    "parent": "Parent Module",
-    "name": "Module",
-    "op": "Op Name",
-    "kernels": "Kernel List",
-    "total_ns": "Total Kernel Duration(ns)",
-    "mean_ns": "Avg Kernel Duration(ns)",
-    "calls": "Op Count",
-}
-ONE_SIDE = {
-    "parent": "Parent Module",
-    "name": "Module",
-    "op": "Op Name",
-    "calls": "Op Count",
-    "kernels": "Kernel List",
-    "total_us": "Total Kernel Duration(us)",
-    "mean_us": "Avg Kernel Duration(us)",
-}
 MODULE_COLUMNS = ["Parent Module", "Module"]
 
 

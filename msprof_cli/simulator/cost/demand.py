@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import permutations, product
 from typing import NamedTuple
 
+from msprof_cli.simulator.data import load
 from msprof_cli.simulator.kernel import Kernel, Tensor
 
 
@@ -126,28 +127,9 @@ RULES: dict[str, Rule] = {
     **_each("GroupedMatmul", grouped_matmul),
     **_each("FlashAttentionScore", attention(2)),
     **_each("FlashAttentionScoreGrad", attention(5)),
-    **_each(
-        """Abs AccumulateNV2 Add AddN Adds ApplyAdamW ApplyAdamWV2 ArgMaxV2 ArgMaxWithValue Axpy AxpyV2 BroadcastTo Cast
-        Concat ConcatD Div DropOutDoMask Equal Exp FastGelu Gelu GeluGrad GeluV2 Greater GreaterEqual Less LessEqual Log
-        LogicalAnd LogicalNot LogicalOr MaskedFill Maximum Minimum Mul Muls Neg NotEqual Pack Pow Pows RealDiv
-        Reciprocal ReduceMax ReduceMean ReduceSum Relu ReluGrad Rsqrt Select SelectV2 Sigmoid SplitV SplitVD Sqrt Square
-        Sub SwiGlu Swish SwishGrad Tanh Tile TransData Transpose MoeInitRouting MoeFinalizeRouting""",
-        vector(),
-    ),
-    **_each("TensorMove", vector(reads=0.5, writes=0.5)),
-    **_each("Fill OnesLike ZerosLike EmbeddingDenseGradV2", vector(reads=0)),
-    # These read only what they write.
-    **_each("AsStrided GatherV2 GatherV3 Index Slice StridedSlice ViewCopy", vector(reads=0, writes=3)),
-    **_each(
-        """AddLayerNorm AddRmsNorm LayerNorm LayerNormV3 LayerNormV4 LogSoftmaxGrad LogSoftmaxV2 LpNormV2 RmsNorm
-        RotaryMul RotaryPositionEmbedding RotaryPositionEmbeddingGrad SoftmaxGrad SoftmaxV2 SwiGluGrad
-        MoeGatingTopKSoftmax""",
-        vector(reads=1.5, writes=1.25),
-    ),
-    **_each("Cos Sin LayerNormGradV3 RmsNormGrad", vector(reads=3, writes=3)),
-    # Ten Philox rounds for every four values, and a logarithm for each.
-    **_each("SimThreadExponential", vector(reads=0, flops_per_output=40)),
 }
+for _group in load("vector_kernels").values():
+    RULES |= _each(_group["op_types"], vector(**_group.get("cost", {})))
 
 
 def demand_of(kernel: Kernel) -> Demand | None:

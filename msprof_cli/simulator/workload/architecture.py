@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.files import read_text, reading
+from msprof_cli.simulator.data import load
 
 _LARGEST_SIZE = 1 << 24
 _REMEDY = "Give the config.json of a decoder-only Hugging Face model, or a preset."
@@ -31,15 +32,7 @@ class Architecture(NamedTuple):
     """The first layers of an MoE model may have a plain MLP."""
 
 
-PRESETS = {
-    "tiny": Architecture("Llama", 2, 512, 8, 8, 64, 2048, 8192),
-    "llama3-8b": Architecture("Llama", 32, 4096, 32, 8, 128, 14336, 128256),
-    "llama3-70b": Architecture("Llama", 80, 8192, 64, 8, 128, 28672, 128256),
-    "qwen3-0.6b": Architecture("Qwen3", 28, 1024, 16, 8, 128, 3072, 151936),
-    "qwen3-8b": Architecture("Qwen3", 36, 4096, 32, 8, 128, 12288, 151936),
-    "qwen3-30b-a3b": Architecture("Qwen3Moe", 48, 2048, 32, 4, 128, 6144, 151936, 128, 8, 768),
-    "mixtral-8x7b": Architecture("Mixtral", 32, 4096, 32, 8, 128, 14336, 32000, 8, 2, 14336),
-}
+PRESETS = {name: Architecture(**sizes) for name, sizes in load("presets").items()}
 
 
 def config_path(model: str | Path) -> Path | None:

@@ -12,10 +12,12 @@ import pandas as pd
 
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.fabric import Exchange
+from msprof_cli.simulator.data import load
 from msprof_cli.simulator.kernel import Kernel
 from msprof_cli.trace.model import NO_MODULE
 
 Work = Kernel | Exchange
+COLLECTIVE_NAMES = load("collectives")
 MAIN_THREAD, AUTOGRAD_THREAD, QUEUE_THREAD = range(3)
 # Ranges never share an instant with their neighbours, since exporters test containment strictly.
 _EDGE_NS = 400
@@ -33,29 +35,6 @@ class SpanKind(IntEnum):
     NODE = 3
     """An autograd node. It has the sequence number of its forward op."""
     SYNC = 4
-
-
-class CollectiveNames(NamedTuple):
-    op: str
-    hccl_leaf: str
-    hcom: str
-    nccl_leaf: str
-    nccl_kernel: str
-
-
-COLLECTIVE_NAMES = {
-    op: CollectiveNames(*names.split())
-    for op, names in {
-        "all_reduce": "c10d::allreduce_ HcclAllreduce allReduce nccl:all_reduce AllReduce_Sum_RING_LL",
-        "all_gather": "c10d::_allgather_base_ HcclAllgatherBase allGather nccl:_all_gather_base AllGather_RING_LL",
-        "reduce_scatter": "c10d::_reduce_scatter_base_ HcclReduceScatterBase reduceScatter "
-        "nccl:_reduce_scatter_base ReduceScatter_Sum_RING_LL",
-        "broadcast": "c10d::broadcast_ HcclBroadcast broadcast nccl:broadcast Broadcast_RING_LL",
-        "all_to_all": "c10d::alltoall_base_ HcclAlltoAll alltoall nccl:all_to_all SendRecv",
-        "send": "c10d::send HcclSend send nccl:send SendRecv",
-        "recv": "c10d::recv_ HcclRecv receive nccl:recv SendRecv",
-    }.items()
-}
 
 
 class FrameworkCall(NamedTuple):
@@ -78,7 +57,7 @@ class Gradient(NamedTuple):
 
 def communicate(exchange: Exchange) -> FrameworkCall:
     names = COLLECTIVE_NAMES[exchange.op]
-    return FrameworkCall(names.op, names.hccl_leaf, [exchange])
+    return FrameworkCall(names["op"], names["hccl_leaf"], [exchange])
 
 
 @dataclass(frozen=True)
@@ -184,7 +163,7 @@ class Recorder:
     def _call(self, call: FrameworkCall, path: str, sequence: int = -1) -> None:
         leaf = call.leaf if self._ascend else ""
         if not self._ascend and call.work and isinstance(call.work[0], Exchange):
-            leaf = COLLECTIVE_NAMES[call.work[0].op].nccl_leaf
+            leaf = COLLECTIVE_NAMES[call.work[0].op]["nccl_leaf"]
         with self.span(call.op, sequence=sequence) as outer:
             self._clock += self._op_ns
             with self.span(leaf) if leaf else nullcontext(outer) as owner:

@@ -5,23 +5,23 @@ from pathlib import Path
 
 from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.timeline import Stretch
-from msprof_cli.simulator.writers import ascend_schema as schema
 from msprof_cli.simulator.writers.ascend_device import DeviceRows
 from msprof_cli.simulator.writers.ascend_host import HostRows
 from msprof_cli.simulator.writers.database import SIMULATED, StringPool, Tables, appending
-from msprof_cli.simulator.writers.names import EPOCH_NS, group_name
+from msprof_cli.simulator.writers.names import ENUMS, EPOCH_NS, NAMES, group_name
 from msprof_cli.simulator.writers.rank_folder import metadata_of, output_folder
 from msprof_cli.simulator.writers.text import joined
 
 _VERSION = {"": "1.0.0", "_MAJOR": "1", "_MINOR": "0", "_MICRO": "0"}
 _AFTER_LAST_STEP_NS = 1000
+_FIRST_FRAMEWORK_STRING = 2**28
 
 
 class AscendWriter:
     def __init__(self, job: SimulatedJob, folder: Path) -> None:
         self._job, self._folder = job, folder
         # Every rank has these strings. The ids of its own groups, calls and steps follow them.
-        self._strings, self._framework = StringPool(), StringPool(schema.FRAMEWORK_STRINGS)
+        self._strings, self._framework = StringPool(), StringPool(_FIRST_FRAMEWORK_STRING)
         self._rows = {
             stage: (HostRows(stage.program, self._strings, self._framework), DeviceRows(stage, self._strings))
             for stage in job.stages
@@ -33,25 +33,25 @@ class AscendWriter:
         group_ids = groups.of(map(group_name, stretch.communicators))
         step_ids = self._framework.next_id + stretch.steps
         host, device = self._rows[stretch.stage]
-        with appending(path) as tables:
+        with appending(path, "ascend_tables") as tables:
             if stretch.is_first:
                 self._write_description(tables, stretch)
                 for pool in (self._strings, groups, self._framework):
-                    pool.write(tables, schema.STRING_IDS)
-            tables.insert(schema.STRING_IDS, id=step_ids, value=joined(step_ids.shape, "ProfilerStep#", stretch.steps))
+                    pool.write(tables, "STRING_IDS")
+            tables.insert("STRING_IDS", id=step_ids, value=joined(step_ids.shape, "ProfilerStep#", stretch.steps))
             host.write(tables, stretch, step_ids)
             device.write(tables, stretch, group_ids, groups.next_id)
             if stretch.is_last:
                 end = stretch.finish.max() + _AFTER_LAST_STEP_NS
-                tables.insert(schema.SESSION_TIME_INFO, startTimeNs=EPOCH_NS, endTimeNs=EPOCH_NS + end)
+                tables.insert("SESSION_TIME_INFO", startTimeNs=EPOCH_NS, endTimeNs=EPOCH_NS + end)
 
     def _write_description(self, tables: Tables, stretch: Stretch) -> None:
         facts = {f"SCHEMA_VERSION{part}": value for part, value in _VERSION.items()} | SIMULATED
         facts |= {key: json.dumps(value) for key, value in metadata_of(stretch).items()}
         server, device = self._job.place(stretch.rank)
-        tables.insert(schema.META_DATA, name=list(facts), value=list(facts.values()))
-        tables.insert(schema.NPU_INFO, id=device, name=[schema.NPU_NAMES[self._job.chip.family]])
-        tables.insert(schema.HOST_INFO, hostUid=[str(server + 1)], hostName=[f"simulated-{server}"])
-        tables.insert(schema.RANK_DEVICE_MAP, rankId=stretch.rank, deviceId=device)
-        for table, values in schema.ENUMS.items():
+        tables.insert("META_DATA", name=list(facts), value=list(facts.values()))
+        tables.insert("NPU_INFO", id=device, name=[NAMES["npus"][self._job.chip.family]])
+        tables.insert("HOST_INFO", hostUid=[str(server + 1)], hostName=[f"simulated-{server}"])
+        tables.insert("RANK_DEVICE_MAP", rankId=stretch.rank, deviceId=device)
+        for table, values in ENUMS.items():
             tables.insert(table, id=list(values.values()), name=list(values))

@@ -10,28 +10,19 @@ from msprof_cli.simulator.comm.link import SubTask
 from msprof_cli.simulator.kernel import Kernel, dtypes_text, shapes_text
 from msprof_cli.simulator.workload.job import PipelineStage
 from msprof_cli.simulator.workload.timeline import Stretch, Times
-from msprof_cli.simulator.writers import ascend_schema as schema
 from msprof_cli.simulator.writers.ascend_calls import HcclCalls, element_count, hccl_type
 from msprof_cli.simulator.writers.ascend_host import time_columns
 from msprof_cli.simulator.writers.database import StringPool, Tables
-from msprof_cli.simulator.writers.names import ascend_names, core_of, process_id
+from msprof_cli.simulator.writers.names import ENUMS, NAMES, UNKNOWN, ascend_names, core_of, process_id
 from msprof_cli.trace.model import Ints
 
 _WRAPPER_MARGIN_NS = 200
 _TASK_IDS = 1 << 16
-_KERNEL_TYPES = {
-    "AI_CPU": "KERNEL_AICPU",
-    "AI_VECTOR_CORE": "KERNEL_AIVEC",
-    "AI_CORE": "KERNEL_AICORE",
-    "MIX_AIC": "MIX_AIC",
-}
-_SUB_TASK_TYPES = {
-    "Notify_Wait": "Notify Wait",
-    "Notify_Record": "Write Value",
-    "RDMASend": "Write Value",
-    "Memcpy": "SDMA",
-    "Reduce_Inline": "SDMA",
-}
+_KERNEL_TYPES, _SUB_TASK_TYPES = NAMES["kernel_task_types"], NAMES["sub_task_types"]
+
+
+def _hccl_id(kind: str, name: str | None) -> int:
+    return ENUMS[f"ENUM_HCCL_{kind}"][name or "INVALID_TYPE"]
 
 
 def _columns(rows: Mapping[Any, dict[str, int]], keys: Iterable[Any]) -> dict[str, Ints]:
@@ -79,9 +70,9 @@ class DeviceRows:
         at, owners = calls.launches, calls.owners
         op_ids = stretch.all_numbered(len(at))
         names, groups = first_call_name + op_ids, group_names[calls.group]
-        tables.insert(schema.STRING_IDS, id=names, value=calls.names())
+        tables.insert("STRING_IDS", id=names, value=calls.names())
         tables.insert(
-            schema.COMMUNICATION_OP,
+            "COMMUNICATION_OP",
             opName=names,
             connectionId=stretch.call_ids[:, at],
             groupName=groups,
@@ -98,14 +89,14 @@ class DeviceRows:
         place_in_call = np.arange(len(owners)) - np.searchsorted(owners, owners)
         self._write_tasks(tables, stretch, at[owners], calls.task_times(), task_ids, info.pop("type"), place_in_call)
         of_call = {"name": names[:, owners], "groupName": groups[owners], "opId": op_ids[:, owners] + 1}
-        tables.insert(schema.COMMUNICATION_TASK_INFO, globalTaskId=task_ids, notifyId=0, **of_call, **info)
+        tables.insert("COMMUNICATION_TASK_INFO", globalTaskId=task_ids, **of_call, **info)
 
     def _write_tasks(
         self, tables: Tables, stretch: Stretch, at: Ints, times: Times, ids: Ints, types: Any, contexts: Any
     ) -> None:
         connections = stretch.call_ids[:, at]
         tables.insert(
-            schema.TASK,
+            "TASK",
             deviceId=stretch.device,
             connectionId=connections,
             globalTaskId=ids,
@@ -114,7 +105,6 @@ class DeviceRows:
             contextId=contexts,
             streamId=self._stage.stream[at],
             taskId=connections % _TASK_IDS,
-            modelId=schema.UNKNOWN,
             **time_columns(times),
         )
 
@@ -122,32 +112,32 @@ class DeviceRows:
         """Real files hold a second, slightly longer row for collectives and mixed-core kernels. Readers skip it."""
         start, end = stretch.work_times(at)
         times = start - _WRAPPER_MARGIN_NS, end + _WRAPPER_MARGIN_NS
-        self._write_tasks(tables, stretch, at, times, ids, types, schema.UNKNOWN)
+        self._write_tasks(tables, stretch, at, times, ids, types, UNKNOWN)
 
     def _write_kernels(self, tables: Tables, stretch: Stretch, ids: Ints, wrapper_ids: Ints) -> None:
         at, info = self._kernels, dict(self._info)
         types, mixed = info.pop("type"), info["mixBlockDim"] > 0
-        contexts = np.where(mixed, 0, schema.UNKNOWN)
+        contexts = np.where(mixed, 0, UNKNOWN)
         self._write_tasks(tables, stretch, at, stretch.work_times(at), ids[:, at], types, contexts)
         self._write_wrappers(tables, stretch, at[mixed], wrapper_ids[:, at[mixed]], types[mixed])
-        tables.insert(schema.COMPUTE_TASK_INFO, name=self._names[at], globalTaskId=ids[:, at], **info)
+        tables.insert("COMPUTE_TASK_INFO", name=self._names[at], globalTaskId=ids[:, at], **info)
 
     def _call_row(self, route: Route) -> dict[str, int]:
-        data_type, algorithm = schema.DATA_TYPES[hccl_type(route.exchange)], self._strings[route.algorithm]
-        return {"relay": 0, "retry": 0, "dataType": data_type, "algType": algorithm, "count": element_count(route)}
+        data_type, algorithm = _hccl_id("DATA_TYPE", hccl_type(route.exchange)), self._strings[route.algorithm]
+        return {"dataType": data_type, "algType": algorithm, "count": element_count(route)}
 
     def _sub_task_row(self, route: Route, task: SubTask, rank: int) -> dict[str, int]:
         """COMMUNICATION_TASK_INFO's columns, and as `type` the taskType of TASK."""
-        data_type = hccl_type(route.exchange) if task.name == "Reduce_Inline" else "INVALID_TYPE"
+        data_type = hccl_type(route.exchange) if task.name == "Reduce_Inline" else None
         return {
             "type": self._strings[_SUB_TASK_TYPES[task.name]],
             "taskType": self._strings[task.name],
             "planeId": task.plane,
-            "rdmaType": schema.RDMA_TYPES[task.rdma_type or "INVALID_TYPE"],
+            "rdmaType": _hccl_id("RDMA_TYPE", task.rdma_type),
             "srcRank": route.members.index(rank),
-            "dstRank": schema.UNKNOWN if task.peer is None else task.peer,
-            "transportType": schema.TRANSPORT_TYPES[task.transport],
+            "dstRank": UNKNOWN if task.peer is None else task.peer,
+            "transportType": _hccl_id("TRANSPORT_TYPE", task.transport),
             "size": task.size_bytes,
-            "dataType": schema.DATA_TYPES[data_type],
-            "linkType": schema.LINK_TYPES[task.link or "INVALID_TYPE"],
+            "dataType": _hccl_id("DATA_TYPE", data_type),
+            "linkType": _hccl_id("LINK_TYPE", task.link),
         }

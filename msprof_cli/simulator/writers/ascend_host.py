@@ -7,12 +7,13 @@ import numpy as np
 
 from msprof_cli.simulator.workload.program import MAIN_THREAD, QUEUE_THREAD, Program, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch, Times
-from msprof_cli.simulator.writers import ascend_schema as schema
 from msprof_cli.simulator.writers.database import StringPool, Tables
-from msprof_cli.simulator.writers.names import EPOCH_NS, process_id, thread_ids
+from msprof_cli.simulator.writers.names import ENUMS, EPOCH_NS, process_id, thread_ids
 from msprof_cli.trace.model import Ints
 
 _INSIDE_DEQUEUE_NS = 200
+_FIRST_LINK_ID, _FIRST_MSTX_ID = 5 * 2**28, 4_000_000_001
+_API_TYPES = ENUMS["ENUM_API_TYPE"]
 
 
 def time_columns(times: Times) -> dict[str, Ints]:
@@ -52,7 +53,7 @@ class HostRows:
         # A row of PYTORCH_API names a list of links in CONNECTION_IDS. Each span has one, then each end of the queue.
         span_lists, queue_lists = np.hsplit(stretch.all_numbered(spans + 2 * launches), [spans])
         # A link joins the two ends of the queue, or a forward op and its autograd node.
-        links = schema.FRAMEWORK_LINKS + stretch.all_numbered(launches + self._program.sequences)
+        links = _FIRST_LINK_ID + stretch.all_numbered(launches + self._program.sequences)
         self._write_steps(tables, stretch, step_names)
         self._write_ops(tables, stretch, span_lists[:, self._ops.index], links[:, launches:])
         self._write_modules(tables, stretch)
@@ -61,61 +62,58 @@ class HostRows:
 
     def _write_steps(self, tables: Tables, stretch: Stretch, names: Ints) -> None:
         times = time_columns(stretch.span_times(self._program.spans_of(SpanKind.STEP)))
-        tables.insert(schema.STEP_TIME, id=stretch.steps, **times)
-        as_op = {"sequenceNumber": -1, "fwdThreadId": 0, "type": schema.API_TYPES["op"]}
-        tables.insert(schema.PYTORCH_API, globalTid=_global_tids(stretch, MAIN_THREAD), name=names, **as_op, **times)
+        tables.insert("STEP_TIME", id=stretch.steps, **times)
+        as_op = {"sequenceNumber": -1, "fwdThreadId": 0, "type": _API_TYPES["op"]}
+        tables.insert("PYTORCH_API", globalTid=_global_tids(stretch, MAIN_THREAD), name=names, **as_op, **times)
 
     def _write_ops(self, tables: Tables, stretch: Stretch, lists: Ints, links: Ints) -> None:
         sequence = self._ops["sequence"].to_numpy()
         numbered = sequence >= 0
         unlinked = ~numbered & ~self._ops.index.isin(self._program.launches["span"])
         tables.insert(
-            schema.PYTORCH_API,
+            "PYTORCH_API",
             globalTid=_global_tids(stretch, self._ops["thread"]),
             connectionId=np.ma.masked_where(np.broadcast_to(unlinked, lists.shape), lists),
             name=self._op_names,
             sequenceNumber=np.where(numbered, stretch.numbered(sequence, self._program.sequences), -1),
             fwdThreadId=numbered & (self._ops["kind"].to_numpy() == SpanKind.NODE),
-            type=schema.API_TYPES["op"],
+            type=_API_TYPES["op"],
             **time_columns(stretch.span_times(self._ops)),
         )
-        tables.insert(schema.CONNECTION_IDS, id=lists[:, numbered], connectionId=links[:, sequence[numbered]])
+        tables.insert("CONNECTION_IDS", id=lists[:, numbered], connectionId=links[:, sequence[numbered]])
 
     def _write_modules(self, tables: Tables, stretch: Stretch) -> None:
         thread = _global_tids(stretch, MAIN_THREAD)
         tables.insert(
-            schema.MSTX_EVENTS,
-            eventType=schema.MSTX_TYPES["start/end"],
-            rangeId=schema.UNKNOWN,
-            category=schema.UNKNOWN,
+            "MSTX_EVENTS",
             message=self._module_names,
             globalTid=thread,
             endGlobalTid=thread,
             domainId=self._domain,
-            connectionId=schema.FIRST_MSTX_ID + stretch.all_numbered(len(self._modules)),
+            connectionId=_FIRST_MSTX_ID + stretch.all_numbered(len(self._modules)),
             **time_columns(stretch.span_times(self._modules)),
         )
 
     def _write_queue(self, tables: Tables, stretch: Stretch, lists: Ints, links: Ints) -> None:
         for side, (_, threads, times) in enumerate(queue_ends(stretch)):
             tables.insert(
-                schema.PYTORCH_API,
+                "PYTORCH_API",
                 globalTid=_global_tids(stretch, threads),
                 connectionId=lists[:, side::2],
                 name=self._queue_names[side],
-                type=schema.API_TYPES["queue"],
+                type=_API_TYPES["queue"],
                 **time_columns(times),
             )
-            tables.insert(schema.CONNECTION_IDS, id=lists[:, side::2], connectionId=links)
+            tables.insert("CONNECTION_IDS", id=lists[:, side::2], connectionId=links)
 
     def _write_launches(self, tables: Tables, stretch: Stretch, lists: Ints) -> None:
-        tables.insert(schema.CONNECTION_IDS, id=lists, connectionId=stretch.call_ids[:, :-1])
+        tables.insert("CONNECTION_IDS", id=lists, connectionId=stretch.call_ids[:, :-1])
         sync_times = stretch.span_times(self._program.spans_of(SpanKind.SYNC))
         start, end = np.concatenate([cann_launch_times(stretch), sync_times], axis=-1)
         is_sync = np.arange(self._launches + 1) == self._launches
         tables.insert(
-            schema.CANN_API,
-            type=np.where(is_sync, schema.API_TYPES["acl"], schema.API_TYPES["node"]),
+            "CANN_API",
+            type=np.where(is_sync, _API_TYPES["acl"], _API_TYPES["node"]),
             globalTid=_global_tids(stretch, np.where(is_sync, MAIN_THREAD, QUEUE_THREAD)),
             connectionId=stretch.call_ids,
             name=np.where(is_sync, self._synchronize, self._launch),

@@ -1,4 +1,4 @@
-"""Filling a SQLite file in bulk: SQLAlchemy defines the tables, and whole columns go in through Arrow."""
+"""Filling a SQLite file in bulk: a data file declares the tables, and whole columns go in through Arrow."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,39 +15,40 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.schema import CreateIndex, CreateTable, ExecutableDDLElement
 
 from msprof_cli import __version__
+from msprof_cli.simulator.data import load
 from msprof_cli.trace.model import Ints
 
 SIMULATED = {"SIMULATED": f"msprof-cli {__version__}"}
 _TYPES: dict[str, Any] = {"": sa.INTEGER, "TEXT": sa.TEXT, "NUMERIC": sa.NUMERIC, "REAL": sa.REAL, "KEY": sa.INTEGER}
 
 
-def define(name: str, columns: str) -> sa.Table:
-    """A table from a list such as `id:KEY value:TEXT size`. A column with no type is an integer."""
-    parts = (column.partition(":") for column in columns.split())
-    defined = (sa.Column(key, _TYPES[kind], primary_key=kind == "KEY") for key, _, kind in parts)
-    return sa.Table(name, sa.MetaData(), *defined)
-
-
 @cache
-def _creation(table: sa.Table) -> list[str]:
-    indexes = (CreateIndex(index, if_not_exists=True) for index in table.indexes)
-    statements: list[ExecutableDDLElement] = [CreateTable(table, if_not_exists=True), *indexes]
+def _creation(schema: str, name: str) -> list[str]:
+    """The statements that create a table and its indexes."""
+    declaration = load(schema)[name]
+    parts = (column.partition(":") for column in declaration["columns"].split())
+    columns = (sa.Column(key, _TYPES[kind], primary_key=kind == "KEY") for key, _, kind in parts)
+    table = sa.Table(name, sa.MetaData(), *columns)
+    indexes = (sa.Index(index, *table.c[tuple(keys)]) for index, keys in declaration.get("indexes", {}).items())
+    statements: list[ExecutableDDLElement] = [CreateTable(table, if_not_exists=True)]
+    statements += (CreateIndex(index, if_not_exists=True) for index in indexes)
     return [str(ddl.compile(dialect=sqlite.dialect())) for ddl in statements]
 
 
 class Tables:
     """Use `appending`. As in real files, a table exists only once it has a row."""
 
-    def __init__(self, connection: adbc_driver_manager.AdbcConnection) -> None:
-        self._connection = connection
+    def __init__(self, connection: adbc_driver_manager.AdbcConnection, schema: str) -> None:
+        self._connection, self._schema = connection, schema
 
     def execute(self, sql: str) -> None:
         with adbc_driver_manager.AdbcStatement(self._connection) as statement:
             statement.set_sql_query(sql)
             statement.execute_update()
 
-    def insert(self, table: sa.Table, **columns: Any) -> None:
+    def insert(self, table: str, **columns: Any) -> None:
         """Numbers broadcast against each other, and masked ones are NULL. Text is a list or an Arrow array."""
+        columns |= load(self._schema)[table].get("constants", {})
         numbers = {name: values for name, values in columns.items() if not isinstance(values, list | pa.Array)}
         lengths = [len(values) for name, values in columns.items() if name not in numbers]
         # Where every number is a scalar, the texts say how many rows there are.
@@ -57,10 +58,10 @@ class Tables:
         for name, values in numbers.items():
             nulls = np.broadcast_to(values.mask, shape).ravel() if np.ma.is_masked(values) else None
             columns[name] = pa.array(np.broadcast_to(np.asarray(values, np.int64), shape).ravel(), mask=nulls)
-        for ddl in _creation(table):
+        for ddl in _creation(self._schema, table):
             self.execute(ddl)
         with adbc_driver_manager.AdbcStatement(self._connection) as statement:
-            options = {"adbc.ingest.target_table": table.name, "adbc.ingest.mode": "adbc.ingest.mode.append"}
+            options = {"adbc.ingest.target_table": table, "adbc.ingest.mode": "adbc.ingest.mode.append"}
             statement.set_options(**options)
             statement.bind_stream(pa.table(columns).__arrow_c_stream__())
             statement.execute_update()
@@ -82,18 +83,19 @@ class StringPool:
     def of(self, texts: Iterable[str]) -> Ints:
         return np.array([self[text] for text in texts], np.int64)
 
-    def write(self, tables: Tables, table: sa.Table) -> None:
+    def write(self, tables: Tables, table: str) -> None:
         tables.insert(table, id=list(self._ids.values()), value=list(self._ids))
 
 
 @contextmanager
-def appending(path: Path) -> Iterator[Tables]:
+def appending(path: Path, schema: str) -> Iterator[Tables]:
+    """`schema` names the data file that declares the tables."""
     try:
         with (
             adbc_driver_sqlite.connect(path.absolute().as_uri()) as database,
             adbc_driver_manager.AdbcConnection(database) as connection,
         ):
-            tables = Tables(connection)
+            tables = Tables(connection, schema)
             # The file is a scratch copy until the whole profile is done, so it needs no journal.
             tables.execute("PRAGMA journal_mode = OFF")
             tables.execute("PRAGMA synchronous = OFF")

@@ -6,13 +6,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from msprof_cli.simulator.comm.fabric import Exchange
+from msprof_cli.simulator.kernel import DTYPES
 from msprof_cli.simulator.workload.job import STREAMS
+from msprof_cli.simulator.workload.program import COLLECTIVE_NAMES
 from msprof_cli.simulator.writers.events import ChromeWriter, json_members, track_names
 from msprof_cli.simulator.writers.names import EPOCH_NS, cuda_names, thread_ids
 
 KINETO_FILE = "rank{}.pt.trace.json"
-_TORCH_DTYPES = {"bf16": "BFloat16", "fp16": "Half", "fp32": "Float", "int8": "Char", "int32": "Int"}
-_COLLECTIVES = {"all_reduce": "allreduce", "all_gather": "_allgather_base", "reduce_scatter": "_reduce_scatter_base"}
 
 
 class KinetoWriter(ChromeWriter):
@@ -62,8 +62,8 @@ class KinetoWriter(ChromeWriter):
         number, role, members = self.stage.job.layout.communicator(exchange.group, self.stretch.rank)
         elements, share = exchange.elements * exchange.entries, exchange.elements // len(members)
         details = {
-            "Collective name": _COLLECTIVES.get(exchange.op, exchange.op),
-            "dtype": _TORCH_DTYPES[exchange.dtype],
+            "Collective name": COLLECTIVE_NAMES[exchange.op]["kineto"],
+            "dtype": DTYPES[exchange.dtype].kineto,
             "In msg nelems": share if exchange.op == "all_gather" else elements,
             "Out msg nelems": share if exchange.op == "reduce_scatter" else elements,
             "Group size": len(members),

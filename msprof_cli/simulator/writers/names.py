@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 from msprof_cli.simulator.comm.fabric import Exchange
 from msprof_cli.simulator.cost.demand import demand_of
+from msprof_cli.simulator.data import load
 from msprof_cli.simulator.kernel import Kernel
 from msprof_cli.simulator.workload.layout import Communicator
 from msprof_cli.simulator.workload.program import COLLECTIVE_NAMES, Program, Work
@@ -15,27 +16,10 @@ from msprof_cli.trace.model import Ints
 # 2026-01-01 00:00:00 UTC. A fixed date keeps the same seed giving the same content.
 EPOCH_NS = 1_767_225_600 * 10**9
 _FIRST_PID, _THREAD_SPACING = 4000, 100_000
-_CUDA_KERNELS = {
-    "MatMulV2": "cutlass_tensorop_gemm",
-    "GroupedMatmul": "fused_moe_kernel",
-    "FlashAttentionScore": "flash_fwd_kernel",
-    "FlashAttentionScoreGrad": "flash_bwd_dq_dk_dv_loop_kernel",
-    "RmsNorm": "rms_norm_kernel",
-    "RmsNormGrad": "rms_norm_backward_kernel",
-    "RotaryPositionEmbedding": "rotary_embedding_kernel",
-    "RotaryPositionEmbeddingGrad": "rotary_embedding_backward_kernel",
-    "SwiGlu": "act_and_mul_kernel",
-    "SwiGluGrad": "act_and_mul_backward_kernel",
-    "GatherV2": "indexSelectLargeIndex",
-    "EmbeddingDenseGradV2": "embedding_backward_feature_kernel",
-    "MoeGatingTopKSoftmax": "topkGatingSoftmax",
-    "MoeInitRouting": "moe_permute_kernel",
-    "MoeFinalizeRouting": "moe_unpermute_kernel",
-    "LogSoftmaxV2": "cunn_SoftMaxForward",
-    "LogSoftmaxGrad": "cunn_SoftMaxBackward",
-    "SoftmaxGrad": "cunn_SoftMaxBackward",
-    "ArgMaxV2": "reduce_kernel",
-    "ApplyAdamWV2": "multi_tensor_apply_kernel",
+UNKNOWN = 0xFFFFFFFF  # Ascend's value for an id that does not apply.
+NAMES = load("vendor_names")
+ENUMS: dict[str, dict[str, int]] = {
+    name: table["ids"] for name, table in load("ascend_tables").items() if "ids" in table
 }
 
 
@@ -59,8 +43,8 @@ def core_of(kernel: Kernel) -> str:
 
 def _cuda_name(work: Work) -> str:
     if isinstance(work, Exchange):
-        return f"ncclDevKernel_{COLLECTIVE_NAMES[work.op].nccl_kernel}"
-    return _CUDA_KERNELS.get(work.op_type, "vectorized_elementwise_kernel")
+        return f"ncclDevKernel_{COLLECTIVE_NAMES[work.op]['nccl_kernel']}"
+    return str(NAMES["cuda_kernels"].get(work.op_type, "vectorized_elementwise_kernel"))
 
 
 def cuda_names(program: Program) -> list[str]:
@@ -70,7 +54,7 @@ def cuda_names(program: Program) -> list[str]:
 def ascend_name(work: Work, leaf: str = "") -> str:
     """A collective's full name also has its group and number."""
     if isinstance(work, Exchange):
-        return f"hcom_{COLLECTIVE_NAMES[work.op].hcom}_"
+        return f"hcom_{COLLECTIVE_NAMES[work.op]['hcom']}_"
     return f"{leaf}_{work.op_type}{'AiCpu' if work.on_ai_cpu else ''}_{work.op_type}"
 
 

@@ -10,39 +10,15 @@ import pyarrow.compute as pc
 from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.program import AUTOGRAD_THREAD, MAIN_THREAD, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch
-from msprof_cli.simulator.writers.database import SIMULATED, StringPool, Tables, appending, define
+from msprof_cli.simulator.writers.database import SIMULATED, StringPool, Tables, appending
 from msprof_cli.simulator.writers.names import cuda_names, process_id, thread_ids
 from msprof_cli.simulator.writers.text import joined
 from msprof_cli.trace.model import Ints, Mask
 
 NSYS_FILE = "gpu.sqlite"
-_PUSH_POP = 59
+_SCHEMA = "nsys_tables"
 _MACHINE_BIT = 1 << 48
 _CUDA_STREAM_OFFSET = 5
-
-_STRINGS = define("StringIds", "id:KEY value:TEXT")
-_EXPORT = define("META_DATA_EXPORT", "name:TEXT value:TEXT")
-_THREADS = define("ThreadNames", "nameId priority globalTid")
-_GPUS = define("TARGET_INFO_GPU", "vmId id name:TEXT smCount cuDevice")
-_RANGES = define(
-    "NVTX_EVENTS",
-    "start end eventType rangeId category color text:TEXT globalTid endGlobalTid textId domainId uint64Value "
-    "int64Value doubleValue:REAL uint32Value int32Value floatValue:REAL jsonTextId jsonText:TEXT binaryData:TEXT",
-)
-_CALLS = define(
-    "CUPTI_ACTIVITY_KIND_RUNTIME", "start end eventClass globalTid correlationId nameId returnValue callchainId"
-)
-_KERNELS = define(
-    "CUPTI_ACTIVITY_KIND_KERNEL",
-    "start end deviceId contextId greenContextId streamId correlationId globalPid demangledName shortName mangledName "
-    "launchType cacheConfig registersPerThread gridX gridY gridZ blockX blockY blockZ staticSharedMemory "
-    "dynamicSharedMemory localMemoryPerThread localMemoryTotal gridId sharedMemoryExecuted graphNodeId "
-    "sharedMemoryLimitConfig",
-)
-# Launch geometry is not simulated. These fill the columns that real exports never leave empty.
-_GEOMETRY = {"contextId": 1, "launchType": 1, "cacheConfig": 1, "registersPerThread": 64, "blockX": 256}
-_GEOMETRY |= dict.fromkeys(("gridY", "gridZ", "blockY", "blockZ"), 1)
-_GEOMETRY |= dict.fromkeys(("staticSharedMemory", "dynamicSharedMemory", "localMemoryPerThread", "localMemoryTotal"), 0)
 
 
 def _global_pid(rank: int) -> int:
@@ -60,7 +36,7 @@ class NsysWriter:
         self._cores = int(job.chip["hardware.matrix_cores"])
         self._kernel_names = {stage: self._strings.of(cuda_names(stage.program)) for stage in job.stages}
         self._launch, self._synchronize = self._strings.of(["cudaLaunchKernel_v7000", "cudaDeviceSynchronize_v3020"])
-        with appending(self._path) as tables:
+        with appending(self._path, _SCHEMA) as tables:
             self._write_description(tables)
 
     def _write_description(self, tables: Tables) -> None:
@@ -69,15 +45,17 @@ class NsysWriter:
         if job.programs[0].sequences:
             threads[AUTOGRAD_THREAD] = "pt_autograd_0"
         ids = np.array([_global_tid(rank, list(threads)) for rank in ranks])
-        tables.insert(_THREADS, nameId=self._strings.of(threads.values()), priority=20, globalTid=ids)
-        tables.insert(_EXPORT, name=["EXPORT_SCHEMA_VERSION", *SIMULATED], value=["3.20.2", *SIMULATED.values()])
+        tables.insert("ThreadNames", nameId=self._strings.of(threads.values()), globalTid=ids)
+        tables.insert(
+            "META_DATA_EXPORT", name=["EXPORT_SCHEMA_VERSION", *SIMULATED], value=["3.20.2", *SIMULATED.values()]
+        )
         # An export covers one machine and states no ranks, so each rank gets the device of its own number.
         names = [f"NVIDIA {job.chip.name}"] * len(ranks)
-        tables.insert(_GPUS, vmId=0, id=ranks, name=names, smCount=self._cores, cuDevice=ranks)
-        self._strings.write(tables, _STRINGS)
+        tables.insert("TARGET_INFO_GPU", id=ranks, name=names, smCount=self._cores, cuDevice=ranks)
+        self._strings.write(tables, "StringIds")
 
     def write(self, stretch: Stretch) -> None:
-        with appending(self._path) as tables:
+        with appending(self._path, _SCHEMA) as tables:
             self._write_ranges(tables, stretch)
             self._write_launches(tables, stretch)
 
@@ -98,24 +76,22 @@ class NsysWriter:
             suffix(np.isin(kind, [SpanKind.OP, SpanKind.NODE]), ", op_id = ", stretch.all_numbered(len(spans))),
         )
         tids = _global_tid(stretch.rank, spans["thread"])
-        tables.insert(_RANGES, start=start, end=end, eventType=_PUSH_POP, text=text, globalTid=tids, domainId=0)
+        tables.insert("NVTX_EVENTS", start=start, end=end, text=text, globalTid=tids)
 
     def _write_launches(self, tables: Tables, stretch: Stretch) -> None:
         stage, rank = stretch.stage, stretch.rank
         calls = stage.program.api_calls
         ids = 1 + stretch.call_ids
         tables.insert(
-            _CALLS,
+            "CUPTI_ACTIVITY_KIND_RUNTIME",
             start=stretch.host_times(calls["start"]),
             end=stretch.host_times(calls["end"]),
-            eventClass=0,
             globalTid=_global_tid(rank, calls["thread"]),
             correlationId=ids,
             nameId=np.append(np.full(len(stage.work), self._launch), self._synchronize),
-            returnValue=0,
         )
         tables.insert(
-            _KERNELS,
+            "CUPTI_ACTIVITY_KIND_KERNEL",
             start=stretch.start,
             end=stretch.end,
             deviceId=rank,
@@ -126,5 +102,4 @@ class NsysWriter:
             shortName=self._kernel_names[stage],
             gridX=self._cores,
             gridId=ids[:, :-1],
-            **_GEOMETRY,
         )

@@ -15,9 +15,8 @@ from msprof_cli.simulator.workload.program import QUEUE_THREAD, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch
 from msprof_cli.simulator.writers.ascend_calls import HcclCalls, element_count, hccl_type
 from msprof_cli.simulator.writers.ascend_host import cann_launch_times, queue_ends
-from msprof_cli.simulator.writers.ascend_schema import UNKNOWN
 from msprof_cli.simulator.writers.events import ChromeWriter, json_members, track_names
-from msprof_cli.simulator.writers.names import EPOCH_NS, ascend_names, core_of, thread_ids
+from msprof_cli.simulator.writers.names import EPOCH_NS, UNKNOWN, ascend_names, core_of, thread_ids
 from msprof_cli.simulator.writers.rank_folder import output_folder
 from msprof_cli.trace.model import Ints
 
