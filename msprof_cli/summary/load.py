@@ -66,9 +66,7 @@ def readable_ranks(plan: RankPlan, outcomes: Sequence[list[Process[ResultT]] | I
         raise fatal[0]
     read = plan.numbered(outcomes)
     if not read.results:
-        remedy = (
-            f"Choose among its ranks: {spans(read.known)}." if read.known else "Leave out --ranks to see its ranks."
-        )
+        remedy = f"Choose among its ranks: {spans(read.known)}." if read.known else "Leave out --ranks to see them."
         raise InputError(plan.root, f"it has no readable rank {spans(plan.ranks or ())}", remedy)
     return read
 

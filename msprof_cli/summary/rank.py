@@ -34,9 +34,7 @@ def chosen_steps(trace: Trace, found: Attribution, options: SummaryOptions) -> M
     """The steps that count. There must be one."""
     has_work, numbers = found.steps_with_work(), found.steps.numbers
     if not has_work.any():
-        remedy = (
-            "Capture again with the model running inside the steps, or name other step markers with --step-pattern."
-        )
+        remedy = "Capture again with the model running inside the steps, or name other markers with --step-pattern."
         raise InputError(trace.path, "none of its device work was launched within a step", remedy)
     chosen = has_work if options.steps is None else has_work & np.isin(numbers, list(options.steps))
     if not chosen.any():

@@ -148,9 +148,8 @@ def _only_ranks(summary: Summary, ranks: frozenset[int] | None, path: Path) -> S
     if ranks is None:
         return summary
     if not ranks & {*summary.ranks["rank"]}:
-        raise InputError(
-            path, f"it has no rank {spans(ranks)}", f"Choose among its ranks: {spans(summary.ranks['rank'])}."
-        )
+        remedy = f"Choose among its ranks: {spans(summary.ranks['rank'])}."
+        raise InputError(path, f"it has no rank {spans(ranks)}", remedy)
     tables: dict[str, Any] = {name: _having(getattr(summary, name), "rank", ranks) for name in TABLES}
     if len(tables["ranks"]) == 1:
         # As when one rank of a capture is read: there is no peer to have waited for.

@@ -13,6 +13,8 @@ from msprof_cli.trace.arrays import code_type, codes_of, group, texts_of
 from msprof_cli.trace.model import UNNAMED_DOMAIN, Ints, Mask, Origin
 
 DEFAULT_DOMAIN = "default"
+_MODULE_EVENTS = "nn.Module events"
+_DICT_LABELS = "dict labels"
 _ENGINE = "autograd::engine::evaluate_function: "
 _STEP = re.compile(r"(?:ProfilerStep|step|iter|iteration)[ _#:=-]*(\d{1,9})", re.IGNORECASE)
 _NODE = re.compile(r"\w+Backward\d*|torch::autograd::\w+")
@@ -74,10 +76,6 @@ class RangeRoles:
 
     def markers(self) -> list[str]:
         return sorted({meaning.marker for meaning in self.meanings if meaning.marker})
-
-
-_MODULE_EVENTS = "nn.Module events"
-_DICT_LABELS = "dict labels"
 
 
 def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> RangeRoles:

@@ -68,7 +68,7 @@ def slow_links(links: pd.DataFrame) -> list[Finding]:
     found = []
     for link in slow.drop_duplicates(["low", "high"]).to_dict("records"):
         words = {str(name): value for name, value in link.items()} | {"count": counted(link["transfers"], "transfer")}
-        found.append(finding_of("slow_link", [link["low"], link["high"]], **words))
+        found.append(finding_of("slow_link", [link["low"], link["high"]], certain=True, **words))
     if len(found) > 1 and len(shared := set.intersection(*(set(one.ranks) for one in found))) == 1:
         port = finding_of("slow_port", list(shared), count=len(found))
         return [replace(port, consequences=[one.message for one in found[:_MOST_NAMED]])]

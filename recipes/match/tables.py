@@ -126,7 +126,7 @@ def ranks_table(analysis: Analysis) -> pd.DataFrame:
     job, exchanges, timing = analysis.job, analysis.exchanges, analysis.timing
     matched = exchanges.matched
     columns = {"calls": np.ones(len(job), int), "unmatched": ~matched, "unfinished": job["unfinished"]}
-    times = (timing.wait, timing.transfer * matched, timing.lateness) if timing else (0, 0, 0)
+    times = [timing.wait, timing.transfer * matched, timing.lateness] if timing else [np.zeros(len(job), int)] * 3
     columns |= dict(zip(_TIMES, times, strict=True))
     sums = pd.DataFrame(columns).groupby(job["rank"]).sum().reindex(list(job.dumps), fill_value=0).astype("Int64")
     was_timed = (sums["calls"] > sums["unmatched"]) & (timing is not None)
