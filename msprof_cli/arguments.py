@@ -94,6 +94,8 @@ TYPES: dict[str, Any] = {
     **dict.fromkeys(("instances", "skip_bad_ranks", "fail_on_findings"), click.BOOL),
     **dict.fromkeys(("scheduler_file", "cache"), PATH),
     "domains": click.types.FuncParamType(lambda names: (names,) if isinstance(names, str) else tuple(map(str, names))),
+    **dict.fromkeys(("kind", "baseline_kind"), click.types.FuncParamType(lambda kind: kind.strip().lower())),
+    "structure": click.Choice(["auto", "marks", "inferred"], case_sensitive=False),
     "scheduler": click.STRING,
     "top": click.IntRange(min=0),
     "fuzzy_threshold": Ratio("0.8 for 80%", 1),

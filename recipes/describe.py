@@ -4,7 +4,9 @@ from collections import defaultdict
 
 import pandas as pd
 
-from msprof_cli.report.formatting import duration
+from msprof_cli.report.formatting import duration, percent
+from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.words import counted, numbered, spans
 
 _MOST_MAPPED = 8
@@ -27,10 +29,27 @@ def describe_steps(ranks: pd.DataFrame) -> str:
     text = numbered("step", used)
     if source == "root calls":
         text = f"no step markers; {counted(len(used), 'call')} of the root module"
+    if source == "period":
+        text = f"no step markers; {counted(len(used), 'step')} found from the period of the kernels"
     for column, reason in (("steps_not_chosen", "not chosen"), ("steps_empty", "no device work")):
         if dropped := listed(column):
             text += f"; dropped {spans(dropped)} ({reason})"
     return text
+
+
+def describe_structure(structure: str, share: float) -> str:
+    return f"{percent(share)} of the device time" + (
+        ", inferred from the order of the kernels" * (structure == INFERRED)
+    )
+
+
+def describe_kinds(timeline: pd.DataFrame) -> str | None:
+    """Nothing where all steps are alike and nothing names them."""
+    kinds = timeline.groupby("kind")["wall_ns"].agg(["size", "mean"]).sort_values("mean")
+    if kinds.index.tolist() == [ONLY_KIND]:
+        return None
+    ranks = timeline["rank"].nunique()
+    return ", ".join(f"{count / ranks:g} {kind} of {duration(wall)}" for kind, count, wall in kinds.itertuples())
 
 
 def describe_mapping(ranks: pd.DataFrame) -> str | None:

@@ -148,6 +148,11 @@ steps_option = click.option("--steps", type=NUMBERS, help="Only these steps, by 
 
 mark_options = _stacked(
     click.option(
+        "--structure",
+        type=TYPES["structure"],
+        help="Take modules from marks, or infer them from the kernels (default: auto, which infers where needed).",
+    ),
+    click.option(
         "--module-pattern",
         type=TYPES["module_pattern"],
         help="Only ranges that match are modules; a group in the pattern picks out the name.",
@@ -175,7 +180,8 @@ worker_options = _stacked(
 profile_options = _stacked(
     ranks_option,
     steps_option,
-    click.option("--instances", is_flag=True, help="Keep sibling modules of one class apart, by call order."),
+    click.option("--kind", metavar="KIND", help="Only steps of this kind: prefill, decode, mixed, or a letter."),
+    click.option("--instances", is_flag=True, help="Keep layers and other siblings of one class apart, by call order."),
     click.option("--depth", type=TYPES["depth"], metavar="N", help="Fold deeper modules into level N."),
     mark_options,
     worker_options,

@@ -25,6 +25,9 @@ from msprof_cli.trace.timeline import Busy
 
 COLLECTIVE_CORES = ("HCCL", "COMMUNICATION")
 WAITING_CALL = re.compile(r"aclrtSynchronize\w*|aclrtMemcpy")
+EXECUTE_TASK = "MODEL_EXECUTE"
+EXECUTES = len(Kind)
+"""The `kind` of the task that starts a graph replay. It is a row of the work only until that is finished."""
 _COLLECTIVE_NAME = re.compile(r"(.*?[A-Za-z])_+(\d+)_-?\d+(?:_\d+)?")
 
 
@@ -37,6 +40,7 @@ def collective_names(calls: Names) -> tuple[Names, Names]:
 
 def finished_work(work: pd.DataFrame) -> pd.DataFrame:
     """Fill in the op types that Level0 lacks, and count a collective once where HCCL runs it as a kernel."""
+    work = _with_replays_launched(work)
     if ((codes_of(work["op_type"]) < 0) & (work["kind"] == Kind.COMPUTE).to_numpy()).any():
         work = work.assign(op_type=filled(work["op_type"], renamed(work["name"], ascend_op_type)))
 
@@ -51,6 +55,25 @@ def finished_work(work: pd.DataFrame) -> pd.DataFrame:
     counted = carrier.copy()
     counted[carrier] = busy.between(start[carrier], end[carrier]) > 0
     return subset(work.assign(kind=np.where(carrier, np.int8(Kind.COMM), kind)), ~counted)
+
+
+def _with_replays_launched(work: pd.DataFrame) -> pd.DataFrame:
+    """A replayed kernel points at the launch that was captured. Its replay is the last that began before it ran."""
+    is_execute = work["kind"].to_numpy() == EXECUTES
+    is_replayed = work["graph"].to_numpy() & ~is_execute
+    if not is_replayed.any():
+        return subset(work, ~is_execute)
+    start = work["start"].to_numpy()
+    executes = rows_where(is_execute)
+    executes = executes[np.argsort(start[executes], kind="stable")]
+    execute = take(executes, np.searchsorted(start[executes], start, side="right") - 1)
+    columns = {}
+    for name, missing in (("thread", -1), ("launch", NO_TIME), ("issued", NO_TIME)):
+        own = work[name].to_numpy()
+        columns[name] = np.where(is_replayed, take(own, execute, missing), own)
+        if name != "issued":
+            columns[f"capture_{name}"] = np.where(is_replayed, own, missing).astype(own.dtype)
+    return subset(work.assign(**columns), ~is_execute)
 
 
 def _carries_collective(kernel: str) -> bool:

@@ -7,7 +7,14 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.notices import counted_notices
-from msprof_cli.readers.ascend import collective_names, finished_work, marks_on_calling_threads, replayed
+from msprof_cli.readers.ascend import (
+    EXECUTE_TASK,
+    EXECUTES,
+    collective_names,
+    finished_work,
+    marks_on_calling_threads,
+    replayed,
+)
 from msprof_cli.readers.ascend_calls import METADATA_PATHS, database_calls
 from msprof_cli.readers.ascend_db_host import Host
 from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES
@@ -20,7 +27,7 @@ from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Need, Trac
 from msprof_cli.trace.stacking import concat
 
 FORMAT = "ascend-db"
-_COPY, _FILL, _IN_GRAPH = 1, 2, 4
+_COPY, _FILL, _IN_GRAPH, _EXECUTE = 1, 2, 4, 8
 _DETAILS = {"op_type": "opType", "core": "taskType", "input_dtypes": "inputDataTypes"}
 _SHAPES = {
     "input_shapes": "inputShapes",
@@ -67,14 +74,13 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
         call = find(calls["connection"].to_numpy(), connection)
         call_thread = take(calls["thread"].to_numpy(), call)
         call_start = take(calls["start"].to_numpy(), call, NO_TIME)
-        # A replayed kernel points at the launch that was made when its graph was captured.
-        work["issued"] = take(calls["end"].to_numpy(), np.where(work["graph"], -1, call), NO_TIME)
+        work["issued"] = take(calls["end"].to_numpy(), call, NO_TIME)
         syncs = host.syncs(calls)
         del calls, call
         owner, links = host.follow_connections(ops, op_list, connections, connection)
         del connections, op_list, connection
         work["thread"], work["launch"] = host.launch_sites(ops, owner, call_thread, call_start)
-        work["issued"] = np.where((work["issued"] == NO_TIME) & ~work["graph"], work["launch"], work["issued"])
+        work["issued"] = np.where(work["issued"] == NO_TIME, work["launch"], work["issued"])
         ranges = concat([ops, marks_on_calling_threads(marks, work, call_thread, call_start), host.read_steps(ops)])
         del ops, marks, owner, call_thread, call_start
         metadata = database.metadata("META_DATA")
@@ -106,6 +112,7 @@ def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.Da
     is_copy, is_fill = (f"{task_type} IN {strings.ids_like(*like)}" for like in (("MEMCPY*", "MEMSET*"), ("MEMSET*",)))
     flags = f"CASE WHEN {is_copy} THEN {_COPY} + {_FILL} * ({is_fill}) ELSE 0 END"
     flags += f" + {_IN_GRAPH} * ({model} NOT IN (-1, {NO_MODEL}))"
+    flags = f"CASE WHEN {task_type} IN {strings.ids_like(EXECUTE_TASK)} THEN {_EXECUTE} ELSE {flags} END"
     ids = {"stream": key(database.optional("TASK", "streamId")), "graph_id": key(f"nullif({model}, {NO_MODEL})")}
     tasks = database.scan(
         "TASK",
@@ -140,7 +147,9 @@ def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.Da
         rows = rows[find(sub_tasks, tasks["id"][rows]) < 0]
         rows = rows[find(collectives["connection"].to_numpy(), tasks["connection"][rows]) < 0]
     name = names(["MEMCPY_ASYNC", "MEMSET"], (tasks["flags"][rows] & _FILL > 0).astype(np.int8))
-    return concat([kernels, collectives, _of_tasks(tasks, rows, kind=Kind.COPY, name=name)]), untimed
+    copies = _of_tasks(tasks, rows, kind=Kind.COPY, name=name)
+    executes = _of_tasks(tasks, rows_where((info < 0) & (tasks["flags"] == _EXECUTE)), kind=EXECUTES)
+    return concat([kernels, collectives, copies, executes]), untimed
 
 
 def _unquoted(text: str) -> str:

@@ -19,7 +19,7 @@ REMEDIES = {
     "ops": _TORCH_NPU,
     "launches": _TORCH_NPU,
     "steps": "Give torch_npu.profiler.profile a schedule, and call prof.step() after each step.",
-    "graph": "Capture once in eager mode (vLLM-Ascend: --enforce-eager).",
+    "graph": "For their ops, start the profiler before the graphs are captured.",
     "details": "Set profiler_level=ProfilerLevel.Level1 in the experimental config.",
 }
 _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")

@@ -7,7 +7,15 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.notices import Notice
-from msprof_cli.readers.ascend import WAITING_CALL, finished_work, marks_on_calling_threads, replayed, through_queue
+from msprof_cli.readers.ascend import (
+    EXECUTE_TASK,
+    EXECUTES,
+    WAITING_CALL,
+    finished_work,
+    marks_on_calling_threads,
+    replayed,
+    through_queue,
+)
 from msprof_cli.readers.ascend_csv import read_kernel_table, with_plain_collective_names
 from msprof_cli.readers.ascend_folders import TRACE_FORMAT
 from msprof_cli.readers.events import Events
@@ -48,11 +56,11 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
     task = np.arange(len(tasks), dtype=np.int32)
     if kernel_table:
         listed, notices = read_kernel_table(kernel_table, needs)
-        copies = (tasks["kind"] == Kind.COPY).to_numpy()
-        task = np.concatenate([_same_task(listed, tasks), task[copies]])
+        unlisted = (tasks["kind"] >= Kind.COPY).to_numpy()
+        task = np.concatenate([_same_task(listed, tasks), task[unlisted]])
         device = listed["device"].iloc[0] if len(listed) else np.int16(0)
         from_tasks = {name: take(work[name].to_numpy(), task) for name in ("stream", "graph_id") if name in tasks}
-        work = concat([listed, subset(work, copies).assign(device=device)]).assign(**from_tasks)
+        work = concat([listed, subset(work, unlisted).assign(device=device)]).assign(**from_tasks)
 
     calls = subset(spans, on("CANN"))
     connection = take(tasks["link"].to_numpy(), task)
@@ -63,7 +71,7 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
     task_start = take(tasks["start"].to_numpy(), task)
     thread, launch = _launch_sites(flows, task_start, queued_thread, queued_time, call_thread)
     graph = replayed(take(tasks["in_model"].to_numpy(), task, False), work["kind"].to_numpy(), connection)
-    issued = np.where(graph, NO_TIME, np.where(call >= 0, take(calls["end"].to_numpy(), call), launch))
+    issued = np.where(call >= 0, take(calls["end"].to_numpy(), call), launch)
     work = work.assign(thread=thread, launch=launch, issued=issued, graph=graph)
 
     is_mark = ~on(_DEVICE_TRACK, "HCCL", "Communication", "CANN") & (codes_of(spans["detail"]) >= 0)
@@ -76,13 +84,14 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
 
 
 def _device_tasks(spans: pd.DataFrame, on_device: Mask, on_collective_track: Mask) -> pd.DataFrame:
-    """Kernels, collectives and copies, without events or the sub-tasks of collectives."""
+    """Kernels, collectives, copies and the starts of replays, without events or the sub-tasks of collectives."""
     is_collective = on_collective_track & where_text(spans["name"], lambda name: name.lower().startswith("hcom"))
     in_collective = find(spans["link"].to_numpy()[is_collective], spans["link"].to_numpy()) >= 0
     is_copy = where_text(spans["name"], lambda name: name.startswith(("MEMCPY", "MEMSET")))
     is_kernel = where_text(spans["detail"], _KERNEL_TASK.fullmatch)
-    kind = np.select([is_collective, is_copy], [Kind.COMM, Kind.COPY], Kind.COMPUTE).astype(np.int8)
-    keep = is_collective | (on_device & ~in_collective & (is_copy | is_kernel))
+    is_execute = where_text(spans["name"], EXECUTE_TASK.__eq__) | where_text(spans["detail"], EXECUTE_TASK.__eq__)
+    kind = np.select([is_collective, is_copy, is_execute], [Kind.COMM, Kind.COPY, EXECUTES]).astype(np.int8)
+    keep = is_collective | (on_device & ~in_collective & (is_copy | is_kernel | is_execute))
     return subset(spans.assign(kind=kind), keep)
 
 

@@ -2,17 +2,22 @@
 
 import re
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from msprof_cli.notices import counted_notices
 from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES, TRACE_FORMAT
 from msprof_cli.readers.ascend_text import ascend_text_trace, is_ascend
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.readers.events import read_events
-from msprof_cli.readers.formats import HELPER, Family, Format, Probe, ReadOptions, Source
-from msprof_cli.readers.kineto import FORMAT, kineto_trace
-from msprof_cli.trace.model import Trace
+from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
+from msprof_cli.readers.graph_captures import DETAILS_FILE, Recording, with_graph_captures
+from msprof_cli.readers.kineto import FORMAT, kineto_recording
+from msprof_cli.trace.model import Need, Trace
 
-KINETO = Family(FORMAT, "Kineto traces")
+# Where vLLM and SGLang write the traces of their graphs' capture.
+_CAPTURE_FOLDERS = ("capture_traces", "graph_capture_profile")
+_KERNEL_TABLE = "kernel_details.csv"
 _KINETO_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distributedInfo)"\s*:')
 _KINETO_REMEDIES = {
     "work": "Capture with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], while the model runs.",
@@ -20,7 +25,8 @@ _KINETO_REMEDIES = {
     "ops": "Include ProfilerActivity.CPU in activities.",
     "launches": "Include ProfilerActivity.CPU in activities, and synchronise the device before recording starts.",
     "steps": "Give the profiler a schedule and call prof.step() after each step, or use --step-pattern.",
-    "graph": "Capture once in eager mode (vLLM: --enforce-eager).",
+    "graph": "For their ops and shapes, record the graphs' capture too, and pass the folder (vLLM: "
+    "--profiler-config.capture_torch_profiler; SGLang: --enable-profile-cuda-graph).",
 }
 
 
@@ -40,13 +46,37 @@ def _stated_rank(probe: Probe) -> int | None:
 def _read(source: Source, options: ReadOptions) -> list[Trace]:
     file = ChromeTrace(source.path)
     events = read_events(file, options.needs)
-    if is_ascend(events) or source.companions:
-        trace = ascend_text_trace(source.path, events, next(iter(source.companions), None), options.needs)
+    kernel_table = source.companion(_KERNEL_TABLE)
+    if is_ascend(events) or kernel_table:
+        trace = ascend_text_trace(source.path, events, kernel_table, options.needs)
     else:
-        trace = kineto_trace(file, events, options.needs)
+        read_capture = partial(_read_capture, needs=options.needs & Need.SHAPES)
+        trace = with_graph_captures(kineto_recording(file, events, options.needs), source.companions, read_capture)
     return [replace(trace, notices=trace.notices + counted_notices(unreadable_events=file.unreadable_events))]
 
 
+def _read_capture(path: Path, needs: Need) -> Recording:
+    file = ChromeTrace(path)
+    return kineto_recording(file, read_events(file, needs), needs)
+
+
+def _as_servers_write_them(sources: list[Source], listing: Listing) -> Run:
+    """vLLM's API server has a trace of its own, with no device work. One rank's graph captures serve all ranks."""
+    captures = [source.path for source in sources if source.path.parent.name in _CAPTURE_FOLDERS]
+    workers = [source for source in sources if source.path not in captures and ".async_llm." not in source.path.name]
+    if not workers:
+        return Run(sources)
+    files = [*captures, *(path for path in listing.files if path.name == DETAILS_FILE)]
+    return Run([replace(source, companions=_captures_for(source, files)) for source in workers])
+
+
+def _captures_for(source: Source, files: list[Path]) -> tuple[Path, ...]:
+    beside = [path for path in files if path.parent.parent in source.path.parents]
+    own = [path for path in beside if re.search(rf"(rank|TP)[_-]?{source.rank}(?!\d)", path.name)]
+    return (*own, *(path for path in beside if path.name == DETAILS_FILE)) if own else tuple(beside)
+
+
+KINETO = Family(FORMAT, "Kineto traces", _as_servers_write_them)
 KINETO_TRACE = Format(
     FORMAT,
     KINETO,
@@ -62,7 +92,7 @@ ASCEND_TRACE = Format(
     _is_array,
     _read,
     usual_names=r"trace_view\.json(\.gz)?",
-    companions=["kernel_details.csv"],
+    companions=[_KERNEL_TABLE],
     remedies=REMEDIES,
     preference=3,
 )

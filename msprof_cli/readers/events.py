@@ -41,6 +41,7 @@ class _Arguments(msgspec.Struct, gc=False, omit_defaults=True):
     task_type: Any = msgspec.field(default=None, name="Task Type")
     model: Any = msgspec.field(default=-1, name="Model Id")
     group: Any = msgspec.field(default=None, name="Process Group Name")
+    kernel: Any = None
 
 
 class _AllArguments(_Arguments, gc=False):
@@ -175,7 +176,7 @@ def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> pd.DataFra
         a.correlation if a.correlation != -1 else a.connection_id if a.connection_id != -1 else a.correlation_id
         for a in arguments
     ]
-    details = [a.task_type or a.domain or a.group or a.input_types or None for a in arguments]
+    details = [a.task_type or a.domain or a.group or a.input_types or a.kernel or None for a in arguments]
     details = [detail[0] if type(detail) is list else detail for detail in details]
     models = _integers([a.model for a in arguments])
     columns |= {

@@ -8,9 +8,10 @@ import pandas as pd
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.gpu import join_launches
+from msprof_cli.readers.graph_captures import Recording
 from msprof_cli.readers.kineto_calls import kineto_calls
 from msprof_cli.readers.values import as_dict, as_list
-from msprof_cli.trace.arrays import subset, where_text
+from msprof_cli.trace.arrays import find, subset, where_text
 from msprof_cli.trace.model import LINK_COLUMNS, RANGE_COLUMNS, Kind, Mask, Need, Origin, Trace, columns_of, table
 
 FORMAT = "kineto"
@@ -22,7 +23,7 @@ _OPS = ("cpu_op", "operator", "user_annotation")
 _MODULES = ("python_function",)
 
 
-def kineto_trace(file: ChromeTrace, events: Events, needs: Need) -> Trace:
+def kineto_recording(file: ChromeTrace, events: Events, needs: Need) -> Recording:
     spans = events.spans.rename(columns={"link": "correlation"})
 
     def having(*categories: str) -> Mask:
@@ -31,12 +32,13 @@ def kineto_trace(file: ChromeTrace, events: Events, needs: Need) -> Trace:
     kind = np.where(having(*_COPIES), Kind.COPY, Kind.COMPUTE).astype(np.int8)
     on_device = subset(spans.assign(kind=kind, graph=False), having(*_KERNELS, *_COPIES))
     on_device = on_device.assign(device=on_device["device"].clip(0), group=on_device["detail"])
-    work, syncs = join_launches(on_device, subset(spans, having(*_CALLS)))
+    calls = subset(spans, having(*_CALLS))
+    work, syncs = join_launches(on_device, calls)
     frames = events.frames
 
     header = file.header
     rank = as_dict(header.distributed_info).get("rank")
-    return Trace(
+    trace = Trace(
         file.path,
         FORMAT,
         rank if type(rank) is int and 0 <= rank < 2**31 else None,
@@ -50,6 +52,8 @@ def kineto_trace(file: ChromeTrace, events: Events, needs: Need) -> Trace:
         device_name=_device_name(header.device_properties, work),
         simulated=bool(header.simulated),
     )
+    ran = find(on_device["correlation"].to_numpy(), calls["correlation"].to_numpy()) >= 0
+    return Recording(trace, calls[["start", "thread", "name", "detail"]].assign(ran=ran))
 
 
 def op_ranges(spans: pd.DataFrame) -> pd.DataFrame:

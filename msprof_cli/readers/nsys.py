@@ -18,8 +18,8 @@ from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, R
 from msprof_cli.readers.gpu import join_launches
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
 from msprof_cli.readers.strings import Strings, Threads
-from msprof_cli.trace.arrays import Names, names, subset, take
-from msprof_cli.trace.model import Ints, Kind, Need, Trace, constant_text
+from msprof_cli.trace.arrays import Names, find, names, subset, take
+from msprof_cli.trace.model import NO_TIME, Ints, Kind, Need, Trace, constant_text
 from msprof_cli.trace.stacking import concat
 
 FORMAT = "nsys"
@@ -27,6 +27,8 @@ _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
 _COPIES = "CUPTI_ACTIVITY_KIND_MEMCPY"
 _FILLS = "CUPTI_ACTIVITY_KIND_MEMSET"
 _GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
+_NODES = "CUDA_GRAPH_NODE_EVENTS"
+_MOST_CLONINGS = 16
 _CALL_TABLES = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
 _COPY_NAMES = {1: "Memcpy HtoD", 2: "Memcpy DtoH", 8: "Memcpy DtoD", 9: "Memcpy HtoH", 10: "Memcpy PtoP"}
 _PID_MASK = 0xFFFFFF
@@ -37,7 +39,7 @@ _REMEDIES = {
     "ops": "Pass --pytorch=autograd-nvtx to nsys, or run the model under torch.autograd.profiler.emit_nvtx().",
     "launches": "Pass --trace=cuda,nvtx to nsys, and synchronise the device before recording starts.",
     "steps": f"Run the model in {HELPER}, or name your own ranges with --step-pattern.",
-    "graph": "Capture once in eager mode (vLLM: --enforce-eager); --cuda-graph-trace=node lists the kernels.",
+    "graph": "Pass --cuda-graph-trace=node to nsys. For the kernels' ops too, start it before the graphs are captured.",
 }
 
 
@@ -50,6 +52,7 @@ def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
             partial(_read_work, database, strings, processes, options.needs),
             partial(_read_calls, database, strings, threads),
         )
+        nodes = _read_graph_nodes(database, threads)
         metadata = database.metadata("EXPORT_META_DATA") | database.metadata("META_DATA_EXPORT")
         autograd = frozenset(threads.numbers.get(thread, -1) for thread in _autograd_threads(database, strings)) - {-1}
         device_name = _device_name(database)
@@ -67,6 +70,7 @@ def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
     traces = []
     for place, process in chosen.items():
         own_work, syncs = join_launches(work.pop(place), calls.pop(place))
+        own_work = _with_capture_sites(own_work, subset(nodes, take(owner, nodes["thread"].to_numpy()) == process))
         trace = Trace(
             source.path,
             FORMAT,
@@ -117,7 +121,7 @@ def _read_work(database: Database, strings: Strings, processes: Threads, needs: 
             "process": (f"{integer('globalPid')} >> {nvtx.PROCESS_SHIFT}", processes.number),
             "device": (database.optional(table, "deviceId", 0), np.int16),
         }
-        if Need.STREAMS in needs:
+        if Need.STREAMS in needs or _NODES in database.tables:
             more |= {name: database.optional(table, column) for name, column in _IDS.items()}
         return database.scan(table, columns | {name: key(sql) for name, sql in more.items()})
 
@@ -157,6 +161,29 @@ def _read_calls(database: Database, strings: Strings, threads: Threads) -> pd.Da
         )
         parts.append(pd.DataFrame(rows | {"name": strings.names(rows["name"])}, copy=False))
     return concat(parts)
+
+
+def _read_graph_nodes(database: Database, threads: Threads) -> pd.DataFrame:
+    """A row for each node of a graph that was made, or cloned from an `original`."""
+    database.require(_NODES, "start", "globalTid", "graphNodeId")
+    columns = {"start": time("start"), "thread": (integer("globalTid"), threads.number), "node": key("graphNodeId")}
+    original = key(database.optional(_NODES, "originalGraphNodeId"))
+    return pd.DataFrame(database.scan(_NODES, columns | {"original": original}), copy=False)
+
+
+def _with_capture_sites(work: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
+    """A replayed kernel's node is a clone. The first node of its line was made by the launch that was captured."""
+    if nodes.empty:
+        return work
+    # Of several rows for one node, the one that names an original wins.
+    nodes = nodes.sort_values("original", kind="stable")
+    ids, original = nodes["node"].to_numpy(), nodes["original"].to_numpy()
+    node = find(ids, work["node_id"].to_numpy())
+    for _ in range(_MOST_CLONINGS):
+        source = take(original, node)
+        node = np.where(source > 0, find(ids, source), node)
+    thread, launch = take(nodes["thread"].to_numpy(), node), take(nodes["start"].to_numpy(), node, NO_TIME)
+    return work.assign(capture_thread=thread.astype(np.int32), capture_launch=launch)
 
 
 def _rank_order(work: pd.DataFrame, owner: Ints, pids: list[int]) -> list[int]:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.registry import format_named
 from msprof_cli.summary.model import KIND_TIMES, Summary
-from msprof_cli.trace.tree import ROOT
+from msprof_cli.trace.attribution import MARKS
+from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID, ROOT
 
 # Holes in less than this share of the device time are not worth a message.
 _NOTABLE = 0.05
+_MOSTLY_PLACED = 0.8
 
 
 class Hole(NamedTuple):
@@ -34,16 +36,22 @@ def holes(summary: Summary) -> Iterator[Hole]:
         mean_share(summary, f"{name}_share") for name in ("launch", "op", "module", "graph", "borrowed")
     )
     domains = sorted({domain for names in ranks["other_domains"] for domain in names})
-    if not summary.tree.children[ROOT] and domains:
+    has_modules, is_marked = bool(summary.tree.children[ROOT]), summary.structure == MARKS
+    if domains and not (has_modules and is_marked):
         remedy = f"Add --domain {shlex.quote(domains[0])} to use those as modules."
-        yield Hole("modules", notice("modules_in_other_domain", domains=domains[:5], remedy=remedy))
-    elif not summary.tree.children[ROOT]:
-        yield Hole("modules", notice("no_modules", remedy=remedies.get("modules")))
-    if graph >= _NOTABLE:
-        yield Hole("graph", notice("graph_replays", share=graph, module_share=module, remedy=remedies.get("graph")))
+        yield Hole("modules", notice("modules_in_other_domain", domains=domains[:5], remedy=remedy), not has_modules)
+    elif not has_modules:
+        yield Hole("modules", notice("no_modules" if is_marked else "no_layers", remedy=remedies.get("modules")))
+    elif not is_marked:
+        inferred = notice("modules_inferred", share=module, remedy=remedies.get("modules"))
+        yield Hole("modules", inferred, _compute_share(summary) < _MOSTLY_PLACED)
+    if graph - mean_share(summary, "captured_share") >= _NOTABLE:
+        replays = notice("graph_replays", share=graph, module_share=module, remedy=remedies.get("graph"))
+        yield Hole("graph", replays, is_marked or not has_modules)
     if launch < 1 - _NOTABLE:
-        yield Hole("launches", notice("no_launches", share=1 - launch, remedy=remedies.get("launches")), launch > 0)
-    if borrowed:
+        unlaunched = notice("no_launches" if is_marked else "no_ops", share=1 - launch, remedy=remedies.get("launches"))
+        yield Hole("launches", unlaunched, launch > 0 and is_marked)
+    if borrowed and is_marked:
         unlinked = notice("unlinked_backward", share=borrowed, remedy=remedies.get("ops"))
         yield Hole("backward", unlinked, borrowed >= _NOTABLE / 5)
     if launch > 0 and op < launch / 2:
@@ -52,6 +60,12 @@ def holes(summary: Summary) -> Iterator[Hole]:
         yield Hole("steps", notice("no_step_markers", remedy=remedies.get("steps")), False)
     if "details" in remedies and summary.details["dtype"].isna().all():
         yield Hole("details", notice("no_kernel_details", remedy=remedies["details"]), False)
+
+
+def _compute_share(summary: Summary) -> float:
+    """Of the compute kernels' time in steps, how much has a module."""
+    rows = summary.module_steps[summary.module_steps["module"] != OUTSIDE_ID]
+    return float(rows["compute_ns"][rows["module"] != NO_MODULE_ID].sum() / (rows["compute_ns"].sum() or 1))
 
 
 def reading_notices(summary: Summary) -> list[Notice]:

@@ -6,11 +6,13 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.summary.model import DETAIL_FIGURES, DETAIL_KEYS, PHASES
+from msprof_cli.summary.unplaced import purposes
 from msprof_cli.trace.arrays import codes_of, counts, group, maxima, minima, sums, take, texts_of
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.categories import category_of, dtype_of
 from msprof_cli.trace.model import Ints, Kind
 from msprof_cli.trace.ops import op_names
+from msprof_cli.trace.replays import op_calls
 
 
 def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple[pd.DataFrame, Ints]:
@@ -26,7 +28,9 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple
         "own_dtypes": work["input_dtypes"],
         "op_dtypes": ops.input_dtypes,
     }
-    detail, first = group(module, backward, kind, *map(codes_of, texts.values()))
+    kind_names, step_kind = np.unique(found.kinds, return_inverse=True)
+    step_kind = take(step_kind.astype(np.int8), found.step)
+    detail, first = group(module, backward, kind, step_kind, ops.in_optimizer, *map(codes_of, texts.values()))
     count = len(first)
     row = {name: take(np.array(texts_of(text), object), codes_of(text)[first], None) for name, text in texts.items()}
     kinds = kind[first].tolist()
@@ -37,6 +41,7 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple
             "rank": 0,
             "module": module[first],
             "phase": PHASES[backward[first].astype(np.int8)],
+            "step_kind": take(kind_names, step_kind[first], None),
             "kind": [Kind(number).name.lower() for number in kinds],
             "category": list(map(category_of, row["kernel"], kinds, row["op_type"], row["inner_op"])),
             "dtype": [dtype_of(kernel, own or of_op) for kernel, own, of_op in dtypes],
@@ -44,10 +49,11 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple
             "total_ns": sums(detail, duration, count),
             "min_ns": minima(detail, duration, count, np.iinfo(np.int64).max),
             "max_ns": maxima(detail, duration, count, 0),
-            "op_calls": _op_calls(ops.outer, detail, count),
-            "inner_op_calls": _op_calls(ops.inner, detail, count),
+            "op_calls": _op_calls(op_calls(work, ops.outer), detail, count),
+            "inner_op_calls": _op_calls(op_calls(work, ops.inner), detail, count),
         }
     )
+    rows["purpose"] = purposes(rows, ops.in_optimizer[first])
     # Rows can differ only in the types of later operands, which the summary does not keep.
     same = rows.groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False)
     return same.agg(DETAIL_FIGURES), np.asarray(same.ngroup(), np.int32)[detail]

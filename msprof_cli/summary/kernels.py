@@ -19,9 +19,11 @@ from msprof_cli.summary.load import Loading, rank_notices, readable_ranks
 from msprof_cli.summary.model import SummaryOptions
 from msprof_cli.summary.rank import chosen_steps
 from msprof_cli.summary.stored import is_stored
+from msprof_cli.summary.stored_options import shared_options
+from msprof_cli.summary.structures import tells_more, wants_inferring
 from msprof_cli.summary.tables import paths_of
-from msprof_cli.trace.arrays import filled, take, values_of
-from msprof_cli.trace.attribution import attribute
+from msprof_cli.trace.arrays import filled, renamed, take, values_of
+from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
 from msprof_cli.trace.model import Ints, Need, Trace
 from msprof_cli.trace.ops import op_shapes
 from msprof_cli.trace.tree import Tree
@@ -42,11 +44,9 @@ def load_kernels(path: Path, options: SummaryOptions, loading: Loading) -> tuple
 
 
 def _rows(trace: Trace, options: SummaryOptions) -> tuple[pd.DataFrame, list[Notice]]:
-    found = attribute(trace, options.marks, instances=options.instances)
-    found = found.within(chosen_steps(trace, found, options))
     work, tree = trace.work, Tree()
     duration = (work["end"] - work["start"]).to_numpy()
-    details, detail = detail_rows(work, found, duration)
+    found, details, detail = _attributed(trace, options, duration)
     details = details.assign(
         name=details["kernel"],
         kind=details["kind"].replace("comm", "communication"),
@@ -59,13 +59,34 @@ def _rows(trace: Trace, options: SummaryOptions) -> tuple[pd.DataFrame, list[Not
         "step": _or_null(take(numbers, found.step)),
         "start_ns": work["start"],
         "duration_ns": duration,
-        "shapes": values_of(filled(work["input_shapes"], op_shapes(trace, found.marks))),
+        "shapes": values_of(
+            renamed(filled(work["input_shapes"], op_shapes(trace, found.marks)), lambda text: text or None)
+        ),
     }
     for name in ("name", "kind", "category", "path", "phase", "op", "dtype"):
         columns[name] = np.where(details[name].isna(), np.array(None), details[name].to_numpy(object))[detail]
     rows = pd.DataFrame({name: pd.Series(values, dtype=_WORK.fields[name].dtype) for name, values in columns.items()})
-    rows = rows if options.steps is None else rows[found.step >= 0]
+    rows = rows if options.steps is None and options.kind is None else rows[found.step >= 0]
     return rows.sort_values("start_ns", kind="stable"), trace.notices + found.marks.notices
+
+
+def _attributed(trace: Trace, options: SummaryOptions, duration: Ints) -> tuple[Attribution, pd.DataFrame, Ints]:
+    """Under `auto`, each rank chooses its structure for itself."""
+    found = attribute(trace, options.marks, instances=options.instances)
+    chosen = chosen_steps(trace, found, options)
+
+    def detailed(own: Attribution) -> tuple[Attribution, pd.DataFrame, Ints]:
+        own = own.within(chosen)
+        return own, *detail_rows(trace.work, own, duration)
+
+    structure = shared_options(options, []).structure
+    if structure == INFERRED:
+        return detailed(found.inferred(instances=options.instances))
+    marked = detailed(found)
+    if structure == MARKS or not wants_inferring(found.tree, marked[1]):
+        return marked
+    inferred = detailed(found.inferred(instances=options.instances))
+    return inferred if tells_more((inferred[0].tree, inferred[1]), (found.tree, marked[1])) else marked
 
 
 def _or_null(numbers: Ints) -> pd.arrays.IntegerArray:

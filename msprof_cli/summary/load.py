@@ -1,6 +1,6 @@
 """From paths to summaries: discover, read each file in a worker, number the ranks and merge them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,14 @@ from msprof_cli.readers.discover import find_profile
 from msprof_cli.readers.formats import ReadOptions, Source
 from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks, digested
 from msprof_cli.summary.cache import cached
-from msprof_cli.summary.model import Summary, SummaryOptions, merged
+from msprof_cli.summary.model import Structured, Summary, SummaryOptions, merged
 from msprof_cli.summary.peers import with_peer_waits
 from msprof_cli.summary.rank import summarise
 from msprof_cli.summary.stored import is_stored, read_stored
 from msprof_cli.summary.stored_options import shared_options, with_option_notices
+from msprof_cli.summary.structures import AUTO, may_have_layers, tells_more, wants_inferring
+from msprof_cli.trace.attribution import INFERRED, MARKS
+from msprof_cli.trace.tree import ROOT
 from msprof_cli.words import spans
 
 ResultT = TypeVar("ResultT")
@@ -32,29 +35,80 @@ class Loading:
     cache: Path | None = None
 
 
-def load_profiles(wanted: Sequence[tuple[Path, SummaryOptions]], loading: Loading) -> list[Summary]:
-    """Each path is a capture or a stored baseline. The files of all of them are read side by side."""
-    summaries = {n: read_stored(path, options) for n, (path, options) in enumerate(wanted) if is_stored(path)}
-    options = [shared_options(own, list(summaries.values())) for _, own in wanted]
-    summaries = {n: with_option_notices(one, wanted[n][1], len(wanted)) for n, one in summaries.items()}
+class Profiles:
+    """Each path is a capture or a stored baseline. The files of all of them are read side by side.
 
-    plans = {
-        n: RankPlan(path, find_profile(path), own.ranks) for n, (path, own) in enumerate(wanted) if n not in summaries
-    }
-    tasks = []
-    for n, plan in plans.items():
-        job = partial(_summarise_source, wanted=options[n], cache=loading.cache and loading.cache.absolute())
-        tasks += plan.tasks(job, lambda _: ReadOptions(), loading.workers)
-    outcomes = iter(run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks))
-    for n, plan in plans.items():
-        read = readable_ranks(plan, [next(outcomes) for _ in plan.sources])
-        summaries[n] = replace(_merged(plan, read), marks=options[n].marks)
-    return [summaries[n].folded(own.depth) for n, own in enumerate(options)]
+    A capture is read again only if another profile turns out to need a structure that this one did not.
+    """
+
+    def __init__(self, wanted: Sequence[tuple[Path, SummaryOptions]], loading: Loading) -> None:
+        self._paths, self._loading = [path for path, _ in wanted], loading
+        stored = {n: read_stored(path, options) for n, (path, options) in enumerate(wanted) if is_stored(path)}
+        self._options = [shared_options(own, [one[MARKS] for one in stored.values()]) for _, own in wanted]
+        self._structured = {
+            n: {name: with_option_notices(one, wanted[n][1], len(wanted)) for name, one in summaries.items()}
+            for n, summaries in stored.items()
+        }
+        self._plans = {
+            n: RankPlan(path, find_profile(path), own.ranks) for n, (path, own) in enumerate(wanted) if n not in stored
+        }
+        self._read({n: self._options[n] for n in self._plans})
+
+    @property
+    def may_infer(self) -> bool:
+        return self._options[0].structure == AUTO
+
+    def chosen(self) -> list[Summary]:
+        """With one structure for all: the one that was asked for, or under `auto` the marks unless any needs more."""
+        if not self.may_infer:
+            return self.having(self._options[0].structure)
+        needy = [n for n, own in self._structured.items() if wants_inferring(own[MARKS].tree, own[MARKS].details)]
+        inferred = self.inferred() if needy else None
+        return inferred if inferred and any(self._gains_by_inferring(n) for n in needy) else self.having(MARKS)
+
+    def _gains_by_inferring(self, n: int) -> bool:
+        marked, inferred = (self._structured[n][structure] for structure in (MARKS, INFERRED))
+        return tells_more((inferred.tree, inferred.details), (marked.tree, marked.details))
+
+    def inferred(self) -> list[Summary] | None:
+        """None unless all of them have layers."""
+        for n, own in self._structured.items():
+            if INFERRED not in own and not (n in self._plans and may_have_layers(own[MARKS].details)):
+                return None
+        summaries = self.having(INFERRED)
+        return summaries if all(summary.tree.children[ROOT] for summary in summaries) else None
+
+    def having(self, structure: str) -> list[Summary]:
+        lacking = [n for n, own in self._structured.items() if structure not in own]
+        if stored := [n for n in lacking if n not in self._plans]:
+            remedy = "Store it again from its capture, or leave out --structure."
+            raise InputError(self._paths[stored[0]], "a baseline of version 1 has no inferred modules", remedy)
+        self._read({n: replace(self._options[n], structure=structure) for n in lacking})
+        return [self._structured[n][structure].folded(own.depth) for n, own in enumerate(self._options)]
+
+    def _read(self, wanted: Mapping[int, SummaryOptions]) -> None:
+        workers, cache = self._loading.workers, self._loading.cache and self._loading.cache.absolute()
+        tasks = []
+        for n, options in wanted.items():
+            job = partial(_summarise_source, wanted=options, cache=cache)
+            tasks += self._plans[n].tasks(job, lambda _: ReadOptions(), workers)
+        outcomes = iter(run_tasks(tasks, workers, keep_going=self._loading.skip_bad_ranks) if tasks else ())
+        for n, options in wanted.items():
+            plan = self._plans[n]
+            read = readable_ranks(plan, [next(outcomes) for _ in plan.sources])
+            own = self._structured.setdefault(n, {})
+            for structure in (MARKS, INFERRED):
+                if all(structure in summaries for summaries in read.results.values()):
+                    own[structure] = replace(_merged(plan, read, structure), marks=options.marks)
+
+
+def load_profiles(wanted: Sequence[tuple[Path, SummaryOptions]], loading: Loading) -> list[Summary]:
+    return Profiles(wanted, loading).chosen()
 
 
 def _summarise_source(
     source: Source, reading: ReadOptions, wanted: SummaryOptions, cache: Path | None
-) -> list[Process[Summary]]:
+) -> list[Process[Structured]]:
     compute = partial(digested, source, reading, partial(summarise, options=wanted))
     return cached(cache, source, reading, wanted, compute) if cache else compute()
 
@@ -88,12 +142,13 @@ def _lacking(plan: RankPlan, read: ReadRanks[ResultT]) -> list[int]:
     return sorted({rank for rank in plan.run.lacking if plan.wants(rank)} - read.results.keys())
 
 
-def _merged(plan: RankPlan, read: ReadRanks[Summary]) -> Summary:
-    summary = with_peer_waits(merged(read.results))
+def _merged(plan: RankPlan, read: ReadRanks[Structured], structure: str) -> Summary:
+    parts = {rank: summaries[structure] for rank, summaries in read.results.items()}
+    summary = with_peer_waits(merged(parts))
     return replace(
         summary,
         ranks=summary.ranks.assign(file=[source.path.name for source in read.sources.values()]),
         inputs=plan.run.files(),
         missing_ranks=sorted({*_lacking(plan, read), *(rank for rank, _, _ in read.errors)}),
-        notices=folded({rank: part.notices for rank, part in read.results.items()}) + rank_notices(plan, read),
+        notices=folded({rank: part.notices for rank, part in parts.items()}) + rank_notices(plan, read),
     )

@@ -10,6 +10,7 @@ import pandas as pd
 
 from msprof_cli.notices import Notice
 from msprof_cli.schema import declared
+from msprof_cli.summary.structures import AUTO
 from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.tree import Tree, rolled_up
 
@@ -36,6 +37,10 @@ class SummaryOptions:
     instances: bool = False
     marks: MarkOptions = field(default_factory=MarkOptions)
     depth: int | None = None
+    kind: str | None = None
+    structure: str = AUTO
+    both_structures: bool = False
+    """For a baseline, which must serve whichever a later comparison needs."""
 
 
 @dataclass
@@ -60,6 +65,16 @@ class Summary:
     marks: MarkOptions | None = None
     """Those that it was read with. A baseline from the first release does not say."""
     depth: int | None = None
+    baseline_version: int | None = None
+    """If it was read from a stored baseline."""
+
+    @property
+    def structure(self) -> str:
+        return str(self.ranks["structure"].iloc[0])
+
+    @property
+    def is_first_release(self) -> bool:
+        return self.baseline_version == 1
 
     def modules(self) -> pd.DataFrame:
         """Sums over the steps, in the tree's order, with a row too for each ancestor of a module that has one."""
@@ -75,7 +90,7 @@ class Summary:
         """Each rank's phase is rolled up apart from the others, as a column of one array."""
         column = rows.groupby(["rank", "phase"], sort=False).ngroup().to_numpy()
         columns = rows[["rank", "phase"]].drop_duplicates()
-        present, own = np.zeros((2, len(self.tree), len(columns)), np.int64)
+        present, own = np.zeros((2, len(self.tree), len(columns)), rows["self_ns"].to_numpy().dtype)
         present[rows["module"], column], own[rows["module"], column] = 1, rows["self_ns"]
         module, column = np.nonzero(rolled_up(self.tree.parents, present))
         totals = columns.iloc[column].assign(module=module, total_ns=rolled_up(self.tree.parents, own)[module, column])
@@ -101,6 +116,10 @@ class Summary:
             details=details.groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False).agg(DETAIL_FIGURES),
             syncs=syncs.groupby(["rank", "module", "name"], as_index=False).sum(),
         )
+
+
+Structured = dict[str, Summary]
+"""One profile, summarised by the modules of its marks, by inferred ones, or both."""
 
 
 def merged(parts: Mapping[int, Summary]) -> Summary:

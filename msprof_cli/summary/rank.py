@@ -1,7 +1,10 @@
 """Boiling one rank's trace down to a summary."""
 
 import zlib
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,24 +13,32 @@ import pandas as pd
 from msprof_cli.errors import InputError
 from msprof_cli.notices import counted_notices
 from msprof_cli.summary.details import detail_rows
-from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Summary, SummaryOptions
+from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Structured, Summary, SummaryOptions
+from msprof_cli.summary.structures import AUTO, wants_inferring
 from msprof_cli.trace.arrays import blocks, codes_of, group, rows_where, sums, take, texts_of, values_of
-from msprof_cli.trace.attribution import Attribution, attribute
+from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
 from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.categories import collective_of
 from msprof_cli.trace.model import RANGE_COLUMNS, Ints, Kind, Mask, Trace, table
+from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.timeline import Timeline, split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
 from msprof_cli.words import spans
 
 
-def summarise(trace: Trace, options: SummaryOptions) -> Summary:
+def summarise(trace: Trace, options: SummaryOptions) -> Structured:
+    """Under `auto`, by the marks, and by inferred modules too where the marks leave most of the time unexplained."""
     found = attribute(trace, options.marks, instances=options.instances)
     # The ranges are the largest table, and this frees them unless the caller still holds the trace.
     trace = replace(trace, ranges=table(RANGE_COLUMNS))
-    has_work, chosen = found.steps_with_work(), chosen_steps(trace, found, options)
-    found = found.within(chosen)
-    return _RankSummariser(trace, found, has_work, chosen).summary()
+    summariser = _RankSummariser(trace, found, chosen_steps(trace, found, options))
+    summaries: Structured = {}
+    if options.structure != INFERRED or options.both_structures:
+        summaries[MARKS] = summariser.summary(found)
+    is_wanted = options.structure == INFERRED or options.both_structures
+    if is_wanted or (options.structure == AUTO and wants_inferring(found.tree, summaries[MARKS].details)):
+        summaries[INFERRED] = summariser.summary(found.inferred(instances=options.instances))
+    return summaries
 
 
 def chosen_steps(trace: Trace, found: Attribution, options: SummaryOptions) -> Mask:
@@ -40,39 +51,57 @@ def chosen_steps(trace: Trace, found: Attribution, options: SummaryOptions) -> M
     if not chosen.any():
         cause = f"it has no step {spans(options.steps or ())} with device work"
         raise InputError(trace.path, cause, f"Choose among its steps: {spans(numbers[has_work])}.")
-    return chosen
+    if options.kind is None:
+        return chosen
+    if options.kind not in found.kinds[chosen]:
+        raise no_such_kind(trace.path, options.kind, found.kinds[chosen])
+    of_kind: Mask = chosen & (found.kinds == options.kind)
+    return of_kind
+
+
+def no_such_kind(path: Path, kind: str, kinds: Iterable[str]) -> InputError:
+    remedy = f"Choose among its kinds: {', '.join(sorted(set(kinds)))}. `--table timeline` lists each step's."
+    return InputError(path, f"it has no step of the kind {kind!r}", remedy)
 
 
 class _RankSummariser:
-    def __init__(self, trace: Trace, found: Attribution, has_work: Mask, chosen: Mask) -> None:
-        self.trace, self.found, self.work = trace, found, trace.work
-        self.has_work, self.chosen, self.numbers = has_work, chosen, found.steps.numbers
-        self.step, self.module, self.backward = found.step, found.module, found.backward
+    """What the steps alone decide is worked out once, however many structures are summarised."""
+
+    def __init__(self, trace: Trace, found: Attribution, chosen: Mask) -> None:
+        self.trace, self.work, self.chosen = trace, trace.work, chosen
+        self.has_work, self.numbers = found.steps_with_work(), found.steps.numbers
+        self.found = found.within(chosen)
+        self.step = self.found.step
         self.duration: Ints = self.work["end"].to_numpy() - self.work["start"].to_numpy()
         self.kind: Ints = self.work["kind"].to_numpy()
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return split_steps(self.work, self.step, len(self.numbers))
 
     def _chosen_step_at(self, time: Ints) -> Ints:
         step = self.found.steps.at(time)
         return np.where(take(self.chosen, step, False), step, -1)
 
-    def summary(self) -> Summary:
-        details, detail = detail_rows(self.work, self.found, self.duration)
+    def summary(self, found: Attribution) -> Summary:
+        self.found = found = found.within(self.chosen)
+        self.module, self.backward = found.module, found.backward
+        details, detail = detail_rows(self.work, found, self.duration)
         category_steps = self._category_steps(details, detail)
         del detail
-        timeline = split_steps(self.work, self.step, len(self.numbers))
-        module_steps = self._module_steps(timeline)
+        module_steps = self._module_steps(self.timeline)
         syncs = self._syncs()
-        crossing = counted_notices(crossing_ranges=self.found.calls.nest.count_crossing())
+        crossing = counted_notices(crossing_ranges=found.calls.nest.count_crossing())
         return Summary(
-            self.found.tree,
+            found.tree,
             pd.DataFrame([self._facts()]),
             module_steps,
             category_steps,
-            self._timeline(timeline, module_steps, syncs),
+            self._timeline(self.timeline, module_steps, syncs),
             details,
             syncs.drop(columns="step").groupby(["rank", "module", "name"], as_index=False).sum(),
-            self._collectives(timeline),
-            self.trace.notices + self.found.marks.notices + crossing,
+            self._collectives(self.timeline),
+            self.trace.notices + found.marks.notices + crossing,
         )
 
     def _facts(self) -> dict[str, Any]:
@@ -94,10 +123,12 @@ class _RankSummariser:
             "steps_used": self.numbers[self.chosen].tolist(),
             "steps_not_chosen": self.numbers[self.has_work & ~self.chosen].tolist(),
             "steps_empty": self.numbers[~self.has_work].tolist(),
-            "launch_share": share(self.work["thread"].to_numpy() >= 0),
+            "structure": found.structure,
+            "launch_share": share(program_sites(self.work)[0] >= 0),
             "op_share": share(found.ops.inner >= 0),
             "module_share": share(self.module >= FIRST_MODULE_ID),
             "graph_share": share(self.work["graph"].to_numpy()),
+            "captured_share": share(self.work["capture_thread"].to_numpy() >= 0),
             "borrowed_share": share(found.borrowed),
             "markers": found.marks.markers(),
             "other_domains": found.marks.other_domains,
@@ -131,10 +162,8 @@ class _RankSummariser:
         idle = {"idle_ns": (timeline.gap_ns, None), "host_bound_ns": (timeline.gap_ns, late)}
         gaps = self._cells(timeline.gap_step, module, self.backward[after], **idle)
 
-        ranges = self.found.calls
-        step = self._chosen_step_at(ranges.nest.start)
-        counted = (step >= 0) & ~ranges.recomputed
-        calls = self._cells(step, ranges.module, np.zeros_like(counted), calls=(counted, None))
+        step = self.found.call_step
+        calls = self._cells(step, self.found.called, np.zeros(len(step), np.bool_), calls=(step >= 0, None))
         calls = calls[calls["calls"] > 0]
 
         cells = _outer_join([work, gaps, calls], ["module", "backward", "step"], MODULE_FIGURES)
@@ -158,7 +187,7 @@ class _RankSummariser:
         step = self._chosen_step_at(start)
         columns = {
             "step": take(self.numbers, step),
-            "module": self.found.calls.owners(thread, start).module,
+            "module": self.found.module_at(thread, start),
             "name": values_of(syncs["name"], ""),
             "total_ns": end - start,
         }
@@ -171,7 +200,7 @@ class _RankSummariser:
             return rows.groupby("step")[column].sum().reindex(step, fill_value=0).to_numpy(np.int64)
 
         return pd.DataFrame(
-            {"rank": 0, "step": step}
+            {"rank": 0, "step": step, "kind": self.found.kinds[timeline.steps.index]}
             | {name: timeline.steps[name].to_numpy() for name in timeline.steps.columns}
             | {
                 "host_bound_ns": by_step(module_steps, "host_bound_ns"),

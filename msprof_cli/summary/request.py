@@ -8,6 +8,7 @@ from msprof_cli.arguments import checked
 from msprof_cli.executor import Workers
 from msprof_cli.summary.load import Loading
 from msprof_cli.summary.model import SummaryOptions
+from msprof_cli.summary.structures import AUTO
 from msprof_cli.trace.marks import MarkOptions
 
 AnyPath = str | PathLike[str]
@@ -18,6 +19,8 @@ class ProfileOptions(TypedDict, total=False):
 
     ranks: Iterable[int] | str | None
     steps: Iterable[int] | str | None
+    kind: str | None
+    structure: str | None
     instances: bool
     depth: int | None
     module_pattern: str | None
@@ -36,7 +39,8 @@ def request_from(options: ProfileOptions) -> tuple[SummaryOptions, Loading]:
     given = {name: checked(name, options.get(name)) for name in ProfileOptions.__annotations__}
     marks = MarkOptions(given["module_pattern"], given["step_pattern"], given["domains"] or ())
     workers = Workers(given["jobs"], given["scheduler"], given["scheduler_file"])
-    return (
-        SummaryOptions(given["ranks"], given["steps"], bool(given["instances"]), marks, given["depth"]),
-        Loading(workers, bool(given["skip_bad_ranks"]), given["cache"]),
+    chosen = {name: given[name] for name in ("ranks", "steps", "kind", "depth")}
+    wanted = SummaryOptions(
+        instances=bool(given["instances"]), marks=marks, structure=given["structure"] or AUTO, **chosen
     )
+    return wanted, Loading(workers, bool(given["skip_bad_ranks"]), given["cache"])

@@ -14,12 +14,16 @@ from msprof_cli.notices import Notice, notice, notice_kinds
 from msprof_cli.readers.files import decode, read_head, read_text, reading
 from msprof_cli.readers.values import as_ranks
 from msprof_cli.schema import Field, declared
-from msprof_cli.summary.model import MODULE_FIGURES, NO_STEP, TABLES, Summary, SummaryOptions
+from msprof_cli.summary.model import MODULE_FIGURES, NO_STEP, TABLES, Structured, Summary, SummaryOptions
+from msprof_cli.summary.rank import no_such_kind
+from msprof_cli.summary.tables import BY_STRUCTURE
+from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.marks import MarkOptions
+from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
 from msprof_cli.words import spans
 
-BASELINE_VERSION = 1
+BASELINE_VERSION = 2
 _REPORT_SCHEMA = 1
 _STORE_AGAIN = "Store it again with: msprof-cli modules PROFILE -o baseline.json"
 
@@ -28,6 +32,12 @@ _TYPES = {"count": Count, "int": Annotated[int, msgspec.Meta(ge=-(2**60), le=2**
 # The tables that a summary is made from. Of `modules`, only the tree is needed.
 _STORED = {name: declared("modules", name).names() for name in TABLES if name != "collectives"}
 _STORED["modules"] = ["rank", "path", "name", "parent"]
+# What version 2 added to each table, as a baseline of version 1 would have it.
+_ADDED: dict[str, dict[str, Any]] = {
+    "ranks": {"structure": MARKS, "captured_share": 0.0},
+    "timeline": {"kind": ONLY_KIND},
+    "details": {"step_kind": ONLY_KIND, "purpose": None},
+}
 _BY_STEP = ("module_steps", "category_steps", "timeline")
 
 
@@ -60,20 +70,34 @@ def is_stored(path: Path) -> bool:
     return bool(opens_as_a_report) and '"traceEvents"' not in head
 
 
-def read_stored(path: Path, options: SummaryOptions) -> Summary:
+def read_stored(path: Path, options: SummaryOptions) -> Structured:
     try:
         with reading(path):
             file = msgspec.json.decode(read_text(path), type=_StoredReport)
             header = _checked_header(path, file, options)
-            summary = _summary({name: _frame(file.tables[name], name) for name in _STORED})
-            summary.marks = _marks(header)
+            summaries, marks = _summaries(file, header.baseline_version), _marks(header)
     except KeyError as error:
         raise InputError(path, f"the baseline is damaged: it lacks {error}", _STORE_AGAIN) from error
     except (ValueError, re.error, msgspec.DecodeError) as error:
         raise InputError(path, f"the baseline is cut short or damaged: {error}", _STORE_AGAIN) from error
-    summary.inputs, summary.missing_ranks = [path], header.missing_ranks
-    summary.notices, summary.depth = _kept_notices(file), header.depth
-    return _only_steps(_only_ranks(summary, options.ranks, path), options.steps, path)
+    for summary in summaries:
+        summary.inputs, summary.missing_ranks, summary.marks = [path], header.missing_ranks, marks
+        summary.notices, summary.depth = _kept_notices(file), header.depth
+        summary.baseline_version = max(header.baseline_version, 1)
+    narrowed = (_only_steps(_only_ranks(one, options.ranks, path), options, path) for one in summaries)
+    return {summary.structure: summary for summary in narrowed}
+
+
+def _summaries(file: _StoredReport, version: int) -> list[Summary]:
+    """By the structure that the report shows and, from version 2 on, by the other too."""
+    frames = {name: _frame(file.tables[name], name) for name in _STORED}
+    if version < 2:
+        return [_summary(frames | {"ranks": frames["ranks"].assign(structure=MARKS)})]
+    other = {name: _frame(file.tables[f"other_{name}"], name) for name in BY_STRUCTURE}
+    summaries = [_summary({name: rows.copy() for name, rows in own.items()}) for own in (frames, frames | other)]
+    if {summary.structure for summary in summaries} != {MARKS, INFERRED}:
+        raise ValueError("it does not have both structures")
+    return summaries
 
 
 def _checked_header(path: Path, file: _StoredReport, options: SummaryOptions) -> _BaselineFacts:
@@ -115,7 +139,9 @@ def _type_of(field: Field) -> Any:
 
 def _frame(raw: msgspec.Raw, table: str) -> pd.DataFrame:
     fields = [declared("modules", table).fields[name] for name in _STORED[table]]
-    row: Any = msgspec.defstruct(table, [(field.name, _type_of(field)) for field in fields])
+    added = _ADDED.get(table, {})
+    typed: Any = [(own.name, _type_of(own), added.get(own.name, msgspec.NODEFAULT)) for own in fields]
+    row: Any = msgspec.defstruct(table, typed, kw_only=True)
     rows = [msgspec.structs.astuple(item) for item in msgspec.json.decode(raw, type=list[row])]
     frame = pd.DataFrame(rows, columns=_STORED[table])
     return frame.astype({field.name: np.int64 for field in fields if field.type == "count"})
@@ -164,31 +190,43 @@ def _concerns(one: Notice, ranks: frozenset[int]) -> bool:
     return not named or not ranks.isdisjoint(named)
 
 
-def _only_steps(summary: Summary, steps: frozenset[int] | None, path: Path) -> Summary:
-    before = summary.ranks.set_index("rank")["steps_used"]
-    if steps is None or all(steps.issuperset(used) for used in before):
+def _only_steps(summary: Summary, options: SummaryOptions, path: Path) -> Summary:
+    timeline, before = summary.timeline, summary.ranks.set_index("rank")["steps_used"]
+    is_chosen = timeline["step"].isin(timeline["step"] if options.steps is None else options.steps)
+    if not is_chosen.groupby(timeline["rank"]).any().all():
+        remedy = f"Choose among its steps: {spans(before.iloc[0])}."
+        raise InputError(path, f"it has no step {spans(options.steps or ())}", remedy)
+    if options.kind:
+        kinds, is_chosen = timeline["kind"][is_chosen], is_chosen & (timeline["kind"] == options.kind)
+        if not is_chosen.groupby(timeline["rank"]).any().all():
+            raise no_such_kind(path, options.kind, kinds)
+    if is_chosen.all():
         return summary
-    after = before.map(lambda used: [step for step in used if step in steps])
-    if not after.map(len).all():
-        raise InputError(path, f"it has no step {spans(steps)}", f"Choose among its steps: {spans(before.iloc[0])}.")
-    dropped = [
-        sorted({*old, *used} - {*steps}) for old, used in zip(summary.ranks["steps_not_chosen"], before, strict=True)
-    ]
-    kept = after.map(len) / before.map(len)
+    chosen = timeline.loc[is_chosen, ["rank", "step"]]
+    after = chosen.groupby("rank")["step"].agg(list).reindex(before.index)
+    left_out = zip(summary.ranks["steps_not_chosen"], before, after, strict=True)
+    dropped = pd.Series([sorted({*old, *used} - {*kept}) for old, used, kept in left_out])
+    of_kind = is_chosen.groupby([timeline["rank"], timeline["kind"].rename("step_kind")]).mean()
 
-    def scaled(rows: pd.DataFrame) -> pd.DataFrame:
-        rows = rows[rows["module"] != OUTSIDE_ID]
+    def scaled(rows: pd.DataFrame, kept: "pd.Series[Any]") -> pd.DataFrame:
+        """The tables that are not by step keep the share of their sums that the chosen steps are of all."""
+        share = rows.join(kept.rename("kept"), on=list(map(str, kept.index.names)))["kept"].fillna(0)
         sums = rows.columns.intersection(["calls", "total_ns", "op_calls", "inner_op_calls"])
-        return rows.assign(**{name: rows[name] * rows["rank"].map(kept) for name in sums})
+        rows = rows.assign(**{name: rows[name] * share for name in sums})
+        return rows[(rows["module"] != OUTSIDE_ID) & (share > 0)]
 
-    by_step: dict[str, Any] = {name: _having(getattr(summary, name), "step", steps | {NO_STEP}) for name in _BY_STEP}
+    def of_chosen(rows: pd.DataFrame) -> pd.DataFrame:
+        is_kept = pd.MultiIndex.from_frame(rows[["rank", "step"]]).isin(pd.MultiIndex.from_frame(chosen))
+        return rows[is_kept | (rows["step"] == NO_STEP)]
+
+    by_step: dict[str, Any] = {name: of_chosen(getattr(summary, name)) for name in _BY_STEP}
     return replace(
         summary,
         **by_step,
-        ranks=summary.ranks.assign(steps_used=after.to_numpy(), steps_not_chosen=pd.Series(dropped).to_numpy()),
-        details=scaled(summary.details),
-        syncs=scaled(summary.syncs),
-        notices=[*summary.notices, notice("stored_ops_are_means")],
+        ranks=summary.ranks.assign(steps_used=after.to_numpy(), steps_not_chosen=dropped.to_numpy()),
+        details=scaled(summary.details, of_kind),
+        syncs=scaled(summary.syncs, is_chosen.groupby(timeline["rank"]).mean()),
+        notices=summary.notices + [notice("stored_ops_are_means")] * (not of_kind.isin([0, 1]).all()),
     )
 
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from msprof_cli.notices import notice
 from msprof_cli.summary.model import Summary, SummaryOptions
+from msprof_cli.summary.structures import AUTO
+from msprof_cli.trace.attribution import MARKS
 
 _MARK_FLAGS = {"module_pattern": "--module-pattern", "step_pattern": "--step-pattern", "domains": "--domain"}
 
@@ -16,7 +18,11 @@ def shared_options(given: SummaryOptions, stored: Sequence[Summary]) -> SummaryO
     marks = given.marks
     for own in (summary.marks for summary in stored if summary.marks):
         marks = replace(marks, **{name: getattr(marks, name) or getattr(own, name) for name in _MARK_FLAGS})
-    return replace(given, depth=min(depths, default=None), marks=marks)
+    marks = replace(marks, as_first_release=any(summary.is_first_release for summary in stored))
+    # Options that choose marks say that marks are wanted, and a baseline of version 1 has nothing else.
+    is_marked = marks.module_pattern or marks.domains or marks.as_first_release
+    structure = MARKS if given.structure == AUTO and is_marked else given.structure
+    return replace(given, depth=min(depths, default=None), marks=marks, structure=structure)
 
 
 def with_option_notices(stored: Summary, given: SummaryOptions, profiles: int) -> Summary:

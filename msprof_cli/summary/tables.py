@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.schema import declared
+from msprof_cli.schema import declared, table_names
 from msprof_cli.summary.model import DETAIL_FIGURES, MODULE_FIGURES, MODULE_KEYS, Summary
+from msprof_cli.summary.unplaced import unplaced_rows
 from msprof_cli.trace.arrays import take
 from msprof_cli.trace.tree import OUTSIDE_ID, Tree
 
 TIMELINE_PARTS = ["compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"]
+BY_STRUCTURE = ("modules", "ranks", "syncs", "details", "module_steps")
+"""The tables of a baseline that depend on the structure."""
 
 
 def paths_of(tree: Tree, module: Any) -> Any:
@@ -76,24 +79,28 @@ def timeline_table(summary: Summary) -> pd.DataFrame:
     return rows.assign(step=rows["step"].astype("Int64").mask(rows["rank"].isin(undivided)))
 
 
-def report_tables(summary: Summary, *, whole_capture: bool) -> dict[str, pd.DataFrame]:
+def report_tables(summary: Summary, other: Summary | None, *, whole_capture: bool) -> dict[str, pd.DataFrame]:
     """Work outside steps is in the kernel and category tables only if they are to cover the `whole_capture`."""
-    tree, details = summary.tree, summary.details
+    details = summary.details
     counted = details if whole_capture else details[details["module"] != OUTSIDE_ID]
-    per_step = {name: name for name in MODULE_FIGURES}
-    tables = {
-        "modules": module_table(summary),
-        "ranks": summary.ranks,
-        "ops": op_rows(details),
+    tables = _by_structure(summary) | {
+        "ops": _with_paths(summary, op_rows(details)),
         "kernels": kernel_table(counted),
         "categories": category_table(counted),
+        "no_module": unplaced_rows(details),
         "timeline": timeline_table(summary),
-        "syncs": summary.syncs,
-        "details": details,
-        "module_steps": listed(summary.module_steps, MODULE_KEYS, steps="step", **per_step),
         "category_steps": listed(summary.category_steps, ["rank", "category"], steps="step", total_ns="total_ns"),
     }
-    named = {
-        name: rows.assign(path=paths_of(tree, rows["module"])) for name, rows in tables.items() if "module" in rows
-    }
-    return {name: declared("modules", name).select(rows) for name, rows in (tables | named).items()}
+    if other:
+        tables |= {f"other_{name}": rows for name, rows in _by_structure(other).items()}
+    return {name: declared("modules", name).select(tables[name]) for name in table_names("modules") if name in tables}
+
+
+def _by_structure(summary: Summary) -> dict[str, pd.DataFrame]:
+    per_step = listed(summary.module_steps, MODULE_KEYS, steps="step", **{name: name for name in MODULE_FIGURES})
+    tables = module_table(summary), summary.ranks, summary.syncs, summary.details, per_step
+    return {name: _with_paths(summary, rows) for name, rows in zip(BY_STRUCTURE, tables, strict=True)}
+
+
+def _with_paths(summary: Summary, rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(path=paths_of(summary.tree, rows["module"])) if "module" in rows else rows

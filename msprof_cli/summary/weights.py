@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from msprof_cli.summary.model import NO_STEP, Summary
@@ -13,26 +14,45 @@ class StepWeights:
 
     counts: "pd.Series[int]"
     """For each rank: how many such units its chosen steps hold."""
+    steps: pd.DataFrame
+    """Each step's rank, number, kind, and the `factor` that gives its kind its share of the mix."""
     timed: pd.DataFrame
     """The rank, step and `weight` of the steps that count towards wall time."""
 
     @classmethod
-    def own_steps(cls, summary: Summary) -> "StepWeights":
-        return cls.counted(summary, summary.timeline.groupby("rank").size())
+    def own_steps(cls, summary: Summary, mix: "pd.Series[float] | None" = None) -> "StepWeights":
+        return cls.counted(summary, summary.timeline.groupby("rank").size(), mix)
 
     @classmethod
-    def counted(cls, summary: Summary, counts: "pd.Series[int]") -> "StepWeights":
-        """A step with no work before it lacks its leading idle time, so it is left out where there are others."""
-        steps = summary.timeline
-        by_rank = steps.groupby("rank")["has_lead"]
+    def counted(
+        cls, summary: Summary, counts: "pd.Series[int]", mix: "pd.Series[float] | None" = None
+    ) -> "StepWeights":
+        """With a `mix`, the kinds of step count in those proportions, rather than as often as they were captured."""
+        steps = summary.timeline[["rank", "step", "kind", "has_lead"]]
+        alike = [steps["rank"], steps["kind"]]
+        of_kind = steps["step"].groupby(alike).transform("size")
+        factor = pd.Series(1.0, steps.index)
+        if mix is not None:
+            factor = steps["kind"].map(mix).astype(float).fillna(0) / of_kind
+            factor = (factor / factor.groupby(steps["rank"]).transform("mean")).fillna(1)
+        # A step with no work before it lacks its leading idle time, so it is left out where there are others like it.
         count = steps["rank"].map(counts)
-        timed = steps["has_lead"] | ~by_rank.transform("any") | (count == 1)
-        weight = by_rank.transform("size") / count / timed.groupby(steps["rank"]).transform("sum")
-        return cls(counts, steps[["rank", "step"]].assign(weight=weight)[timed])
+        timed = steps["has_lead"] | ~steps["has_lead"].groupby(alike).transform("any") | (count == 1)
+        steps = steps.assign(factor=factor, weight=factor * of_kind / count / timed.groupby(alike).transform("sum"))
+        return cls(counts, steps[["rank", "step", "kind", "factor"]], steps.loc[timed, ["rank", "step", "weight"]])
+
+    def mixed(self, rows: pd.DataFrame, figures: list[str]) -> pd.DataFrame:
+        """With each figure times the factor of its row's step, or kind of step."""
+        if np.allclose(self.steps["factor"], 1, rtol=1e-12, atol=0):
+            return rows
+        keys = ["rank", "step" if "step" in rows else "step_kind"]
+        factors = self.steps.rename(columns={"kind": "step_kind"}).groupby(keys)["factor"].first()
+        factor = factors.reindex(pd.MultiIndex.from_frame(rows[keys]), fill_value=0).to_numpy()
+        return rows.assign(**{name: rows[name] * factor for name in figures})
 
     def device(self, rows: pd.DataFrame, figures: list[str], keys: tuple[str, ...] = ()) -> pd.DataFrame:
-        """Per step, by rank and `keys`. Work outside steps is left out."""
-        rows = rows[rows["step"] != NO_STEP] if "step" in rows else rows
+        """Per step, by rank and `keys`. Work outside steps is left out. Rows that have no step are `mixed` already."""
+        rows = self.mixed(rows[rows["step"] != NO_STEP], figures) if "step" in rows else rows
         sums = rows.groupby(["rank", *keys], dropna=False, sort=False)[figures].sum()
         return sums.div(self.counts.reindex(sums.index.get_level_values("rank")).to_numpy(), axis=0)
 

@@ -11,6 +11,7 @@ import pandas as pd
 from msprof_cli.notices import Notice, notice
 from msprof_cli.trace.arrays import code_type, codes_of, group, texts_of
 from msprof_cli.trace.model import UNNAMED_DOMAIN, Ints, Mask, Origin
+from msprof_cli.trace.step_labels import step_label
 
 DEFAULT_DOMAIN = "default"
 _MODULE_EVENTS = "nn.Module events"
@@ -43,6 +44,8 @@ class Role(IntEnum):
     """The autograd engine's wrapper around a node and its hooks."""
     MODULE = 5
     STEP = 6
+    STEP_LABEL = 7
+    """A server's own range around a step."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,14 @@ class MarkOptions:
     module_pattern: str | None = None
     step_pattern: str | None = None
     domains: tuple[str, ...] = ()
+    as_first_release: bool = False
+    """To equal a baseline of version 1: steps come from markers or root calls, and end where those do."""
 
 
 class Meaning(NamedTuple):
     role: Role
     text: str = ""
-    """A module's label, an op's name, or a step's number."""
+    """A module's label, an op's name, a step's number, or a labelled step's kind."""
     marker: str = ""
     """The kind of mark, in words."""
 
@@ -147,6 +152,8 @@ def _meaning(label: str, origin: Origin, domain: str, options: MarkOptions) -> M
         return Meaning(Role.NONE)
     if step := re.search(options.step_pattern, label) if options.step_pattern else _STEP.fullmatch(label):
         return Meaning(Role.STEP, (step[1] or "") if step.groups() else "", "step markers")
+    if not options.as_first_release and (served := step_label(label)):
+        return Meaning(Role.STEP_LABEL, served.kind, "a server's step labels")
     if module := _as_module(label, origin, domain, options):
         return module
     if label.startswith(_ENGINE):

@@ -55,6 +55,8 @@ class Origin(IntEnum):
 TEXT = "category"
 # Shapes are written as on Ascend, with a semicolon between operands: 32,9216;4096,9216;4096
 SHAPE_COLUMNS = ("input_shapes", "input_formats", "output_shapes", "output_dtypes")
+UNKNOWN_SHAPES = ""
+"""For work whose op has shapes that may not be its own."""
 # Each column's type, and its value where a format does not give it.
 WORK_COLUMNS: dict[str, tuple[Any, Any]] = {
     "start": (np.int64, NO_TIME),
@@ -67,8 +69,10 @@ WORK_COLUMNS: dict[str, tuple[Any, Any]] = {
     "group": (TEXT, None),  # A collective's communicator.
     "device": (np.int16, 0),
     "stream": (np.int32, -1),
-    "thread": (np.int32, -1),  # The thread and time at which the framework launched it.
+    "thread": (np.int32, -1),  # The thread and time at which the framework launched it, or its graph.
     "launch": (np.int64, NO_TIME),
+    "capture_thread": (np.int32, -1),  # The same for a replayed kernel, when its graph was captured.
+    "capture_launch": (np.int64, NO_TIME),
     "issued": (np.int64, NO_TIME),  # When the host had handed it to the device.
     "step": (np.int32, -1),  # The file's own Step Id.
     "graph": (np.bool_, False),  # Part or all of a graph replay.
@@ -149,6 +153,8 @@ class Trace:
     """Communication calls, where the format tells more of them than its kernels do."""
     autograd_threads: frozenset[int] = frozenset()
     """Threads that the file names as autograd's."""
+    capture_threads: tuple[int, ...] = ()
+    """Threads whose ranges come from another file, which was recorded while graphs were captured."""
     process: int | None = None
     place: int = 0
     """Among the processes of its file, in rank order."""

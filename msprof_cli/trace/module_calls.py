@@ -35,9 +35,9 @@ class ModuleCalls:
         self._path: Path = trace.path
         self._labels = [meaning.text for meaning in marks.meanings]
         self._label = marks.meaning[self.nest.rows]
-        self._depth = self.nest.depths()
-        limits.enforce("depth", deepest := int(self._depth.max(initial=0)), trace.path)
-        self._depth = self._depth.astype(code_type(deepest))  # NumPy sorts narrow keys by radix.
+        self.depth = self.nest.depths()
+        limits.enforce("depth", deepest := int(self.depth.max(initial=0)), trace.path)
+        self.depth = self.depth.astype(code_type(deepest))  # NumPy sorts narrow keys by radix.
         self._forward_call = self.nest.innermost(nodes.forward_thread, nodes.forward_start)
 
         node = nodes.nest.innermost(self.nest.thread, self.nest.start)
@@ -73,7 +73,7 @@ class ModuleCalls:
     def _find_autograd_threads(self, trace: Trace, marks: RangeRoles) -> list[int]:
         """Threads so named, and threads that run nodes but no forward op that a node points to, and no step."""
         forward = {*pd.unique(self._nodes.forward_thread[self._forward_start_outside_nodes()])}
-        forward |= {*pd.unique(trace.ranges["thread"].to_numpy()[marks.role == Role.STEP])}
+        forward |= {*pd.unique(trace.ranges["thread"].to_numpy()[marks.having(Role.STEP, Role.STEP_LABEL)])}
         outside_nodes = self._nodes.nest.innermost(self.nest.thread, self.nest.start) < 0
         forward |= {_commonest(self.nest.thread[outside_nodes])}
         running = {*pd.unique(self._nodes.nest.thread)} - forward if forward - {-1} else set()
@@ -99,8 +99,8 @@ class ModuleCalls:
         return module_name(self._labels[self._label[call]], self._labels[self._label[parent]] if parent >= 0 else None)
 
     def _name_levels(self, calls: Ints, grafted: Mask, node: Ints) -> None:
-        calls = calls[np.argsort(self._depth[calls], kind="stable")]
-        for level in np.split(calls, np.flatnonzero(np.diff(self._depth[calls])) + 1):
+        calls = calls[np.argsort(self.depth[calls], kind="stable")]
+        for level in np.split(calls, np.flatnonzero(np.diff(self.depth[calls])) + 1):
             parent_call = self.nest.parent[level]
             graft = grafted[level]
             parent_call[graft] = self._forward_call[node[level[graft]]]

@@ -6,10 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from msprof_cli.trace.arrays import Names, blocks, codes_of, names, rows_where, take, texts_of
+from msprof_cli.trace.arrays import Names, blocks, codes_of, names, rows_where, take, texts_of, where_text
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import NO_TIME, Ints, Trace
+from msprof_cli.trace.model import NO_TIME, Ints, Mask, Trace
 from msprof_cli.trace.nesting import Nest
+from msprof_cli.trace.replays import program_sites
 
 # Real ops nest a dozen deep. The bound keeps a damaged file from taking quadratic time.
 _MOST_LEVELS = 64
@@ -28,13 +29,15 @@ class Ops:
     """The innermost op, such as aten::addmm or aclnnAddmm."""
     input_dtypes: Names
     """Those of the innermost op."""
+    in_optimizer: Mask
+    """Inside the scope that PyTorch puts around an optimizer's step."""
 
 
 def find_ops(trace: Trace, marks: RangeRoles, modules: Nest, call: Ints) -> Ops:
     """`call` is the range of `modules` in which each piece of work was launched."""
     is_op = marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE)
     start, end = trace.ranges["start"].to_numpy(), trace.ranges["end"].to_numpy()
-    thread, launch = trace.work["thread"].to_numpy(), trace.work["launch"].to_numpy()
+    thread, launch = program_sites(trace.work)
     outer, inner = np.full(len(call), -1, np.int32), np.full(len(call), -1, np.int32)
     for opening, closing in _windows(launch):
         nest = Nest(trace.ranges, is_op & (start < closing) & (end > opening))
@@ -45,7 +48,9 @@ def find_ops(trace: Trace, marks: RangeRoles, modules: Nest, call: Ints) -> Ops:
             inner[rows] = take(nest.rows, op)
             outer[rows] = take(nest.rows, _outer(nest, role, op, take(modules.start, call[rows], NO_TIME)))
     dtypes = trace.ranges["input_dtypes"]
-    return Ops(outer, inner, names(texts_of(dtypes), take(codes_of(dtypes), inner)))
+    updates = Nest(trace.ranges, where_text(trace.ranges["label"], lambda label: label.startswith("Optimizer.")))
+    in_optimizer = updates.innermost(thread, launch) >= 0
+    return Ops(outer, inner, names(texts_of(dtypes), take(codes_of(dtypes), inner)), in_optimizer)
 
 
 def _windows(launch: Ints) -> Iterator[tuple[int, int]]:
@@ -73,7 +78,7 @@ def op_shapes(trace: Trace, marks: RangeRoles) -> Names:
     """For each piece of work, the input shapes of the innermost op around its launch that has any."""
     shapes = trace.ranges["input_shapes"]
     nest = Nest(trace.ranges, marks.having(Role.OP, Role.FRAMEWORK_OP) & (codes_of(shapes) >= 0))
-    op = take(nest.rows, nest.innermost(trace.work["thread"].to_numpy(), trace.work["launch"].to_numpy()))
+    op = take(nest.rows, nest.innermost(*program_sites(trace.work)))
     return names(texts_of(shapes), take(codes_of(shapes), op))
 
 

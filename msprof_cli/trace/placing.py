@@ -14,6 +14,7 @@ from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, call_table, 
 from msprof_cli.trace.categories import collective_of, function_name
 from msprof_cli.trace.model import NO_TIME, Ints, Kind, Trace
 from msprof_cli.trace.nesting import Nest
+from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.tree import FIRST_MODULE_ID
 
 _PYTHON_CALL = re.compile(r"(.*)\((\d{1,9})\): (.*)")
@@ -31,8 +32,8 @@ def placed_calls(trace: Trace) -> Dump:
         step = found.steps.at(launch)
     else:
         kernel = _kernel_of_each(dump.calls, trace)
-        thread = take(trace.work["thread"].to_numpy(), kernel)
-        launch = take(trace.work["launch"].to_numpy(), kernel, NO_TIME)
+        threads, launches = program_sites(trace.work)
+        thread, launch = take(threads, kernel), take(launches, kernel, NO_TIME)
         step = take(found.step, kernel)
     numbers = found.steps.numbers if found.steps.source == "markers" else found.steps.numbers[:0]
     module = found.calls.owners(thread, launch).module

@@ -1,17 +1,16 @@
 """Dividing a capture into steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import blocks, find, maxima, minima, rows_where, take
+from msprof_cli.trace.arrays import blocks, find, group, maxima, minima, rows_where, take
 from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import NO_TIME, Ints, Trace
-from msprof_cli.trace.nesting import Nest
 
-Source = Literal["markers", "root calls", "capture"]
+StepSource = Literal["markers", "root calls", "period", "capture"]
 _NEVER = 2**62
 
 
@@ -19,7 +18,7 @@ _NEVER = 2**62
 class Steps:
     """Spans of host time, in order. A step is known by its place here; `numbers` are the capture's own."""
 
-    source: Source
+    source: StepSource
     numbers: Ints
     start: Ints
     end: Ints
@@ -41,10 +40,8 @@ class Steps:
     def of_work(self, work: pd.DataFrame) -> Ints:
         """By launch; with no launch record, by the file's step number, else by device time."""
         launch, start = work["launch"].to_numpy(), work["start"].to_numpy()
-        # A replayed kernel's `launch` may be that of the capture of its graph, long before.
-        asked = np.where(work["graph"].to_numpy(), work["issued"].to_numpy(), launch) if work["graph"].any() else launch
-        step = self.at(asked)
-        unlinked = rows_where(asked == NO_TIME)
+        step = self.at(launch)
+        unlinked = rows_where(launch == NO_TIME)
         if len(unlinked) and len(self):
             # The device lags the host, so a step's unlinked work may run on until its linked work ends.
             linked = rows_where(step >= 0)
@@ -58,23 +55,41 @@ class Steps:
         return step
 
 
-def marked_steps(trace: Trace, marks: RangeRoles) -> Steps:
-    """From step markers or, failing those, from the step numbers of the work itself. There may be none."""
-    nest = Nest(trace.ranges, marks.role == Role.STEP)
-    if not len(nest):
+def marked_steps(trace: Trace, marks: RangeRoles, *, tiled: bool = True) -> Steps:
+    """From step markers, else a server's labels, else the step numbers of the work itself. There may be none.
+
+    With `tiled`, a step lasts until the next begins: a server samples its tokens after its label has closed.
+    """
+    marked, labelled = (_outermost(trace, marks, role) for role in (Role.STEP, Role.STEP_LABEL))
+    # A profiler that is never told of the steps puts one marker around them all.
+    steps = labelled if len(marked) < min(len(labelled), 2) else marked
+    if not len(steps):
         return _from_step_numbers(trace.work)
-    texts = [marks.meanings[meaning].text for meaning in marks.meaning[nest.rows].tolist()]
+    return replace(steps, end=np.append(steps.start[1:], _NEVER)) if tiled else steps
+
+
+def _outermost(trace: Trace, marks: RangeRoles, role: Role) -> Steps:
+    rows = rows_where(marks.role == role)
+    rows = rows[~np.isin(trace.ranges["thread"].to_numpy()[rows], trace.capture_threads)]
+    start, end, origin = (trace.ranges[name].to_numpy()[rows] for name in ("start", "end", "origin"))
+    if not len(rows):
+        return Steps("markers", rows, start, end)
+    texts = [marks.meanings[meaning].text for meaning in marks.meaning[rows].tolist()]
     stated = np.array([int(text) if text.isdecimal() and len(text) < 10 else -1 for text in texts])
+    order = np.lexsort((-end, start))
+    # torch_npu marks a step as an op, and again with MSTX once its task queue has caught up.
+    same, first = group(stated[order])
+    order = order[(origin[order] == origin[order[first]][same]) | (stated[order] < 0)]
+    stated, start, end = stated[order], start[order], end[order]
     # A marker that was never closed ends where the next step begins.
-    next_start = take(nest.start, find(stated, stated + 1), NO_TIME)
-    end = np.where((nest.end == trace.unclosed_end) & (next_start > nest.start), next_start, nest.end)
-    order = np.lexsort((-end, nest.start))
+    next_start = take(start, find(stated, stated + 1), NO_TIME)
+    end = np.where((end == trace.unclosed_end) & (next_start > start), next_start, end)
     # Markers inside another, as when two tools mark the same step, add nothing.
-    order = order[np.append(True, end[order][1:] > np.maximum.accumulate(end[order])[:-1])]
-    numbers = stated[order]
+    is_outer = np.append(True, end[1:] > np.maximum.accumulate(end)[:-1])
+    numbers = stated[is_outer]
     if numbers.min() < 0 or len(set(numbers.tolist())) < len(numbers):
-        numbers = np.arange(len(order))
-    return Steps("markers", numbers, nest.start[order], end[order])
+        numbers = np.arange(len(numbers))
+    return Steps("markers", numbers, start[is_outer], end[is_outer])
 
 
 def _from_step_numbers(work: pd.DataFrame) -> Steps:
@@ -89,4 +104,8 @@ def _from_step_numbers(work: pd.DataFrame) -> Steps:
 def steps_from_calls(starts: Ints) -> Steps:
     """Each call of the root module begins a step. With fewer than two calls, the capture is one step."""
     edges = np.concatenate([[NO_TIME + 1], np.sort(starts)[1:], [_NEVER]])
-    return Steps("root calls" if len(starts) > 1 else "capture", np.arange(len(edges) - 1), edges[:-1], edges[1:])
+    return steps_between(edges, "root calls" if len(starts) > 1 else "capture")
+
+
+def steps_between(edges: Ints, source: StepSource) -> Steps:
+    return Steps(source, np.arange(len(edges) - 1), edges[:-1], edges[1:])

@@ -1,6 +1,8 @@
 """Budget files: limits on the step, on modules and on kernel categories."""
 
+import re
 from dataclasses import dataclass
+from fnmatch import translate
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -31,6 +33,9 @@ class PartLimit(msgspec.Struct, forbid_unknown_fields=True):
     pattern: str
     max_ratio: Ratio
     floor_us: Floor | None = None
+
+    def matches_path(self, path: str) -> bool:
+        return bool(re.match(f"(?s:.*/)?{translate(self.pattern.strip())}", path, re.IGNORECASE))
 
 
 class Limits(msgspec.Struct, forbid_unknown_fields=True):

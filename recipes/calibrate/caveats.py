@@ -8,11 +8,14 @@ from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.registry import format_named
 from msprof_cli.summary.coverage import notices_about
 from msprof_cli.summary.model import SummaryOptions
+from msprof_cli.summary.structures import wants_inferring
+from msprof_cli.trace.attribution import MARKS
 from msprof_cli.trace.tree import ROOT
 from msprof_cli.words import counted, numbered, spans
 
 from .comparison import WHOLE_CAPTURE, Comparison
 from .figures import Figures
+from .kinds import kind_notices
 
 POORLY_MATCHED = 0.8
 _MOST_PAIRS = 8
@@ -34,9 +37,14 @@ def caveats(figures: Figures, options: Sequence[SummaryOptions]) -> Iterator[Not
             yield notice("no_copies", lacking=side.name, other=other.name, ns=copies, unit=comparison.basis.unit)
     if comparison.basis == WHOLE_CAPTURE:
         yield notice("whole_capture")
+    if comparison.is_by_step and options[0].kind == options[1].kind:
+        yield from kind_notices(comparison.summaries)
+    for side, other in (comparison.sides, comparison.sides[::-1]):
+        if side.summary.is_first_release and wants_inferring(other.summary.tree, other.summary.details):
+            yield structs.replace(notice("first_release_baseline"), side=side.name)
     share = figures.matched_share or 0
     if share < POORLY_MATCHED and all(side.summary.tree.children[ROOT] for side in comparison.sides):
-        yield notice("poorly_matched", share=share)
+        yield notice("poorly_matched" if comparison.baseline.summary.structure == MARKS else "other_parts", share=share)
     for side, other in (comparison.sides, comparison.sides[::-1]):
         levels, other_levels = (max(one.summary.tree.depths) + 1 for one in (side, other))
         if side.summary.marks is None and side.summary.tree.children[ROOT] and levels < other_levels:

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     type=TYPES["baseline_steps"],
     help="The baseline's steps, or all, where they differ from --steps.",
 )
+@click.option("--baseline-kind", metavar="KIND", help="The kind of the baseline's steps, or all, if not --kind.")
 @profile_options
 @report_options()
 def command(baseline: Path, candidate: Path, **options: Any) -> "Report":

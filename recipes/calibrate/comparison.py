@@ -10,13 +10,18 @@ from msprof_cli.errors import InputError
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.summary.model import Summary
 from msprof_cli.summary.weights import StepWeights
+from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.model import Ints
-from msprof_cli.trace.tree import ROOT
+from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree
 
 from .joint_tree import join_trees
+from .kinds import shared_mix
 from .matching import SIDES, Match, match_modules
 from .module_map import ModuleMap, Overrides
 from .outline import Outline, outline_of
+
+_ONCE_A_STEP = (Part.EMBEDDING, Part.HEAD, Part.OPTIMIZER)
 
 
 class Basis(NamedTuple):
@@ -27,6 +32,7 @@ class Basis(NamedTuple):
 
 
 MARKERS = Basis("step markers", "per step")
+STEPS = Basis("steps", "per step")
 WHOLE_CAPTURE = Basis("whole capture", "in the capture")
 
 
@@ -60,6 +66,14 @@ class Comparison:
         return self.baseline, self.candidate
 
     @property
+    def summaries(self) -> list[Summary]:
+        return [side.summary for side in self.sides]
+
+    @property
+    def is_by_step(self) -> bool:
+        return self.basis in (MARKERS, STEPS)
+
+    @property
     def knows_launches(self) -> bool:
         """A side with no launch records, such as a kernel table, is not known to be free of waits on the host."""
         return all(side.summary.ranks["launch_share"].any() for side in self.sides)
@@ -74,7 +88,8 @@ def compare(summaries: Sequence[Summary], module_map: ModuleMap | None, threshol
     outlines = [outline_of(summary) for summary in summaries]
     trees = [summary.tree for summary in summaries]
     overrides = module_map.resolve(trees) if module_map else Overrides()
-    matches = match_modules(outlines, overrides, threshold)
+    is_inferred = summaries[0].structure == INFERRED and not module_map
+    matches = _same_paths(*trees) if is_inferred else match_modules(outlines, overrides, threshold)
     for entry in overrides.repeated:
         if module_map and not any(match.how == "manual" and match.baseline in entry.modules[0] for match in matches):
             cause = f"{entry.text!r} names several modules, and no pair of them lies under matched parents"
@@ -84,6 +99,12 @@ def compare(summaries: Sequence[Summary], module_map: ModuleMap | None, threshol
     ranks = _paired_ranks(*(summary.ranks["rank"].tolist() for summary in summaries))
     sides = [Side(SIDE_NAMES[n], summaries[n], weights[n], joint.node_of[n], ranks[n]) for n in SIDES]
     return Comparison(sides[0], sides[1], joint.nodes, basis)
+
+
+def _same_paths(baseline: Tree, candidate: Tree) -> list[Match]:
+    """Inferred paths mean the same everywhere, so a part that one side lacks has no look-alike."""
+    paths = list(enumerate(baseline.paths))[FIRST_MODULE_ID:]
+    return [Match(module, candidate.ids[path], "exact") for module, path in paths if path in candidate.ids]
 
 
 def _paired_ranks(baseline: list[int], candidate: list[int]) -> tuple[pd.Series, pd.Series]:
@@ -97,16 +118,30 @@ def _paired_ranks(baseline: list[int], candidate: list[int]) -> tuple[pd.Series,
 def _basis(
     summaries: Sequence[Summary], outlines: Sequence[Outline], matches: Sequence[Match]
 ) -> tuple[Basis, list[StepWeights]]:
-    if all((summary.ranks["step_source"] == "markers").all() for summary in summaries):
-        return MARKERS, [StepWeights.own_steps(summary) for summary in summaries]
+    sources = {source for summary in summaries for source in summary.ranks["step_source"]}
+    is_inferred = summaries[0].structure == INFERRED
+    if sources == {"markers"} or ("capture" not in sources and (is_inferred or "period" in sources)):
+        mix = shared_mix(summaries)
+        return MARKERS if sources == {"markers"} else STEPS, [StepWeights.own_steps(one, mix) for one in summaries]
+    if is_inferred and all(map(_is_one_step_if_undivided, summaries)) and sources != {"capture"}:
+        return STEPS, [StepWeights.own_steps(summary) for summary in summaries]
     # Matches come parents first, so the first that holds most of the time is the root.
     before, after = (outline.time * 2 > outline.time[outline.children(ROOT)].sum() for outline in outlines)
-    if root := next((match for match in matches if before[match.baseline] and after[match.candidate]), None):
+    roots = (match for match in matches if before[match.baseline] and after[match.candidate] and not is_inferred)
+    if root := next(roots, None):
         calls = [_calls_by_rank(summary, module) for summary, module in zip(summaries, root[:2], strict=True)]
         if all(counts.all() for counts in calls):
             weights = [StepWeights.counted(summary, counts) for summary, counts in zip(summaries, calls, strict=True)]
             return Basis("root calls", "per call", summaries[1].tree.names[root.candidate]), weights
     return WHOLE_CAPTURE, [StepWeights.counted(s, pd.Series(1, s.ranks["rank"].to_numpy())) for s in summaries]
+
+
+def _is_one_step_if_undivided(summary: Summary) -> bool:
+    """A capture with no period is one step if it holds one pass from embedding to head, or one update."""
+    undivided = summary.ranks.loc[summary.ranks["step_source"] == "capture", "rank"]
+    calls = {part: _calls_by_rank(summary, summary.tree.ids.get(part.label, -1))[undivided] for part in _ONCE_A_STEP}
+    is_one_pass = (calls[Part.EMBEDDING] == 1) & (calls[Part.HEAD] == 1)
+    return bool((is_one_pass | (calls[Part.OPTIMIZER] == 1)).all())
 
 
 def _calls_by_rank(summary: Summary, module: int) -> "pd.Series[int]":

@@ -109,8 +109,7 @@ class Gate:
         paths = comparison.nodes.loc[means.index, of_both("path")].fillna("")
         by_step = [self._module_totals(side) for side in comparison.sides] if budget.limits.module else []
         for limit in budget.limits.module:
-            matches = re.compile(f"(?s:.*/)?{translate(limit.pattern.strip())}", re.IGNORECASE).match
-            nodes = [node for node, *own in paths.itertuples() if any(path and matches(path) for path in own)]
+            nodes = [node for node, *own in paths.itertuples() if any(map(limit.matches_path, filter(None, own)))]
             if not nodes:
                 remedy = "A pattern is matched against the end of each path; `msprof-cli modules` lists them."
                 raise InputError(budget.path, f"the pattern {limit.pattern!r} matches no module", remedy)
@@ -153,18 +152,22 @@ class Gate:
         self, side: Side, rows: pd.DataFrame, values: "pd.Series[Any]", item: Any, items: int, *, timed: bool = False
     ) -> Floats:
         """For each item, a value for each step. Ranks run in lockstep, so they are averaged, not counted as samples."""
-        steps = side.weights.timed if timed else side.summary.timeline
-        steps = steps.loc[steps["rank"].isin(side.ranks), ["rank", "step"]]
+        steps = side.weights.steps[side.weights.steps["rank"].isin(side.ranks) & (side.weights.steps["factor"] > 0)]
+        steps = steps.merge(side.weights.timed[["rank", "step"]]) if timed else steps
         own_steps = side.summary.timeline.groupby("rank").size()
+        scale = steps["factor"] * steps["rank"].map(own_steps / side.weights.counts)
         steps = steps.assign(
-            turn=steps.groupby("rank").cumcount(), scale=steps["rank"].map(own_steps / side.weights.counts)
+            turn=steps.groupby(["kind", steps.groupby(["rank", "kind"]).cumcount()]).ngroup(), scale=scale
         )
         cells = rows[["rank", "step"]].assign(value=values, item=item).merge(steps)
         ranks = np.bincount(steps["turn"])
         sums = np.zeros((items, len(ranks)))
         places = cells["item"].to_numpy(), cells["turn"].to_numpy()
         np.add.at(sums, places, (cells["value"] * cells["scale"]).to_numpy())
-        return (sums / ranks)[:, : 1 if self.figures.comparison.basis == WHOLE_CAPTURE else None]
+        by_step = pd.DataFrame((sums / ranks).T)
+        # The difference between kinds of step is not noise.
+        spread = by_step - by_step.groupby(steps.groupby("turn")["kind"].first()).transform("mean")
+        return spread.to_numpy().T[:, : 1 if self.figures.comparison.basis == WHOLE_CAPTURE else None]
 
     def _judge(self, name: str, measures: Sequence[Measure], limit: float, floor: float) -> None:
         before, after = measures

@@ -1,9 +1,11 @@
 """One side's sums as figures per step, under the candidate's ranks and the joint tree's nodes."""
 
+from dataclasses import replace
+
 import pandas as pd
 
 from msprof_cli.schema import declared
-from msprof_cli.summary.model import KIND_TIMES
+from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES
 from msprof_cli.trace.tree import OUTSIDE_ID
 
 from .comparison import Side
@@ -14,7 +16,8 @@ _WALL_FIGURES = [name for name in declared("modules", "timeline").names() if nam
 
 
 def modules(side: Side) -> pd.DataFrame:
-    rows, keys = side.summary.modules(), ("module", "phase")
+    mixed = side.weights.mixed(side.summary.module_steps, MODULE_FIGURES)
+    rows, keys = replace(side.summary, module_steps=mixed).modules(), ("module", "phase")
     device = side.weights.device(rows[rows["module"] != OUTSIDE_ID], DEVICE_FIGURES, keys)
     idle = side.weights.wall(side.summary.module_steps, IDLE_FIGURES, keys)
     return side.paired(device.join(idle).fillna(0))
@@ -35,6 +38,8 @@ def details(side: Side) -> pd.DataFrame:
     """The heaviest first."""
     rows = side.summary.details
     rows = rows[rows["module"] != OUTSIDE_ID]
+    figures = ["calls", "total_ns", "op_calls"]
+    rows = side.weights.mixed(rows, figures).query("calls > 0")
     count = rows["rank"].map(side.weights.counts)
-    rows = side.paired(rows.assign(**{name: rows[name] / count for name in ("calls", "total_ns", "op_calls")}))
+    rows = side.paired(rows.assign(**{name: rows[name] / count for name in figures}))
     return rows.sort_values("total_ns", ascending=False, kind="stable", ignore_index=True)

@@ -11,18 +11,18 @@ import pandas as pd
 from msprof_cli.arguments import ALL, checked
 from msprof_cli.report.model import Report
 from msprof_cli.schema import table_names
-from msprof_cli.summary.load import load_profiles
 from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
 
 from .budget import Metric, read_budget
 from .caveats import caveats
-from .comparison import compare
 from .figures import Figures
 from .findings import finding_rows
 from .gate import Gate, GateOptions
+from .kinds import kind_rows
 from .module_map import read_map
 from .sides import of_both
-from .tables import as_reported, timeline_rows
+from .structure import compared
+from .tables import as_reported, no_module_rows, timeline_rows
 from .view import view
 
 
@@ -34,6 +34,7 @@ def calibrate(
     map_file: AnyPath | None = None,
     baseline_ranks: Iterable[int] | str | None = None,
     baseline_steps: Iterable[int] | str | None = None,
+    baseline_kind: str | None = None,
     max_ratio: float | None = None,
     metric: Metric = "device",
     budget: AnyPath | None = None,
@@ -42,7 +43,8 @@ def calibrate(
 ) -> Report:
     """Which modules and causes account for the difference. With a gate's options, `exit_status` is its verdict."""
     wanted, loading = request_from(options)
-    own = {"ranks": checked("baseline_ranks", baseline_ranks), "steps": checked("baseline_steps", baseline_steps)}
+    own = {"ranks": baseline_ranks, "steps": baseline_steps, "kind": baseline_kind}
+    own = {name: checked(f"baseline_{name}", value) for name, value in own.items()}
     given: dict[str, Any] = {name: None if value == ALL else value for name, value in own.items() if value}
     of_baseline = replace(wanted, **given)
     threshold = checked("fuzzy_threshold", fuzzy_threshold)
@@ -55,14 +57,14 @@ def calibrate(
     )
     module_map = None if map_file is None else read_map(Path(map_file))
 
-    summaries = load_profiles([(Path(baseline), of_baseline), (Path(candidate), wanted)], loading)
-    figures = Figures(compare(summaries, module_map, threshold))
+    sides = [(Path(baseline), of_baseline), (Path(candidate), wanted)]
+    figures = compared(sides, loading, module_map, gate_options.budget, threshold)
     tables, notices, checks = _tables(figures), list(caveats(figures, [of_baseline, wanted])), []
     if gate_options:
         gate = Gate(figures).run(gate_options)
         checks, tables["gate"] = gate.checks, gate.table()
         notices += gate.notices()
-    inputs = [path for summary in summaries for path in summary.inputs]
+    inputs = [path for summary in figures.comparison.summaries for path in summary.inputs]
     inputs += [Path(path) for path in (map_file, budget) if path is not None]
     return Report("calibrate", _summary(figures), tables, [], checks, inputs, partial(view, figures), notices=notices)
 
@@ -72,6 +74,8 @@ def _tables(figures: Figures) -> dict[str, pd.DataFrame]:
     by_rank = {name: getattr(figures, name) for name in ("modules", "categories", "ops", "kernels", "ranks")}
     tables = {name: as_reported(name, rows, comparison) for name, rows in by_rank.items()}
     tables |= {"causes": figures.causes, "findings": finding_rows(figures), "timeline": timeline_rows(comparison)}
+    tables["kinds"] = kind_rows(comparison.summaries).iloc[: None if comparison.is_by_step else 0]
+    tables["no_module"] = no_module_rows(figures.details, comparison)
     return {name: tables[name] for name in table_names("calibrate") if name in tables}
 
 
@@ -87,6 +91,7 @@ def _summary(figures: Figures) -> dict[str, Any]:
             f"{prefix}ratio": after / before if before else None,
         }
     summary |= {"matched_share": figures.matched_share, "basis": comparison.basis.kind, "ranks": len(figures.ranks)}
+    summary["structure"] = comparison.baseline.summary.structure
     summary |= {name: mean[name] for name in of_both("host_bound_ns", "host_wait_ns", "peer_wait_ns")}
     for side in comparison.sides:
         ranks = side.summary.ranks

@@ -64,6 +64,14 @@ def category_rows(sides: Sequence[pd.DataFrame]) -> pd.DataFrame:
     return most_different_first(rows.assign(diff_ns=difference(rows, "ns"), ratio=ratio(rows, "ns")))
 
 
+def no_module_rows(details: Sequence[pd.DataFrame], comparison: Comparison) -> pd.DataFrame:
+    means = [comparison.mean(rows.dropna(subset="purpose"), ["purpose"], ["total_ns"]) for rows in details]
+    rows = next_to([own.astype({"purpose": object}).rename(columns={"total_ns": "ns"}) for own in means], ["purpose"])
+    rows = rows.assign(diff_ns=difference(rows, "ns"))
+    rows = rows.iloc[: 0 if any(summary.is_first_release for summary in comparison.summaries) else None]
+    return rows.sort_values("diff_ns", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
 def timeline_rows(comparison: Comparison) -> pd.DataFrame:
     """Each side's own steps, as they are."""
     rows = pd.concat([timeline_table(side.summary).assign(side=side.name) for side in comparison.sides])

@@ -6,6 +6,10 @@ import pandas as pd
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Tone, Verdict
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
+from msprof_cli.schema import SIDE_NAMES
+from msprof_cli.summary.coverage import mean_share
+from msprof_cli.summary.unplaced import THE_REST
+from msprof_cli.trace.attribution import INFERRED
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 
 from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps
@@ -47,11 +51,13 @@ def view(figures: Figures, report: Report) -> list[Block]:
     return [
         *_gate(report),
         _verdict(report, unit),
+        *_kinds(report),
         _causes(figures),
         waterfall(figures),
         *lead,
         _findings(report),
         *rest,
+        *_no_module(figures, report),
         _one_sided(figures),
         *charts(figures),
         _facts(figures),
@@ -69,6 +75,7 @@ def _verdict(report: Report, unit: str) -> Verdict:
 
     share = summary["matched_share"]
     matched = "Neither side has time in modules." if share is None else f"{percent(share)} of module time is matched."
+    matched += " The modules are inferred." * (summary["structure"] == INFERRED and share is not None)
     growth = (summary["wall_ratio"] or 1) - 1
     tone: Tone = "plain" if report.checks or abs(growth) < SMALLEST_SHARE else "bad" if growth > 0 else "good"
     return Verdict(f"Wall time {unit} goes from {change('wall_')}, and device time from {change('')}. {matched}", tone)
@@ -80,6 +87,24 @@ def _gate(report: Report) -> list[Block]:
     items = [Item(f"{check.status.upper()}: {check.message}", (), _STATUS_TONES[check.status]) for check in checks]
     verdict = Verdict(f"The gate {outcome}.", "bad" if report.exit_status else "good")
     return [verdict, Items("Checks", items)] if checks else []
+
+
+def _kinds(report: Report) -> list[Block]:
+    columns = [
+        Column("kind", "kind"),
+        *(Column(f"{side}_steps", f"{side} steps") for side in SIDE_NAMES),
+        *_TIMES[:2],
+        Column("ratio", "ratio"),
+    ]
+    rows = report.tables["kinds"]
+    return [Table("Device time by kind of step", rows, columns, whole=True)] if len(rows) > 1 else []
+
+
+def _no_module(figures: Figures, report: Report) -> list[Block]:
+    rows = report.tables["no_module"]
+    is_notable = rows[of_both("ns")].sum().max() >= SMALLEST_SHARE * figures.mean["candidate_ns"]
+    table = Table(f"In no module, {figures.comparison.basis.unit}", rows, [Column("purpose", "what"), *_TIMES])
+    return [table] if is_notable and {*rows["purpose"]} - {THE_REST} else []
 
 
 def _causes(figures: Figures) -> Table:
@@ -164,7 +189,9 @@ def _facts(figures: Figures) -> Facts:
             filter(None, (describe_profile(own), describe_steps(own), describe_mapping(own)))
         )
     blocked = [figures.mean[name] for name in of_both("host_wait_ns")]
+    shares = " and ".join(percent(mean_share(summary, "module_share")) for summary in comparison.summaries)
     items |= {
+        "Structure": f"{comparison.baseline.summary.structure}; {shares} of the device time is in modules",
         "Basis": f"calls of {comparison.basis.root}" if comparison.basis.root else comparison.basis.kind,
         "Pairs": describe_pairs(comparison) if len(comparison.baseline.summary.ranks) + len(ranks) > 2 else None,
         "By rank": (spread := describe_spread(ranks["candidate_compute_ns"])) and f"candidate compute {spread}",

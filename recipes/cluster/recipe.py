@@ -1,7 +1,7 @@
 """Two modes of `msprof-analyze cluster`, on top of `modules` and `calibrate`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from msprof_cli.report.sentences import sentences
 from msprof_cli.summary.coverage import notices_about
 from msprof_cli.summary.load import Loading, load_profiles
 from msprof_cli.summary.model import Summary, SummaryOptions
+from msprof_cli.trace.attribution import MARKS
 
 from ..calibrate.caveats import caveats
 from ..calibrate.comparison import compare
@@ -49,11 +50,12 @@ def cluster(
     dump_intermediate_results: bool,
 ) -> tuple[list[Path], list[str]]:
     """Write the mode's files. Returns them, and the warnings."""
-    wanted = [(profiling_path, SummaryOptions(rank_list, None if step_id == -1 else frozenset([step_id])))]
+    marked = SummaryOptions(rank_list, structure=MARKS)
+    wanted = [(profiling_path, replace(marked, steps=None if step_id == -1 else frozenset([step_id])))]
     if mode == CALIBRATE:
         if baseline_profiling_path is None:
             raise UsageError(f"-m {CALIBRATE} needs the GPU's profile: --baseline_profiling_path FILE.")
-        wanted.insert(0, (baseline_profiling_path, SummaryOptions(rank_list)))
+        wanted.insert(0, (baseline_profiling_path, marked))
     summaries, options = load_profiles(wanted, Loading()), [own for _, own in wanted]
     if mode == CALIBRATE:
         result = _calibration(summaries, options, fuzzy_threshold, dump_intermediate_results)

@@ -32,6 +32,7 @@ def inspect(path: AnyPath, **options: Unpack[ProfileOptions]) -> Report:
         "ranks": len(ranks),
         "missing_ranks": summary.missing_ranks,
         "markers": sorted({marker for markers in ranks["markers"] for marker in markers}),
+        "structure": summary.structure,
         **{name: mean_share(summary, name) for name in (*_SHARES, "graph_share")},
         "simulated": bool(ranks["simulated"].any()),
     }
@@ -52,6 +53,7 @@ def _view(report: Report) -> list[Block]:
         "Mapping": describe_mapping(ranks),
         "Steps": describe_steps(ranks),
         "Markers": ", ".join(summary["markers"]) or "none",
+        "Structure": summary["structure"],
         "Time with": ", ".join(f"{share.label} {percent(summary[share.key])}" for share in shares),
     }
     shown = "rank", "devices", "steps", "kernels", *KIND_TIMES, "module_share"

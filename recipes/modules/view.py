@@ -17,13 +17,22 @@ from msprof_cli.report.blocks import (
     Verdict,
     declared_columns,
 )
-from msprof_cli.report.formatting import duration, percent
+from msprof_cli.report.formatting import duration
 from msprof_cli.report.model import Report
 from msprof_cli.summary.tables import TIMELINE_PARTS
+from msprof_cli.summary.unplaced import THE_REST
 from msprof_cli.trace.categories import short_name
 from msprof_cli.trace.model import OUTSIDE_STEPS
 
-from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps, in_preorder
+from ..describe import (
+    describe_kinds,
+    describe_mapping,
+    describe_profile,
+    describe_spread,
+    describe_steps,
+    describe_structure,
+    in_preorder,
+)
 
 _TREE_COLUMNS = [
     *declared_columns("modules", "modules", "name", "calls", "self_ns", "total_ns"),
@@ -81,11 +90,22 @@ def _facts(report: Report) -> Facts:
         "Profile": f"{describe_profile(ranks)}; {describe_steps(ranks)}",
         "Mapping": describe_mapping(ranks),
         "Wall time": split,
-        "In modules": f"{percent(summary['module_share'])} of the device time",
+        "Kinds of step": describe_kinds(report.tables["timeline"]),
+        "In modules": describe_structure(summary["structure"], summary["module_share"]),
+        "In no module": _unplaced(report),
         "Outside steps": f"{duration(outside)} of device time a rank, left out below" if outside else None,
         "Compute by rank": describe_spread(compute),
     }
     return Facts([(label, text) for label, text in items.items() if text])
+
+
+def _unplaced(report: Report) -> str | None:
+    rows, ranks = report.tables["no_module"], report.tables["ranks"].set_index("rank")
+    per_step = rows["total_ns"] / rows["rank"].map(ranks["steps_used"].map(len)) / len(ranks)
+    times = per_step.groupby(rows["purpose"]).sum().sort_values(ascending=False)
+    return (
+        ", ".join(f"{purpose} {duration(ns)}" for purpose, ns in times.items()) if {*times.index} - {THE_REST} else None
+    )
 
 
 def _tree_on_page(which: str, rows: pd.DataFrame, kernels: Callable[[], pd.DataFrame]) -> list[Block]:

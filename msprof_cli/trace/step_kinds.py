@@ -1,0 +1,92 @@
+"""Telling steps that do different work apart. Time alone never does: a slow step is not another kind."""
+
+import re
+from string import ascii_lowercase
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from msprof_cli.trace.arrays import codes_of, group, rows_where, sums, take, texts_of
+from msprof_cli.trace.categories import category_of, function_name
+from msprof_cli.trace.marks import RangeRoles, Role
+from msprof_cli.trace.model import Ints, Kind, Trace
+from msprof_cli.trace.step_labels import DECODE, MIXED, PREFILL
+from msprof_cli.trace.steps import Steps
+
+ONLY_KIND = "a"
+_DECODE_ATTENTION = re.compile(r"decode|paged_?attention|incre_?flash|_fwd_grouped_kernel", re.IGNORECASE)
+_LEAST_TIME_RATIO = 2
+_LEAST_OWN_SHARE = 0.5
+_LEAST_OPTIMIZER_SHARE = 0.01
+
+Texts = npt.NDArray[Any]
+
+
+def step_kinds(trace: Trace, marks: RangeRoles, steps: Steps, step: Ints) -> Texts:
+    """For each step: as its labels say, else as its attention kernels do, else a letter."""
+    kinds = _from_labels(trace, marks, steps)
+    if kinds.any():
+        return np.where(kinds == "", ONLY_KIND, kinds)
+    cells = _time_by_kernel(trace.work, step)
+    kinds = _from_attention(cells, len(steps))
+    return np.where(kinds == "", ONLY_KIND, kinds) if kinds.any() else _lettered(cells, len(steps))
+
+
+def _from_labels(trace: Trace, marks: RangeRoles, steps: Steps) -> Texts:
+    rows = rows_where(marks.role == Role.STEP_LABEL)
+    stated = np.array([meaning.text for meaning in marks.meanings], object)[marks.meaning[rows]]
+    step = steps.at(trace.ranges["start"].to_numpy()[rows])
+    prefills, decodes = (step[np.isin(stated, (kind, MIXED))] for kind in (PREFILL, DECODE))
+    return _named(prefills, decodes, len(steps))
+
+
+def _named(prefills: Ints, decodes: Ints, count: int) -> Texts:
+    has_prefill, has_decode = (np.isin(np.arange(count), steps) for steps in (prefills, decodes))
+    kinds: Texts = np.array(["", PREFILL, DECODE, MIXED], object)[has_prefill + 2 * has_decode]
+    return kinds
+
+
+def _time_by_kernel(work: pd.DataFrame, step: Ints) -> pd.DataFrame:
+    name, kind = codes_of(work["name"]), work["kind"].to_numpy()
+    cell, first = group(step, name, kind)
+    time = sums(cell, work["end"].to_numpy() - work["start"].to_numpy(), len(first))
+    kept = (step[first] >= 0) & (kind[first] == Kind.COMPUTE)
+    first, time = first[kept], time[kept]
+    same, example = group(name[first])
+    kernels = np.array(texts_of(work["name"]), object)[name[first[example]]]
+    op_types = take(np.array(texts_of(work["op_type"]), object), codes_of(work["op_type"])[first[example]], None)
+    pairs = list(zip(kernels, op_types, strict=True))
+    category = np.array([category_of(kernel, Kind.COMPUTE, op_type) for kernel, op_type in pairs], object)
+    decodes = np.array([bool(_DECODE_ATTENTION.search(op_type or function_name(kernel))) for kernel, op_type in pairs])
+    flags = {name: (category == name)[same] for name in ("attention", "attention backward", "optimizer")}
+    return pd.DataFrame({"step": step[first], "name": same, "ns": time, "decodes": decodes[same].astype(bool)} | flags)
+
+
+def _from_attention(cells: pd.DataFrame, count: int) -> Texts:
+    """Most attention kernels serve both kinds, so they tell nothing unless some steps use only one made for decode."""
+    attention = cells[cells["attention"]]
+    share = attention["ns"] / attention.groupby("step")["ns"].transform("sum")
+    step, decodes = attention["step"].to_numpy(), attention["decodes"].to_numpy()
+    # Helpers of a decode kernel are named after attention too, but take little of its time.
+    kinds = _named(step[~decodes & (share > 0.25).to_numpy()], step[decodes], count)
+    return kinds if DECODE in kinds and not cells["attention backward"].any() else np.full(count, "", object)
+
+
+def _lettered(cells: pd.DataFrame, count: int) -> Texts:
+    """From the lightest. A kind has an optimizer that others lack, or takes twice as long in mostly other kernels."""
+    step, name, time = (cells[column].to_numpy() for column in ("step", "name", "ns"))
+    total = sums(step, time, count)
+    updates = sums(step, time, count, cells["optimizer"].to_numpy()) > _LEAST_OPTIMIZER_SHARE * total
+    order = np.argsort(total, kind="stable")
+    order = order[total[order] > 0]
+    level = np.zeros(count, np.int64)
+    for place in rows_where(total[order][1:] >= _LEAST_TIME_RATIO * total[order][:-1]) + 1:
+        is_heavier = total[step] >= total[order[place]]
+        is_own = is_heavier & ~np.isin(name, name[~is_heavier])
+        level[order[place:]] += time[is_own].sum() >= _LEAST_OWN_SHARE * time[is_heavier].sum()
+    number = np.zeros(count, np.int64)
+    number[order] = np.unique(2 * level[order] + updates[order], return_inverse=True)[1]
+    kinds: Texts = np.array(list(ascii_lowercase), object)[number.clip(max=len(ascii_lowercase) - 1)]
+    return kinds
