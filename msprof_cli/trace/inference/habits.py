@@ -82,9 +82,13 @@ class Habits:
         usual = [own for backward, own in self._usual_leads if backward == run.backward and own]
         if run.backward and not usual:  # With recomputation, no backward core follows another.
             usual = [tuple(2 * size for size in own) for _, own in self._usual_leads if own]
-        if fitting := next((own for own in usual if blocks[-len(own) :] == own), None):
-            return sum(fitting)
-        return min(blocks[-1], usual[0][-1] if usual else 3 * run.per_projection) if blocks else 0
+        endings = [(own, blocks[-len(own) :]) for own in usual if len(own) <= len(blocks)]
+        exact = [own for own, ending in endings if ending == own]
+        # Where no norm comes before a lead, its first block runs on from whatever does.
+        run_on = [own for own, ending in endings if ending[1:] == own[1:] and ending[0] > own[0]]
+        if exact or run_on:
+            return sum((exact or run_on)[0])
+        return min(blocks[-1], 3 * run.per_projection) if blocks else 0
 
     def starts_without_norm(self, run: Run) -> bool:
         """Whether a first layer lacks the norm that lies before the others, which then ends the layer before."""

@@ -12,7 +12,7 @@ from msprof_cli.trace.inference.parts import Part
 
 _MATMUL = re.compile(r"[MGF]")
 _NORM = re.compile(r"[NnT]+|t?[p*]?r[^NnT]{0,4}?q[*/+te]{0,6}")
-_WRITTEN_OUT_NORM_BACKWARD = re.compile(r"[*/t~y]{0,8}p[*/+tpre~y]{0,24}r[*/t]{0,6}")
+_WRITTEN_OUT_NORM_BACKWARD = re.compile(r"[*/t~y]{0,8}p[*/+tpre~y]{0,24}rt?[*/][*/t]{0,5}")
 # What a projection needs before it, and in backward the bias gradients and accumulations that follow it.
 _BEFORE_MATMUL = {False: "Qc", True: "Qck+ryt"}
 _MOE_PARTS = (Part.ROUTER, Part.EXPERTS)
@@ -30,15 +30,18 @@ class Run:
         self.text, self.backward = text, backward
         self.matmuls = [found.start() for found in _MATMUL.finditer(text)]
         self.gaps = _MATMUL.split(text)
+        # The backward of a choice of experts is only a scatter.
+        self._routing = re.compile("[KRsI]" if backward else "[KR]")
         self.per_projection = 2 if backward else 1
         inner = range(1, len(self.matmuls))
         self._splits = [j for j in inner if self.norms(self.gaps[j]) or re.search("[CPOLl]", self.gaps[j])]
-        # Where no norm is known by its name, the residual adds and the unknown kernels must do.
-        self._splits = self._splits or [j for j in inner if re.fullmatch("[^X]*[+_][^X]*", self.gaps[j])]
+        if not (backward or self._splits or self.norms(self.gaps[0]) or self.norms(self.gaps[-1])):
+            # No norm is known by its name, so the residual adds and the unknown kernels must do.
+            self._splits = [j for j in inner if re.fullmatch("[^X]*[+_][^X]*", self.gaps[j])]
 
     def norms(self, gap: str) -> list[tuple[int, int]]:
         found = [norm.span() for norm in _NORM.finditer(gap)]
-        if self.backward and not found and "X" not in gap:
+        if self.backward and not found:
             found = [norm.span() for norm in _WRITTEN_OUT_NORM_BACKWARD.finditer(gap)]
         return found
 
@@ -67,7 +70,7 @@ class Run:
         if first >= past:
             return []
         letters = self.text[self.matmuls[first] : self.matmuls[past - 1] + 1]
-        if re.search("[GKR]", letters):
+        if "G" in letters or self._routing.search(letters):
             return self._experts(first, past)
         if letters == "F":
             return [Part.MLP]
@@ -87,7 +90,7 @@ class Run:
 
     def _experts(self, first: int, past: int) -> list[Part]:
         parts = [Part.EXPERTS] * (past - first)
-        routed = (j for j in range(first + 1, past) if re.search("[KR]", self.gaps[j]) or self._is_grouped(j))
+        routed = (j for j in range(first + 1, past) if self._routing.search(self.gaps[j]) or self._is_grouped(j))
         chosen = first if self._is_grouped(first) else next(routed, first)
         # The router comes just before the choice, unless that matmul ends a shared expert.
         router = max(chosen - self.per_projection, first)
@@ -102,7 +105,7 @@ class Run:
     def painted(self, matmuls: list[Part], first: int = 0) -> list[Part]:
         """The part of each letter from matmul `first` to the last of `matmuls`."""
         places = range(first, first + len(matmuls))
-        after_routing = (j for j in places if re.search("[KR]", self.gaps[j]))
+        after_routing = (j for j in places if self._routing.search(self.gaps[j]))
         first_expert = next(filter(self._is_grouped, places), None) or next(after_routing, first)
         parts = matmuls[:1]
         for j, (before, after) in enumerate(pairwise(matmuls), first + 1):
@@ -170,14 +173,15 @@ class Run:
         gap = self.gaps[-count - 1]
         norm_start, norm_end = (self.norms(gap) or [(len(gap), len(gap))])[-1]
         is_own = not post_norm and len(gap) - norm_end <= _MOST_LETTERS_AFTER_NORM
-        opening = gap[norm_start:] if is_own and not re.search("[iPO]", gap[norm_end:]) else ""
-        return self.across(opening, Part.LAYER, Part.QKV) + self.painted_lead(count)
+        if not is_own or re.search("[iPO]", gap[norm_end:]):
+            norm_start = len(gap.rstrip(_BEFORE_MATMUL[self.backward]))
+        return self.across(gap[norm_start:], Part.LAYER, Part.QKV) + self.painted_lead(count)
 
 
 def _among_experts(gap: str, before: Part, *, is_routed: bool) -> list[Part]:
     if is_routed:
         return [Part.COMBINE if re.search("[Rc]", gap) and "X" not in gap else Part.EXPERTS] * len(gap)
-    if not re.search("[KRc]", gap):
+    if not re.search("[KRcsI]", gap):
         return [before] * len(gap)
     choosing = max(map(gap.rfind, "kKSs")) + 1
     return [Part.ROUTER] * choosing + [Part.DISPATCH] * (len(gap) - choosing)

@@ -47,9 +47,12 @@ class Reading(NamedTuple):
 
 def is_recomputation(text: str) -> bool:
     """Whether a forward tail runs straight into a backward one, with no head or other pipeline stage between."""
-    forward, backward = Run(text), Run(text[::-1], backward=True)
-    in_tails = len(forward.tail(has_lead=False)) + len(backward.tail(has_lead=False))
-    return in_tails >= len(forward.matmuls) >= _FEWEST_RECOMPUTED_MATMULS and not re.search("[LlP]", forward.text)
+    run = Run(text, backward=True)  # So that it knows the norms of both directions.
+    blocks, tail = run.blocks(), Run(text).tail(has_lead=False)
+    # A tail is two blocks, or one where attention and MLP share a norm.
+    is_parallel = bool(blocks) and len(set(tail[: blocks[0]])) > 1
+    has_two_tails = len(blocks) <= (2 if is_parallel else 4) and sum(blocks) >= _FEWEST_RECOMPUTED_MATMULS
+    return has_two_tails and not re.search("[LlP]", run.text)
 
 
 def read_stretches(
@@ -69,14 +72,19 @@ def read_stretches(
 
     # A capture can begin or end anywhere. An edge that is a piece of a whole stretch reads like that.
     opening, closing = stretches[0], stretches[-1]
-    for n in sorted(range(1, len(stretches) - 1), key=lambda n: counts[n]):
+    last_matmul, ending = closing.text.rfind("M"), readings[-1]
+    # The commonest comes last, and so wins, unless the edge is like the end of a whole pass.
+    for n in sorted(range(1, len(stretches) - 1), key=lambda n: (readings[n].crossing == Crossing.PASS, counts[n])):
         whole, reading = stretches[n], readings[n]
+        is_pass_end = reading.crossing == Crossing.PASS
         if whole.right == opening.right and whole.text.endswith(opening.text):
-            readings[0] = _piece(reading, len(whole.text) - len(opening.text), len(whole.text))
-        if whole.left == closing.left and whole.text.startswith(closing.text) and reading.crossing != Crossing.PASS:
+            if not (is_pass_end and readings[0].crossing != Crossing.PASS):
+                readings[0] = _piece(reading, len(whole.text) - len(opening.text), len(whole.text))
+        if whole.left == closing.left and whole.text.startswith(closing.text):
             # By its letters alone, a head's norm and matmul could be the next layer's.
-            last = closing.text.rfind("M")
-            if len(closing.text) < reading.split or (last >= reading.split and alike(n, last)):
+            if last_matmul >= reading.split and alike(n, last_matmul):
+                readings[-1] = ending if is_pass_end else _piece(reading, 0, len(closing.text))
+            elif len(closing.text) < reading.split and not is_pass_end:
                 readings[-1] = _piece(reading, 0, len(closing.text))
     return readings
 
@@ -156,7 +164,7 @@ class _StretchReader:
         matmuls = Run(text).matmuls
         third = -(-len(matmuls) // 3)
         known = self.habits.tail_sizes
-        size = min(third if third in known or not known else known[0], len(matmuls) - 1)
+        size = min(third if third in known or not known or len(matmuls) % 3 == 0 else known[0], len(matmuls) - 1)
         # PyTorch stops recomputing once it has all that backward needs, which is before the last matmul.
         stops_early = len(matmuls) == 3 * size - 1
         forward = text[: matmuls[size - stops_early]]
