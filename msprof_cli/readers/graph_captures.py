@@ -125,7 +125,7 @@ def _sizes_at(trace: Trace, time: Ints, size_of: Callable[[str], Any]) -> Ints:
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _Candidates:
     """The graphs of one recording that a replay could be. The layers of a piecewise model are several alike."""
 
     recording: Recording
@@ -142,7 +142,7 @@ class _Recordings:
         self._opened: dict[Path, Recording | None] = {}
         self.notices: list[Notice] = []
 
-    def fit(self, kernels: Texts, is_copy: Mask, tokens: int) -> _Fit | None:
+    def fit(self, kernels: Texts, is_copy: Mask, tokens: int) -> _Candidates | None:
         """A server replays the smallest graph that holds the step's tokens."""
         for recording in self._large_enough(tokens):
             graphs = recording.graphs
@@ -152,7 +152,7 @@ class _Recordings:
                 possible = [graphs[n] for n in pairings if not tokens or graphs[n].size == smallest]
                 is_sure = len({tuple(graph.nodes["shapes"].fillna("")) for graph in possible}) == 1
                 pairings = {n: pairing for n, pairing in pairings.items() if graphs[n].size == smallest}
-                return _Fit(recording, pairings, is_sure and (tokens > 0 or len(self._sizes) < 2))
+                return _Candidates(recording, pairings, is_sure and (tokens > 0 or len(self._sizes) < 2))
         return None
 
     def _large_enough(self, tokens: int) -> Iterator[Recording]:
@@ -209,7 +209,7 @@ def with_graph_captures(own: Recording, companions: Sequence[Path], read: Callab
     return replace(trace, notices=trace.notices + notices)
 
 
-def _fitted_replays(trace: Trace, rows: Ints, recordings: _Recordings) -> Iterator[tuple[Ints, _Fit]]:
+def _fitted_replays(trace: Trace, rows: Ints, recordings: _Recordings) -> Iterator[tuple[Ints, _Candidates]]:
     """The rows of each replay that has a capture, in the order of their starts."""
     work = trace.work
     launch, name = work["launch"].to_numpy(), codes_of(work["name"])
@@ -219,7 +219,7 @@ def _fitted_replays(trace: Trace, rows: Ints, recordings: _Recordings) -> Iterat
     # ROCm replays a copy or a fill as a kernel of its own.
     is_copy = (work["kind"].to_numpy() == Kind.COPY) | where_text(work["name"], lambda name: "__amd_rocclr" in name)
     kernels = np.array(texts_of(work["name"]), object)
-    fits: dict[tuple[bytes, int], _Fit | None] = {}
+    fits: dict[tuple[bytes, int], _Candidates | None] = {}
     for replay, size in zip(np.split(rows, first[1:]), tokens.tolist(), strict=True):
         key = name[replay].tobytes(), size
         if key not in fits:

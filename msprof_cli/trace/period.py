@@ -63,7 +63,8 @@ def _between_passes(passes: Passes, text: str, first: int) -> Ints:
     if len(updates):
         # Passes that follow the last update with no backward, as in evaluation, are steps too.
         later = rows_where(ends_pass)[rows_where(ends_pass) >= updates[-1]] + 1
-        is_evaluation = len(later) > 1 and (passes.way[updates[-1] :] == Way.FORWARD).all()
+        is_evaluation = len(later) > 1 and not re.search("[Blns]", text[passes.core_start[later[0] - 1] :])
+        is_evaluation &= bool((passes.way[updates[-1] :] == Way.FORWARD).all())
         ends = np.append(updates, later) if is_evaluation else updates
     elif (passes.way == Way.BACKWARD).any():
         is_last = (passes.way == Way.BACKWARD) & (np.append(passes.way[1:], Way.FORWARD) == Way.FORWARD)

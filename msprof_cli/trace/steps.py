@@ -47,7 +47,7 @@ class Steps:
             linked = rows_where(step >= 0)
             reach = np.maximum(self.end, maxima(step[linked], work["end"].to_numpy()[linked], len(self), NO_TIME))
             by_time = self._begun_by(start[unlinked])
-            if len(linked):
+            if len(linked) or self.source == "period":
                 by_time[reach[by_time] <= start[unlinked]] = -1
             stated = find(self.numbers, work["step"].to_numpy()[unlinked])
             step[unlinked] = np.where(stated >= 0, stated, by_time)

@@ -38,7 +38,7 @@ def compared(
     profiles = Profiles(wanted, loading)
     summaries = profiles.chosen()
     figures = Figures(compare(summaries, module_map, threshold))
-    hardly_match = summaries[0].structure == MARKS and (figures.matched_share or 0) < _HARDLY_MATCHED
+    hardly_match = summaries[0].structure == MARKS and (figures.matched_share or 0) <= _HARDLY_MATCHED
     if profiles.may_infer and hardly_match and (inferred := profiles.inferred()):
         return Figures(compare(inferred, None, threshold))
     return figures

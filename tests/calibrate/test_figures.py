@@ -76,7 +76,7 @@ def test_a_profile_against_itself_has_no_difference(name):
     [
         ("kineto/bert_h100.json.gz", "ascend/alexnet_db_level1", "0.0% of the time inside modules is matched"),
         ("kineto/resnet50_v100_2021.json.gz", "ascend/qwen3_tables", "no module marks"),
-        ("nsys/emitnvtx_nccl_before.sqlite", "nsys/emitnvtx_nccl_after.sqlite", "no module marks"),
+        ("nsys/2021_a.sqlite", "nsys/torch_tiny_2026.sqlite", "no module marks"),
     ],
 )
 def test_unlike_captures_say_what_could_not_be_matched(baseline, candidate, caveat):

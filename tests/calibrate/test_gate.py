@@ -106,7 +106,7 @@ def test_a_baseline_of_a_real_capture_is_stable_and_equals_it(name, tmp_path):
 
 def test_a_baseline_from_a_newer_version_is_refused(tmp_path):
     baseline = json.loads((STORED / "baseline_v1.json").read_text())
-    baseline["summary"]["baseline_version"] = 2
+    baseline["summary"]["baseline_version"] = 3
     (path := tmp_path / "new.json").write_text(json.dumps(baseline))
     assert "newer version" in run("calibrate", "--baseline", path, SAMPLES / "pair/npu", status=3).stderr
 

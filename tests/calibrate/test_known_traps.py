@@ -86,7 +86,7 @@ def test_one_graph_launch_owns_many_kernels(write, tmp_path):
     found = report("modules", write(tmp_path / "a", repeated(replay)))
     categories = {row["category"]: (row["calls"], row["total_ns"] / US) for row in found["tables"]["categories"]}
     assert categories == {"matmul": (3, 90), "attention": (12, 60)}
-    assert any("Graph replays take 100.0%" in text and "eager" in text for text in found["warnings"])
+    assert any("Graph replays take 100.0%" in text and "capture" in text for text in found["warnings"])
 
 
 def test_module_labels_that_are_stringified_dicts(tmp_path):

@@ -30,7 +30,7 @@ def test_marks_on_the_queue_thread_survive_a_launch_whose_enqueue_is_lost(tmp_pa
         DELETE FROM PYTORCH_API WHERE rowid = (SELECT max(rowid) FROM PYTORCH_API WHERE globalTid = 1 AND type = 50002)
     """
     found = report("modules", altered(ascend(tmp_path, scene), script))
-    assert self_times(found) == {("forward", "Model/Linear"): 15 * US, ("forward", "(outside steps)"): US}
+    assert self_times(found) == {("forward", "Model/Linear"): 15 * US, ("forward", "(no module)"): US}
 
 
 def two_layers(scene):

@@ -44,7 +44,7 @@ def test_each_part_has_the_time_that_the_traces_own_modules_give_it(tmp_path, na
     for row in report("modules", stripped(name, tmp_path))["tables"]["modules"]:
         found[part_of(row["path"])] += row["compute_ns"] + row["comm_ns"]
     del found["outside"]
-    assert found == {part: ns for part, ns in EXPECTED[name].items() if part != "outside"}
+    assert +found == {part: ns for part, ns in EXPECTED[name].items() if part != "outside"}
 
 
 @pytest.mark.parametrize("with_shapes", [True, False])
@@ -214,8 +214,10 @@ def test_no_module_is_told_apart():
 
     found = {row["purpose"]: row["total_ns"] for row in rows}
     assert found["gradient communication"] == pytest.approx(total("AllReduce"))
-    assert found["input copies"] == pytest.approx(total("HtoD"))
     assert found["optimizer"] >= total("multi_tensor_apply") > 0
+    resnet = msprof_cli.kernels(path := public("kineto/resnet50_v100_2021.json.gz"))
+    found = {row["purpose"]: row["total_ns"] for row in report("modules", path)["tables"]["no_module"]}
+    assert found["input copies"] == resnet["duration_ns"][resnet["name"].str.contains("HtoD")].sum() > 0
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
-from msprof_cli.trace.inference.layer import Run
+from msprof_cli.trace.inference.layer import MatmulRun
 from msprof_cli.trace.inference.outside import is_foreign
 from msprof_cli.trace.inference.parts import Part
 
@@ -18,7 +18,7 @@ _ENDS_A_PASS = set("iIPOLlSg")
 class Seen(NamedTuple):
     """A distinct stretch between two cores that run in one direction."""
 
-    run: Run
+    run: MatmulRun
     tail: list[Part]
     times: int
     repeats: bool
@@ -67,6 +67,8 @@ class Habits:
             return False
         if seen.is_foreign or _ENDS_A_PASS.intersection(seen.middle[len(seen.junction) :]):
             return False
+        if re.search("[gLO]", "".join(seen.run.gaps[len(seen.tail) + 1 : -1])):
+            return False
         shorter = max((self._leads[backward, blocks[n:]] for n in range(1, len(blocks))), default=0)
         if shorter >= self._leads[seen.lead] and seen.lead not in self._repeating:
             return False
@@ -76,7 +78,7 @@ class Habits:
         has_final_norm = _norm_count(seen.run, seen.junction) > _norm_count(seen.run, usual)
         return not has_final_norm and not _ENDS_A_PASS.intersection(seen.junction) - allowed
 
-    def lead_size(self, run: Run, first: int = 0) -> int:
+    def lead_size(self, run: MatmulRun, first: int = 0) -> int:
         """How many of the last matmuls, from matmul `first` on, are a layer's lead."""
         blocks = run.blocks(first)
         usual = [own for backward, own in self._usual_leads if backward == run.backward and own]
@@ -90,7 +92,7 @@ class Habits:
             return sum((exact or run_on)[0])
         return min(blocks[-1], 3 * run.per_projection) if blocks else 0
 
-    def starts_without_norm(self, run: Run) -> bool:
+    def starts_without_norm(self, run: MatmulRun) -> bool:
         """Whether a first layer lacks the norm that lies before the others, which then ends the layer before."""
         if not (size := self.lead_size(run)) or not self._after_norms:
             return False
@@ -105,10 +107,10 @@ def _counted(keyed: Iterable[tuple[KeyT, Seen]]) -> Counter[KeyT]:
     return counts
 
 
-def _after_norm(run: Run, gap: str) -> str | None:
+def _after_norm(run: MatmulRun, gap: str) -> str | None:
     norms = run.norms(gap)
     return gap[norms[-1][1] :] if norms else None
 
 
-def _norm_count(run: Run, gap: str) -> int:
+def _norm_count(run: MatmulRun, gap: str) -> int:
     return len(re.findall("[NTq]", gap)) if not run.backward else gap.count("n")

@@ -15,18 +15,20 @@ _NORM = re.compile(r"[NnT]+|t?[p*]?r[^NnT]{0,4}?q[*/+te]{0,6}")
 _WRITTEN_OUT_NORM_BACKWARD = re.compile(r"[*/t~y]{0,8}p[*/+tpre~y]{0,24}rt?[*/][*/t]{0,5}")
 # What a projection needs before it, and in backward the bias gradients and accumulations that follow it.
 _BEFORE_MATMUL = {False: "Qc", True: "Qck+ryt"}
+# A send next to a residual add is the pipeline's.
+_ALL_TO_ALL = re.compile(r"(?<![+eP])P++(?=[^MGF+Nn]{0,16}[RG])|(?<=[RG])P++(?!\+)")
 _MOE_PARTS = (Part.ROUTER, Part.EXPERTS)
 _MOST_OUTPUT_MATMULS = 3
 _MOST_LETTERS_AFTER_NORM = 8
 
 
-class Run:
+class MatmulRun:
     """A stretch in forward order. Gap `j` is the text before matmul `j`, and the last gap follows the last matmul."""
 
     def __init__(self, text: str, *, backward: bool = False) -> None:
         # Among the routing of experts, a reduction is no norm and a send is half of an all-to-all.
         text = re.sub(r"T(?=[^MGF+N]{0,16}[KRG])", "r", text)
-        text = re.sub(r"P(?=[^MGF+Nn]{0,16}[RG])|(?<=[RG])P", "c", text)
+        text = _ALL_TO_ALL.sub(lambda found: "c" * len(found[0]), text)
         self.text, self.backward = text, backward
         self.matmuls = [found.start() for found in _MATMUL.finditer(text)]
         self.gaps = _MATMUL.split(text)

@@ -9,7 +9,7 @@ import pandas as pd
 from msprof_cli.trace.arrays import group, rows_where, take
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.sequence import is_backward_core, split_at_cores
-from msprof_cli.trace.inference.stretches import Crossing, Reading, Stretch, Way, is_recomputation, read_stretches
+from msprof_cli.trace.inference.stretches import BetweenCores, Crossing, Reading, Way, is_recomputation, read_stretches
 from msprof_cli.trace.model import Ints, Mask
 
 _FEED_FORWARD = {Part.DOWN, Part.MLP, Part.EXPERTS}
@@ -18,7 +18,7 @@ _ALIKE = 1.5
 
 @dataclass(frozen=True)
 class Passes:
-    """`part`, `backward` and `core` have an item for each letter. Stretch `j` lies before core `j`."""
+    """`part`, `backward` and `core` have an item for each letter. BetweenCores `j` lies before core `j`."""
 
     part: Ints
     backward: Mask
@@ -77,7 +77,7 @@ def find_passes(text: str, duration: Ints) -> Passes | None:
 
     left, right = np.append(Way.EDGE, way), np.append(way, Way.EDGE)
     number, first = group(left, text_number, right)
-    stretches = [Stretch(Way(left[j]), texts[j], Way(right[j])) for j in first]
+    stretches = [BetweenCores(Way(left[j]), texts[j], Way(right[j])) for j in first]
     repeats = np.isin(np.arange(len(first)), number[1:][number[1:] == number[:-1]])
 
     def alike(other: int, place: int) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msprof_cli.trace.inference import outside
 from msprof_cli.trace.inference.habits import Habits, Seen
-from msprof_cli.trace.inference.layer import Run
+from msprof_cli.trace.inference.layer import MatmulRun
 from msprof_cli.trace.inference.parts import Part
 
 _FEWEST_RECOMPUTED_MATMULS = 5
@@ -30,7 +30,7 @@ class Crossing(IntEnum):
     PASS = 2
 
 
-class Stretch(NamedTuple):
+class BetweenCores(NamedTuple):
     left: Way
     text: str
     right: Way
@@ -47,8 +47,8 @@ class Reading(NamedTuple):
 
 def is_recomputation(text: str) -> bool:
     """Whether a forward tail runs straight into a backward one, with no head or other pipeline stage between."""
-    run = Run(text, backward=True)  # So that it knows the norms of both directions.
-    blocks, tail = run.blocks(), Run(text).tail(has_lead=False)
+    run = MatmulRun(text, backward=True)  # So that it knows the norms of both directions.
+    blocks, tail = run.blocks(), MatmulRun(text).tail(has_lead=False)
     # A tail is two blocks, or one where attention and MLP share a norm.
     is_parallel = bool(blocks) and len(set(tail[: blocks[0]])) > 1
     has_two_tails = len(blocks) <= (2 if is_parallel else 4) and sum(blocks) >= _FEWEST_RECOMPUTED_MATMULS
@@ -56,7 +56,7 @@ def is_recomputation(text: str) -> bool:
 
 
 def read_stretches(
-    stretches: Sequence[Stretch], counts: Sequence[int], repeats: Sequence[bool], alike: Callable[[int, int], bool]
+    stretches: Sequence[BetweenCores], counts: Sequence[int], repeats: Sequence[bool], alike: Callable[[int, int], bool]
 ) -> list[Reading]:
     """For the distinct stretches of a capture, of which the first and the last are its two edges.
 
@@ -73,13 +73,13 @@ def read_stretches(
     # A capture can begin or end anywhere. An edge that is a piece of a whole stretch reads like that.
     opening, closing = stretches[0], stretches[-1]
     last_matmul, ending = closing.text.rfind("M"), readings[-1]
-    # The commonest comes last, and so wins, unless the edge is like the end of a whole pass.
+    # The commonest comes last, and so wins, except that a last matmul which is like a whole pass's head is one.
     for n in sorted(range(1, len(stretches) - 1), key=lambda n: (readings[n].crossing == Crossing.PASS, counts[n])):
         whole, reading = stretches[n], readings[n]
         is_pass_end = reading.crossing == Crossing.PASS
-        if whole.right == opening.right and whole.text.endswith(opening.text):
-            if not (is_pass_end and readings[0].crossing != Crossing.PASS):
-                readings[0] = _piece(reading, len(whole.text) - len(opening.text), len(whole.text))
+        is_in_layer = readings[0].crossing != Crossing.PASS
+        if whole.right == opening.right and whole.text.endswith(opening.text) and not (is_pass_end and is_in_layer):
+            readings[0] = _piece(reading, len(whole.text) - len(opening.text), len(whole.text))
         if whole.left == closing.left and whole.text.startswith(closing.text):
             # By its letters alone, a head's norm and matmul could be the next layer's.
             if last_matmul >= reading.split and alike(n, last_matmul):
@@ -89,8 +89,8 @@ def read_stretches(
     return readings
 
 
-def _run(text: str, way: Way) -> Run:
-    return Run(text[::-1], backward=True) if way == Way.BACKWARD else Run(text)
+def _run(text: str, way: Way) -> MatmulRun:
+    return MatmulRun(text[::-1], backward=True) if way == Way.BACKWARD else MatmulRun(text)
 
 
 def _piece(reading: Reading, start: int, end: int) -> Reading:
@@ -99,9 +99,11 @@ def _piece(reading: Reading, start: int, end: int) -> Reading:
 
 
 class _StretchReader:
-    def __init__(self, habits: Habits, stretches: Sequence[Stretch]) -> None:
+    def __init__(self, habits: Habits, stretches: Sequence[BetweenCores]) -> None:
         self.habits = habits
-        self.post_norm = any(habits.starts_without_norm(Run(one.text)) for one in stretches if one.right == Way.FORWARD)
+        self.post_norm = any(
+            habits.starts_without_norm(MatmulRun(one.text)) for one in stretches if one.right == Way.FORWARD
+        )
 
     def onward(self, seen: Seen, way: Way) -> Reading:
         """Between two cores that run the same way."""
@@ -122,14 +124,14 @@ class _StretchReader:
             parts, split = parts[::-1], len(parts) - split
         return Reading(parts, range(0 if way == Way.FORWARD else len(parts)), split, crossing, seen.is_foreign)
 
-    def _to_next_layer(self, run: Run, tail: list[Part]) -> tuple[list[Part], int]:
+    def _to_next_layer(self, run: MatmulRun, tail: list[Part]) -> tuple[list[Part], int]:
         gap, lead_size = run.gaps[len(tail)], len(run.matmuls) - len(tail)
         junction = run.across(gap, tail[-1] if tail else Part.ATTENTION, Part.QKV)
         norm = (run.norms(gap) or [(len(gap), len(gap))])[-1]
         ending = run.painted_tail(tail)
         return ending + junction + run.painted_lead(lead_size), len(ending) + norm[self.post_norm]
 
-    def turning(self, stretch: Stretch) -> Reading:
+    def turning(self, stretch: BetweenCores) -> Reading:
         """Between cores that run different ways, or at an edge of the capture."""
         left, text, right = stretch
         if (left, right) == (Way.RECOMPUTED, Way.BACKWARD):
@@ -161,7 +163,7 @@ class _StretchReader:
 
     def _recomputed_tail(self, text: str) -> Reading:
         """No norm divides the two tails, so the count of matmuls must."""
-        matmuls = Run(text).matmuls
+        matmuls = MatmulRun(text).matmuls
         third = -(-len(matmuls) // 3)
         known = self.habits.tail_sizes
         size = min(third if third in known or not known or len(matmuls) % 3 == 0 else known[0], len(matmuls) - 1)
