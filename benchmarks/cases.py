@@ -62,7 +62,10 @@ def small(settings: Settings) -> Iterator[Target]:
 
 def million(settings: Settings) -> Iterator[Target]:
     _check_pair(pair := inputs.pair(1_000_000))
-    ours, bare = in_turn({"msprof-cli": _calibrate(pair), "bare read": _bare_read(pair)}, settings.rounds)
+    commands = {"msprof-cli": _calibrate(pair), "bare read": _bare_read(pair)}
+    commands["inferred"] = [*_calibrate(pair), "--structure", "inferred"]
+    ours, bare, inferred = in_turn(commands, settings.rounds)
+    yield Target("1M: inferred over marks", inferred.seconds / ours.seconds, most=1.1)
     yield Target("1M: time over the bare read's", ours.seconds / bare.seconds, most=1.5)
     yield Target("1M: peak GiB", ours.peak / GIB, most=1)
 

@@ -9,6 +9,16 @@ from msprof_cli.summary.model import NO_STEP, Summary
 
 
 @dataclass(frozen=True)
+class Mix:
+    """How two captures' kinds of step are to count, so that both count alike."""
+
+    steps: "pd.Series[float]"
+    """For each kind, how many steps it stands for."""
+    without_lead: frozenset[str] = frozenset()
+    """Kinds whose only step on some side is its first, which lacks the idle time before it."""
+
+
+@dataclass(frozen=True)
 class StepWeights:
     """What a step counts for, where a step is whatever unit the figures are to be given in."""
 
@@ -20,24 +30,26 @@ class StepWeights:
     """The rank, step and `weight` of the steps that count towards wall time."""
 
     @classmethod
-    def own_steps(cls, summary: Summary, mix: "pd.Series[float] | None" = None) -> "StepWeights":
+    def own_steps(cls, summary: Summary, mix: Mix | None = None) -> "StepWeights":
         return cls.counted(summary, summary.timeline.groupby("rank").size(), mix)
 
     @classmethod
-    def counted(
-        cls, summary: Summary, counts: "pd.Series[int]", mix: "pd.Series[float] | None" = None
-    ) -> "StepWeights":
+    def counted(cls, summary: Summary, counts: "pd.Series[int]", mix: Mix | None = None) -> "StepWeights":
         """With a `mix`, the kinds of step count in those proportions, rather than as often as they were captured."""
         steps = summary.timeline[["rank", "step", "kind", "has_lead"]]
         alike = [steps["rank"], steps["kind"]]
         of_kind = steps["step"].groupby(alike).transform("size")
         factor = pd.Series(1.0, steps.index)
         if mix is not None:
-            factor = steps["kind"].map(mix).astype(float).fillna(0) / of_kind
+            factor = steps["kind"].map(mix.steps).astype(float).fillna(0) / of_kind
             factor = (factor / factor.groupby(steps["rank"]).transform("mean")).fillna(1)
         # A step with no work before it lacks its leading idle time, so it is left out where there are others like it.
         count = steps["rank"].map(counts)
         timed = steps["has_lead"] | ~steps["has_lead"].groupby(alike).transform("any") | (count == 1)
+        is_first_used = steps["kind"].isin(mix.without_lead if mix else ()) & ~steps["has_lead"].groupby(
+            alike
+        ).transform("all")
+        timed = timed.mask(is_first_used, ~steps["has_lead"])
         steps = steps.assign(factor=factor, weight=factor * of_kind / count / timed.groupby(alike).transform("sum"))
         return cls(counts, steps[["rank", "step", "kind", "factor"]], steps.loc[timed, ["rank", "step", "weight"]])
 

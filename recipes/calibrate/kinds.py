@@ -7,7 +7,7 @@ import pandas as pd
 from msprof_cli.notices import Notice, notice
 from msprof_cli.schema import declared
 from msprof_cli.summary.model import KIND_TIMES, Summary
-from msprof_cli.summary.weights import StepWeights
+from msprof_cli.summary.weights import Mix, StepWeights
 from msprof_cli.trace.step_labels import LABELLED_KINDS
 
 from .sides import next_to, of_both, ratio
@@ -20,26 +20,28 @@ def steps_by_kind(summary: Summary) -> "pd.Series[float]":
     return summary.timeline.groupby("kind").size() / len(summary.ranks)
 
 
-def shared_mix(summaries: Sequence[Summary]) -> "pd.Series[float] | None":
+def shared_mix(summaries: Sequence[Summary]) -> Mix | None:
     """The baseline's steps of each kind that both sides have. Letters mean the same only where both have the same."""
     before, after = map(steps_by_kind, summaries)
-    if set(before.index) == set(after.index):
-        return before
-    shared = before[before.index.isin(after.index) & before.index.isin(LABELLED_KINDS)]
-    return shared if len(shared) else None
+    is_same = set(before.index) == set(after.index)
+    shared = before[before.index.isin(after.index) & (is_same | before.index.isin(LABELLED_KINDS))]
+    leads = pd.concat([summary.timeline.groupby("kind")["has_lead"].any() for summary in summaries])
+    without_lead = frozenset(leads.index[~leads] if len(leads) > 2 else ())
+    return Mix(shared, without_lead) if len(shared) else None
 
 
 def kind_rows(summaries: Sequence[Summary]) -> pd.DataFrame:
-    rows = next_to([_one_side(summary) for summary in summaries], ["kind"])
+    mix = shared_mix(summaries)
+    rows = next_to([_one_side(summary, mix) for summary in summaries], ["kind"])
     rows[of_both("steps")] = rows[of_both("steps")].fillna(0)
     rows = rows.assign(ratio=ratio(rows, "ns"), wall_ratio=ratio(rows, "wall_ns"))
-    if shared_mix(summaries) is None:
+    if mix is None:
         rows[["ratio", "wall_ratio"]] = float("nan")
     return declared("calibrate", "kinds").select(rows)
 
 
-def _one_side(summary: Summary) -> pd.DataFrame:
-    weights, cells = StepWeights.own_steps(summary), summary.module_steps
+def _one_side(summary: Summary, mix: Mix | None) -> pd.DataFrame:
+    weights, cells = StepWeights.own_steps(summary, mix), summary.module_steps
     cells = cells.merge(weights.steps, on=["rank", "step"])
     timed = summary.timeline.merge(weights.timed, on=["rank", "step"])
     columns = {
@@ -60,7 +62,7 @@ def kind_notices(summaries: Sequence[Summary]) -> Iterator[Notice]:
     if mix is None:
         if len(before) + len(after) > 2 or {*before.index, *after.index} <= set(LABELLED_KINDS):
             yield notice("kinds_differ", remedy=None, **listed)
-    elif alone := sorted({*before.index, *after.index} - {*mix.index}):
+    elif alone := sorted({*before.index, *after.index} - {*mix.steps.index}):
         yield notice("kinds_left_out", kinds=alone)
     elif (before / before.sum() - after / after.sum()).abs().max() > _NOTABLE_CHANGE:
         yield notice("mix_changed", remedy=None, **listed)

@@ -13,6 +13,7 @@ from msprof_cli.summary.coverage import holes, mean_share, reading_notices
 from msprof_cli.summary.load import load_profiles
 from msprof_cli.summary.model import KIND_TIMES
 from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
+from msprof_cli.trace.attribution import INFERRED
 from msprof_cli.words import counted
 
 from ..describe import describe_mapping, describe_profile, describe_steps
@@ -53,7 +54,7 @@ def _view(report: Report) -> list[Block]:
         "Mapping": describe_mapping(ranks),
         "Steps": describe_steps(ranks),
         "Markers": ", ".join(summary["markers"]) or "none",
-        "Structure": summary["structure"],
+        "Modules": "inferred" if summary["structure"] == INFERRED else None,
         "Time with": ", ".join(f"{share.label} {percent(summary[share.key])}" for share in shares),
     }
     shown = "rank", "devices", "steps", "kernels", *KIND_TIMES, "module_share"

@@ -168,7 +168,7 @@ def test_the_main_job(browser, tmp_path):
 
 def test_a_capture_without_modules_opens_to_its_kernels(browser, tmp_path):
     before, after = (public(f"nsys/emitnvtx_nccl_{when}.sqlite") for when in ("before", "after"))
-    run("calibrate", "--baseline", before, after, "-o", path := tmp_path / "r.html")
+    run("calibrate", "--baseline", before, after, "--structure", "marks", "-o", path := tmp_path / "r.html")
     with opened(browser, path) as page:
         assert page.locator(".box").count() == 0
         assert "attention kernels" in page.locator("svg text").all_text_contents()

@@ -125,6 +125,7 @@ def test_like_steps_are_compared_with_like(tmp_path):
     run("modules", first, "-o", stored := tmp_path / "baseline.json")
     result = report("calibrate", "--baseline", stored, second, "--max-ratio", "1.01")
     assert result["summary"]["ratio"] == pytest.approx(1)
+    assert result["summary"]["wall_ratio"] == pytest.approx(1, abs=0.005)
     kinds = [(row["kind"], row["baseline_steps"], row["candidate_steps"]) for row in result["tables"]["kinds"]]
     assert kinds == [("decode", 8, 9), ("mixed", 2, 1)]
     assert "mix_changed" in [notice["code"] for notice in result["notices"]]
@@ -214,7 +215,7 @@ def test_no_module_is_told_apart():
 
     found = {row["purpose"]: row["total_ns"] for row in rows}
     assert found["gradient communication"] == pytest.approx(total("AllReduce"))
-    assert found["optimizer"] >= total("multi_tensor_apply") > 0
+    assert found["optimizer"] >= round(total("multi_tensor_apply")) > 0
     resnet = msprof_cli.kernels(path := public("kineto/resnet50_v100_2021.json.gz"))
     found = {row["purpose"]: row["total_ns"] for row in report("modules", path)["tables"]["no_module"]}
     assert found["input copies"] == resnet["duration_ns"][resnet["name"].str.contains("HtoD")].sum() > 0
