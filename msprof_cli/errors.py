@@ -8,6 +8,11 @@ UNUSABLE_INPUT = 3
 OUR_FAULT = 4
 
 
+def readable(text: str | PathLike[str]) -> str:
+    """A file's name need not be UTF-8, but tables and reports must be."""
+    return str(text).encode(errors="replace").decode()
+
+
 class MsprofError(Exception):
     exit_status = OUR_FAULT
 
@@ -26,7 +31,7 @@ class InputError(MsprofError):
     def __init__(self, source: str | PathLike[str], cause: str, remedy: str) -> None:
         # All three go to the base class so that the error survives pickling between processes.
         super().__init__(str(source), cause, remedy)
-        self.source, self.cause, self.remedy = str(source), cause.rstrip("."), remedy
+        self.source, self.cause, self.remedy = readable(source), readable(cause).rstrip("."), readable(remedy)
 
     def __str__(self) -> str:
         return f"{self.source}: {self.cause}.\n{self.remedy}"
@@ -34,3 +39,7 @@ class InputError(MsprofError):
 
 class OutputError(InputError):
     """An output cannot be written. Whatever was there before is left whole."""
+
+
+class EmptyCaptureError(InputError):
+    """It is sound, but has no device work."""

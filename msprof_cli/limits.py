@@ -16,6 +16,7 @@ class Limit(NamedTuple):
 LIMITS = {
     "text-bytes": Limit(16 << 30, "bytes of text in one trace, table or dump"),
     "settings-bytes": Limit(16 << 20, "bytes in a settings file"),
+    "archive-bytes": Limit(256 << 30, "bytes in one archive, once unpacked"),
     "gzip-ratio": Limit(200, "bytes of text for each compressed byte"),
     "rows": Limit(500_000_000, "rows in one table"),
     "depth": Limit(500, "levels of nested modules"),

@@ -10,6 +10,7 @@ from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.words import counted, numbered, spans
 
 _MOST_MAPPED = 8
+_DROPPED = {"steps_not_chosen": "not chosen", "steps_incomplete": "incomplete", "steps_empty": "no device work"}
 
 
 def describe_profile(ranks: pd.DataFrame) -> str:
@@ -31,7 +32,7 @@ def describe_steps(ranks: pd.DataFrame) -> str:
         text = f"no step markers; {counted(len(used), 'call')} of the root module"
     if source == "period":
         text = f"no step markers; {counted(len(used), 'step')} found from the period of the kernels"
-    for column, reason in (("steps_not_chosen", "not chosen"), ("steps_empty", "no device work")):
+    for column, reason in _DROPPED.items():
         if dropped := listed(column):
             text += f"; dropped {spans(dropped)} ({reason})"
     return text

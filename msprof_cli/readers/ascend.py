@@ -18,8 +18,8 @@ from msprof_cli.trace.arrays import (
     texts_of,
     where_text,
 )
-from msprof_cli.trace.categories import ascend_op_type, collective_of
-from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, Ints, Kind, Mask, Origin, table
+from msprof_cli.trace.categories import ascend_op_type, collective_of, without_binary_suffix
+from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Origin, table
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.timeline import Busy
 
@@ -28,6 +28,11 @@ WAITING_CALL = re.compile(r"aclrtSynchronize\w*|aclrtMemcpy")
 EXECUTE_TASK = "MODEL_EXECUTE"
 EXECUTES = len(Kind)
 """The `kind` of the task that starts a graph replay. It is a row of the work only until that is finished."""
+KERNEL_TASK = re.compile(r"AI_?(CORE|CPU|VECTOR_CORE)|MIX_AI[CV]|DSA_SQE|KERNEL_\w+|DVPP")
+_EXPERT_EXCHANGE = re.compile("MoeDistribute")
+# An op with a collective fused into it has a twin on the AI CPU, which drives the transfers for as long as it runs.
+_FUSED_OP = re.compile("matmul|MoeDistribute", re.IGNORECASE)
+_FUSED_OPS_TWIN = re.compile("(matmul|MoeDistribute|mc2).{0,64}aicpu", re.IGNORECASE)
 _COLLECTIVE_NAME = re.compile(r"(.*?[A-Za-z])_+(\d+)_-?\d+(?:_\d+)?")
 
 
@@ -39,22 +44,35 @@ def collective_names(calls: Names) -> tuple[Names, Names]:
 
 
 def finished_work(work: pd.DataFrame) -> pd.DataFrame:
-    """Fill in the op types that Level0 lacks, and count a collective once where HCCL runs it as a kernel."""
+    """Fill in the op types that Level0 lacks, and count a collective once where it runs as a kernel."""
     work = _with_replays_launched(work)
     if ((codes_of(work["op_type"]) < 0) & (work["kind"] == Kind.COMPUTE).to_numpy()).any():
         work = work.assign(op_type=filled(work["op_type"], renamed(work["name"], ascend_op_type)))
+    if any(text != without_binary_suffix(text) for text in texts_of(work["op_type"])):
+        work = work.assign(op_type=renamed(work["op_type"], without_binary_suffix))
+
+    is_twin = where_text(work["name"], _FUSED_OPS_TWIN.search)
+    is_fused = where_text(work["name"], _FUSED_OP.search) & ~is_twin
+    work = subset(work, ~_during(work, is_twin, is_fused))
 
     kind = work["kind"].to_numpy()
     carrier = where_text(work["name"], _carries_collective) | where_text(work["core"], COLLECTIVE_CORES.__contains__)
     carrier &= kind == Kind.COMPUTE
-    if not carrier.any():
+    moves_tokens = where_text(work["op_type"], _EXPERT_EXCHANGE.match) & (kind == Kind.COMPUTE)
+    if not carrier.any() and not moves_tokens.any():
         return work
-    start, end = work["start"].to_numpy(), work["end"].to_numpy()
-    collectives = rows_where((kind == Kind.COMM) & (start > NO_TIME) & (end >= start))
-    busy = Busy(start, end, collectives[np.argsort(start[collectives])])
-    counted = carrier.copy()
-    counted[carrier] = busy.between(start[carrier], end[carrier]) > 0
-    return subset(work.assign(kind=np.where(carrier, np.int8(Kind.COMM), kind)), ~counted)
+    counted = _during(work, carrier, kind == Kind.COMM)
+    return subset(work.assign(kind=np.where(carrier | moves_tokens, np.int8(Kind.COMM), kind)), ~counted)
+
+
+def _during(work: pd.DataFrame, tested: Mask, others: Mask) -> Mask:
+    """Which of the tested rows run while one of the others does."""
+    found = tested.copy()
+    if tested.any():
+        start, end = work["start"].to_numpy(), work["end"].to_numpy()
+        rows = rows_where(others & (start > NO_TIME) & (end >= start))
+        found[tested] = Busy(start, end, rows[np.argsort(start[rows])]).between(start[tested], end[tested]) > 0
+    return found
 
 
 def _with_replays_launched(work: pd.DataFrame) -> pd.DataFrame:
@@ -78,7 +96,7 @@ def _with_replays_launched(work: pd.DataFrame) -> pd.DataFrame:
 
 def _carries_collective(kernel: str) -> bool:
     is_hccl = collective_of(kernel) is not None or kernel.lower().startswith(("hccl", "hcom"))
-    return kernel.endswith("AivKernel") or (kernel.endswith("AicpuKernel") and is_hccl)
+    return kernel.endswith("AivKernel") or (is_hccl and (kernel.endswith("AicpuKernel") or kernel.startswith("aiv_")))
 
 
 def replayed(graph: Mask, kind: Ints, connection: Ints) -> Mask:
@@ -89,6 +107,13 @@ def replayed(graph: Mask, kind: Ints, connection: Ints) -> Mask:
     graph = graph.copy()
     graph[rows] |= pd.Index(connection[rows]).duplicated(keep=False)
     return graph
+
+
+def launches_without_tasks(launches: pd.DataFrame, connection: Ints, in_use: Ints, graph: Mask) -> pd.DataFrame:
+    """As `Trace.lost`. A launch that is captured into a graph has no task either, so with graphs nothing is known."""
+    is_lost = (find(in_use, connection) < 0) & (connection >= 0) & ~graph.any()
+    start = launches["start"].to_numpy()[is_lost]
+    return table(WORK_COLUMNS, start=start, end=start, launch=start)
 
 
 def through_queue(queue: pd.DataFrame, thread: Ints, time: Ints) -> tuple[Ints, Ints]:

@@ -15,7 +15,7 @@ from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.ascend import COLLECTIVE_CORES, collective_names, finished_work
 from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES, TABLE_FORMAT
-from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes
+from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes, read_text
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.microseconds import parse_microseconds
 from msprof_cli.trace.arrays import Names, codes_of, filled, names, texts_of, where_text
@@ -39,9 +39,11 @@ _HEADINGS = {
     "output_shapes": ("outputshapes",),
     "output_dtypes": ("outputdatatypes",),
 }
-_ON_REQUEST = {"stream": Need.STREAMS, **dict.fromkeys(SHAPE_COLUMNS, Need.SHAPES)}
+_ON_REQUEST = dict.fromkeys(SHAPE_COLUMNS, Need.SHAPES)
 _NUMBERS = ["start", "duration", "step", "device", "stream"]
 _REQUIRED = {"name": "Name", "start": "Start Time(us)", "duration": "Duration(us)"}
+_STEP_SUMMARY = "step_trace_time.csv"
+_MOSTLY = 0.98
 _HEADER_WITHIN_BYTES = 1 << 16
 _USE_ORIGINAL = "Use the file as the profiler wrote it, or import its columns as text before you save it."
 
@@ -77,9 +79,29 @@ def _is_kernel_table(probe: Probe) -> bool:
 
 
 def _read(source: Source, options: ReadOptions) -> list[Trace]:
-    tables, notices = zip(*(read_kernel_table(path, options.needs) for path in source.files), strict=True)
+    tables, notices = zip(
+        *(read_kernel_table(path, options.needs) for path in (source.path, *source.parts)), strict=True
+    )
     work = finished_work(with_plain_collective_names(concat(tables)))
-    return [Trace(source.path, TABLE_FORMAT, None, work, notices=max(notices, key=len))]
+    unlisted_ns = _unlisted_ns(work, source.companion(_STEP_SUMMARY))
+    found = max(notices, key=len) + [notice("table_shorter_than_summary", ns=unlisted_ns)] * bool(unlisted_ns)
+    return [Trace(source.path, TABLE_FORMAT, None, work, unlisted_ns=unlisted_ns, notices=found)]
+
+
+def _unlisted_ns(work: pd.DataFrame, summary: Path | None) -> int:
+    """How much less compute the table has than the profiler's summary, in the steps that the table has."""
+    if summary is None:
+        return 0
+    try:
+        steps = pd.read_csv(io.StringIO(read_text(summary, "settings-bytes")))
+        is_listed = steps["Step"].isin(work["step"]) | steps["Step"].isna()
+        stated = int(steps["Computing"].astype(float)[is_listed].sum() * 1000)
+    except (InputError, ValueError, KeyError, OverflowError):  # It is only a cross-check.
+        return 0
+    is_timed = (work["start"] > NO_TIME) & (work["end"] > NO_TIME)
+    is_compute = (work["kind"] == Kind.COMPUTE) | where_text(work["name"], lambda name: not name.startswith("hcom"))
+    listed = int((work["end"] - work["start"])[is_timed & is_compute].sum())
+    return min(stated - listed, 2**48) if listed < _MOSTLY * stated else 0
 
 
 def with_plain_collective_names(work: pd.DataFrame) -> pd.DataFrame:
@@ -105,7 +127,7 @@ def read_kernel_table(path: Path, needs: Need) -> tuple[pd.DataFrame, list[Notic
         kind=np.where(is_collective, Kind.COMM, Kind.COMPUTE),
         step=_whole_numbers(cells["step"], -1),
         device=_whole_numbers(cells["device"], 0),
-        stream=_whole_numbers(cells["stream"], -1) if "stream" in cells else -1,
+        stream=_whole_numbers(cells["stream"], -1),
         **texts,
     )
     return work, notices
@@ -199,6 +221,7 @@ KERNEL_TABLE = Format(
         "ops": _WHOLE_FOLDER,
         "launches": _WHOLE_FOLDER,
     },
+    companions=[_STEP_SUMMARY],
     preference=1,
     has_copies=False,
 )

@@ -6,12 +6,14 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from msprof_cli.notices import counted_notices
+from msprof_cli.notices import Notice, counted_notices
 from msprof_cli.readers.ascend import (
     EXECUTE_TASK,
     EXECUTES,
+    WAITING_CALL,
     collective_names,
     finished_work,
+    launches_without_tasks,
     marks_on_calling_threads,
     replayed,
 )
@@ -22,12 +24,15 @@ from msprof_cli.readers.events import NO_MODEL
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.sqlite import Columns, Database, key, open_database, time
 from msprof_cli.readers.strings import Strings
-from msprof_cli.trace.arrays import find, names, renamed, rows_where, take
-from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Need, Trace, table
+from msprof_cli.trace.arrays import find, names, renamed, rows_where, subset, take, where_text
+from msprof_cli.trace.cleaning import UNNAMED
+from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Need, Trace, constant_text, table
 from msprof_cli.trace.stacking import concat
 
 FORMAT = "ascend-db"
-_COPY, _FILL, _IN_GRAPH, _EXECUTE = 1, 2, 4, 8
+_COPY, _FILL, _IN_GRAPH, _EXECUTE, _KERNEL = 1, 2, 4, 8, 16
+_KERNEL_TYPES = ("AI_CORE", "AI_VECTOR_CORE", "AI_CPU", "MIX_AI*", "KERNEL_*")
+_SCHEDULERS = "COMMUNICATION_SCHEDULE_TASK_INFO"
 _DETAILS = {"op_type": "opType", "core": "taskType", "input_dtypes": "inputDataTypes"}
 _SHAPES = {
     "input_shapes": "inputShapes",
@@ -61,7 +66,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
     with open_database(source.path) as database:
         strings = Strings(database, "STRING_IDS")
         host = Host(database, strings)
-        ops, (work, untimed), connections, calls, marks = database.together(
+        ops, (work, in_use, notices), connections, calls, marks = database.together(
             partial(host.read_ops, options.needs),
             partial(_read_work, database, strings, options.needs),
             host.read_connections,
@@ -70,6 +75,9 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
         )
         connection, op_list = work.pop("connection").to_numpy(), ops.pop("list").to_numpy()
         work["graph"] = replayed(work["graph"].to_numpy(), work["kind"].to_numpy(), connection)
+        launches = subset(calls, ~where_text(calls["name"], WAITING_CALL.fullmatch))
+        lost = launches_without_tasks(launches, launches["connection"].to_numpy(), in_use, work["graph"].to_numpy())
+        del launches, in_use
         calls = host.with_calls_for(calls, connection)
         call = find(calls["connection"].to_numpy(), connection)
         call_thread = take(calls["thread"].to_numpy(), call)
@@ -96,13 +104,14 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
             device_name=_device_name(database),
             version=metadata.get("SCHEMA_VERSION"),
             simulated="SIMULATED" in metadata,
-            notices=counted_notices(untimed_kernels=untimed),
+            lost=lost,
+            notices=notices,
         )
     return [trace]
 
 
-def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.DataFrame, int]:
-    """The work, and how many kernels have no times.
+def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.DataFrame, Ints, list[Notice]]:
+    """The work, and the connection ids of all tasks.
 
     A kernel is a task that has an info row. Wrappers and the sub-tasks of collectives have none.
     """
@@ -110,10 +119,11 @@ def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.Da
     database.require("COMPUTE_TASK_INFO", "name", "globalTaskId")
     task_type, model = (database.optional("TASK", column) for column in ("taskType", "modelId"))
     is_copy, is_fill = (f"{task_type} IN {strings.ids_like(*like)}" for like in (("MEMCPY*", "MEMSET*"), ("MEMSET*",)))
-    flags = f"CASE WHEN {is_copy} THEN {_COPY} + {_FILL} * ({is_fill}) ELSE 0 END"
+    flags = f"CASE WHEN {task_type} IN {strings.ids_like(*_KERNEL_TYPES)} THEN {_KERNEL} "
+    flags += f"WHEN {is_copy} THEN {_COPY} + {_FILL} * ({is_fill}) ELSE 0 END"
     flags += f" + {_IN_GRAPH} * ({model} NOT IN (-1, {NO_MODEL}))"
     flags = f"CASE WHEN {task_type} IN {strings.ids_like(EXECUTE_TASK)} THEN {_EXECUTE} ELSE {flags} END"
-    ids = {"stream": key(database.optional("TASK", "streamId")), "graph_id": key(f"nullif({model}, {NO_MODEL})")}
+    ids = {"graph_id": key(f"nullif({model}, {NO_MODEL})")}
     tasks = database.scan(
         "TASK",
         {
@@ -122,9 +132,10 @@ def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.Da
             "connection": key("connectionId"),
             "id": key("globalTaskId"),
             "device": (database.optional("TASK", "deviceId", 0), np.int16),
+            "stream": (database.optional("TASK", "streamId"), np.int32),
             "flags": (flags, np.int8),
         }
-        | (ids if Need.STREAMS in needs else {}),
+        | (ids if Need.GRAPH_IDS in needs else {}),
     )
     details = _DETAILS | (_SHAPES if Need.SHAPES in needs else {})
     optional = {name: key(database.optional("COMPUTE_TASK_INFO", column)) for name, column in details.items()}
@@ -140,16 +151,36 @@ def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.Da
         kernels["graph"] = kernels["graph"] | (runs[info[rows]] > 1)
 
     collectives = _read_collectives(database, strings, int(tasks["device"][0]) if len(info) else 0)
-    rows = rows_where((info < 0) & (tasks["flags"] & _COPY > 0))
+    rows = rows_where((info < 0) & (tasks["flags"] & (_COPY | _KERNEL) > 0))
     if len(rows) and len(collectives):
         database.require("COMMUNICATION_TASK_INFO", "globalTaskId")
         sub_tasks = database.scan("COMMUNICATION_TASK_INFO", {"id": key("globalTaskId")})["id"]
         rows = rows[find(sub_tasks, tasks["id"][rows]) < 0]
         rows = rows[find(collectives["connection"].to_numpy(), tasks["connection"][rows]) < 0]
-    name = names(["MEMCPY_ASYNC", "MEMSET"], (tasks["flags"][rows] & _FILL > 0).astype(np.int8))
-    copies = _of_tasks(tasks, rows, kind=Kind.COPY, name=name)
+    is_copy_row = tasks["flags"][rows] & _COPY > 0
+    name = names(["MEMCPY_ASYNC", "MEMSET"], (tasks["flags"][rows[is_copy_row]] & _FILL > 0).astype(np.int8))
+    copies = _of_tasks(tasks, rows[is_copy_row], kind=Kind.COPY, name=name)
+    orphans = _orphans(database, tasks, rows[~is_copy_row], kernels)
     executes = _of_tasks(tasks, rows_where((info < 0) & (tasks["flags"] == _EXECUTE)), kind=EXECUTES)
-    return concat([kernels, collectives, copies, executes]), untimed
+    in_use = np.concatenate([tasks["connection"], collectives["connection"].to_numpy()])
+    notices = counted_notices(untimed_kernels=untimed, tasks_without_info=len(orphans))
+    return concat([kernels, collectives, copies, orphans, executes]), in_use, notices
+
+
+def _orphans(database: Database, tasks: Columns, rows: Ints, kernels: pd.DataFrame) -> pd.DataFrame:
+    """Of the kernel tasks with no info row, those that are neither a kernel's wrapper nor a collective's scheduler."""
+    if len(rows) and "globalTaskId" in database.columns(_SCHEDULERS):
+        rows = rows[find(database.scan(_SCHEDULERS, {"id": key("globalTaskId")})["id"], tasks["id"][rows]) < 0]
+    if len(rows):
+        # A wrapper holds its kernel, which is the first to start after it.
+        order = np.argsort(kernels["start"].to_numpy(), kind="stable")
+        following = np.searchsorted(kernels["start"].to_numpy()[order], tasks["start"][rows])
+        is_wrapper = np.append(kernels["end"].to_numpy()[order], -NO_TIME)[following] <= tasks["end"][rows]
+        rows = rows[~is_wrapper & (find(kernels["connection"].to_numpy(), tasks["connection"][rows]) < 0)]
+        # Where both lack the row, the wrapper stands for them.
+        rows = rows[np.argsort(tasks["start"][rows], kind="stable")]
+        rows = rows[~pd.Index(tasks["connection"][rows]).duplicated() | (tasks["connection"][rows] < 0)]
+    return _of_tasks(tasks, rows, name=constant_text(UNNAMED, len(rows)))
 
 
 def _unquoted(text: str) -> str:

@@ -8,14 +8,16 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
-from msprof_cli.errors import InputError
+from msprof_cli.errors import InputError, readable
+from msprof_cli.notices import notice
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source, natural_order
 
 TABLE_FORMAT, TRACE_FORMAT = "ascend-csv", "ascend-text"
 _TORCH_NPU = "Capture through torch_npu.profiler with activities=[ProfilerActivity.CPU, ProfilerActivity.NPU]."
 REMEDIES = {
     "work": "Capture with activities=[ProfilerActivity.CPU, ProfilerActivity.NPU], while the model runs.",
-    "modules": f"Pass with_modules=True to the profiler, or set mstx=True and run the model in {HELPER}.",
+    "modules": "Pass with_modules=True to the profiler, or set mstx=True (msprof_tx=True in torch_npu 7.1) and run "
+    f"the model in {HELPER}.",
     "ops": _TORCH_NPU,
     "launches": _TORCH_NPU,
     "steps": "Give torch_npu.profiler.profile a schedule, and call prof.step() after each step.",
@@ -26,6 +28,9 @@ _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
 _RAW_FOLDER = re.compile(r"FRAMEWORK|host|device_\d+")
 _MSPROF_FOLDER = re.compile(r"host|device_\d+|analyze|mindstudio_profiler_\w+")
 _RANK_FILE = re.compile(r"(?:profiler_info|ascend_pytorch_profiler)_(\d{1,9})\.(?:json|db)")
+_OWN_NAME = re.compile(
+    r"(kernel_details|op_summary(_slice)?[_\d]*)\.csv|trace_view\.json(\.gz)?|(ascend_pytorch_profiler|msprof)[_\d]*\.db"
+)
 _MSPROF_TIMELINE = re.compile(r"(msprof|step_trace).*\.json")
 
 
@@ -40,6 +45,8 @@ def _arrange(sources: list[Source], listing: Listing) -> Run:
         forms = [known[path] for path in paths if path in known]
         rank = _rank_named_by([*paths, *folder.glob("profiler_info_*.json")] if forms else paths)
         if forms:
+            forms, strays = _own_files_first(forms)
+            run.notices += [notice("files_passed_over", files=strays)] if strays else []
             run.sources += [_with_rank(source, rank) for source in _best(forms, folder)]
         elif rank is not None:
             run.lacking.append(rank)
@@ -58,6 +65,16 @@ def _capture_folder(path: Path) -> Path:
     return path.parent.parent if path.parent.name in (*_OUTPUT_FOLDERS, "FRAMEWORK") else path.parent
 
 
+def _own_files_first(forms: list[Source]) -> tuple[list[Source], list[str]]:
+    """Without copies and extracts that users left beside the profiler's file, and the names of those that mattered."""
+    own = [source for source in forms if _OWN_NAME.fullmatch(source.path.name)]
+    formats = {source.format.name for source in own}
+    strays = [source for source in forms if source not in own and source.format.name in formats]
+    kept = [source for source in forms if source not in strays]
+    best = max(map(_preference, kept))
+    return kept, [readable(source.path.name) for source in strays if _preference(source) >= best]
+
+
 def _best(forms: list[Source], folder: Path) -> list[Source]:
     """One capture is exported in several forms. A plain folder may instead hold one file for each rank."""
     best = max(map(_preference, forms))
@@ -71,13 +88,16 @@ def _best(forms: list[Source], folder: Path) -> list[Source]:
         tables = [source.path for source in forms if source.format.name == TABLE_FORMAT]
         renamed_tables = [table for table in tables if table.parent == first.path.parent]
         return [replace(first, companions=first.companions or tuple(renamed_tables[:1]))]
-    if first.format.name == TABLE_FORMAT and first.path.parent != folder:
-        if details := [source for source in chosen if source.path.parent.name == _OUTPUT_FOLDERS[0]]:
-            return details
-        # msprof cuts a long table into slices, and names each new export after its time.
-        slices = [source for source in chosen if "_slice_" in source.path.name]
-        return [replace(slices[0], parts=tuple(source.path for source in slices[1:]))] if slices else chosen[-1:]
-    return chosen
+    if first.format.name != TABLE_FORMAT:
+        return chosen
+    if details := [source for source in chosen if source.path.parent.name == _OUTPUT_FOLDERS[0]]:
+        return details
+    # msprof cuts a long table into slices, and names each new export after its time. The latest comes last.
+    slices = {found[1]: source for source in chosen if (found := re.search(r"_slice_(\d+)", source.path.name))}
+    if slices:
+        first, *others = slices.values()
+        return [replace(first, parts=tuple(source.path for source in others))]
+    return chosen if first.path.parent == folder else chosen[-1:]
 
 
 def _preference(source: Source) -> float:

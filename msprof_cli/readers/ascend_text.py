@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from msprof_cli.notices import Notice
+from msprof_cli.notices import Notice, counted_notices
 from msprof_cli.readers.ascend import (
     EXECUTE_TASK,
     EXECUTES,
+    KERNEL_TASK,
     WAITING_CALL,
     finished_work,
+    launches_without_tasks,
     marks_on_calling_threads,
     replayed,
     through_queue,
@@ -26,7 +28,8 @@ from msprof_cli.trace.stacking import concat, joined_names
 
 _DEVICE_TRACK = "Ascend Hardware"
 _SIMULATED_TRACK = "Simulated by msprof-cli"
-_KERNEL_TASK = re.compile(r"AI_?(CORE|CPU|VECTOR_CORE)|MIX_AI[CV]|DSA_SQE|KERNEL_\w+|DVPP")
+# Old releases give most kernels the task type Other. The tasks that are no kernels are named in capitals, or so:
+_NO_KERNEL = re.compile(r"[A-Z0-9_ ]+|(Notify|Write|Event|Stream|Label|Model)[ _].*")
 # The two files round a start differently, and a spreadsheet moves it by up to 10 us.
 _SAME_START_NS = 10_000
 
@@ -56,8 +59,11 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
     task = np.arange(len(tasks), dtype=np.int32)
     if kernel_table:
         listed, notices = read_kernel_table(kernel_table, needs)
-        unlisted = (tasks["kind"] >= Kind.COPY).to_numpy()
-        task = np.concatenate([_same_task(listed, tasks), task[unlisted]])
+        paired = _same_task(listed, tasks)
+        lacking = _lacking(listed, tasks, paired)
+        notices += counted_notices(kernels_not_in_table=lacking.sum())
+        unlisted = lacking | (tasks["kind"] >= Kind.COPY).to_numpy()
+        task = np.concatenate([paired, task[unlisted]])
         device = listed["device"].iloc[0] if len(listed) else np.int16(0)
         from_tasks = {name: take(work[name].to_numpy(), task) for name in ("stream", "graph_id") if name in tasks}
         work = concat([listed, subset(work, unlisted).assign(device=device)]).assign(**from_tasks)
@@ -80,7 +86,12 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
     ranges = concat([op_ranges(subset(spans, is_op)), marks_on_calling_threads(marks, work, call_thread, call_start)])
     work = finished_work(with_plain_collective_names(work))
     links, simulated = backward_links(flows), _SIMULATED_TRACK in tracks
-    return Trace(path, TRACE_FORMAT, None, work, ranges, links, _syncs(calls), simulated=simulated, notices=notices)
+    launches = subset(calls, where_text(calls["name"], "Node@launch".__eq__))
+    in_use = spans["link"].to_numpy()[on(_DEVICE_TRACK, "HCCL", "Communication")]
+    lost = launches_without_tasks(launches, launches["link"].to_numpy(), in_use, graph | (in_use.max(initial=-1) < 0))
+    return Trace(
+        path, TRACE_FORMAT, None, work, ranges, links, _syncs(calls), lost=lost, simulated=simulated, notices=notices
+    )
 
 
 def _device_tasks(spans: pd.DataFrame, on_device: Mask, on_collective_track: Mask) -> pd.DataFrame:
@@ -88,7 +99,8 @@ def _device_tasks(spans: pd.DataFrame, on_device: Mask, on_collective_track: Mas
     is_collective = on_collective_track & where_text(spans["name"], lambda name: name.lower().startswith("hcom"))
     in_collective = find(spans["link"].to_numpy()[is_collective], spans["link"].to_numpy()) >= 0
     is_copy = where_text(spans["name"], lambda name: name.startswith(("MEMCPY", "MEMSET")))
-    is_kernel = where_text(spans["detail"], _KERNEL_TASK.fullmatch)
+    is_kernel = where_text(spans["detail"], KERNEL_TASK.fullmatch)
+    is_kernel |= where_text(spans["detail"], "Other".__eq__) & ~where_text(spans["name"], _NO_KERNEL.fullmatch)
     is_execute = where_text(spans["name"], EXECUTE_TASK.__eq__) | where_text(spans["detail"], EXECUTE_TASK.__eq__)
     kind = np.select([is_collective, is_copy, is_execute], [Kind.COMM, Kind.COPY, EXECUTES]).astype(np.int8)
     keep = is_collective | (on_device & ~in_collective & (is_copy | is_kernel | is_execute))
@@ -116,6 +128,15 @@ def _same_task(listed: pd.DataFrame, tasks: pd.DataFrame) -> Ints:
     apart = np.abs(take(tasks["start"].to_numpy(), task) - listed["start"].to_numpy())
     task[(apart > _SAME_START_NS) & (listed["kind"] != Kind.COMM).to_numpy()] = -1
     return task
+
+
+def _lacking(listed: pd.DataFrame, tasks: pd.DataFrame, paired: Ints) -> Mask:
+    """The tasks that the table has no row for. Names can differ, so a row that starts with one counts as its own."""
+    is_unpaired = ~np.isin(np.arange(len(tasks)), paired) & (tasks["kind"] < Kind.COPY).to_numpy()
+    starts = np.sort(listed["start"].to_numpy()[paired < 0])
+    first, past = (np.searchsorted(starts, tasks["start"] + shift) for shift in (-_SAME_START_NS, _SAME_START_NS))
+    found: Mask = is_unpaired & (first == past) & ~where_text(tasks["name"], re.compile("Ai(v|cpu)Kernel$").search)
+    return found
 
 
 def _launch_sites(

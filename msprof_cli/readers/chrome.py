@@ -29,6 +29,7 @@ class _Document(msgspec.Struct, Generic[EventT], rename="camel"):
     trace_events: list[EventT] | None = None
     distributed_info: Any = None
     device_properties: Any = None
+    base_time_nanoseconds: Any = None
     simulated: Any = None
 
 

@@ -4,14 +4,18 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 from msprof_cli.errors import InputError
+from msprof_cli.readers.archives import is_archive, unpacked
 from msprof_cli.readers.files import reading, walk
-from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source, natural_order
+from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source, natural_order, two_runs, within
 from msprof_cli.readers.registry import FORMATS, WHAT_WE_READ, identified, recognised
 
 _RANK_IN_NAME = re.compile(r"rank[_=-]?(\d{1,9})(?!\d)", re.IGNORECASE)
+# The ranks of one job write their traces within minutes of each other.
+_ONE_RUN_WITHIN_S = 600
 # msprobe can dump millions of these, and none is a profile.
 _TENSOR_ENDINGS = (".pt", ".pth", ".npy", ".npz", ".safetensors")
 
@@ -22,6 +26,13 @@ def find_runs(path: Path, *, work_only: bool = False) -> dict[Family, Run]:
         path.stat()
     if not path.is_dir() and not path.is_file():
         raise InputError(path, "it is not a regular file or folder", "Save the profile to a file, and pass that.")
+    if is_archive(path):
+        inside, scratch = unpacked(path)
+        return {family: replace(run, scratch=scratch) for family, run in _runs_at(inside, work_only=work_only).items()}
+    return _runs_at(path, work_only=work_only)
+
+
+def _runs_at(path: Path, *, work_only: bool) -> dict[Family, Run]:
     listing = Listing(path, sorted(walk(path), key=natural_order))
     found = _sources_in(listing.files) if path.is_dir() else [identified(path)]
     runs = {}
@@ -44,9 +55,23 @@ def find_profile(path: Path) -> Run:
     if not runs:
         raise InputError(path, "no profile with kernel data was found in this folder", WHAT_WE_READ)
     if len(runs) > 1:
-        kinds = "; ".join(f"{family.label}: {run.sources[0].path.relative_to(path)}" for family, run in runs.items())
+        kinds = "; ".join(f"{family.label}: {within(path, run.sources[0].path)}" for family, run in runs.items())
         raise InputError(path, f"it holds profiles of several kinds ({kinds})", "Pass the file or folder of one run.")
-    return runs.popitem()[1]
+    run = runs.popitem()[1]
+    stamps = {stamp: source.path for source in run.sources if source.rank is None and (stamp := _stamp_of(source.path))}
+    if stamps and max(stamps) - min(stamps) > _ONE_RUN_WITHIN_S:
+        raise two_runs(path, stamps[min(stamps)], stamps[max(stamps)], max(stamps) - min(stamps))
+    return run
+
+
+def _stamp_of(path: Path) -> float | None:
+    """When a trace was written, in seconds, as torch and torch_npu put that into names."""
+    if found := re.search(r"\.(\d{10})\d*\.pt\.trace\.json", path.name):
+        return int(found[1])
+    with suppress(ValueError):
+        if found := re.search(r"_(\d{14})\d*_ascend_pt/", str(path)):
+            return datetime.strptime(found[1], "%Y%m%d%H%M%S").replace(tzinfo=UTC).timestamp()
+    return None
 
 
 def _sources_in(files: Sequence[Path]) -> list[Source]:

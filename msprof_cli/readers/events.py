@@ -24,7 +24,6 @@ MODULE_PREFIX = "nn.Module: "
 NO_MODEL = 0xFFFFFFFF
 """Ascend's model id for a task that is in no graph."""
 _CALL_PREFIXES = ("gloo:", "c10d::", "record_param_comms")
-_STREAM_FIELDS = ("stream", "physical_stream", "ascend_stream")
 _Numbering = dict[tuple[object, object], int]
 
 
@@ -41,21 +40,21 @@ class _Arguments(msgspec.Struct, gc=False, omit_defaults=True):
     task_type: Any = msgspec.field(default=None, name="Task Type")
     model: Any = msgspec.field(default=-1, name="Model Id")
     group: Any = msgspec.field(default=None, name="Process Group Name")
+    collective: Any = msgspec.field(default=None, name="Collective name")
     kernel: Any = None
+    stream: Any = -1
+    physical_stream: Any = msgspec.field(default=-1, name="Physic Stream Id")
+    ascend_stream: Any = msgspec.field(default=-1, name="Stream Id")
 
 
 class _AllArguments(_Arguments, gc=False):
     """Slower to decode, and only for a command that has some `Need`."""
 
-    stream: Any = -1
-    physical_stream: Any = msgspec.field(default=-1, name="Physic Stream Id")
-    ascend_stream: Any = msgspec.field(default=-1, name="Stream Id")
     graph: Any = msgspec.field(default=-1, name="graph id")
     node: Any = msgspec.field(default=-1, name="graph node id")
     dims: Any = msgspec.field(default=None, name="Input Dims")
     concrete_inputs: Any = msgspec.field(default=None, name="Concrete Inputs")
     external_id: Any = msgspec.field(default=None, name="External id")
-    collective: Any = msgspec.field(default=None, name="Collective name")
     group_id: Any = msgspec.field(default=None, name="Process Group ID")
     group_ranks: Any = msgspec.field(default=None, name="Process Group Ranks")
     source: Any = msgspec.field(default=None, name="Src Rank")
@@ -88,6 +87,7 @@ class Thread(NamedTuple):
     tid: str
     name: str
     process_name: str
+    pid: str
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def read_events(trace: ChromeTrace, needs: Need) -> Events:
         frames += [_spans(python_calls, threads, Need.NOTHING)] if python_calls else []
         ends.append(_flow_ends(flow_ends, threads))
     described = [
-        Thread(str(tid), thread_names.get((str(pid), str(tid)), ""), process_names.get(str(pid), ""))
+        Thread(str(tid), thread_names.get((str(pid), str(tid)), ""), process_names.get(str(pid), ""), str(pid))
         for pid, tid in threads
     ]
     return Events(concat(spans), _pair_flows(concat(ends)), described, concat(frames), call_arguments)
@@ -178,6 +178,10 @@ def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> pd.DataFra
     ]
     details = [a.task_type or a.domain or a.group or a.input_types or a.kernel or None for a in arguments]
     details = [detail[0] if type(detail) is list else detail for detail in details]
+    streams = [
+        a.stream if a.stream != -1 else a.physical_stream if a.physical_stream != -1 else a.ascend_stream
+        for a in arguments
+    ]
     models = _integers([a.model for a in arguments])
     columns |= {
         "end": np.where(timed & (columns["start"] != NO_TIME), columns["start"] + duration, NO_TIME),
@@ -185,15 +189,15 @@ def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> pd.DataFra
         "link": _integers(links),
         "detail": _texts([detail if type(detail) is str else None for detail in details]),
         "device": _integers([a.device for a in arguments]).astype(np.int16),
+        "stream": _integers(streams).astype(np.int32),
+        "collective": _texts([a.collective if type(a.collective) is str else None for a in arguments]),
         "sequence": _integers([a.sequence for a in arguments]).astype(np.int32),
         "backward": _integers([a.forward_thread for a in arguments]) > 0,
         "in_model": ~np.isin(models, (-1, NO_MODEL)),
     }
-    if Need.STREAMS in needs:
-        streams = [_integers([getattr(a, name) for a in arguments]) for name in _STREAM_FIELDS]
+    if Need.GRAPH_IDS in needs:
         # Kineto gives graph 0 for a kernel that is in none.
         graphs, nodes = _integers([a.graph for a in arguments]), _integers([a.node for a in arguments])
-        columns["stream"] = np.max(streams, axis=0)
         columns["graph_id"] = np.where(graphs > 0, graphs, np.where(columns["in_model"], models, -1))
         columns["node_id"] = np.where(graphs > 0, nodes, -1)
     if Need.SHAPES in needs:

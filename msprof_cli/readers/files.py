@@ -17,7 +17,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 COPY_AGAIN = "Copy or export it again, once the profiler has finished writing."
 _CHUNK = 1 << 22
 # Small files may compress far better than real traces do.
-_RATIO_COUNTS_FROM = 64 << 20
+RATIO_COUNTS_FROM = 64 << 20
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def read_chunks(path: Path, limit: str = "text-bytes") -> Iterator[bytes]:
         while chunk := stream.read(_CHUNK):
             length += len(chunk)
             limits.enforce(limit, length, path)
-            if length > _RATIO_COUNTS_FROM:
+            if length > RATIO_COUNTS_FROM:
                 limits.enforce("gzip-ratio", length // file.tell(), path)
             yield chunk
 

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 
 from msprof_cli.errors import InputError
+from msprof_cli.notices import Notice
 from msprof_cli.readers.files import decode, read_head
 from msprof_cli.readers.sqlite import SQLITE_MAGIC, open_database
 from msprof_cli.trace.model import Need, Trace
@@ -88,6 +90,9 @@ class Run:
     """Files whose rank cannot be told."""
     beside: list[Path] = field(default_factory=list)
     """The profiler's other files, which no output may replace either."""
+    notices: list[Notice] = field(default_factory=list)
+    scratch: object = None
+    """It keeps an unpacked archive on disk."""
 
     def files(self) -> list[Path]:
         return [path for source in self.sources for path in source.files] + self.beside
@@ -143,6 +148,21 @@ def natural_order(path: Path) -> list[tuple[int, str]]:
     return [(len(part), part) if part.isdecimal() else (0, part) for part in re.split(r"(\d+)", str(path))]
 
 
+def within(root: Path, path: Path) -> str:
+    """A file's name under the folder, or in the archive, that the user gave."""
+    return (
+        str(path.relative_to(root))
+        if path.is_relative_to(root)
+        else str(path).partition(f"/{root.name}/")[2] or path.name
+    )
+
+
+def two_runs(root: Path, first: Path, last: Path, seconds: float) -> InputError:
+    apart = timedelta(seconds=round(seconds))
+    cause = f"it holds two runs, not two ranks: {within(root, first)} and {within(root, last)} are {apart} apart"
+    return InputError(root, cause, "Pass the file or folder of one run. If they are ranks, name them like rank0.")
+
+
 def two_captures(root: Path, rank: int, first: Path, second: Path) -> InputError:
-    both = " and ".join(str(path.relative_to(root)) for path in (first, second))
+    both = " and ".join(within(root, path) for path in (first, second))
     return InputError(root, f"it holds two captures of rank {rank}: {both}", "Pass the folder of one run.")

@@ -7,13 +7,16 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import find, renamed, take, where_text
 from msprof_cli.trace.categories import is_communication
-from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Kind, columns_of, table
+from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Ints, Kind, columns_of, table
 
+KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel")
+_LAUNCHES_WORK = re.compile(rf"{KERNEL_LAUNCH.pattern}|GraphLaunch")
+_CAPTURE_EDGES = re.compile("StreamBeginCapture"), re.compile("StreamEndCapture")
 _WAITS = re.compile(r"Synchronize")
 
 
-def join_launches(work: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The model's work and syncs, for one process.
+def join_launches(work: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The model's work, syncs and lost kernels, for one process.
 
     `work` has start, end, kind, name, device, graph and correlation; `calls` has start, end, thread, name and
     correlation. The join is by id alone: a kernel's stamp can be earlier than its launch's.
@@ -28,7 +31,7 @@ def join_launches(work: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame
     first_recorded = known[known > 0].min() if (known > 0).any() else 0
     joined = table(
         WORK_COLUMNS,
-        **columns_of(work, "start", "end", "name", "group", "device", "stream", "graph_id", "node_id"),
+        **columns_of(work, "start", "end", "name", "group", "collective", "device", "stream", "graph_id", "node_id"),
         kind=kind,
         thread=take(calls["thread"].to_numpy(), call),
         launch=launch,
@@ -47,4 +50,24 @@ def join_launches(work: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame
         **columns_of(waits, "start", "end", "thread"),
         name=renamed(waits["name"], lambda name: re.sub(r"(_pt[sd][zs])?_v\d+$", "", name)),
     )
-    return joined, syncs
+    return joined, syncs, _launches_without_work(calls, correlation)
+
+
+def capture_numbers(calls: pd.DataFrame) -> Ints:
+    """For each call, which capture of a graph it was made in, or -1."""
+    start = calls["start"].to_numpy()
+    begins, ends = (np.sort(start[where_text(calls["name"], edge.search)]) for edge in _CAPTURE_EDGES)
+    if not len(begins):
+        return np.broadcast_to(np.int32(-1), len(calls))
+    number = np.searchsorted(begins, start, side="right") - 1
+    closing = np.append(ends, -NO_TIME)[np.searchsorted(ends, begins)]
+    return np.where(take(closing, number, NO_TIME) > start, number, -1)
+
+
+def _launches_without_work(calls: pd.DataFrame, ran: Ints) -> pd.DataFrame:
+    correlation = calls["correlation"].to_numpy()
+    is_lost = where_text(calls["name"], _LAUNCHES_WORK.search) & (find(ran, correlation) < 0) & (correlation > 0)
+    if is_lost.any():
+        is_lost &= capture_numbers(calls) < 0
+    start = calls[is_lost].drop_duplicates("correlation")["start"].to_numpy()
+    return table(WORK_COLUMNS, start=start, end=start, launch=start)

@@ -16,6 +16,7 @@ import pandas as pd
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, left_out, notice
 from msprof_cli.readers.files import read_text
+from msprof_cli.readers.gpu import KERNEL_LAUNCH, capture_numbers
 from msprof_cli.trace.arrays import codes_of, group, names, rows_where, subset, take, texts_of, values_of, where_text
 from msprof_cli.trace.categories import category_of
 from msprof_cli.trace.model import NO_TIME, UNKNOWN_SHAPES, Ints, Kind, Mask, Origin, Trace
@@ -24,7 +25,6 @@ from msprof_cli.trace.stacking import concat
 from msprof_cli.trace.step_labels import step_label
 
 DETAILS_FILE = "execution_details.json"
-_KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel")
 _COPY_LAUNCH = re.compile(r"Mem(cpy|set)\w*Async")
 _SIZE_LABEL = re.compile(r"capture_(\d{1,9})_\w+")
 _MATMUL_OP = re.compile(r"aten::(add|b|badd|_scaled_)?b?mm")
@@ -82,21 +82,16 @@ class Recording:
 
     @cached_property
     def graphs(self) -> list[_Graph]:
-        calls = self.calls
-        begins, ends = (
-            np.sort(calls["start"].to_numpy()[where_text(calls["name"], re.compile(f"Stream{edge}Capture").search)])
-            for edge in ("Begin", "End")
-        )
-        if not len(begins):
+        calls = self.calls.assign(graph=capture_numbers(self.calls))
+        calls = calls[(calls["graph"] >= 0) & ~calls["ran"]].sort_values("start", kind="stable")
+        if calls.empty:
             return []
         calls = calls.assign(is_copy=where_text(calls["name"], _COPY_LAUNCH.search))
-        nodes = calls[(where_text(calls["name"], _KERNEL_LAUNCH.search) | calls["is_copy"]) & ~calls["ran"]]
-        nodes = nodes.sort_values("start", kind="stable")
-        graph = np.searchsorted(begins, nodes["start"], side="right") - 1
-        is_captured = take(take(ends, _next(ends, begins), NO_TIME), graph, NO_TIME) > nodes["start"].to_numpy()
-        nodes, graph = self._described(nodes[is_captured]), graph[is_captured]
-        labels = _sizes_at(self.trace, begins, lambda label: (found := _SIZE_LABEL.fullmatch(label)) and int(found[1]))
-        return [_Graph(own, int(labels[number]) or _ANY_SIZE) for number, own in nodes.groupby(graph)]
+        launches = calls[where_text(calls["name"], KERNEL_LAUNCH.search) | calls["is_copy"]]
+        graphs = [nodes for _, nodes in self._described(launches).groupby(launches["graph"])]
+        starts = np.array([nodes["start"].iloc[0] for nodes in graphs], np.int64)
+        sizes = _sizes_at(self.trace, starts, lambda label: (found := _SIZE_LABEL.fullmatch(label)) and int(found[1]))
+        return [_Graph(nodes, size or _ANY_SIZE) for nodes, size in zip(graphs, sizes.tolist(), strict=True)]
 
     def _described(self, nodes: pd.DataFrame) -> pd.DataFrame:
         ranges = self.trace.ranges
@@ -108,11 +103,6 @@ class Recording:
         }
         columns = {"kernel": values_of(nodes["detail"]), "op": around["label"], "shapes": around["input_shapes"]}
         return nodes[["thread", "start", "is_copy"]].assign(**columns, op_call=op)
-
-
-def _next(times: Ints, after: Ints) -> Ints:
-    place = np.searchsorted(times, after)
-    return np.where(place < len(times), place, -1)
 
 
 def _sizes_at(trace: Trace, time: Ints, size_of: Callable[[str], Any]) -> Ints:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from msprof_cli.errors import InputError
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.gpu import join_launches
@@ -33,11 +34,15 @@ def kineto_recording(file: ChromeTrace, events: Events, needs: Need) -> Recordin
     on_device = subset(spans.assign(kind=kind, graph=False), having(*_KERNELS, *_COPIES))
     on_device = on_device.assign(device=on_device["device"].clip(0), group=on_device["detail"])
     calls = subset(spans, having(*_CALLS))
-    work, syncs = join_launches(on_device, calls)
+    ran = find(on_device["correlation"].to_numpy(), calls["correlation"].to_numpy()) >= 0
+    if len(pids := sorted({events.threads[thread].pid for thread in pd.unique(calls["thread"][ran])})) > 1:
+        cause = f"it merges {len(pids)} processes (pids {', '.join(pids[:4])}), whose kernels cannot be told apart"
+        raise InputError(file.path, cause, "Pass the folder with each rank's own trace.")
+    work, syncs, lost = join_launches(on_device, calls)
     frames = events.frames
 
     header = file.header
-    rank = as_dict(header.distributed_info).get("rank")
+    rank, world_size = (as_dict(header.distributed_info).get(name) for name in ("rank", "world_size"))
     trace = Trace(
         file.path,
         FORMAT,
@@ -46,13 +51,15 @@ def kineto_recording(file: ChromeTrace, events: Events, needs: Need) -> Recordin
         op_ranges(subset(spans, having(*_OPS, *_MODULES))),
         backward_links(events.flows),
         syncs,
+        lost=lost,
+        world_size=world_size if type(world_size) is int and 0 < world_size < 2**20 else None,
+        epoch_ns=base if type(base := header.base_time_nanoseconds) is int and 0 <= base < 2**62 else 0,
         frames=table(RANGE_COLUMNS, **columns_of(frames, "start", "end", "thread"), label=frames["name"].array),
         dump=kineto_calls(events, header.distributed_info) if Need.CALLS in needs else None,
         autograd_threads=frozenset(n for n, thread in enumerate(events.threads) if "pt_autograd" in thread.name),
         device_name=_device_name(header.device_properties, work),
         simulated=bool(header.simulated),
     )
-    ran = find(on_device["correlation"].to_numpy(), calls["correlation"].to_numpy()) >= 0
     return Recording(trace, calls[["start", "thread", "name", "detail"]].assign(ran=ran))
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from msprof_cli.errors import InputError
-from msprof_cli.notices import counted_notices
+from msprof_cli.errors import InputError, readable
+from msprof_cli.notices import counted_notices, notice
 from msprof_cli.readers import nvtx
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
 from msprof_cli.readers.gpu import join_launches
@@ -31,8 +31,9 @@ _NODES = "CUDA_GRAPH_NODE_EVENTS"
 _MOST_CLONINGS = 16
 _CALL_TABLES = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
 _COPY_NAMES = {1: "Memcpy HtoD", 2: "Memcpy DtoH", 8: "Memcpy DtoD", 9: "Memcpy HtoH", 10: "Memcpy PtoP"}
+_SAME_TIME_S = 2
 _PID_MASK = 0xFFFFFF
-_IDS = {"stream": "streamId", "graph_id": "graphId", "node_id": "graphNodeId"}
+_IDS = {"graph_id": "graphId", "node_id": "graphNodeId"}
 _REMEDIES = {
     "work": "Capture with nsys profile --trace=cuda,nvtx, while the model runs.",
     "modules": f"Run the model in {HELPER}, or pass --pytorch=functions-trace to nsys.",
@@ -55,7 +56,7 @@ def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
         nodes = _read_graph_nodes(database, threads)
         metadata = database.metadata("EXPORT_META_DATA") | database.metadata("META_DATA_EXPORT")
         autograd = frozenset(threads.numbers.get(thread, -1) for thread in _autograd_threads(database, strings)) - {-1}
-        device_name = _device_name(database)
+        device_name, epoch_ns = _device_name(database), _session_start(database)
 
     # Correlation ids repeat between processes, so the split comes before any join.
     owner = np.array([processes.numbers.get(thread >> nvtx.PROCESS_SHIFT, -1) for thread in threads.numbers], np.int32)
@@ -69,7 +70,7 @@ def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
     work = _split(work, work_owner, chosen)
     traces = []
     for place, process in chosen.items():
-        own_work, syncs = join_launches(work.pop(place), calls.pop(place))
+        own_work, syncs, lost = join_launches(work.pop(place), calls.pop(place))
         own_work = _with_capture_sites(own_work, subset(nodes, take(owner, nodes["thread"].to_numpy()) == process))
         trace = Trace(
             source.path,
@@ -78,6 +79,8 @@ def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
             own_work,
             ranges[place],
             syncs=syncs,
+            lost=lost,
+            epoch_ns=epoch_ns,
             autograd_threads=autograd,
             process=pids[process] & _PID_MASK,
             place=place,
@@ -120,8 +123,9 @@ def _read_work(database: Database, strings: Strings, processes: Threads, needs: 
             "correlation": key("correlationId"),
             "process": (f"{integer('globalPid')} >> {nvtx.PROCESS_SHIFT}", processes.number),
             "device": (database.optional(table, "deviceId", 0), np.int16),
+            "stream": (database.optional(table, "streamId"), np.int32),
         }
-        if Need.STREAMS in needs or _NODES in database.tables:
+        if Need.GRAPH_IDS in needs or _NODES in database.tables:
             more |= {name: database.optional(table, column) for name, column in _IDS.items()}
         return database.scan(table, columns | {name: key(sql) for name, sql in more.items()})
 
@@ -203,6 +207,16 @@ def _autograd_threads(database: Database, strings: Strings) -> list[int]:
     return [thread for (thread,) in database.rows(query)]
 
 
+def _session_start(database: Database) -> int:
+    name = "TARGET_INFO_SESSION_START_TIME"
+    rows = (
+        database.rows(f"SELECT {integer('utcEpochNs', 0)} FROM {name}")
+        if "utcEpochNs" in database.columns(name)
+        else []
+    )
+    return min(max(rows[0][0], 0), 2**62) if rows else 0
+
+
 def _device_name(database: Database) -> str | None:
     """Which adapter a device id means is not settled, so this is the commonest name among them."""
     for table in ("TARGET_INFO_GPU", "TARGET_INFO_CUDA_GPU"):
@@ -224,7 +238,12 @@ def _is_report(probe: Probe) -> bool:
 
 def _without_exported_reports(sources: list[Source], _listing: Listing) -> Run:
     exported = {source.path.with_suffix("") for source in sources if source.format == EXPORT}
-    return Run([source for source in sources if source.format == EXPORT or source.path.with_suffix("") not in exported])
+    run = Run([source for source in sources if source.format == EXPORT or source.path.with_suffix("") not in exported])
+    for export in (source.path for source in sources if source.format == EXPORT):
+        report = export.with_suffix(".nsys-rep")
+        if report.is_file() and report.stat().st_mtime > export.stat().st_mtime + _SAME_TIME_S:
+            run.notices.append(notice("stale_export", export=readable(export.name), report=readable(report.name)))
+    return run
 
 
 NSYS = Family(FORMAT, "nsys exports", _without_exported_reports)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from msprof_cli.errors import InputError
+from msprof_cli.errors import EmptyCaptureError, InputError
 from msprof_cli.readers import (
     ascend_calls,
     ascend_csv,
@@ -34,8 +34,8 @@ FORMATS = (
 )
 WHAT_WE_READ = (
     "Pass an Nsight Systems .sqlite export, a PyTorch trace (.json or .json.gz), or an Ascend profile: its folder, "
-    "database, trace_view.json or kernel_details.csv. `match` also reads msprobe and Flight Recorder dumps. Text must "
-    "be UTF-8."
+    "database, trace_view.json or kernel_details.csv. `match` also reads msprobe and Flight Recorder dumps. A .zip or "
+    ".tar of any of these is read if you pass it by name. Text must be UTF-8."
 )
 
 
@@ -70,5 +70,5 @@ def read_source(source: Source, options: ReadOptions) -> list[Trace]:
     traces = [trace for trace in traces if len(trace.work) or trace.dump]
     if not traces and source.format.has_work and options.processes is None:
         remedy = source.format.remedies.get("work", "Capture again, while the model runs.")
-        raise InputError(source.path, "the capture has no device work", remedy)
+        raise EmptyCaptureError(source.path, "the capture has no device work", remedy)
     return [replace(trace, rank=source.rank) if trace.rank is None else trace for trace in traces]

@@ -17,7 +17,7 @@ from msprof_cli.schema import declared
 from msprof_cli.summary.details import detail_rows
 from msprof_cli.summary.load import Loading, rank_notices, readable_ranks
 from msprof_cli.summary.model import SummaryOptions
-from msprof_cli.summary.rank import chosen_steps
+from msprof_cli.summary.rank import chosen_steps, whole_steps
 from msprof_cli.summary.stored import is_stored
 from msprof_cli.summary.stored_options import shared_options
 from msprof_cli.summary.structures import tells_more, wants_inferring
@@ -36,7 +36,7 @@ def load_kernels(path: Path, options: SummaryOptions, loading: Loading) -> tuple
         raise InputError(path, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
     plan = RankPlan(path, find_profile(path), options.ranks)
     job = partial(digested, digest=partial(_rows, options=options))
-    tasks = plan.tasks(job, lambda _: ReadOptions(Need.SHAPES | Need.STREAMS), loading.workers)
+    tasks = plan.tasks(job, lambda _: ReadOptions(Need.SHAPES | Need.GRAPH_IDS), loading.workers)
     read = readable_ranks(plan, run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks))
     rows = pd.concat([rows.assign(rank=rank) for rank, (rows, _) in read.results.items()], ignore_index=True)
     notices = folded({rank: own for rank, (_, own) in read.results.items()})
@@ -73,7 +73,7 @@ def _rows(trace: Trace, options: SummaryOptions) -> tuple[pd.DataFrame, list[Not
 def _attributed(trace: Trace, options: SummaryOptions, duration: Ints) -> tuple[Attribution, pd.DataFrame, Ints]:
     """Under `auto`, each rank chooses its structure for itself."""
     found = attribute(trace, options.marks, instances=options.instances)
-    chosen = chosen_steps(trace, found, options)
+    chosen = whole_steps(found, chosen_steps(trace, found, options), options)
 
     def detailed(own: Attribution) -> tuple[Attribution, pd.DataFrame, Ints]:
         own = own.within(chosen)

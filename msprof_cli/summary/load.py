@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from msprof_cli.errors import InputError, OutputError
+import pandas as pd
+
+from msprof_cli.errors import EmptyCaptureError, InputError, OutputError, readable
 from msprof_cli.executor import Workers, run_tasks
 from msprof_cli.notices import Notice, folded, notice
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions, Source
+from msprof_cli.readers.formats import ReadOptions, Source, two_runs
 from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks, digested
 from msprof_cli.summary.cache import cached
 from msprof_cli.summary.model import Structured, Summary, SummaryOptions, merged
@@ -24,6 +26,7 @@ from msprof_cli.trace.tree import ROOT
 from msprof_cli.words import spans
 
 ResultT = TypeVar("ResultT")
+_MOST_CLOCK_SKEW_S = 10
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,12 @@ def load_profiles(wanted: Sequence[tuple[Path, SummaryOptions]], loading: Loadin
 
 def _summarise_source(
     source: Source, reading: ReadOptions, wanted: SummaryOptions, cache: Path | None
-) -> list[Process[Structured]]:
+) -> list[Process[Structured]] | InputError:
     compute = partial(digested, source, reading, partial(summarise, options=wanted))
-    return cached(cache, source, reading, wanted, compute) if cache else compute()
+    try:
+        return cached(cache, source, reading, wanted, compute) if cache else compute()
+    except EmptyCaptureError as error:  # An empty rank is reported as missing, and does not stop the others.
+        return error
 
 
 def readable_ranks(plan: RankPlan, outcomes: Sequence[list[Process[ResultT]] | InputError]) -> ReadRanks[ResultT]:
@@ -126,7 +132,7 @@ def readable_ranks(plan: RankPlan, outcomes: Sequence[list[Process[ResultT]] | I
 
 
 def rank_notices(plan: RankPlan, read: ReadRanks[ResultT]) -> list[Notice]:
-    notices = [
+    notices = plan.run.notices + [
         notice("rank_skipped", ranks=[rank], path=error.source, cause=error.cause) for rank, _, error in read.errors
     ]
     if lacking := _lacking(plan, read):
@@ -145,10 +151,27 @@ def _lacking(plan: RankPlan, read: ReadRanks[ResultT]) -> list[int]:
 def _merged(plan: RankPlan, read: ReadRanks[Structured], structure: str) -> Summary:
     parts = {rank: summaries[structure] for rank, summaries in read.results.items()}
     summary = with_peer_waits(merged(parts))
+    _refuse_two_runs(plan, read, summary.ranks.set_index("rank"))
+    notices = folded({rank: part.notices for rank, part in parts.items()}) + rank_notices(plan, read)
+    world = int(summary.ranks["world_size"].max())
+    # People often capture only a few ranks of many, but hardly all except a few.
+    absent = sorted(rank for rank in set(range(world)) - read.known if plan.wants(rank))
+    if absent and len(read.known) > 1 and 2 * len(read.known) >= world:
+        notices.append(notice("ranks_missing_from_world", world=world, ranks=absent))
     return replace(
         summary,
-        ranks=summary.ranks.assign(file=[source.path.name for source in read.sources.values()]),
+        ranks=summary.ranks.assign(file=[readable(source.path.name) for source in read.sources.values()]),
         inputs=plan.run.files(),
         missing_ranks=sorted({*_lacking(plan, read), *(rank for rank, _, _ in read.errors)}),
-        notices=folded({rank: part.notices for rank, part in parts.items()}) + rank_notices(plan, read),
+        notices=notices,
     )
+
+
+def _refuse_two_runs(plan: RankPlan, read: ReadRanks[Structured], ranks: pd.DataFrame) -> None:
+    """Files that state no rank are ranks only if they ran at the same time."""
+    ranks = ranks.loc[[rank for rank, source in read.sources.items() if source.rank is None]]
+    if plan.is_lone or not read.by_order or ranks.empty:
+        return
+    first, last = (read.sources[ranks.index[n]].path for n in (ranks["last_s"].argmin(), ranks["first_s"].argmax()))
+    if (apart := ranks["first_s"].max() - ranks["last_s"].min()) > _MOST_CLOCK_SKEW_S and first != last:
+        raise two_runs(plan.root, first, last, apart)

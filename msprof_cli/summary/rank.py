@@ -11,19 +11,33 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.errors import InputError
-from msprof_cli.notices import counted_notices
+from msprof_cli.notices import Notice, counted_notices, notice
 from msprof_cli.summary.details import detail_rows
 from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Structured, Summary, SummaryOptions
 from msprof_cli.summary.structures import AUTO, wants_inferring
-from msprof_cli.trace.arrays import blocks, codes_of, group, rows_where, sums, take, texts_of, values_of
+from msprof_cli.trace.arrays import (
+    blocks,
+    codes_of,
+    filled,
+    group,
+    renamed,
+    rows_where,
+    sums,
+    take,
+    texts_of,
+    values_of,
+)
 from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
 from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.categories import collective_of
+from msprof_cli.trace.completeness import overlaps
 from msprof_cli.trace.model import RANGE_COLUMNS, Ints, Kind, Mask, Trace, table
 from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.timeline import Timeline, split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
 from msprof_cli.words import spans
+
+_NOTABLE_SHARE = 0.02
 
 
 def summarise(trace: Trace, options: SummaryOptions) -> Structured:
@@ -31,7 +45,7 @@ def summarise(trace: Trace, options: SummaryOptions) -> Structured:
     found = attribute(trace, options.marks, instances=options.instances)
     # The ranges are the largest table, and this frees them unless the caller still holds the trace.
     trace = replace(trace, ranges=table(RANGE_COLUMNS))
-    summariser = _RankSummariser(trace, found, chosen_steps(trace, found, options))
+    summariser = _RankSummariser(trace, found, options)
     summaries: Structured = {}
     if options.structure != INFERRED or options.both_structures:
         summaries[MARKS] = summariser.summary(found)
@@ -51,12 +65,16 @@ def chosen_steps(trace: Trace, found: Attribution, options: SummaryOptions) -> M
     if not chosen.any():
         cause = f"it has no step {spans(options.steps or ())} with device work"
         raise InputError(trace.path, cause, f"Choose among its steps: {spans(numbers[has_work])}.")
-    if options.kind is None:
-        return chosen
-    if options.kind not in found.kinds[chosen]:
+    if options.kind and options.kind not in found.kinds[chosen]:
         raise no_such_kind(trace.path, options.kind, found.kinds[chosen])
-    of_kind: Mask = chosen & (found.kinds == options.kind)
-    return of_kind
+    return chosen & (found.kinds == options.kind) if options.kind else chosen
+
+
+def whole_steps(found: Attribution, chosen: Mask, options: SummaryOptions) -> Mask:
+    """Without the incomplete steps, where whole ones of their kind can stand for them."""
+    is_whole = chosen & ~found.completeness.is_incomplete
+    kept: Mask = chosen & (is_whole | ~np.isin(found.kinds, found.kinds[is_whole]) | options.marks.as_first_release)
+    return kept
 
 
 def no_such_kind(path: Path, kind: str, kinds: Iterable[str]) -> InputError:
@@ -67,8 +85,10 @@ def no_such_kind(path: Path, kind: str, kinds: Iterable[str]) -> InputError:
 class _RankSummariser:
     """What the steps alone decide is worked out once, however many structures are summarised."""
 
-    def __init__(self, trace: Trace, found: Attribution, chosen: Mask) -> None:
-        self.trace, self.work, self.chosen = trace, trace.work, chosen
+    def __init__(self, trace: Trace, found: Attribution, options: SummaryOptions) -> None:
+        self.trace, self.work = trace, trace.work
+        self.asked_for = chosen_steps(trace, found, options)
+        self.chosen = chosen = whole_steps(found, self.asked_for, options)
         self.has_work, self.numbers = found.steps_with_work(), found.steps.numbers
         self.found = found.within(chosen)
         self.step = self.found.step
@@ -78,6 +98,23 @@ class _RankSummariser:
     @cached_property
     def timeline(self) -> Timeline:
         return split_steps(self.work, self.step, len(self.numbers))
+
+    @cached_property
+    def overlap_ns(self) -> Ints:
+        rows, shared = overlaps(self.work)
+        return sums(self.step[rows], shared, len(self.numbers) + 1)[:-1]
+
+    def _doubts(self) -> list[Notice]:
+        found, total = self.found.completeness, int(self.duration.sum(where=self.step >= 0)) or 1
+        left_out = (self.asked_for & ~self.chosen) | (found.is_incomplete & ~self.has_work)
+        notices = []
+        if left_out.any():
+            steps = self.numbers[left_out].tolist()
+            notices.append(notice("incomplete_steps", steps=steps, count=int(found.lost[left_out].sum())))
+        lost, overlap = (round(int(ns[self.chosen].sum()) / total, 3) for ns in (found.lost_ns, self.overlap_ns))
+        if lost >= _NOTABLE_SHARE and not self.trace.unlisted_ns:
+            notices.append(notice("lost_kernels", count=int(found.lost[self.chosen].sum()), share=lost))
+        return notices + [notice("overlapping_kernels", share=overlap)] * (overlap >= _NOTABLE_SHARE)
 
     def _chosen_step_at(self, time: Ints) -> Ints:
         step = self.found.steps.at(time)
@@ -101,7 +138,7 @@ class _RankSummariser:
             details,
             syncs.drop(columns="step").groupby(["rank", "module", "name"], as_index=False).sum(),
             self._collectives(self.timeline),
-            self.trace.notices + found.marks.notices + crossing,
+            self.trace.notices + found.marks.notices + crossing + self._doubts(),
         )
 
     def _facts(self) -> dict[str, Any]:
@@ -121,7 +158,8 @@ class _RankSummariser:
             "early_ns": int(self.duration.sum(where=self.work["early"].to_numpy())),
             "step_source": found.steps.source,
             "steps_used": self.numbers[self.chosen].tolist(),
-            "steps_not_chosen": self.numbers[self.has_work & ~self.chosen].tolist(),
+            "steps_not_chosen": self.numbers[self.has_work & ~self.asked_for].tolist(),
+            "steps_incomplete": self.numbers[self.asked_for & ~self.chosen].tolist(),
             "steps_empty": self.numbers[~self.has_work].tolist(),
             "structure": found.structure,
             "launch_share": share(program_sites(self.work)[0] >= 0),
@@ -138,6 +176,9 @@ class _RankSummariser:
             "devices": sorted(pd.unique(self.work["device"].to_numpy()).tolist()),
             "process": trace.process,
             "simulated": trace.simulated,
+            "world_size": trace.world_size or 0,
+            "first_s": (int(self.work["start"].min()) + trace.epoch_ns) / 1e9,
+            "last_s": (int(self.work["end"].max()) + trace.epoch_ns) / 1e9,
         }
 
     def _cells(self, step: Ints, module: Ints, backward: Mask, **figures: tuple[Any, Any]) -> pd.DataFrame:
@@ -194,7 +235,8 @@ class _RankSummariser:
         return pd.DataFrame({"rank": 0} | columns | {"calls": 1})[step >= 0]
 
     def _timeline(self, timeline: Timeline, module_steps: pd.DataFrame, syncs: pd.DataFrame) -> pd.DataFrame:
-        step = self.numbers[timeline.steps.index]
+        places, found = timeline.steps.index.to_numpy(), self.found.completeness
+        step = self.numbers[places]
 
         def by_step(rows: pd.DataFrame, column: str) -> Ints:
             return rows.groupby("step")[column].sum().reindex(step, fill_value=0).to_numpy(np.int64)
@@ -207,14 +249,20 @@ class _RankSummariser:
                 "host_wait_ns": by_step(syncs, "total_ns"),
                 "comm_ns": by_step(module_steps, "comm_ns"),
                 "peer_wait_ns": 0,
+                # What the step before lost would pass for this one's idle time.
+                "has_lead": timeline.steps["has_lead"].to_numpy() & ~take(found.is_incomplete, places - 1, False),
+                "lost_ns": found.lost_ns[places],
+                "overlap_ns": self.overlap_ns[places],
             }
         )
 
     def _collectives(self, timeline: Timeline) -> pd.DataFrame:
         rows = rows_where(self.kind == Kind.COMM)
-        name, communicator = codes_of(self.work["name"])[rows], codes_of(self.work["group"])[rows]
+        stated = renamed(self.work["collective"], lambda text: collective_of(text) and text)
+        called = filled(stated[rows], self.work["name"].iloc[rows])
+        name, communicator = codes_of(called), codes_of(self.work["group"])[rows]
         series, first = group(name, communicator)
-        kernels, groups = texts_of(self.work["name"]), [*texts_of(self.work["group"]), ""]
+        kernels, groups = texts_of(called), [*texts_of(self.work["group"]), ""]
         kinds = [(collective_of(kernels[name[row]]), groups[communicator[row]]) for row in first]
         # The key must mean the same in every worker. Sends and receives have no common instance to compare.
         keys = [-1 if kind[0] in P2P_OPS else zlib.crc32(repr(kind).encode(errors="replace")) for kind in kinds]

@@ -18,7 +18,9 @@ from msprof_cli.summary.model import MODULE_FIGURES, NO_STEP, TABLES, Structured
 from msprof_cli.summary.rank import no_such_kind
 from msprof_cli.summary.tables import BY_STRUCTURE
 from msprof_cli.trace.attribution import INFERRED, MARKS
+from msprof_cli.trace.categories import category_of
 from msprof_cli.trace.marks import MarkOptions
+from msprof_cli.trace.model import Kind
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
 from msprof_cli.words import spans
@@ -34,8 +36,8 @@ _STORED = {name: declared("modules", name).names() for name in TABLES if name !=
 _STORED["modules"] = ["rank", "path", "name", "parent"]
 # What version 2 added to each table, as a baseline of version 1 would have it.
 _ADDED: dict[str, dict[str, Any]] = {
-    "ranks": {"structure": MARKS, "captured_share": 0.0},
-    "timeline": {"kind": ONLY_KIND},
+    "ranks": {"structure": MARKS, "captured_share": 0.0, "steps_incomplete": []},
+    "timeline": {"kind": ONLY_KIND, "lost_ns": 0, "overlap_ns": 0},
     "details": {"step_kind": ONLY_KIND, "purpose": None},
 }
 _BY_STEP = ("module_steps", "category_steps", "timeline")
@@ -166,8 +168,27 @@ def _summary(frames: dict[str, pd.DataFrame]) -> Summary:
     agree = all(steps(frames[name]) == steps(used) for name in _BY_STEP)
     if used.empty or not agree or len(frames["timeline"]) != len(used) or not frames["ranks"]["rank"].is_unique:
         raise ValueError("its tables disagree about the ranks and steps")
-    tables: dict[str, Any] = frames
+    tables: dict[str, Any] = frames | _in_todays_categories(frames["details"], frames["category_steps"])
     return Summary(tree, **tables, collectives=pd.DataFrame({"rank": []}))
+
+
+def _in_todays_categories(details: pd.DataFrame, by_step: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The rules learn new kernels, and a kernel must be in one category on both sides of a comparison."""
+    named = details[["kernel", "op_type", "inner_op"]].astype(object)
+    named = named.where(named.notna(), None)
+    todays = [category_of(kernel, Kind.COMPUTE, op_type, op) for kernel, op_type, op in named.itertuples(index=False)]
+    rows = details.assign(today=details["category"].mask(details["kind"] == "compute", pd.Series(todays)))
+    if (rows["today"] == rows["category"]).all():
+        return {}
+    moved = rows[rows["module"] != OUTSIDE_ID].groupby(["rank", "category", "today"])["total_ns"].sum()
+    shares = (moved / moved.groupby(["rank", "category"]).transform("sum")).fillna(1).rename("share").reset_index()
+    steps = by_step.merge(shares, how="left").fillna({"share": 1})
+    steps = steps.assign(category=steps["today"].fillna(steps["category"]), total_ns=steps["total_ns"] * steps["share"])
+    steps = steps.groupby(["rank", "step", "category"], as_index=False, sort=False)[["total_ns"]].sum()
+    return {
+        "details": details.assign(category=rows["today"]),
+        "category_steps": steps.round().astype({"total_ns": np.int64}),
+    }
 
 
 def _only_ranks(summary: Summary, ranks: frozenset[int] | None, path: Path) -> Summary:

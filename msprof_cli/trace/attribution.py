@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 
 from msprof_cli.trace.arrays import counts, rows_where, sums, take
 from msprof_cli.trace.backward import link_nodes
+from msprof_cli.trace.completeness import Completeness, check_steps
 from msprof_cli.trace.inference.structure import Inference
 from msprof_cli.trace.marks import MarkOptions, RangeRoles, read_marks
 from msprof_cli.trace.model import NO_TIME, Ints, Mask, Trace
@@ -14,7 +16,7 @@ from msprof_cli.trace.module_calls import ModuleCalls, Owners
 from msprof_cli.trace.ops import Ops, find_ops
 from msprof_cli.trace.period import period_edges
 from msprof_cli.trace.replays import replayed_calls, with_captured_owners
-from msprof_cli.trace.step_kinds import ONLY_KIND, Texts, step_kinds
+from msprof_cli.trace.step_kinds import ONLY_KIND, Texts, labelled_kinds, step_kinds
 from msprof_cli.trace.steps import Steps, marked_steps, steps_between, steps_from_calls
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID, ROOT, Tree, rolled_up
 
@@ -34,6 +36,7 @@ class Attribution:
     steps: Steps
     kinds: Texts
     """Of each step."""
+    completeness: Completeness
     step: Ints
     """A place in `steps`, or -1."""
     ops: Ops
@@ -90,16 +93,18 @@ def attribute(trace: Trace, options: MarkOptions | None = None, *, instances: bo
     if not len(steps):
         steps = _unmarked_steps(inference, calls, is_run, live, by_period=not options.as_first_release)
     step = steps.of_work(work)
-    kinds = (
-        np.full(len(steps), ONLY_KIND, object) if options.as_first_release else step_kinds(trace, marks, steps, step)
-    )
+    labelled = labelled_kinds(trace, marks, steps)
+    completeness = check_steps(trace, steps, step, pd.factorize(labelled)[0])
+    kinds = np.full(len(steps), ONLY_KIND, object)
+    if not options.as_first_release:
+        kinds = step_kinds(work, step, labelled, completeness)
 
     replayed, replayed_work = replayed_calls(work, calls, live.call, owners.call)
     called = np.concatenate([calls.module[is_run], replayed])
     call_step = np.concatenate([steps.at(calls.nest.start[is_run]), step[replayed_work]])
     ops = find_ops(trace, marks, calls.nest, owners.call)
     modules = MARKS, calls.tree, owners.module, owners.backward, called, call_step
-    return Attribution(marks, calls, inference, steps, kinds, step, ops, owners.borrowed, *modules)
+    return Attribution(marks, calls, inference, steps, kinds, completeness, step, ops, owners.borrowed, *modules)
 
 
 def _unmarked_steps(inference: Inference, calls: ModuleCalls, is_run: Mask, live: Owners, *, by_period: bool) -> Steps:

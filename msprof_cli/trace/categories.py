@@ -31,6 +31,9 @@ _SPELLINGS = {
 }
 _DTYPES = {spelling: dtype for dtype, spellings in _SPELLINGS.items() for spelling in spellings}
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|<unnamed>::|^std::enable_if<.*?>::type ")
+_FOREACH_COPY = re.compile(r"foreach_?copy|CopyFunctor|\bCopy<", re.IGNORECASE)
+# A replayed Ascend kernel has its binary's name: the op type, then a hash, formats or a mode.
+_BINARY = re.compile(r"([A-Z][A-Za-z0-9]*)_(?:\w*_)?(?:[0-9a-f]{32}|high_p[a-z]+|ND|NZ|mix_ai[cv])(?:_\w*)?")
 _FUNCTOR = re.compile(r"\b(?![AB]Unary|Binary|gpu_kernel)(\w+Functor\w*|\w+_kernel_(?:cuda|impl)|\w+KernelImpl)")
 
 
@@ -82,8 +85,14 @@ def gist(kernel: str) -> str:
     return name or kernel
 
 
+def without_binary_suffix(name: str) -> str:
+    return found[1] if (found := _BINARY.fullmatch(name[:400])) else name
+
+
 def ascend_op_type(kernel: str) -> str:
     """The op type in names such as aclnnMm_MatMulCommon_MatMulV2, trans_TransData_3 and Conv2D1."""
+    if kernel != (op_type := without_binary_suffix(kernel)):
+        return op_type
     parts = [part for part in kernel.split("_") if part and not part.isdigit()] or [kernel]
     if kernel.startswith(("aclnn", "trans_")) or parts[-1] == "MemSet":
         return parts[-1]
@@ -113,7 +122,11 @@ def category_of(kernel: str, kind: int = Kind.COMPUTE, op_type: str | None = Non
         category = _first_rule("categories", function_name(kernel)) or _first_rule("categories", signature)
         if category == "elementwise":
             category = _first_rule("inside_elementwise", signature) or category
-    return category or (_first_rule("categories", op[:400]) if op and "::" in op else None) or OTHER
+    of_op = _first_rule("categories", op[:400]) if op and "::" in op else None
+    if category == "optimizer" and _FOREACH_COPY.search(f"{op} {op_type or kernel[:2000]}"):
+        return "layout"
+    # cuDNN and MIOpen run many convolutions as plain GEMMs.
+    return of_op if (category, of_op) == ("matmul", "convolution") and of_op else category or of_op or OTHER
 
 
 @lru_cache(maxsize=1 << 16)

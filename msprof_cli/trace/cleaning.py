@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.notices import counted_notices
-from msprof_cli.trace.arrays import codes_of, names, subset, texts_of
-from msprof_cli.trace.model import NO_TIME, Mask, Trace
+from msprof_cli.trace.arrays import codes_of, names, rows_where, subset, texts_of
+from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Kind, Mask, Trace, columns_of, table
+from msprof_cli.trace.stacking import concat
 
 UNNAMED = "(unnamed)"
 _LATEST = 2**62
@@ -21,7 +22,11 @@ def cleaned(trace: Trace) -> Trace:
     work, ranges = trace.work, trace.ranges
     # Kineto stamps work that it failed to time with zeros.
     timed = _has_sound_times(work) & ((work["start"] != 0) | (work["end"] != 0)).to_numpy()
+    untimed = subset(work, ~timed & (work["kind"] != Kind.COPY).to_numpy())
+    lost = concat([trace.lost, _placing(untimed)]) if len(untimed) else trace.lost
     work = subset(work, timed)
+    doubled = _doubled(work)
+    work = subset(work, ~doubled)
     nameless = codes_of(work["name"]) < 0
     if nameless.any():
         texts = texts_of(work["name"])
@@ -36,6 +41,7 @@ def cleaned(trace: Trace) -> Trace:
 
     notices = counted_notices(
         untimed_work=(~timed).sum(),
+        doubled_work=doubled.sum(),
         nameless_work=nameless.sum(),
         unclosed_ranges=unclosed.sum(),
         unsound_ranges=(~sound).sum(),
@@ -43,12 +49,29 @@ def cleaned(trace: Trace) -> Trace:
     return replace(
         trace,
         work=work,
+        lost=lost,
         ranges=subset(ranges, sound),
         syncs=subset(trace.syncs, _has_sound_times(trace.syncs)),
         frames=subset(trace.frames, _has_sound_times(trace.frames)),
         notices=trace.notices + notices,
         unclosed_end=unclosed_end,
     )
+
+
+def _placing(untimed: pd.DataFrame) -> pd.DataFrame:
+    start = np.where(untimed["start"] > 0, untimed["start"], NO_TIME)
+    return table(WORK_COLUMNS, start=start, end=start, **columns_of(untimed, "launch", "step", "early"))
+
+
+def _doubled(work: pd.DataFrame) -> Mask:
+    """Rows that repeat an earlier one, as when a file was exported twice into one place."""
+    start, doubled = work["start"].to_numpy(), np.zeros(len(work), np.bool_)
+    ordered = np.sort(start)
+    shared = ordered[1:][ordered[1:] == ordered[:-1]]
+    if len(shared):
+        rows = rows_where(np.isin(start, shared) & (work["end"].to_numpy() > start))
+        doubled[rows] = work[["start", "end", "name", "device", "stream", "launch"]].iloc[rows].duplicated()
+    return doubled
 
 
 def _has_sound_times(rows: pd.DataFrame) -> Mask:

@@ -33,8 +33,8 @@ class Need(Flag):
 
     NOTHING = 0
     SHAPES = auto()
-    STREAMS = auto()
-    """With the ids of graphs and their nodes."""
+    GRAPH_IDS = auto()
+    """The ids of graphs and their nodes."""
     CALLS = auto()
     """The arguments and groups of communication calls."""
     FRAMES = auto()
@@ -67,6 +67,7 @@ WORK_COLUMNS: dict[str, tuple[Any, Any]] = {
     "core": (TEXT, None),  # The unit that ran it, such as AI_CPU.
     "input_dtypes": (TEXT, None),  # FLOAT;DT_BF16
     "group": (TEXT, None),  # A collective's communicator.
+    "collective": (TEXT, None),  # What the file says that it is. NCCL runs several through one kernel.
     "device": (np.int16, 0),
     "stream": (np.int32, -1),
     "thread": (np.int32, -1),  # The thread and time at which the framework launched it, or its graph.
@@ -149,6 +150,10 @@ class Trace:
     syncs: pd.DataFrame = field(default_factory=lambda: _NO_SYNCS)
     frames: pd.DataFrame = field(default_factory=lambda: _NO_RANGES)
     """Python calls, labelled as in `train.py(167): sync_loss`."""
+    lost: pd.DataFrame = field(default_factory=lambda: _NO_WORK)
+    """Kernels that the file tells of but has no times for, with whatever places them in a step."""
+    unlisted_ns: int = 0
+    """Compute time that the profiler's own summary has, and the work lacks."""
     dump: Dump | None = None
     """Communication calls, where the format tells more of them than its kernels do."""
     autograd_threads: frozenset[int] = frozenset()
@@ -158,6 +163,9 @@ class Trace:
     process: int | None = None
     place: int = 0
     """Among the processes of its file, in rank order."""
+    world_size: int | None = None
+    epoch_ns: int = 0
+    """What to add to a time to set it against another file's."""
     device_name: str | None = None
     version: str | None = None
     simulated: bool = False

@@ -10,6 +10,7 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import codes_of, group, rows_where, sums, take, texts_of
 from msprof_cli.trace.categories import category_of, function_name
+from msprof_cli.trace.completeness import Completeness
 from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import Ints, Kind, Trace
 from msprof_cli.trace.step_labels import DECODE, MIXED, PREFILL
@@ -24,17 +25,24 @@ _LEAST_OPTIMIZER_SHARE = 0.01
 Texts = npt.NDArray[Any]
 
 
-def step_kinds(trace: Trace, marks: RangeRoles, steps: Steps, step: Ints) -> Texts:
+def step_kinds(work: pd.DataFrame, step: Ints, labelled: Texts, completeness: Completeness) -> Texts:
     """For each step: as its labels say, else as its attention kernels do, else a letter."""
-    kinds = _from_labels(trace, marks, steps)
-    if kinds.any():
-        return np.where(kinds == "", ONLY_KIND, kinds)
-    cells = _time_by_kernel(trace.work, step)
-    kinds = _from_attention(cells, len(steps))
-    return np.where(kinds == "", ONLY_KIND, kinds) if kinds.any() else _lettered(cells, len(steps))
+    if labelled.any():
+        return np.where(labelled == "", ONLY_KIND, labelled)
+    # What an incomplete step lacks does not make it another kind.
+    is_incomplete = completeness.is_incomplete & ~completeness.is_incomplete.all()
+    cells = _time_by_kernel(work, step)
+    cells = cells[~is_incomplete[cells["step"]]]
+    kinds = _from_attention(cells, len(labelled))
+    if not kinds.any():
+        kinds = _lettered(cells, completeness.size_class)
+    known = pd.Series(kinds[np.unique(cells["step"])], dtype=object).replace("", ONLY_KIND)
+    kinds[is_incomplete] = known.mode().iloc[0] if len(known) else ONLY_KIND
+    return np.where(kinds == "", ONLY_KIND, kinds)
 
 
-def _from_labels(trace: Trace, marks: RangeRoles, steps: Steps) -> Texts:
+def labelled_kinds(trace: Trace, marks: RangeRoles, steps: Steps) -> Texts:
+    """Empty for a step with no label."""
     rows = rows_where(marks.role == Role.STEP_LABEL)
     stated = np.array([meaning.text for meaning in marks.meanings], object)[marks.meaning[rows]]
     step = steps.at(trace.ranges["start"].to_numpy()[rows])
@@ -74,8 +82,9 @@ def _from_attention(cells: pd.DataFrame, count: int) -> Texts:
     return kinds if DECODE in kinds and not cells["attention backward"].any() else np.full(count, "", object)
 
 
-def _lettered(cells: pd.DataFrame, count: int) -> Texts:
-    """From the lightest. A kind has an optimizer that others lack, or takes twice as long in mostly other kernels."""
+def _lettered(cells: pd.DataFrame, size_class: Ints) -> Texts:
+    """From the lightest. A kind has its own optimizer or count of kernels, or takes twice as long in other kernels."""
+    count = len(size_class)
     step, name, time = (cells[column].to_numpy() for column in ("step", "name", "ns"))
     total = sums(step, time, count)
     updates = sums(step, time, count, cells["optimizer"].to_numpy()) > _LEAST_OPTIMIZER_SHARE * total
@@ -87,6 +96,6 @@ def _lettered(cells: pd.DataFrame, count: int) -> Texts:
         is_own = is_heavier & ~np.isin(name, name[~is_heavier])
         level[order[place:]] += time[is_own].sum() >= _LEAST_OWN_SHARE * time[is_heavier].sum()
     number = np.zeros(count, np.int64)
-    number[order] = np.unique(2 * level[order] + updates[order], return_inverse=True)[1]
+    number[order] = np.unique((6 * level + 3 * updates + size_class)[order], return_inverse=True)[1]
     kinds: Texts = np.array(list(ascii_lowercase), object)[number.clip(max=len(ascii_lowercase) - 1)]
     return kinds

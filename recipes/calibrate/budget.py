@@ -14,8 +14,8 @@ from .settings import plain_keys, read_settings
 
 BUDGET_VERSION = 1
 _KEYS = (
-    "A budget has floor_us; [step] with max_ratio and metric; and [[module]] and [[category]], each with pattern, "
-    "max_ratio and floor_us."
+    "A budget has floor_us; [step] with max_ratio, metric and per_rank; and [[module]] and [[category]], each with "
+    "pattern, max_ratio and floor_us."
 )
 
 Metric = Literal["device", "wall"]
@@ -26,6 +26,7 @@ Floor = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 class StepLimit(msgspec.Struct, forbid_unknown_fields=True):
     max_ratio: Ratio
     metric: Metric | None = None
+    per_rank: bool = False
     floor_us: Floor | None = None
 
 
@@ -40,6 +41,7 @@ class PartLimit(msgspec.Struct, forbid_unknown_fields=True):
 
 class Limits(msgspec.Struct, forbid_unknown_fields=True):
     floor_us: Floor = 0
+    per_rank: bool = False
     step: list[StepLimit] = []
     module: list[PartLimit] = []
     category: list[PartLimit] = []

@@ -42,6 +42,8 @@ def caveats(figures: Figures, options: Sequence[SummaryOptions]) -> Iterator[Not
     for side, other in (comparison.sides, comparison.sides[::-1]):
         if side.summary.is_first_release and wants_inferring(other.summary.tree, other.summary.details):
             yield structs.replace(notice("first_release_baseline"), side=side.name)
+    if figures.less_work.notice:
+        yield figures.less_work.notice
     share = figures.matched_share or 0
     if share < POORLY_MATCHED and all(side.summary.tree.children[ROOT] for side in comparison.sides):
         yield notice("poorly_matched" if comparison.baseline.summary.structure == MARKS else "other_parts", share=share)

@@ -30,15 +30,21 @@ if TYPE_CHECKING:
 @click.option(
     "--metric",
     type=TYPES["metric"],
-    default="device",
     help="The time that --max-ratio limits (default: device).",
 )
+@click.option("--per-rank", is_flag=True, help="Hold each rank to the limit on the step, not only their mean.")
 @click.option("--budget", type=INPUT, metavar="FILE", help="A TOML file of limits per module or category.")
 @click.option(
     "--min-matched",
     type=TYPES["min_matched"],
     metavar="SHARE",
     help="Exit 3 if less than this share of module time is matched, from 0 to 1.",
+)
+@click.option(
+    "--min-covered",
+    type=TYPES["min_covered"],
+    metavar="SHARE",
+    help="Exit 3 if modules hold less than this share of either side's device time.",
 )
 @click.option(
     "--baseline-ranks",

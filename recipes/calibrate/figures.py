@@ -9,6 +9,7 @@ from msprof_cli.trace.tree import ROOT
 
 from . import per_step, side_by_side, tables
 from .comparison import Comparison
+from .less_work import LessWork, less_work
 
 
 class Figures:
@@ -42,6 +43,14 @@ class Figures:
             for node in unclear:
                 labels[node], above[node] = f"{names[above[node]]}/{labels[node]}", parents[above[node]]
 
+    @cached_property
+    def less_work(self) -> LessWork:
+        return less_work(self.comparison, self.mean_modules, self.labels)
+
     def label(self, rows: pd.DataFrame) -> list[str]:
         pairs = zip(rows["node"].tolist(), rows["phase"].tolist(), strict=True)
-        return [self.labels[node] + (" (bwd)" if phase == "backward" else "") for node, phase in pairs]
+        fewer = self.less_work.nodes
+        return [
+            self.labels[node] + " (bwd)" * (phase == "backward") + " (fewer calls)" * (node in fewer)
+            for node, phase in pairs
+        ]

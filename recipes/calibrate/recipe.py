@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import pandas as pd
 
 from msprof_cli.arguments import ALL, checked
+from msprof_cli.notices import notice
 from msprof_cli.report.model import Report
 from msprof_cli.schema import table_names
 from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
@@ -36,9 +37,11 @@ def calibrate(
     baseline_steps: Iterable[int] | str | None = None,
     baseline_kind: str | None = None,
     max_ratio: float | None = None,
-    metric: Metric = "device",
+    metric: Metric | None = None,
+    per_rank: bool = False,
     budget: AnyPath | None = None,
     min_matched: float | None = None,
+    min_covered: float | None = None,
     **options: Unpack[ProfileOptions],
 ) -> Report:
     """Which modules and causes account for the difference. With a gate's options, `exit_status` is its verdict."""
@@ -50,7 +53,9 @@ def calibrate(
     threshold = checked("fuzzy_threshold", fuzzy_threshold)
     gate_options = GateOptions(
         max_ratio=checked("max_ratio", max_ratio),
-        metric=checked("metric", metric),
+        metric=checked("metric", metric) or "device",
+        per_rank=bool(checked("per_rank", per_rank)),
+        min_covered=checked("min_covered", min_covered),
         min_matched=checked("min_matched", min_matched),
         budget=None if budget is None else read_budget(Path(budget)),
         ranks_were_chosen=own["ranks"] is not None and (of_baseline.ranks or wanted.ranks) is not None,
@@ -61,9 +66,12 @@ def calibrate(
     figures = compared(sides, loading, module_map, gate_options.budget, threshold)
     tables, notices, checks = _tables(figures), list(caveats(figures, [of_baseline, wanted])), []
     if gate_options:
-        gate = Gate(figures).run(gate_options)
+        gate = Gate(figures, gate_options)
         checks, tables["gate"] = gate.checks, gate.table()
         notices += gate.notices()
+    has_step_limit = gate_options.max_ratio or (gate_options.budget and gate_options.budget.limits.step)
+    if (unused := ["--metric"] * bool(metric) + ["--per-rank"] * gate_options.per_rank) and not has_step_limit:
+        notices.append(notice("nothing_limited", flags=unused))
     inputs = [path for summary in figures.comparison.summaries for path in summary.inputs]
     inputs += [Path(path) for path in (map_file, budget) if path is not None]
     return Report("calibrate", _summary(figures), tables, [], checks, inputs, partial(view, figures), notices=notices)

@@ -6,6 +6,7 @@ import pandas as pd
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Tone, Verdict
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
+from msprof_cli.report.sentences import problem_text
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.summary.coverage import mean_share
 from msprof_cli.summary.unplaced import THE_REST
@@ -31,6 +32,7 @@ _PARTS_OF_CAUSES = {
     "idle": ("host bound", "host_bound_ns"),
     "exposed communication": ("waiting for peers", "peer_wait_ns"),
 }
+_MOSTLY_COVERED = 0.8
 _STATUS_TONES: dict[str, Tone] = {"error": "bad", "fail": "bad", "pass": "good"}
 
 
@@ -50,7 +52,7 @@ def view(figures: Figures, report: Report) -> list[Block]:
         lead, rest = [by_category], [*opened_categories(figures, categories), *modules]
     return [
         *_gate(report),
-        _verdict(report, unit),
+        _verdict(figures, report),
         *_kinds(report),
         _causes(figures),
         waterfall(figures),
@@ -65,8 +67,8 @@ def view(figures: Figures, report: Report) -> list[Block]:
     ]
 
 
-def _verdict(report: Report, unit: str) -> Verdict:
-    summary = report.summary
+def _verdict(figures: Figures, report: Report) -> Verdict:
+    summary, unit = report.summary, figures.comparison.basis.unit
 
     def change(prefix: str) -> str:
         before, after = (duration(summary[name]) for name in of_both(f"{prefix}ns"))
@@ -75,14 +77,19 @@ def _verdict(report: Report, unit: str) -> Verdict:
 
     share = summary["matched_share"]
     matched = "Neither side has time in modules." if share is None else f"{percent(share)} of module time is matched."
+    covered = min(mean_share(one, "module_share") for one in figures.comparison.summaries)
+    if share is not None and covered < _MOSTLY_COVERED:
+        matched += f" Modules hold as little as {percent(covered)} of a side's device time."
     matched += " The modules are inferred." * (summary["structure"] == INFERRED and share is not None)
     growth = (summary["wall_ratio"] or 1) - 1
     tone: Tone = "plain" if report.checks or abs(growth) < SMALLEST_SHARE else "bad" if growth > 0 else "good"
+    if less := figures.less_work.notice:
+        matched, tone = f"{problem_text(less)} {matched}", "plain" if tone == "good" else tone
     return Verdict(f"Wall time {unit} goes from {change('wall_')}, and device time from {change('')}. {matched}", tone)
 
 
 def _gate(report: Report) -> list[Block]:
-    outcome = {0: "passed", 1: "failed"}.get(report.exit_status, "cannot compare these profiles")
+    outcome = {0: "passed", 1: "failed"}.get(report.exit_status, "gives no verdict")
     checks = sorted(report.checks, key=lambda check: list(_STATUS_TONES).index(check.status))
     items = [Item(f"{check.status.upper()}: {check.message}", (), _STATUS_TONES[check.status]) for check in checks]
     verdict = Verdict(f"The gate {outcome}.", "bad" if report.exit_status else "good")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import codes_of, group, rows_where, take, texts_of
+from msprof_cli.trace.arrays import codes_of, filled, group, rows_where, take, texts_of
 from msprof_cli.trace.inference.letters import letter_of
 from msprof_cli.trace.model import NO_TIME, Ints, Kind
 
@@ -54,10 +54,11 @@ def _in_launch_order(launch: Ints, rows: Ints) -> Ints:
 
 
 def _letters(work: pd.DataFrame) -> Ints:
-    name, op_type, kind = codes_of(work["name"]), codes_of(work["op_type"]), work["kind"].to_numpy()
+    stated = filled(work["op_type"], work["collective"]) if texts_of(work["collective"]) else work["op_type"]
+    name, op_type, kind = codes_of(work["name"]), codes_of(stated), work["kind"].to_numpy()
     same, first = group(name, op_type, kind)
     kernels = np.array(texts_of(work["name"]), object)[name[first]]
-    op_types = take(np.array(texts_of(work["op_type"]), object), op_type[first], None)
+    op_types = take(np.array(texts_of(stated), object), op_type[first], None)
     distinct = "".join(map(letter_of, kernels, kind[first].tolist(), op_types))
     return np.frombuffer(distinct.encode(), np.int8)[same]
 
