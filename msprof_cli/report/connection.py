@@ -4,6 +4,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ import sqlalchemy as sa
 from msprof_cli.errors import InputError, OutputError, UsageError
 
 PREFIX = "msprof_"
+MYSQL_DIALECTS = ("mysql", "mariadb")
 _LOCK_WAIT_S = 120
 _CONNECT_WAIT_S = 10
 _POSTGRES_LOCK = int.from_bytes(b"msprof")
+_EXTRAS = {"postgresql+psycopg": "postgres", "mysql+pymysql": "mysql", "mariadb+pymysql": "mysql"}
 _TABLE_NAMES = "SELECT name FROM sqlite_master WHERE type = 'table'"
 _URL_FORM = "A database URL looks like postgresql://USER:PASSWORD@HOST/NAME, with any @ in the password written as %40."
 
@@ -33,6 +36,9 @@ def parse_url(text: str) -> sa.URL:
         raise UsageError(_URL_FORM)
     if url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:"):
         raise UsageError("A SQLite URL needs a file, as in sqlite:///results.db.")
+    # SQLAlchemy's own choice, mysqlclient, stays where it is installed.
+    if url.drivername in MYSQL_DIALECTS and not find_spec("MySQLdb"):
+        return url.set(drivername=f"{url.drivername}+pymysql")
     return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
 
 
@@ -59,6 +65,8 @@ def transaction(url: sa.URL, *, writing: bool) -> Iterator[sa.Connection]:
             elif writing and url.get_backend_name() == "postgresql":
                 connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_LOCK_WAIT_S}s'")
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRES_LOCK})")
+            elif writing and url.get_backend_name() in MYSQL_DIALECTS:
+                _take_mysql_turn(connection)
             yield connection
     except (sa.exc.SQLAlchemyError, OSError) as error:
         reason = _without_secrets(str(getattr(error, "orig", None) or error), url).partition("\n")[0]
@@ -66,6 +74,13 @@ def transaction(url: sa.URL, *, writing: bool) -> Iterator[sa.Connection]:
         if writing:
             raise OutputError(describe(url), f"the run was not stored ({reason})", remedy) from None
         raise InputError(describe(url), f"it cannot be read ({reason})", remedy) from None
+
+
+def _take_mysql_turn(connection: sa.Connection) -> None:
+    """The lock is the whole server's. It outlasts the commits that CREATE and ALTER force, until we disconnect."""
+    connection.exec_driver_sql(f"SET SESSION lock_wait_timeout = {_LOCK_WAIT_S}")
+    if not connection.scalar(sa.select(sa.func.get_lock(f"{PREFIX}writer", _LOCK_WAIT_S))):
+        raise TimeoutError(f"another job was still writing after {_LOCK_WAIT_S} s")
 
 
 def _engine(url: sa.URL, writing: bool) -> sa.Engine:
@@ -79,7 +94,8 @@ def _engine(url: sa.URL, writing: bool) -> sa.Engine:
     try:
         return sa.create_engine(url, poolclass=sa.NullPool, **options)
     except (ImportError, sa.exc.ArgumentError):
-        advice = "pip install 'msprof-cli[postgres]'" if url.drivername == "postgresql+psycopg" else "install one"
+        extra = _EXTRAS.get(url.drivername)
+        advice = f"pip install 'msprof-cli[{extra}]'" if extra else "install one"
         raise UsageError(f"There is no driver for {url.drivername} databases: {advice}.") from None
 
 

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
 
 from msprof_cli import __version__
 from msprof_cli.errors import InputError, OutputError
-from msprof_cli.report.connection import PREFIX, describe, file_url, parse_url, transaction
+from msprof_cli.report.connection import MYSQL_DIALECTS, PREFIX, describe, file_url, parse_url, transaction
 from msprof_cli.report.formatting import is_missing, printable
 from msprof_cli.report.json_text import to_json
 from msprof_cli.report.model import Report
@@ -25,23 +26,26 @@ VERSION = 1
 
 _FIXED = sa.MetaData()
 _RUN_ID = sa.String(32)
+# MySQL's plain types hold 64 KB of text, ignore letter case, and drop the fraction of a second that orders the runs.
+_TEXT = sa.Text().with_variant(mysql.LONGTEXT(charset="utf8mb4", collation="utf8mb4_bin"), *MYSQL_DIALECTS)
+_MOMENT = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), *MYSQL_DIALECTS)
 SCHEMA = sa.Table(f"{PREFIX}schema", _FIXED, sa.Column("version", sa.Integer, nullable=False))
 RUNS = sa.Table(
     f"{PREFIX}runs",
     _FIXED,
     sa.Column("run_id", _RUN_ID, primary_key=True),
-    sa.Column("created_at", sa.DateTime, nullable=False),  # UTC
-    sa.Column("recipe", sa.Text, nullable=False),
-    sa.Column("tool_version", sa.Text, nullable=False),
+    sa.Column("created_at", _MOMENT, nullable=False),  # UTC
+    sa.Column("recipe", _TEXT, nullable=False),
+    sa.Column("tool_version", _TEXT, nullable=False),
     sa.Column("exit_status", sa.Integer, nullable=False),
-    *(sa.Column(name, sa.Text, nullable=False) for name in ("summary", "warnings", "checks")),  # JSON
+    *(sa.Column(name, _TEXT, nullable=False) for name in ("summary", "warnings", "checks")),  # JSON
 )
 LABELS = sa.Table(
     f"{PREFIX}labels",
     _FIXED,
     sa.Column("run_id", _RUN_ID, sa.ForeignKey(RUNS.c.run_id, ondelete="CASCADE"), nullable=False, index=True),
-    sa.Column("key", sa.Text, nullable=False),
-    sa.Column("value", sa.Text, nullable=False),
+    sa.Column("key", _TEXT, nullable=False),
+    sa.Column("value", _TEXT, nullable=False),
 )
 
 _OWN_COLUMNS = ("run_id", "row_index")
@@ -49,7 +53,7 @@ _LONGEST_NAME = 63  # PostgreSQL's
 _ROWS_AT_ONCE = 10_000
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 # Each type can hold the values of those before it.
-_TYPES: dict[type, Any] = {bool: sa.Boolean, int: sa.BigInteger, float: sa.Double, str: sa.Text}
+_TYPES: dict[type, Any] = {bool: sa.Boolean(), int: sa.BigInteger(), float: sa.Double(), str: _TEXT}
 _KINDS = {"boolean": bool, "integer": int, "floating": float, "mixed-integer-float": float}
 
 
@@ -66,6 +70,8 @@ def has_schema(connection: sa.Connection) -> bool:
     if not sa.inspect(connection).has_table(SCHEMA.name):
         return False
     version = connection.scalar(sa.select(sa.func.max(SCHEMA.c.version)))
+    if version is None:  # MySQL keeps the empty tables of a first run that failed.
+        return False
     if version != VERSION:
         cause = f"its schema has version {version}, and msprof-cli {__version__} knows only version {VERSION}"
         raise InputError(describe(connection.engine.url), cause, "Upgrade msprof-cli.")
@@ -85,6 +91,9 @@ def _append(report: Report, url: sa.URL, labels: Mapping[str, str]) -> None:
         if not has_schema(connection):
             _FIXED.create_all(connection)
             connection.execute(SCHEMA.insert().values(version=VERSION))
+        # MySQL commits at each CREATE or ALTER, so all of those come before the run's first row.
+        tables = {name: rows for name, rows in report.tables.items() if len(rows)}
+        kinds = {name: _prepare_table(connection, report.recipe, name, rows) for name, rows in tables.items()}
         connection.execute(
             RUNS.insert().values(
                 run_id=run_id,
@@ -99,23 +108,33 @@ def _append(report: Report, url: sa.URL, labels: Mapping[str, str]) -> None:
         )
         for key, value in labels.items():
             connection.execute(LABELS.insert().values(run_id=run_id, key=_text(key), value=_text(value)))
-        for name, rows in report.tables.items():
-            if len(rows):
-                _append_rows(connection, report.recipe, name, rows, run_id)
+        for name, rows in tables.items():
+            _append_rows(connection, _table_name(report.recipe, name), rows, kinds[name], run_id)
 
 
-def _append_rows(connection: sa.Connection, recipe: str, name: str, rows: pd.DataFrame, run_id: str) -> None:
-    columns = {_identifier(str(key)): rows[key] for key in rows}
+def _columns(rows: pd.DataFrame) -> "dict[str, pd.Series[Any]]":
+    return {_identifier(str(key)): rows[key] for key in rows}
+
+
+def _prepare_table(connection: sa.Connection, recipe: str, name: str, rows: pd.DataFrame) -> dict[str, type]:
+    """Create or alter a table so that it can hold the rows, and return the kind of each column to fill."""
+    columns = _columns(rows)
     fields = declared(recipe, name).fields
     # A column of nulls that is not declared, as a plug-in's, shows no type and waits for a run that fills it.
     kinds = {key: kind for key, values in columns.items() if (kind := _kind_of(values, fields.get(key)))}
     table = stored_table(connection, recipe, name)
     if table is None:
-        table = _create(connection, _table_name(recipe, name), kinds)
-    else:
-        kinds = {key: _make_room(connection, table, key, kind) for key, kind in kinds.items()}
+        _create(connection, _table_name(recipe, name), kinds)
+        return kinds
+    return {key: _make_room(connection, table, key, kind) for key, kind in kinds.items()}
+
+
+def _append_rows(
+    connection: sa.Connection, name: str, rows: pd.DataFrame, kinds: Mapping[str, type], run_id: str
+) -> None:
+    columns = _columns(rows)
     typed = [sa.column(key, _TYPES[kind]) for key, kind in kinds.items()]
-    insert = sa.table(table.name, *map(sa.column, _OWN_COLUMNS), *typed).insert()
+    insert = sa.table(name, *map(sa.column, _OWN_COLUMNS), *typed).insert()
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         span = range(first, min(first + _ROWS_AT_ONCE, len(rows)))
         values = [_converted(columns[key].iloc[first : span.stop], kind) for key, kind in kinds.items()]
@@ -123,7 +142,7 @@ def _append_rows(connection: sa.Connection, recipe: str, name: str, rows: pd.Dat
         connection.execute(insert, [dict(zip((*_OWN_COLUMNS, *kinds), row, strict=True)) for row in batch])
 
 
-def _create(connection: sa.Connection, name: str, kinds: Mapping[str, type]) -> sa.Table:
+def _create(connection: sa.Connection, name: str, kinds: Mapping[str, type]) -> None:
     table = sa.Table(
         name,
         sa.MetaData(),
@@ -132,27 +151,35 @@ def _create(connection: sa.Connection, name: str, kinds: Mapping[str, type]) -> 
         *(sa.Column(key, _TYPES[kind]) for key, kind in kinds.items()),
     )
     table.create(connection)
-    return table
 
 
 def _make_room(connection: sa.Connection, table: sa.Table, key: str, kind: type) -> type:
     """Add or widen a column so that it can hold `kind`, and return the kind that it now has."""
     dialect = connection.dialect
     name, column = map(dialect.identifier_preparer.quote, (table.name, key))
-    sql_type = _TYPES[kind]().compile(dialect)
+    sql_type = _TYPES[kind].compile(dialect)
     if key not in table.c:
         connection.exec_driver_sql(f"ALTER TABLE {name} ADD {column} {sql_type}")
         return kind
-    order, stored = list(_TYPES), table.c[key].type.python_type
+    order, stored = list(_TYPES), _stored_kind(table.c[key].type)
     if stored in order[order.index(kind) :]:
         return stored
     if dialect.name == "postgresql":
         value = f"{column}::int" if stored is bool else column
         connection.exec_driver_sql(f"ALTER TABLE {name} ALTER {column} TYPE {sql_type} USING {value}::{sql_type}")
+    elif dialect.name in MYSQL_DIALECTS:
+        connection.exec_driver_sql(f"ALTER TABLE {name} MODIFY {column} {sql_type}")
     elif dialect.name != "sqlite":  # There, any column holds any value.
         cause = f"the run was not stored, since {table.name}.{key} cannot hold its values"
         raise OutputError(describe(connection.engine.url), cause, f"Change that column's type to {sql_type}.")
     return kind
+
+
+def _stored_kind(sql_type: sa.types.TypeEngine[Any]) -> type:
+    """MySQL describes a column of flags as one of tiny integers, and its doubles as decimals."""
+    if isinstance(sql_type, mysql.TINYINT):
+        return bool
+    return float if isinstance(sql_type, sa.Double) else sql_type.python_type
 
 
 def _kind_of(values: "pd.Series[Any]", field: Field | None) -> type | None:

@@ -1,4 +1,4 @@
-"""Each test of `url` runs on SQLite and on a real PostgreSQL. Expected times come from the sample's truth file."""
+"""Each test of `url` runs on SQLite, PostgreSQL and MariaDB. Expected times come from the sample's truth file."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from msprof_cli.recipes.modules.recipe import modules
 from msprof_cli.report.database import append_to_url
 from msprof_cli.report.model import Report
 from support import ROOT, SAMPLES, report, run
+from support.mariadb import mariadb, new_mariadb_database
 from support.outputs import new_database, postgres
 
 PAIR = SAMPLES / "pair"
@@ -33,7 +34,7 @@ def reports():
     ]
 
 
-@pytest.fixture(scope="module", params=["sqlite", "postgresql"])
+@pytest.fixture(scope="module", params=["sqlite", "postgresql", "mysql"])
 def url(request, reports, tmp_path_factory):
     def filled(address):
         for result, labels in reports:
@@ -42,6 +43,9 @@ def url(request, reports, tmp_path_factory):
 
     if request.param == "sqlite":
         yield filled(f"sqlite:///{tmp_path_factory.mktemp('history')}/results.db")
+    elif request.param == "mysql":
+        with mariadb() as socket:
+            yield filled(new_mariadb_database(socket))
     else:
         with postgres() as folder:
             yield filled(new_database(folder))

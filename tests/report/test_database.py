@@ -1,4 +1,4 @@
-"""Each test of `url` runs on SQLite and on a real PostgreSQL."""
+"""Each test of `url` runs on SQLite, on a real PostgreSQL and on a real MariaDB."""
 
 import json
 import multiprocessing
@@ -9,11 +9,14 @@ from contextlib import closing
 
 import pandas as pd
 import pytest
+import sqlalchemy as sa
 
 from msprof_cli.errors import OutputError
+from msprof_cli.report import connection
 from msprof_cli.report.database import append_to_url
 from msprof_cli.report.model import Report
 from support import SAMPLES, run
+from support.mariadb import mariadb, new_mariadb_database
 from support.outputs import AWKWARD_NAMES, new_database, postgres, query
 
 pytestmark = pytest.mark.usefixtures("demo")
@@ -25,11 +28,19 @@ def server():
         yield folder
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(scope="module")
+def socket():
+    with mariadb() as path:
+        yield path
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "mysql", "mariadb"])
 def url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/results.db"
-    return new_database(request.getfixturevalue("server"))
+    if request.param == "postgresql":
+        return new_database(request.getfixturevalue("server"))
+    return new_mariadb_database(request.getfixturevalue("socket"), request.param)
 
 
 def store(url, **columns):
@@ -38,7 +49,7 @@ def store(url, **columns):
 
 def test_runs_are_appended_with_their_labels(url):
     for commit in ("abc", "'; --"):
-        run("demo", "--db", url.replace("+psycopg", ""), "--label", f"commit={commit}")
+        run("demo", "--db", url.replace("+psycopg", "").replace("+pymysql", ""), "--label", f"commit={commit}")
     runs = query(url, "SELECT value, summary FROM msprof_runs JOIN msprof_labels USING (run_id) ORDER BY created_at")
     assert [(label, json.loads(summary)["total_ns"]) for label, summary in runs] == [("abc", 28_000), ("'; --", 28_000)]
     rows = query(url, "SELECT name, size_ns, ratio, kernels FROM msprof_demo__rows ORDER BY row_index")
@@ -50,13 +61,40 @@ def test_later_runs_may_add_columns_and_widen_them(url):
     store(url, time_ns=[2**62 + 1], share=[1], order=[1], later=[None])
     store(url, time_ns=[None], share=[0.25], order=["first"], later=["nul \0"], flag=[True])
     store(url, share=[2], order=[3], flag=[2])
-    sql = """SELECT time_ns, share, CAST("order" AS TEXT), later, flag
+    order = "`order`" if "pymysql" in url else 'CAST("order" AS TEXT)'
+    sql = f"""SELECT time_ns, share, {order}, later, flag
              FROM msprof_demo__rows JOIN msprof_runs USING (run_id) ORDER BY created_at"""
     assert query(url, sql) == [
         (2**62 + 1, 1, "1", None, None),
         (None, 0.25, "first", r"nul \x00", 1),
         (None, 2, "3", None, 2),
     ]
+
+
+def test_a_second_run_with_the_same_columns_is_stored(url):
+    for _ in range(2):
+        store(url, flag=[True], n=[1], share=[0.1], name=["a"])
+    assert query(url, "SELECT flag, n, share, name FROM msprof_demo__rows") == [(True, 1, 0.1, "a")] * 2
+
+
+def test_a_column_of_flags_widens_to_large_numbers(url):
+    store(url, n=[True])
+    store(url, n=[2**40])
+    assert query(url, "SELECT n FROM msprof_demo__rows ORDER BY n") == [(1,), (2**40,)]
+
+
+def test_text_keeps_its_length_and_letter_case(url):
+    long = "注意力🙂" * 20_000
+    rows = pd.DataFrame({"name": ["mlp", "MLP", long]})
+    append_to_url(Report("demo", tables={"rows": rows}, warnings=[long]), url, {})
+    assert {name for (name,) in query(url, "SELECT DISTINCT name FROM msprof_demo__rows")} == {"mlp", "MLP", long}
+    assert json.loads(query(url, "SELECT warnings FROM msprof_runs")[0][0]) == [long]
+
+
+def test_runs_within_one_second_keep_their_order(url):
+    for number in range(5):
+        store(url, n=[number])
+    assert query(url, "SELECT count(DISTINCT created_at) FROM msprof_runs") == [(5,)]
 
 
 def test_any_table_and_column_name_can_be_stored(url):
@@ -73,8 +111,35 @@ def test_a_run_that_fails_midway_leaves_nothing(url):
     rows = pd.DataFrame({"n": [2], "added": [3]})
     with pytest.raises(OutputError, match="the run was not stored"):
         append_to_url(Report("demo", tables={"rows": rows, "strict": rows}), url, {"a": "b"})
-    assert [row[2:] for row in query(url, "SELECT * FROM msprof_demo__rows")] == [(1,)]
+    left = (1, None) if "pymysql" in url else (1,)  # MySQL cannot take back a new column.
+    assert [row[2:] for row in query(url, "SELECT * FROM msprof_demo__rows")] == [left]
     assert (len(query(url, "SELECT * FROM msprof_runs")), query(url, "SELECT * FROM msprof_labels")) == (1, [])
+
+
+def test_a_first_run_that_fails_does_not_block_the_next(url):
+    with pytest.raises(OutputError, match="the run was not stored"):
+        append_to_url(Report(None), url, {})  # A run must name its recipe.
+    store(url, n=[1])
+    assert query(url, "SELECT version FROM msprof_schema") == [(1,)]
+
+
+def test_a_mysql_database_with_plain_column_types_takes_more_runs(socket):
+    """These are the types that release 0.1.0 gave it."""
+    url = new_mariadb_database(socket)
+    store(url, share=[0.5], name=["a"])
+    query(url, "ALTER TABLE msprof_runs MODIFY created_at DATETIME NOT NULL, MODIFY summary TEXT NOT NULL")
+    query(url, "ALTER TABLE msprof_demo__rows MODIFY name TEXT")
+    rows = pd.DataFrame({"share": [1.5], "name": ["b"]})
+    append_to_url(Report("demo", tables={"rows": rows, "more": rows}), url, {})
+    assert query(url, "SELECT share, name FROM msprof_demo__rows ORDER BY share") == [(0.5, "a"), (1.5, "b")]
+
+
+def test_a_mysql_writer_that_gets_no_turn_stores_nothing(socket, monkeypatch):
+    url = new_mariadb_database(socket)
+    monkeypatch.setattr(connection, "_LOCK_WAIT_S", 0)
+    with connection.transaction(sa.make_url(url), writing=True), pytest.raises(OutputError, match="another job"):
+        store(url, n=[1])
+    assert query(url, "SHOW TABLES") == []
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -135,3 +200,9 @@ def test_a_password_is_never_printed(server, template, status):
 def test_without_the_driver(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     assert "msprof-cli[postgres]" in run("demo", "--db", f"postgresql:///a?host={tmp_path}", status=2).stderr
+
+
+def test_without_a_mysql_driver(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pymysql", None)
+    monkeypatch.setitem(sys.modules, "MySQLdb", None)
+    assert "msprof-cli[mysql]" in run("demo", "--db", f"mysql:///a?unix_socket={tmp_path}/socket", status=2).stderr
