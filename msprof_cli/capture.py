@@ -34,7 +34,8 @@ def annotate(model: Any, *, backend: Backend = "auto") -> Iterator["Marks"]:
     A step runs from one call of `model` to the next, so it holds backward and the optimizer; `Marks.step` marks steps
     by hand instead. A scheduled torch profiler's own steps are left alone.
 
-    `auto` uses `record_function` under `torch.profiler`, else MSTX on Ascend and NVTX on NVIDIA.
+    `auto` uses `record_function` under `torch.profiler`, else MSTX on Ascend and NVTX on NVIDIA. The Ascend
+    profiler records MSTX only with `mstx=True` in its `_ExperimentalConfig`, or `msprof_tx=True` in torch_npu 7.1.
     """
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be one of {', '.join(get_args(Backend))}, not {backend!r}")
