@@ -1,6 +1,8 @@
 """The NVTX ranges of an Nsight Systems export. Each op range has its own text, so texts are cut in Arrow."""
 
+import re
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,6 +20,8 @@ TABLE = "NVTX_EVENTS"
 PROCESS_SHIFT = 24
 _RANGE_TYPES = "59, 60, 70, 71"
 _DOMAIN_CREATED = 75
+_SESSION = "ANALYSIS_DETAILS"
+_SHIFT = re.compile(r"-?1?\d{1,18}")  # Up to a time in UTC, and within 64 bits.
 
 
 def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFrame:
@@ -34,9 +38,12 @@ def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFra
         f"CAST(ifnull({text}, '') AS BLOB) FROM {TABLE} WHERE eventType IN ({_RANGE_TYPES})"
     )
     domains = _Domains(database, f"SELECT {integer('globalTid')}, {domain}, CAST({text} AS TEXT) FROM {TABLE}")
+    session = _read_session(database)
 
     def ranges(batch: pa.RecordBatch) -> pd.DataFrame:
         start, end, thread_id, domain_id = (column.to_numpy() for column in batch.columns[:4])
+        if session:
+            start, end = session.reopened(start, end)
         label, sequence, is_op = _split_labels(batch.column(4))
         return table(
             RANGE_COLUMNS,
@@ -51,6 +58,34 @@ def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFra
         )
 
     return concat(chain([table(RANGE_COLUMNS)], (ranges(batch) for batch in database.batches(query) if batch.num_rows)))
+
+
+class _Session(NamedTuple):
+    """When recording began and stopped on the system's clock, and when it began on the clock of the events."""
+
+    began: int
+    stopped: int
+    zero: int
+
+    def reopened(self, start: Ints, end: Ints) -> tuple[Ints, Ints]:
+        """nsys ends a range that was never closed on the system's clock. A pushed one starts on that clock too."""
+        ahead = self.began - self.zero
+        unclosed = (end > self.stopped - ahead) & (end >= self.began) & (end <= self.stopped)
+        # A started range ends just as recording stops, and a pushed one with its thread's last mark.
+        pushed = unclosed & (end != self.stopped) & (start >= self.began)
+        return np.where(pushed, start - ahead, start), np.where(unclosed, NO_TIME, end)
+
+
+def _read_session(database: Database) -> _Session | None:
+    if not {"startTime", "stopTime"} <= database.columns(_SESSION):
+        return None
+    spans = database.rows(f"SELECT {integer('startTime')}, {integer('stopTime')} FROM {_SESSION}")
+    if len(spans) != 1 or not 0 < spans[0][0] < spans[0][1]:
+        return None
+    began, stopped = spans[0]
+    # The export's --ts-shift and --ts-normalize move both clocks.
+    shift = database.metadata("META_DATA_EXPORT").get("EXPORT_CONFIG_TIME_SHIFT") or ""
+    return _Session(began, stopped, int(shift) if _SHIFT.fullmatch(shift) else 0)
 
 
 class _Domains:

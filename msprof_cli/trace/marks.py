@@ -28,6 +28,9 @@ _LIBRARY_DOMAIN = re.compile(
     re.IGNORECASE,
 )
 _LIBRARY_LABEL = re.compile(r"nccl[A-Z:]|cublas|cudnn[A-Z]|MPI_|cub::|thrust::|nvte_|FSDP::|\{")
+# What `nsys --pytorch=functions-trace` records beside the modules. A user's own `Forward` is in another domain.
+_FUNCTIONS_DOMAIN = "PyTorch"
+_FUNCTION_LABEL = re.compile(r"Forward$|torch\.")
 _COUNTER = re.compile(r"(?<=\S)(?:[ _#-]+\d+|\[\d+\]|(?:(?<=[Ll]ayer)|(?<=[Bb]lock))\d+)$")
 _ATTRIBUTE_PATH = re.compile(r"[A-Za-z_]\w*(?:\.\w+|\[\d+\])+")
 _INDEX = re.compile(r"(?:^|\.)\d+(?=\.|$)|\[\d+\]")
@@ -181,6 +184,9 @@ def _as_module(label: str, origin: Origin, domain: str, options: MarkOptions) ->
         return Meaning(Role.MODULE, found[1], _DICT_LABELS)
     if origin == Origin.MSTX and (in_domain or domain.casefold() == "module"):
         return Meaning(Role.MODULE, label, "MSTX ranges")
+    # A baseline of version 1 has these ranges in its paths.
+    if domain == _FUNCTIONS_DOMAIN and _FUNCTION_LABEL.match(label) and not options.as_first_release:
+        return None
     is_ours = not (_LIBRARY_DOMAIN.match(domain) or _LIBRARY_LABEL.match(label) or _OP.fullmatch(label))
     if origin == Origin.NVTX and (in_domain or is_ours) and not label.startswith((_ENGINE, "ProfilerStep#")):
         return Meaning(Role.MODULE, label, "NVTX ranges")

@@ -1,7 +1,10 @@
 """Which ranges count as modules and steps, and what they are called."""
 
+import numpy as np
 import pytest
 
+from msprof_cli.trace.marks import MarkOptions, Role, read_marks
+from msprof_cli.trace.model import RANGE_COLUMNS, Origin, constant_text, table
 from support import public, report
 from support.scene import US, Scene, flat, repeated
 from support.scene_files import altered, ascend, kineto, nsys, self_times
@@ -104,3 +107,71 @@ def test_a_stray_mark_does_not_hide_the_module_events_in_silence(tmp_path):
     assert self_times(found) == {("forward", "timer"): 15 * US}
     assert "--module-pattern 'nn.Module: (.*)'" in found["warnings"][0]
     assert self_times(report("modules", path, "--module-pattern", "nn.Module: (.*)")) == scene.truth
+
+
+def functions_trace(path):
+    """The labels and the domain are those that nsys 2026.1 wrote with --pytorch=functions-trace."""
+
+    def forward(scene):
+        with scene.range("module", "torch.utils.data.dataloader._BaseDataLoaderIter.__next__"):
+            scene.launch("fill", 1)
+        with scene.range("module", "Forward"), scene.module("Net"), scene.module("layers", "Net.layers.0"):
+            scene.launch("gemm", 5)
+        for label in ("torch.autograd.backward", "torch.optim.AdamW.step"):
+            with scene.range("module", label):
+                scene.launch("add", 2)
+
+    scene = repeated(forward)
+    script = """
+        ALTER TABLE NVTX_EVENTS ADD domainId;
+        UPDATE NVTX_EVENTS SET domainId = text NOT LIKE 'ProfilerStep%';
+        INSERT INTO NVTX_EVENTS (start, eventType, globalTid, domainId, text)
+        SELECT 0, 75, globalTid, 1, 'PyTorch' FROM NVTX_EVENTS LIMIT 1"""
+    return altered(nsys(path, scene), script), scene.truth
+
+
+@pytest.mark.parametrize("options", [(), ("--domain", "PyTorch")])
+def test_the_ranges_that_functions_trace_adds_are_no_modules(options, tmp_path):
+    path, truth = functions_trace(tmp_path / "run")
+    assert self_times(report("modules", path, *options)) == truth
+
+
+def test_a_pattern_may_still_ask_for_a_range_of_functions_trace(tmp_path):
+    path, _ = functions_trace(tmp_path / "run")
+    assert self_times(report("modules", path, "--module-pattern", "^Forward$"))["forward", "Forward"] == 15 * US
+
+
+def test_a_baseline_of_version_1_still_meets_the_ranges_that_it_took_for_modules():
+    label, domain = constant_text("Forward", 1), constant_text("PyTorch", 1)
+    ranges = table(RANGE_COLUMNS, start=np.zeros(1, int), label=label, origin=Origin.NVTX, domain=domain)
+    assert read_marks(ranges, MarkOptions()).role.tolist() == [Role.NONE]
+    assert read_marks(ranges, MarkOptions(as_first_release=True)).role.tolist() == [Role.MODULE]
+
+
+def test_a_forward_range_of_the_users_own_is_a_module():
+    rows = report("modules", public("nsys/cs336_fwdbwd_2025.sqlite"), "--structure", "marks")["tables"]["modules"]
+    assert any(row["path"].endswith("/Forward") and row["total_ns"] for row in rows)
+
+
+@pytest.mark.parametrize("pushed", [True, False])
+@pytest.mark.parametrize(
+    ("uptime", "shift"), [(4_708 * 10**9, 0), (4_708 * 10**9, 1_798 * 10**15), (10**15, 0), (500 * US, 0)]
+)
+def test_an_unclosed_range_on_the_system_clock(pushed, uptime, shift, tmp_path):
+    """As nsys 2026.1 exports it. A pushed range has both times on that clock, and a started one only its end."""
+    scene = Scene()
+    scene.leaf("Before", 3)
+    with scene.module("Model") as model:
+        scene.leaf("Linear", 5)
+    duration = scene.device_free + 50 * US
+    model.start += uptime * pushed
+    model.end = uptime + (model.end if pushed else duration)
+    script = f"""
+        CREATE TABLE ANALYSIS_DETAILS AS
+        SELECT {duration} AS duration, {shift + uptime} AS startTime, {shift + uptime + duration} AS stopTime;
+        CREATE TABLE META_DATA_EXPORT AS SELECT 'EXPORT_CONFIG_TIME_SHIFT' AS name, '{shift}' AS value;"""
+    for name in ("NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_KERNEL"):
+        script += f"UPDATE {name} SET start = start + {shift}, end = end + {shift};"
+    found = report("modules", altered(nsys(tmp_path / "run", scene, range_type=59 if pushed else 60), script))
+    assert self_times(found) == scene.truth
+    assert sum("never closed" in text for text in found["warnings"]) == 1
