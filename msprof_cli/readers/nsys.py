@@ -100,7 +100,10 @@ def _split(rows: pd.DataFrame, owner: Ints, processes: dict[int, int]) -> dict[i
 def _read_report(source: Source, options: ReadOptions) -> list[Trace]:
     """A `.nsys-rep` file, which only Nsight Systems itself can open."""
     path, export_to = source.path.absolute(), ["export", "--type", "sqlite", "--output"]
-    by_hand = shlex.join(["nsys", *export_to, str(path.with_suffix(".sqlite")), str(path)])
+    beside = path.with_suffix(".sqlite")
+    # Unless told to, nsys refuses to replace an earlier export.
+    overwrite = ["--force-overwrite", "true"] if beside.exists() else []
+    by_hand = shlex.join(["nsys", *export_to, str(beside), *overwrite, str(path)])
     if not (nsys := shutil.which("nsys")):
         raise InputError(source.path, "it must be exported first, and nsys is not on the PATH", f"Run: {by_hand}")
     with tempfile.TemporaryDirectory() as folder:
@@ -109,7 +112,7 @@ def _read_report(source: Source, options: ReadOptions) -> list[Trace]:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         if done.returncode or not export.exists():
             said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
-            remedy = f"Use an nsys at least as new, and run: {by_hand}"
+            remedy = f"If it was cut short, copy it again. Otherwise use an nsys at least as new, and run: {by_hand}"
             raise InputError(source.path, f"nsys could not export it ({said})", remedy)
         return [replace(trace, path=source.path) for trace in _read_export(replace(source, path=export), options)]
 
