@@ -46,7 +46,8 @@ def describe_structure(structure: str, share: float) -> str:
 
 def describe_kinds(timeline: pd.DataFrame) -> str | None:
     """Nothing where all steps are alike and nothing names them."""
-    kinds = timeline.groupby("kind")["wall_ns"].agg(["size", "mean"]).sort_values("mean")
+    is_timed = timeline["has_lead"] | ~timeline.groupby(["rank", "kind"])["has_lead"].transform("any")
+    kinds = timeline["wall_ns"].where(is_timed).groupby(timeline["kind"]).agg(["size", "mean"]).sort_values("mean")
     if kinds.index.tolist() == [ONLY_KIND]:
         return None
     ranks = timeline["rank"].nunique()

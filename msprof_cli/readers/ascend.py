@@ -19,7 +19,7 @@ from msprof_cli.trace.arrays import (
     where_text,
 )
 from msprof_cli.trace.categories import ascend_op_type, collective_of, without_binary_suffix
-from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Origin, table
+from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Need, Origin, table
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.timeline import Busy
 
@@ -43,7 +43,7 @@ def collective_names(calls: Names) -> tuple[Names, Names]:
     return stems, names([found[2] if found else None for _, found in parts], codes_of(calls))
 
 
-def finished_work(work: pd.DataFrame) -> pd.DataFrame:
+def finished_work(work: pd.DataFrame, needs: Need) -> pd.DataFrame:
     """Fill in the op types that Level0 lacks, and count a collective once where it runs as a kernel."""
     work = _with_replays_launched(work)
     if ((codes_of(work["op_type"]) < 0) & (work["kind"] == Kind.COMPUTE).to_numpy()).any():
@@ -51,7 +51,7 @@ def finished_work(work: pd.DataFrame) -> pd.DataFrame:
     if any(text != without_binary_suffix(text) for text in texts_of(work["op_type"])):
         work = work.assign(op_type=renamed(work["op_type"], without_binary_suffix))
 
-    is_twin = where_text(work["name"], _FUSED_OPS_TWIN.search)
+    is_twin = where_text(work["name"], _FUSED_OPS_TWIN.search) & (Need.CALLS not in needs)  # It is the call.
     is_fused = where_text(work["name"], _FUSED_OP.search) & ~is_twin
     work = subset(work, ~_during(work, is_twin, is_fused))
 

@@ -82,7 +82,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
     tables, notices = zip(
         *(read_kernel_table(path, options.needs) for path in (source.path, *source.parts)), strict=True
     )
-    work = finished_work(with_plain_collective_names(concat(tables)))
+    work = finished_work(with_plain_collective_names(concat(tables)), options.needs)
     unlisted_ns = _unlisted_ns(work, source.companion(_STEP_SUMMARY))
     found = max(notices, key=len) + [notice("table_shorter_than_summary", ns=unlisted_ns)] * bool(unlisted_ns)
     return [Trace(source.path, TABLE_FORMAT, None, work, unlisted_ns=unlisted_ns, notices=found)]

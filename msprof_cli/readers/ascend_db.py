@@ -96,7 +96,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
             source.path,
             FORMAT,
             stated_rank(database),
-            finished_work(work),
+            finished_work(work, options.needs),
             ranges,
             links,
             syncs,

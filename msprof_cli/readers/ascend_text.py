@@ -84,7 +84,7 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
     is_op = having("cpu_op", "python_function")
     marks = subset(spans, is_mark & ~is_op).rename(columns={"name": "label", "detail": "domain"})
     ranges = concat([op_ranges(subset(spans, is_op)), marks_on_calling_threads(marks, work, call_thread, call_start)])
-    work = finished_work(with_plain_collective_names(work))
+    work = finished_work(with_plain_collective_names(work), needs)
     links, simulated = backward_links(flows), _SIMULATED_TRACK in tracks
     launches = subset(calls, where_text(calls["name"], "Node@launch".__eq__))
     in_use = spans["link"].to_numpy()[on(_DEVICE_TRACK, "HCCL", "Communication")]

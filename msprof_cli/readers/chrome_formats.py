@@ -1,6 +1,7 @@
 """The two formats that are Chrome traces. They share a reader, since only their events tell them apart for sure."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,8 @@ from msprof_cli.trace.model import Need, Trace
 
 # Where vLLM and SGLang write the traces of their graphs' capture.
 _CAPTURE_FOLDERS = ("capture_traces", "graph_capture_profile")
+# With --profile-by-stage, SGLang writes a file for each stage of each rank.
+_STAGE = re.compile(r"-(EXTEND|PREFILL|DECODE)(?=\.trace\.json)")
 _KERNEL_TABLE = "kernel_details.csv"
 _KINETO_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distributedInfo)"\s*:')
 _KINETO_REMEDIES = {
@@ -44,20 +47,25 @@ def _stated_rank(probe: Probe) -> int | None:
 
 
 def _read(source: Source, options: ReadOptions) -> list[Trace]:
-    file = ChromeTrace(source.path)
-    events = read_events(file, options.needs)
+    file, *_ = files = [ChromeTrace(path) for path in (source.path, *source.parts)]
+    events = read_events(files, options.needs)
     kernel_table = source.companion(_KERNEL_TABLE)
     if is_ascend(events) or kernel_table:
         trace = ascend_text_trace(source.path, events, kernel_table, options.needs)
     else:
         read_capture = partial(_read_capture, needs=options.needs & Need.SHAPES)
         trace = with_graph_captures(kineto_recording(file, events, options.needs), source.companions, read_capture)
-    return [replace(trace, notices=trace.notices + counted_notices(unreadable_events=file.unreadable_events))]
+    return [
+        replace(
+            trace,
+            notices=trace.notices + counted_notices(unreadable_events=sum(own.unreadable_events for own in files)),
+        )
+    ]
 
 
 def _read_capture(path: Path, needs: Need) -> Recording:
     file = ChromeTrace(path)
-    return kineto_recording(file, read_events(file, needs), needs)
+    return kineto_recording(file, read_events([file], needs), needs)
 
 
 def _as_servers_write_them(sources: list[Source], listing: Listing) -> Run:
@@ -67,7 +75,11 @@ def _as_servers_write_them(sources: list[Source], listing: Listing) -> Run:
     if not workers:
         return Run(sources)
     files = [*captures, *(path for path in listing.files if path.name == DETAILS_FILE)]
-    return Run([replace(source, companions=_captures_for(source, files)) for source in workers])
+    stages: dict[Path, list[Source]] = defaultdict(list)
+    for source in workers:
+        stages[source.path.with_name(_STAGE.sub("", source.path.name))].append(source)
+    joined = [replace(first, parts=tuple(other.path for other in others)) for first, *others in stages.values()]
+    return Run([replace(source, companions=_captures_for(source, files)) for source in joined])
 
 
 def _captures_for(source: Source, files: list[Path]) -> tuple[Path, ...]:

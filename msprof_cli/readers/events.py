@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import msgspec
@@ -104,13 +105,13 @@ class Events:
     """By row of `spans`, the arguments of each event that is about a communication call."""
 
 
-def read_events(trace: ChromeTrace, needs: Need) -> Events:
+def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
     threads: _Numbering = defaultdict(count().__next__)
     spans, ends = [_spans([], threads, needs)], [_flow_ends([], threads)]
     frames, call_arguments, rows = [_spans([], threads, Need.NOTHING)], dict[int, dict[str, Any]](), 0
     process_names, thread_names = {}, {}
     wants_frames = Need.FRAMES in needs
-    for batch in trace.batches(_WholeEvent if needs else _Event):
+    for batch in chain.from_iterable(file.batches(_WholeEvent if needs else _Event) for file in files):
         complete, flow_ends, python_calls = [], [], []
         for event in batch:
             if event.ph == "X":

@@ -172,6 +172,8 @@ def _refuse_two_runs(plan: RankPlan, read: ReadRanks[Structured], ranks: pd.Data
     ranks = ranks.loc[[rank for rank, source in read.sources.items() if source.rank is None]]
     if plan.is_lone or not read.by_order or ranks.empty:
         return
-    first, last = (read.sources[ranks.index[n]].path for n in (ranks["last_s"].argmin(), ranks["first_s"].argmax()))
+    first, last = (
+        read.sources[ranks.index[int(n)]].path for n in (ranks["last_s"].argmin(), ranks["first_s"].argmax())
+    )
     if (apart := ranks["first_s"].max() - ranks["last_s"].min()) > _MOST_CLOCK_SKEW_S and first != last:
         raise two_runs(plan.root, first, last, apart)

@@ -225,7 +225,9 @@ class _RankSummariser:
     def _syncs(self) -> pd.DataFrame:
         syncs = self.trace.syncs
         start, end, thread = (syncs[name].to_numpy() for name in ("start", "end", "thread"))
-        step = self._chosen_step_at(start)
+        # The profiler itself waits for the device once the last step is over.
+        is_over = start >= max(self.found.steps.marked_end, self.work["launch"].to_numpy().max())
+        step = np.where(is_over, -1, self._chosen_step_at(start))
         columns = {
             "step": take(self.numbers, step),
             "module": self.found.module_at(thread, start),

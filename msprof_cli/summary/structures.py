@@ -16,6 +16,7 @@ def opaque_share(tree: Tree, details: pd.DataFrame) -> float:
     is_opaque = np.array([bool(_COMPILED.search(name)) for name in tree.names]) | (len(tree) == FIRST_MODULE_ID + 1)
     is_opaque[NO_MODULE_ID] = True
     rows = details[(details["module"] != OUTSIDE_ID) & (details["kind"] == "compute")]
+    rows = rows[rows["purpose"] != "optimizer"]  # No module would hold it.
     kinds, time = rows["step_kind"], rows["total_ns"]
     shares = (time * is_opaque[rows["module"]]).groupby(kinds).sum() / time.groupby(kinds).sum()
     return float(shares.fillna(0).to_numpy().max(initial=0))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import codes_of, counts, group, maxima, rows_where, sums
+from msprof_cli.trace.arrays import codes_of, counts, group, minima, rows_where, sums
 from msprof_cli.trace.model import NO_TIME, Ints, Kind, Mask, Trace
 from msprof_cli.trace.steps import Steps
 
@@ -64,8 +64,8 @@ def _without_duration(work: pd.DataFrame, duration: Ints) -> Ints:
     if not len(rows) or (duration % 1000).any():
         return rows
     name = codes_of(work["name"])
-    longest = maxima(name, duration, name.max() + 1, 0)[name[rows]]
-    kept: Ints = rows[longest > _SHORT_NS]
+    shortest = minima(name[duration > 0], duration[duration > 0], int(name.max()) + 1, -NO_TIME)[name[rows]]
+    kept: Ints = rows[(shortest > _SHORT_NS) & (shortest < -NO_TIME)]
     return kept
 
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
-from msprof_cli.trace.arrays import codes_of, rows_where
+from msprof_cli.trace.arrays import codes_of, rows_where, take, where_text
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.passes import Passes
 from msprof_cli.trace.inference.stretches import Crossing, Way
@@ -38,19 +39,27 @@ def period_edges(inference: Inference) -> Ints | None:
         cuts = np.where(cuts > 0, np.append(letters, len(rows))[cuts], first)
     if len(cuts) < 3:
         return None
-    edges = np.unique(_times(inference, kernels.rows, np.append(kernels.spelled, len(kernels.rows))[cuts], first, cuts))
+    places = np.append(kernels.spelled, len(kernels.rows))[cuts]
+    if device.passes and not device.passes.backward.any():
+        # All the copies between two passes of a server are the later one's.
+        places[1:] = np.where(cuts[1:] < len(rows), kernels.spelled[cuts[1:] - 1] + 1, places[1:])
+    edges = np.unique(_times(work, kernels.rows, places))
     return edges if len(edges) > 2 else None
 
 
-def _times(inference: Inference, rows: Ints, places: Ints, first: int, cuts: Ints) -> Ints:
+def _times(work: pd.DataFrame, rows: Ints, places: Ints) -> Ints:
     """Just after the launch of the work before each place. A step begins with the copies of its inputs."""
-    work = inference.work
-    launch = work["launch"].to_numpy()[rows]
-    time = np.maximum.accumulate(launch if (launch > NO_TIME).mean() > 0.5 else work["start"].to_numpy()[rows])
-    is_input = np.array(["HtoD" in name for name in work["name"].cat.categories])[codes_of(work["name"])[rows]]
-    others = rows_where(~is_input)
-    edges = time[others[np.maximum(np.searchsorted(others, places) - 1, 0)]] + 1
-    edges[cuts <= first] = NO_TIME + 1
+    launch, start = work["launch"].to_numpy()[rows], work["start"].to_numpy()[rows]
+    time = np.maximum.accumulate(launch if (launch > NO_TIME).mean() > 0.5 else start)
+    others = rows_where(~where_text(work["name"], lambda name: "HtoD" in name)[rows])
+    inputs = places - 1 - take(others, np.searchsorted(others, places) - 1)
+    # The copies before the first step can be the model's weights, and much else may come before it.
+    inputs[0] = min(inputs[:2])
+    opens = places - inputs
+    duration = (work["end"].to_numpy()[rows] - start) * ~work["early"].to_numpy()[rows]
+    is_set_up = duration[: opens[0]].sum() > (1 - _ALIKE) * duration[opens[0] : opens[1]].sum()
+    edges: Ints = take(time, opens - 1, NO_TIME) + 1
+    edges[0] = edges[0] if is_set_up else NO_TIME + 1
     edges[places == len(rows)] = -NO_TIME
     return edges
 
@@ -87,7 +96,11 @@ def _between_passes(passes: Passes, text: str, first: int) -> Ints:
         (passes.part != Part.NONE) & (passes.part < Part.HEAD) & ~passes.backward & (passes.core < cores)
     )
     cuts = np.append(opens, len(text))[np.searchsorted(passes.core[opens], edges)]
-    cuts[0] = cuts[0] if is_cut[0] else first
+    if not passes.backward.any():
+        # What prepares the inputs is the next step's, and so is the wait for it. In training it follows the update.
+        placed = rows_where(passes.part != Part.NONE)
+        is_inner = (cuts < len(text)) & ((np.arange(len(cuts)) > 0) | is_cut[0])
+        cuts = np.where(is_inner, take(placed, np.searchsorted(placed, cuts) - 1) + 1, cuts)
     return cuts
 
 
@@ -99,7 +112,10 @@ def _ends_of_main_passes(passes: Passes, ends: Ints, first_core: int) -> Ints:
     lasted = np.diff(np.append(passes.core_start, len(passes.part))[ends], prepend=0)
     main = np.bincount(sizes, lasted).argmax()
     is_cut = (ends == ends[0]) & (first_core == 0) & (Part.EMBEDDING not in passes.part[: passes.core_start[0]])
-    kept: Ints = ends[(sizes == main) | is_cut]
+    # A pass that lost a few kernels is still a main pass.
+    times = np.bincount(sizes)
+    is_damaged = (np.abs(sizes - main) <= main / 4) & (times[sizes] <= times[main] / 2)
+    kept: Ints = ends[(sizes == main) | is_damaged | is_cut]
     return kept
 
 
@@ -146,6 +162,8 @@ def _are_steps(names: Ints, text: str, anchors: Ints) -> bool:
         return False
     if "O" in text[start:end]:
         return True
+    if re.search("[NT]", one := text[start:end]) and "M" in one and not re.search("[iILvgS]", one):
+        return False  # Norms and matmuls with no input or result among them are a layer.
     is_foreign = counted(names[anchors[0] : anchors[-1]])[names] == 0
     before = (text[place] for place in rows_where(is_foreign[: anchors[0]]))
     return not is_foreign[anchors[-1] :].any() and not {"i", "v"}.intersection(before)

@@ -17,7 +17,9 @@ from msprof_cli.trace.step_labels import DECODE, MIXED, PREFILL
 from msprof_cli.trace.steps import Steps
 
 ONLY_KIND = "a"
-_DECODE_ATTENTION = re.compile(r"decode|paged_?attention|incre_?flash|_fwd_grouped_kernel", re.IGNORECASE)
+_DECODE_ATTENTION = re.compile(
+    r"decode|paged_?attention|incre_?flash|_fwd_grouped_kernel|kernel_mha|xqa", re.IGNORECASE
+)
 _LEAST_TIME_RATIO = 2
 _LEAST_OWN_SHARE = 0.5
 _LEAST_OPTIMIZER_SHARE = 0.01

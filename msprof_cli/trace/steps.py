@@ -22,6 +22,8 @@ class Steps:
     numbers: Ints
     start: Ints
     end: Ints
+    marked_end: int = _NEVER
+    """Where the last marker closed."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -65,7 +67,7 @@ def marked_steps(trace: Trace, marks: RangeRoles, *, tiled: bool = True) -> Step
     steps = labelled if len(marked) < min(len(labelled), 2) else marked
     if not len(steps):
         return _from_step_numbers(trace.work)
-    return replace(steps, end=np.append(steps.start[1:], _NEVER)) if tiled else steps
+    return replace(steps, end=np.append(steps.start[1:], _NEVER), marked_end=int(steps.end[-1])) if tiled else steps
 
 
 def _outermost(trace: Trace, marks: RangeRoles, role: Role) -> Steps:

@@ -16,7 +16,7 @@ from msprof_cli.trace.model import Ints
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree
 
 from .joint_tree import join_trees
-from .kinds import shared_mix
+from .kinds import shared_mix, with_shared_names
 from .matching import SIDES, Match, match_modules
 from .module_map import ModuleMap, Overrides
 from .outline import Outline, outline_of
@@ -85,6 +85,8 @@ class Comparison:
 
 
 def compare(summaries: Sequence[Summary], module_map: ModuleMap | None, threshold: float) -> Comparison:
+    if all(summary.timeline["kind"].nunique() > 1 for summary in summaries):
+        summaries = with_shared_names(summaries)
     outlines = [outline_of(summary) for summary in summaries]
     trees = [summary.tree for summary in summaries]
     overrides = module_map.resolve(trees) if module_map else Overrides()

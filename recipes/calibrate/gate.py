@@ -19,6 +19,7 @@ from msprof_cli.words import spans
 
 from .budget import Budget, Metric
 from .figures import Figures
+from .kinds import shared_mix, uncompared_kinds
 from .noise import CONFIDENCE
 from .samples import StepSamples
 from .sides import next_to, of_both
@@ -37,6 +38,7 @@ class GateOptions:
     min_covered: float | None
     per_rank: bool
     ranks_were_chosen: bool
+    kinds_were_chosen: bool
 
     def __bool__(self) -> bool:
         return any(option is not None for option in (self.max_ratio, self.budget, self.min_matched, self.min_covered))
@@ -61,6 +63,8 @@ class Gate:
                 self._check_step(metric, limit.max_ratio, budget.floor_ns(limit), per_rank=per_rank)
             self._check_modules(budget)
             self._check_categories(budget)
+        if not options.kinds_were_chosen:
+            self._check_kinds()
 
     def table(self) -> pd.DataFrame:
         return declared("calibrate", "gate").frame(one.row() for one in self._judged).replace(inf, np.nan)
@@ -92,6 +96,15 @@ class Gate:
         if len(fewer):
             message = f"Rank {spans(fewer)} of the candidate has work on fewer devices than the baseline's."
             self.checks.append(Check("devices", "error", message))
+
+    def _check_kinds(self) -> None:
+        """A failure in like steps stands. A pass does not, if some of the candidate's steps had no like."""
+        comparison = self.figures.comparison
+        kinds = uncompared_kinds(comparison.summaries) if comparison.is_by_step and self._judged else []
+        has_failed = any(one.status == "fail" for one in self._judged) and shared_mix(comparison.summaries)
+        if kinds and not has_failed:
+            message = f"The baseline has no {' or '.join(kinds)} steps. Choose a kind that both have with --kind."
+            self.checks.append(Check("kinds of step", "error", message))
 
     def _check_shares(self, least_matched: float | None, least_covered: float | None) -> None:
         matched = self.figures.matched_share or 0

@@ -1,6 +1,7 @@
 """Comparing like steps with like, where the steps of a capture do different work."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
@@ -20,13 +21,44 @@ def steps_by_kind(summary: Summary) -> "pd.Series[float]":
     return summary.timeline.groupby("kind").size() / len(summary.ranks)
 
 
+def with_shared_names(summaries: Sequence[Summary]) -> list[Summary]:
+    """Where only one side has labels, and the other as many kinds, these take the labels in order of their times."""
+    kinds = [_one_side(summary, None).sort_values("ns")["kind"].tolist() for summary in summaries]
+    named, lettered = sorted(kinds, key=lambda own: not set(own) <= set(LABELLED_KINDS))
+    if (
+        not 1 < len(named) == len(lettered)
+        or not set(named) <= set(LABELLED_KINDS)
+        or set(lettered) & set(LABELLED_KINDS)
+    ):
+        return list(summaries)
+    names = dict(zip(lettered, named, strict=True))
+    return [
+        replace(
+            summary,
+            timeline=summary.timeline.replace({"kind": names}),
+            details=summary.details.replace({"step_kind": names}),
+            notices=summary.notices + [notice("kinds_named", kinds=named)] * (own is lettered),
+        )
+        for summary, own in zip(summaries, kinds, strict=True)
+    ]
+
+
+def uncompared_kinds(summaries: Sequence[Summary]) -> list[str]:
+    """The candidate's named kinds of step that the baseline has none of, if it names its own."""
+    before, after = (set(summary.timeline["kind"]) for summary in summaries)
+    return sorted((after - before) & set(LABELLED_KINDS)) if before & set(LABELLED_KINDS) else []
+
+
 def shared_mix(summaries: Sequence[Summary]) -> Mix | None:
     """The baseline's steps of each kind that both sides have. Letters mean the same only where both have the same."""
     before, after = map(steps_by_kind, summaries)
     is_same = set(before.index) == set(after.index)
     shared = before[before.index.isin(after.index) & (is_same | before.index.isin(LABELLED_KINDS))]
     leads = pd.concat([summary.timeline.groupby("kind")["has_lead"].any() for summary in summaries])
-    without_lead = frozenset(leads.index[~leads] if len(leads) > 2 else ())
+    # A capture of one step of one kind is set against all the other side's steps, as they are.
+    was_narrowed = all(summary.ranks["steps_not_chosen"].map(len).any() for summary in summaries)
+    has_kinds = len(leads) > 2 or (was_narrowed and leads.index.isin(LABELLED_KINDS).all())
+    without_lead = frozenset(leads.index[~leads] if has_kinds else ())
     return Mix(shared, without_lead) if len(shared) else None
 
 

@@ -58,6 +58,7 @@ def calibrate(
         min_covered=checked("min_covered", min_covered),
         min_matched=checked("min_matched", min_matched),
         budget=None if budget is None else read_budget(Path(budget)),
+        kinds_were_chosen=own["kind"] is not None,
         ranks_were_chosen=own["ranks"] is not None and (of_baseline.ranks or wanted.ranks) is not None,
     )
     module_map = None if map_file is None else read_map(Path(map_file))

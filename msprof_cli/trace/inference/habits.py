@@ -42,7 +42,8 @@ class Seen(NamedTuple):
 
     @property
     def is_foreign(self) -> bool:
-        return is_foreign(self.middle, most_mlps=0 if self.repeats else 1)
+        may_be_head = not self.repeats and _ENDS_A_PASS.union("v").intersection(self.middle)
+        return is_foreign(self.middle, most_mlps=1 if may_be_head else 0)
 
 
 class Habits:

@@ -71,7 +71,7 @@ def after_backward(text: str, *, then_forward: bool) -> Painted:
     backward_end = max(map(before_update.rfind, "Ins")) + 1
     if 0 < backward_end <= _MOST_EMBEDDING_BACKWARD_LETTERS and "I" in before_update:
         backward_end += text[backward_end : backward_end + 1] == "+"
-        parts[:backward_end] = [Part.EMBEDDING] * backward_end
+        parts[:backward_end] = [Part.NONE if letter == "c" else Part.EMBEDDING for letter in text[:backward_end]]
     # The first layer ends by adding up the gradients of its norm and its residual.
     adding = len(text) - len(text.lstrip("t+"))
     parts[:adding], backward_end = [Part.LAYER] * adding, max(backward_end, adding)

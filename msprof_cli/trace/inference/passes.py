@@ -130,4 +130,7 @@ def _spread(readings: list[Reading], number: Ints, start: Ints, way: Ints, core_
     owned = np.diff(start + np.minimum(split, length), prepend=0, append=total)
     core = np.repeat(np.arange(-1, len(way) + 1, dtype=np.int32), owned)
     crossing = np.array([reading.crossing for reading in readings], np.int8)[number]
-    return Passes(all_parts, all_backward, core, way, core_start, crossing, any(one.is_foreign for one in readings))
+    # A rare one is more likely a layer whose core was lost.
+    foreign = np.array([reading.is_foreign for reading in readings])[number].sum()
+    has_foreign_layers = bool(foreign) and 2 * foreign >= (crossing[1:] == Crossing.PASS).sum()
+    return Passes(all_parts, all_backward, core, way, core_start, crossing, has_foreign_layers)

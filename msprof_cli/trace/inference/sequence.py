@@ -34,13 +34,14 @@ class KernelText:
 def kernel_text(work: pd.DataFrame, rows: Ints) -> KernelText:
     start, end, kind = (work[name].to_numpy() for name in ("start", "end", "kind"))
     rows = rows[np.argsort(start[rows], kind="stable")]
-    compute_starts = start[rows[kind[rows] == Kind.COMPUTE]]
     rows = _in_launch_order(work["launch"].to_numpy()[rows], rows)
     letters = _letters(work)[rows]
     is_spelled = kind[rows] != Kind.COPY
     collectives = rows_where(letters == ord("c"))
-    first, past = (np.searchsorted(compute_starts, edge[rows[collectives]]) for edge in (start, end))
-    is_spelled[collectives[past - first > _MOST_KERNELS_BESIDE]] = False
+    computes = rows_where(kind[rows] == Kind.COMPUTE)
+    later = np.append(start[rows[computes]], np.full(_MOST_KERNELS_BESIDE + 1, -NO_TIME))
+    goes_on = later[np.searchsorted(computes, collectives) + _MOST_KERNELS_BESIDE]
+    is_spelled[collectives[goes_on < end[rows[collectives]]]] = False
     spelled = rows_where(is_spelled)
     return KernelText(rows, spelled, letters[spelled].tobytes().decode())
 
