@@ -89,7 +89,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
 
 
 def _unlisted_ns(work: pd.DataFrame, summary: Path | None) -> int:
-    """How much less compute the table has than the profiler's summary, in the steps that the table has."""
+    """The device time that the table lacks by the profiler's summary, in the steps that the table has."""
     if summary is None:
         return 0
     try:
@@ -101,7 +101,9 @@ def _unlisted_ns(work: pd.DataFrame, summary: Path | None) -> int:
     is_timed = (work["start"] > NO_TIME) & (work["end"] > NO_TIME)
     is_compute = (work["kind"] == Kind.COMPUTE) | where_text(work["name"], lambda name: not name.startswith("hcom"))
     listed = int((work["end"] - work["start"])[is_timed & is_compute].sum())
-    return min(stated - listed, 2**48) if listed < _MOSTLY * stated else 0
+    total = int((work["end"] - work["start"])[is_timed].sum())
+    # Communication is taken to have been cut in the same proportion.
+    return min((stated - listed) * total // max(listed, 1), 2**48) if listed < _MOSTLY * stated else 0
 
 
 def with_plain_collective_names(work: pd.DataFrame) -> pd.DataFrame:

@@ -70,10 +70,10 @@ def _without_duration(work: pd.DataFrame, duration: Ints) -> Ints:
 
 
 def _size_classes(kernels: Ints) -> tuple[Ints, int]:
-    """Sizes tell something only where at least half of the steps have one size. Of two, that is the larger."""
+    """Sizes tell something only where at least two steps, and half of all, have one size. In a tie, the larger."""
     sizes, repeats = np.unique(kernels, return_counts=True)
     usual = int(sizes[::-1][repeats[::-1].argmax()]) if len(sizes) else 0
-    if (np.abs(kernels - usual) <= _STEADY * usual).sum() * 2 < len(kernels):
+    if (np.abs(kernels - usual) <= _STEADY * usual).sum() < max(len(kernels) / 2, 2):
         return np.zeros(len(kernels), np.int64), usual
     return (kernels > (1 + _FAR) * usual).astype(np.int64) - (kernels < (1 - _FAR) * usual), usual
 

@@ -153,7 +153,7 @@ class Trace:
     lost: pd.DataFrame = field(default_factory=lambda: _NO_WORK)
     """Kernels that the file tells of but has no times for, with whatever places them in a step."""
     unlisted_ns: int = 0
-    """Compute time that the profiler's own summary has, and the work lacks."""
+    """Device time that the work lacks, by the profiler's own summary."""
     dump: Dump | None = None
     """Communication calls, where the format tells more of them than its kernels do."""
     autograd_threads: frozenset[int] = frozenset()

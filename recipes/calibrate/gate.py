@@ -18,6 +18,7 @@ from msprof_cli.summary.coverage import mean_share
 from msprof_cli.words import spans
 
 from .budget import Budget, Metric
+from .comparison import WHOLE_CAPTURE
 from .figures import Figures
 from .kinds import shared_mix, uncompared_kinds
 from .noise import CONFIDENCE
@@ -63,6 +64,7 @@ class Gate:
                 self._check_step(metric, limit.max_ratio, budget.floor_ns(limit), per_rank=per_rank)
             self._check_modules(budget)
             self._check_categories(budget)
+        self._check_basis()
         if not options.kinds_were_chosen:
             self._check_kinds()
 
@@ -96,6 +98,14 @@ class Gate:
         if len(fewer):
             message = f"Rank {spans(fewer)} of the candidate has work on fewer devices than the baseline's."
             self.checks.append(Check("devices", "error", message))
+
+    def _check_basis(self) -> None:
+        """Totals of whole captures prove nothing where those plainly hold different amounts of work."""
+        comparison = self.figures.comparison
+        before, after = (summary.timeline.groupby("rank").size().max() for summary in comparison.summaries)
+        if self._judged and comparison.basis == WHOLE_CAPTURE and (before != after or self.figures.less_work.nodes):
+            message = "Only whole captures can be compared, and they hold different work. Mark the steps on both sides."
+            self.checks.append(Check("basis", "error", message))
 
     def _check_kinds(self) -> None:
         """A failure in like steps stands. A pass does not, if some of the candidate's steps had no like."""

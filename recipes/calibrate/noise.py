@@ -21,7 +21,7 @@ class Measure(NamedTuple):
     steps: int
 
 
-class Sample(NamedTuple):
+class KindTimes(NamedTuple):
     """One side's times for one kind of step."""
 
     share: float
@@ -34,7 +34,7 @@ def measure(mean: float, by_step: Floats) -> Measure:
     return Measure(mean, float(by_step.var(ddof=1)) / steps if steps > 1 else 0.0, steps)
 
 
-def weighed(kinds: list[Sample]) -> Measure:
+def weighed(kinds: list[KindTimes]) -> Measure:
     """The difference between kinds of step is not noise."""
     parts = [(share, measure(float(times.mean()), times)) for share, times in kinds]
     mean = sum(share * own.mean for share, own in parts)
@@ -42,7 +42,7 @@ def weighed(kinds: list[Sample]) -> Measure:
     return Measure(mean, variance, sum(own.steps for _, own in parts))
 
 
-def typical(baseline: list[Sample], candidate: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+def typical(baseline: list[KindTimes], candidate: list[KindTimes]) -> tuple[list[KindTimes], list[KindTimes]]:
     """Both sides without their odd steps, such as a spike or a warm-up, and with steps of like length paired."""
     if len(baseline) != len(candidate):  # One rank can lack a kind that its partner has.
         return baseline, candidate
@@ -51,8 +51,8 @@ def typical(baseline: list[Sample], candidate: list[Sample]) -> tuple[list[Sampl
         pairs = _paired(_alike(before.times), _alike(after.times))
         for old, new in pairs:
             share = before.share * len(old) / sum(len(times) for times, _ in pairs)
-            ours.append(Sample(share, old))
-            theirs.append(Sample(share, new))
+            ours.append(KindTimes(share, old))
+            theirs.append(KindTimes(share, new))
     return ours, theirs
 
 

@@ -13,7 +13,7 @@ from msprof_cli.trace.tree import OUTSIDE_ID, rolled_up
 from .budget import Metric
 from .comparison import WHOLE_CAPTURE, Comparison, Side
 from .kinds import shared_mix
-from .noise import Sample
+from .noise import KindTimes
 from .outline import Floats
 from .verdict import Evidence
 
@@ -40,19 +40,19 @@ class StepSamples:
         values = rows[KIND_TIMES].sum(axis=1) if metric == "device" else rows["wall_ns"]
         values = values if rank is None else values - rows["peer_wait_ns"]
         by_kind = self._by_step(rows, values, 0, 1, timed=metric == "wall", ranks=ranks)
-        kinds = [Sample(share, times[0]) for share, times in by_kind]
+        kinds = [KindTimes(share, times[0]) for share, times in by_kind]
         total = sum(share * times.mean() for share, times in kinds)
         # Wall time counts overlapping kernels once.
         overlap_ns = self._mean("overlap_ns") if metric == "device" else 0
         return Evidence(kinds, self.lost_ns, overlap_ns * (overlap_ns > _NOTABLE * total))
 
     def module(self, node: int) -> Evidence:
-        return Evidence([Sample(share, times[node]) for share, times in self._modules], self.lost_ns)
+        return Evidence([KindTimes(share, times[node]) for share, times in self._modules], self.lost_ns)
 
     def category(self, name: str) -> Evidence:
         rows = self._side.summary.category_steps
         by_kind = self._by_step(rows, rows["total_ns"] * (rows["category"] == name), 0, 1)
-        return Evidence([Sample(share, times[0]) for share, times in by_kind], self.lost_ns)
+        return Evidence([KindTimes(share, times[0]) for share, times in by_kind], self.lost_ns)
 
     @cached_property
     def _modules(self) -> list[tuple[float, Floats]]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msprof_cli.report.formatting import duration
 from msprof_cli.schema import SIDE_NAMES
 
-from .noise import CONFIDENCE, Measure, Sample, ratio_bounds, ratio_of, typical, weighed
+from .noise import CONFIDENCE, KindTimes, Measure, ratio_bounds, ratio_of, typical, weighed
 
 ROUNDING = 1e-9
 _MOST_UNRESOLVED = 1.05
@@ -20,7 +20,7 @@ Status = Literal["pass", "fail", "error"]
 class Evidence:
     """One side's time for what is limited, and how far the truth may lie from it."""
 
-    kinds: list[Sample]
+    kinds: list[KindTimes]
     lost_ns: float = 0
     overlap_ns: float = 0
 

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from msprof_cli.cli.main import main
-from msprof_cli.recipes.calibrate.noise import Sample
+from msprof_cli.recipes.calibrate.noise import KindTimes
 from msprof_cli.recipes.calibrate.verdict import Evidence, Judgement
 from support import public, report, run
 from support.bare import bare
@@ -70,7 +70,7 @@ def test_unchanged_runs_pass_95_times_in_100_even_at_the_limit():
     rng = np.random.default_rng(0)
 
     def passes(slowdown, limit):
-        sides = (Evidence([Sample(1, rng.normal(scale, 0.03, 10))]) for scale in (1, slowdown))
+        sides = (Evidence([KindTimes(1, rng.normal(scale, 0.03, 10))]) for scale in (1, slowdown))
         return Judgement("step", *sides, limit, 0).status == "pass"
 
     assert sum(passes(1, 1.02) for _ in range(100)) >= 95

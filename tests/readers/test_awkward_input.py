@@ -71,12 +71,16 @@ def test_bad_rows_are_counted_and_the_rest_is_right(tmp_path):
         UPDATE COMPUTE_TASK_INFO SET name = 999 WHERE rowid = 3"""
     found = report("modules", altered(ascend(tmp_path, flat(steps=5, Linear=10)), script))
     assert self_times(found) == {("forward", "Model/Linear"): 30_000}
-    assert [warning.rpartition(" ")[2] for warning in found["warnings"]] == ["2.", "1."]
+    assert [warning.rpartition(" ")[2] for warning in found["warnings"][:2]] == ["2.", "1."]
+    assert "incomplete: steps 0-1" in found["warnings"][2]
 
 
 def test_a_kernel_whose_task_is_lost_is_counted(tmp_path):
     found = report("modules", altered(ascend(tmp_path, SCENE), "DELETE FROM TASK WHERE rowid = 2"))
-    assert found["warnings"] == ["Kernels left out because the file has no times for them: 1."]
+    assert found["warnings"] == [
+        "Kernels left out because the file has no times for them: 1.",
+        "Left out as incomplete: step 1, with 1 kernel lost or cut off.",
+    ]
 
 
 @pytest.mark.parametrize("mode", ["WAL", "DELETE"])

@@ -63,7 +63,7 @@ def test_a_lone_table_that_was_cut_is_caught_by_the_profilers_summary(tmp_path):
     source = public("ascend/qwen3_tables/rank_0_ascend_pt")
     (table,) = copied(source, folder := tmp_path / "rank").rglob("kernel_details.csv")
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:1500]))
-    result = report("calibrate", "--baseline", source, folder, "--max-ratio", 0.5, status=3)
+    result = report("calibrate", "--baseline", source, folder, "--max-ratio", 1.05, status=3)
     assert {"table_shorter_than_summary", "less_work"} <= {*codes(result)}
 
 
@@ -119,6 +119,8 @@ def test_two_runs_are_not_two_ranks(tmp_path):
     later = flat(Linear=100)
     for item in (*later.ranges, *later.work):
         item.start, item.end = item.start + 10**11, item.end + 10**11
+    for work in later.work:
+        work.launch += 10**11
     kineto(tmp_path / "before", flat(Linear=100))
     kineto(tmp_path / "after", later)
     assert "two runs" in run("modules", tmp_path, status=3).stderr
@@ -174,7 +176,7 @@ def test_an_archive_writes_nothing_outside_its_own_folder(tmp_path, monkeypatch)
     run("modules", archive, status=3)
     archive.write_bytes(b"not an archive")
     assert "cannot be unpacked" in run("modules", archive, status=3).stderr
-    assert not list(tmp_path.rglob("*.csv"))
+    assert all(path.is_relative_to(scratch) for path in tmp_path.rglob("*.csv"))
 
 
 @pytest.mark.parametrize("write", [nsys, kineto, kernel_table])

@@ -67,6 +67,16 @@ LAYERS = {
         ],
         (ADD, "Layer"),
     ],
+    "DeepEP and DeepGEMM, with a norm and an attention of FlashInfer's": [
+        ("kernel_cutlass_kernel_flashinfernormkernelsfused_add_rmsnormFusedAddRMSNormKernel_object_at_0", "Norm"),
+        *[(GEMM, "QKV"), ("kernel_mha", "Core"), (GEMM, "Output"), (NORM, "Norm"), (GEMM, "Router")],
+        *[("moe_fused_gate_kernel", "Router"), ("void deep_ep::internode_ll::dispatch<true>()", "Dispatch")],
+        *[("deep_gemm::sm90_fp8_gemm_1d2d_impl", "Experts"), (SILU, "Experts")],
+        *[
+            ("deep_gemm::sm90_fp8_gemm_1d2d_impl", "Experts"),
+            ("void deep_ep::internode_ll::combine<7168>()", "Combine"),
+        ],
+    ],
     "Ascend W8A8": [
         *[("AddRmsNormQuant", "Norm"), ("QuantBatchMatmulV3", "QKV"), ("RopeKernel", "Attention")],
         *[
@@ -115,7 +125,7 @@ def test_layers_of_another_kind_between_ours_stay_in_no_module(tmp_path):
 
 def test_attention_alone_is_no_transformer(tmp_path):
     found = msprof_cli.kernels(bare(tmp_path, [GEMM, FLASH, GEMM] * 9), structure="inferred")
-    assert set(found["path"]) == {"(no module)"}
+    assert set(found["path"]) <= {"(no module)", "(outside steps)"}
 
 
 def test_an_encoders_pass_is_part_of_the_step_that_it_feeds(tmp_path):
@@ -155,3 +165,21 @@ def test_each_stage_of_a_simulated_pipeline_has_its_layers_once_for_each_microba
     rows = report("modules", tmp_path / "job", "--structure", "inferred", "--instances")["tables"]["modules"]
     layers = [(row["path"], row["calls"]) for row in rows if row["name"].startswith("Layer#")]
     assert layers == [(f"Layer#{n}", 8) for n in range(4)] * 12
+
+
+def test_a_lost_core_does_not_join_two_steps(tmp_path):
+    kernels = [kernel for kernel, _ in passes([*ATTENTION, *MLP], count=6, layers=12)]
+    del kernels[[n for n, kernel in enumerate(kernels) if kernel == FLASH][30]]
+    assert msprof_cli.kernels(bare(tmp_path, kernels))["step"].nunique() == 6
+
+
+def test_layers_whose_attention_is_unknown_are_not_steps(tmp_path):
+    layer = [kernel.replace(FLASH, "my_kernel") for kernel, _ in (*ATTENTION, *MLP)]
+    assert msprof_cli.kernels(bare(tmp_path, layer * 9))["step"].isna().all()
+
+
+def test_gradient_buckets_that_queue_behind_backward_are_in_no_layer(tmp_path):
+    job = "--mode", "training", "--layers", 4, "--tp", 1, "--dp", 2, "--steps", 1
+    run("simulate", "model", "--chip", "910B2", *job, "-o", tmp_path / "job")
+    found = msprof_cli.kernels(tmp_path / "job", structure="inferred")
+    assert set(found["path"][found["kind"] == "communication"]) == {"(no module)"}

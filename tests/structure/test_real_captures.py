@@ -234,3 +234,21 @@ def test_a_servers_labels_are_steps(case, before, after):
 def test_an_acl_replay_has_the_step_and_module_of_its_launch(case, times):
     (row,) = report("modules", public(f"cases/{case}/npu"))["tables"]["module_steps"]
     assert (row["path"], row["compute_ns"]) == ("Model", [us * 1000 for us in times])
+
+
+def test_the_upload_of_a_models_weights_is_in_no_step():
+    found = msprof_cli.kernels(public("nsys/cs336_2p7b_nvtx.sqlite"))
+    times = found.groupby("step")["duration_ns"].sum()
+    assert times.max() < 1.2 * times.min()
+
+
+def test_unlabelled_steps_pair_with_labelled_ones(tmp_path):
+    first, second = stripped("serving/stitched_a.json.gz", tmp_path), public("serving/stitched_b.json.gz")
+    summary = report("calibrate", "--baseline", first, second, "--max-ratio", 1.01)["summary"]
+    assert summary["ratio"] == pytest.approx(1, abs=0.002)
+
+
+def test_sglangs_files_for_each_stage_are_one_run(tmp_path):
+    for name, stage in (("sglang_qwen3_prefill.json.gz", "EXTEND"), ("sglang_qwen3_decode/replay.json.gz", "DECODE")):
+        shutil.copyfile(public(f"serving/{name}"), tmp_path / f"1773709742.34-TP-0-{stage}.trace.json.gz")
+    assert {row["kind"] for row in report("modules", tmp_path)["tables"]["timeline"]} == {"prefill", "decode"}

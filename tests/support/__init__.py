@@ -25,7 +25,7 @@ def public(relative):
 def run(*arguments, status=0):
     """Run the command line in this process, and check its exit status."""
     result = CliRunner().invoke(main, [str(a) for a in arguments], env={"MSPROF_CLI_DEBUG": "", "COLUMNS": "80"})
-    assert result.exit_code == status, result.output
+    assert result.exit_code == status, result.output[:2000]
     assert "Traceback" not in result.stderr
     return result
 

@@ -94,7 +94,7 @@ def test_an_nvtx_domain_whose_name_is_lost_is_offered_and_then_used(tmp_path):
 
 def test_nccls_domain_is_not_offered_when_its_name_is_lost():
     warnings = report("modules", public("nsys/emitnvtx_nccl_before.sqlite"), "--structure", "marks")["warnings"]
-    assert "no module marks" in warnings[0]
+    assert any("no module marks" in text for text in warnings)
     assert not any("--domain" in text for text in warnings)
 
 

@@ -29,7 +29,8 @@ def between_passes(text: str, *, backward: bool = False, head: Part = Part.HEAD)
     head_end = _head_end(text)
     rest = embedding(text[head_end:], backward=backward)
     unplaced = text[head_end : len(text) - rest.count(Part.EMBEDDING)]
-    after_logits = len(unplaced) - len(unplaced.lstrip("ctr/*+e")) if head_end else 0
+    finishing = "ctr/*+e" if "L" in text[:head_end] else "ctr/*"
+    after_logits = len(unplaced) - len(unplaced.lstrip(finishing)) if head_end else 0
     return [head] * (head_end + after_logits) + rest[after_logits:]
 
 
