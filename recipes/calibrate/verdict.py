@@ -12,6 +12,7 @@ from .noise import CONFIDENCE, KindTimes, Measure, ratio_bounds, ratio_of, typic
 
 ROUNDING = 1e-9
 _MOST_UNRESOLVED = 1.05
+_MOST_LOST = 0.5
 
 Status = Literal["pass", "fail", "error"]
 
@@ -71,7 +72,9 @@ class Judgement:
         if any(self._exceeds(*pair, _MOST_UNRESOLVED) for pair in (self._means, self._typical)):
             return "error", "The steps differ too much to tell. Drop odd ones with --steps, or capture more."
         least, most = _moved(before, -self.baseline.overlap_ns), _moved(after, self.candidate.lost_ns)
-        if self._exceeds(least, most) and (least.mean, most.mean) != (before.mean, after.mean):
+        # The bound on lost time rests on the kernels that remain, so it fails where too few do.
+        is_unbounded = self.candidate.lost_ns > _MOST_LOST * after.mean > 0
+        if is_unbounded or (self._exceeds(least, most) and (least.mean, most.mean) != (before.mean, after.mean)):
             return "error", _doubt("candidate", self.candidate.lost_ns, "baseline", self.baseline.overlap_ns)
         if before.mean > self.floor_ns and not after.mean:
             return "error", "It is gone from the candidate: its work may have another name now."
