@@ -29,6 +29,10 @@ EXECUTE_TASK = "MODEL_EXECUTE"
 EXECUTES = len(Kind)
 """The `kind` of the task that starts a graph replay. It is a row of the work only until that is finished."""
 KERNEL_TASK = re.compile(r"AI_?(CORE|CPU|VECTOR_CORE)|MIX_AI[CV]|DSA_SQE|KERNEL_\w+|DVPP")
+# The counter of each pipe's share of a core's time.
+PIPES = {"aic_mac_ratio": "cube", "aic_scalar_ratio": "scalar", "aic_mte1_ratio": "load", "aic_mte2_ratio": "load"}
+PIPES |= {"aic_fixpipe_ratio": "store", "aiv_vec_ratio": "vector", "aiv_scalar_ratio": "scalar"}
+PIPES |= {"aiv_mte2_ratio": "load", "aiv_mte3_ratio": "store"}
 _EXPERT_EXCHANGE = re.compile("MoeDistribute")
 # An op with a collective fused into it has a twin on the AI CPU, which drives the transfers for as long as it runs.
 _FUSED_OP = re.compile("matmul|MoeDistribute", re.IGNORECASE)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, notice
-from msprof_cli.readers.ascend import COLLECTIVE_CORES, collective_names, finished_work
+from msprof_cli.readers.ascend import COLLECTIVE_CORES, PIPES, collective_names, finished_work
 from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES, TABLE_FORMAT
 from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes, read_text
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
@@ -24,7 +25,7 @@ from msprof_cli.trace.stacking import concat
 
 _WHOLE_FOLDER = "Pass the whole *_ascend_pt folder from torch_npu.profiler, not its kernel table alone."
 # Headings without case, spaces or punctuation: torch_npu's, then msprof's.
-_HEADINGS = {
+_HEADINGS: dict[str, tuple[str, ...]] = {
     "name": ("name", "opname"),
     "start": ("starttimeus", "taskstarttimeus"),
     "duration": ("durationus", "taskdurationus"),
@@ -35,15 +36,22 @@ _HEADINGS = {
     "stream": ("streamid",),
     "input_dtypes": ("inputdatatypes",),
     "input_shapes": ("inputshapes",),
-    "input_formats": ("inputformats",),
     "output_shapes": ("outputshapes",),
     "output_dtypes": ("outputdatatypes",),
 }
-_ON_REQUEST = dict.fromkeys(SHAPE_COLUMNS, Need.SHAPES)
-_NUMBERS = ["start", "duration", "step", "device", "stream"]
+_CLOCK: dict[str, tuple[str, ...]] = {
+    "blocks": ("blockdim", "blocknum"),
+    "cycles": ("aictotalcycles",),
+    "cube_us": ("aicoretimeus",),
+}
+_CLOCK |= {"occupancy": ("cubeutilization",)}
+_HEADINGS |= _CLOCK | {counter: (counter.replace("_", ""),) for counter in PIPES}
+_ON_REQUEST = dict.fromkeys([*SHAPE_COLUMNS, *_CLOCK], Need.WORK) | dict.fromkeys(PIPES, Need.PIPES)
+_NUMBERS = ["start", "duration", "step", "device", "stream", *_CLOCK, *PIPES]
 _REQUIRED = {"name": "Name", "start": "Start Time(us)", "duration": "Duration(us)"}
 _STEP_SUMMARY = "step_trace_time.csv"
 _MOSTLY = 0.98
+_MOST_MEASURED = 5000
 _HEADER_WITHIN_BYTES = 1 << 16
 _USE_ORIGINAL = "Use the file as the profiler wrote it, or import its columns as text before you save it."
 
@@ -60,7 +68,7 @@ def find_header(head: str) -> HeaderRow | None:
     best = None
     for line, text in enumerate(re.split(r"\r\n|\r|\n", head)[:50]):
         for separator in ",;\t|":
-            cells = [re.sub(r"[^a-z]", "", cell.lower()) for cell in text.split(separator)]
+            cells = [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in text.split(separator)]
             columns = {
                 name: cells.index(spelling)
                 for name, spellings in _HEADINGS.items()
@@ -79,13 +87,13 @@ def _is_kernel_table(probe: Probe) -> bool:
 
 
 def _read(source: Source, options: ReadOptions) -> list[Trace]:
-    tables, notices = zip(
+    tables, notices, cubes = zip(
         *(read_kernel_table(path, options.needs) for path in (source.path, *source.parts)), strict=True
     )
     work = finished_work(with_plain_collective_names(concat(tables)), options.needs)
     unlisted_ns = _unlisted_ns(work, source.companion(_STEP_SUMMARY))
     found = max(notices, key=len) + [notice("table_shorter_than_summary", ns=unlisted_ns)] * bool(unlisted_ns)
-    return [Trace(source.path, TABLE_FORMAT, None, work, unlisted_ns=unlisted_ns, notices=found)]
+    return [Trace(source.path, TABLE_FORMAT, None, work, unlisted_ns=unlisted_ns, cube=cubes[0], notices=found)]
 
 
 def _unlisted_ns(work: pd.DataFrame, summary: Path | None) -> int:
@@ -112,8 +120,8 @@ def with_plain_collective_names(work: pd.DataFrame) -> pd.DataFrame:
     return work.assign(name=filled(stems, work["name"]), group=groups)
 
 
-def read_kernel_table(path: Path, needs: Need) -> tuple[pd.DataFrame, list[Notice]]:
-    """The model's work, with collectives still under the names of their calls."""
+def read_kernel_table(path: Path, needs: Need) -> tuple[pd.DataFrame, list[Notice], tuple[int, int] | None]:
+    """The model's work, with collectives still under the names of their calls; and the cube's cores and clock."""
     cells, separator = _read_cells(path, needs)
     start = _times(path, cells["start"], "Start Time(us)", separator)
     duration = _times(path, cells["duration"], "Duration(us)", separator)
@@ -130,9 +138,29 @@ def read_kernel_table(path: Path, needs: Need) -> tuple[pd.DataFrame, list[Notic
         step=_whole_numbers(cells["step"], -1),
         device=_whole_numbers(cells["device"], 0),
         stream=_whole_numbers(cells["stream"], -1),
+        pipe=_busiest_pipes(cells) if Need.PIPES in needs else None,
         **texts,
     )
-    return work, notices
+    return work, notices, _cube(cells, duration) if Need.WORK in needs else None
+
+
+def _counters(cells: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
+    numbers = {name: pd.to_numeric(cells[name].str.replace(",", "."), errors="coerce") for name in columns}
+    return pd.DataFrame(numbers).astype(float).fillna(0)
+
+
+def _busiest_pipes(cells: pd.DataFrame) -> Names:
+    ratios = _counters(cells, PIPES).to_numpy()
+    return names(list(PIPES.values()), np.where(ratios.max(axis=1, initial=0) > 0, ratios.argmax(axis=1), -1))
+
+
+def _cube(cells: pd.DataFrame, duration: Ints) -> tuple[int, int] | None:
+    """The cycles are summed over the blocks, and the occupancy is the cube's time on them over all cores' time."""
+    rows = _counters(cells.head(_MOST_MEASURED), _CLOCK).assign(us=duration[:_MOST_MEASURED] / 1000)
+    rows = rows[(rows > 0).all(axis=1)]
+    core_us = rows["cube_us"] * rows["blocks"]
+    cores, mhz = (100 * core_us / rows["us"] / rows["occupancy"]).median(), (rows["cycles"] / core_us).median()
+    return (round(cores), 10 * round(mhz / 10)) if 1 <= cores < 1000 and 1 <= mhz < 10_000 else None
 
 
 def _read_cells(path: Path, needs: Need) -> tuple[pd.DataFrame, str]:

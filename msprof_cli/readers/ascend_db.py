@@ -10,6 +10,7 @@ from msprof_cli.notices import Notice, counted_notices
 from msprof_cli.readers.ascend import (
     EXECUTE_TASK,
     EXECUTES,
+    PIPES,
     WAITING_CALL,
     collective_names,
     finished_work,
@@ -22,9 +23,9 @@ from msprof_cli.readers.ascend_db_host import Host
 from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES
 from msprof_cli.readers.events import NO_MODEL
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
-from msprof_cli.readers.sqlite import Columns, Database, key, open_database, time
+from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
 from msprof_cli.readers.strings import Strings
-from msprof_cli.trace.arrays import find, names, renamed, rows_where, subset, take, where_text
+from msprof_cli.trace.arrays import Names, find, names, renamed, rows_where, subset, take, where_text
 from msprof_cli.trace.cleaning import UNNAMED
 from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Need, Trace, constant_text, table
 from msprof_cli.trace.stacking import concat
@@ -33,10 +34,10 @@ FORMAT = "ascend-db"
 _COPY, _FILL, _IN_GRAPH, _EXECUTE, _KERNEL = 1, 2, 4, 8, 16
 _KERNEL_TYPES = ("AI_CORE", "AI_VECTOR_CORE", "AI_CPU", "MIX_AI*", "KERNEL_*")
 _SCHEDULERS = "COMMUNICATION_SCHEDULE_TASK_INFO"
+_COUNTERS = "TASK_PMU_INFO"
 _DETAILS = {"op_type": "opType", "core": "taskType", "input_dtypes": "inputDataTypes"}
 _SHAPES = {
     "input_shapes": "inputShapes",
-    "input_formats": "inputFormats",
     "output_shapes": "outputShapes",
     "output_dtypes": "outputDataTypes",
 }
@@ -102,6 +103,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
             syncs,
             dump=database_calls(source, database, strings) if Need.CALLS in options.needs else None,
             device_name=_device_name(database),
+            cube=_cube(database, strings),
             version=metadata.get("SCHEMA_VERSION"),
             simulated="SIMULATED" in metadata,
             lost=lost,
@@ -137,13 +139,15 @@ def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.Da
         }
         | (ids if Need.GRAPH_IDS in needs else {}),
     )
-    details = _DETAILS | (_SHAPES if Need.SHAPES in needs else {})
+    details = _DETAILS | (_SHAPES if Need.WORK in needs else {})
     optional = {name: key(database.optional("COMPUTE_TASK_INFO", column)) for name, column in details.items()}
     infos = database.scan("COMPUTE_TASK_INFO", {"id": key("globalTaskId"), "name": key("name")} | optional)
     untimed = int((find(tasks["id"], infos["id"]) < 0).sum())
     info = find(infos.pop("id"), tasks["id"])
     rows = rows_where(info >= 0)
     texts = {name: renamed(strings.names(infos.pop(name)[info[rows]]), _unquoted) for name in list(infos)}
+    if Need.PIPES in needs and {"globalTaskId", "name", "value"} <= database.columns(_COUNTERS):
+        texts["pipe"] = _busiest_pipes(database, strings, tasks["id"][rows])
     kernels = _of_tasks(tasks, rows, **texts)
     # Each replay of a graph adds a task for the same info row.
     runs = np.bincount(info[rows])
@@ -181,6 +185,27 @@ def _orphans(database: Database, tasks: Columns, rows: Ints, kernels: pd.DataFra
         rows = rows[np.argsort(tasks["start"][rows], kind="stable")]
         rows = rows[~pd.Index(tasks["connection"][rows]).duplicated() | (tasks["connection"][rows] < 0)]
     return _of_tasks(tasks, rows, name=constant_text(UNNAMED, len(rows)))
+
+
+def _busiest_pipes(database: Database, strings: Strings, task: Ints) -> Names:
+    # With max(), SQLite takes the other columns from the row that has it.
+    query = f"SELECT {integer('globalTaskId')}, {integer('name')}, max(value) FROM {_COUNTERS} "
+    query += f"WHERE name IN {strings.ids_like(*PIPES)} AND value > 0 GROUP BY 1"
+    ids, counter = np.array([row[:2] for row in database.rows(query)], np.int64).reshape(-1, 2).T
+    return renamed(strings.names(take(counter, find(ids, task))), PIPES.get)
+
+
+def _cube(database: Database, strings: Strings) -> tuple[int, int] | None:
+    """Large matmuls take one block for each core."""
+    if "freq" not in database.columns("AICORE_FREQ") or not {"blockDim", "taskType"} <= database.columns(
+        "COMPUTE_TASK_INFO"
+    ):
+        return None
+    ((mhz,),) = database.rows(f"SELECT max({integer('freq', 0)}) FROM AICORE_FREQ")
+    blocks = "SELECT blockDim FROM (SELECT blockDim, taskType FROM COMPUTE_TASK_INFO LIMIT 20000)"
+    blocks += f" WHERE taskType IN {strings.ids_like('AI_CORE', 'MIX_AIC')} AND blockDim IN (20, 24)"
+    cores = database.rows(f"{blocks} GROUP BY 1 ORDER BY count(*) DESC LIMIT 1")
+    return (int(cores[0][0]), mhz) if cores and mhz and 0 < mhz < 10_000 else None
 
 
 def _unquoted(text: str) -> str:

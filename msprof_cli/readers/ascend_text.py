@@ -54,11 +54,12 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
         return where_text(spans["cat"], categories.__contains__)
 
     notices: list[Notice] = []
+    cube = None
     tasks = _device_tasks(spans, on(_DEVICE_TRACK), on("HCCL", "Communication"))
     work = _as_work(tasks)
     task = np.arange(len(tasks), dtype=np.int32)
     if kernel_table:
-        listed, notices = read_kernel_table(kernel_table, needs)
+        listed, notices, cube = read_kernel_table(kernel_table, needs)
         paired = _same_task(listed, tasks)
         lacking = _lacking(listed, tasks, paired)
         notices += counted_notices(kernels_not_in_table=lacking.sum())
@@ -90,7 +91,17 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
     in_use = spans["link"].to_numpy()[on(_DEVICE_TRACK, "HCCL", "Communication")]
     lost = launches_without_tasks(launches, launches["link"].to_numpy(), in_use, graph | (in_use.max(initial=-1) < 0))
     return Trace(
-        path, TRACE_FORMAT, None, work, ranges, links, _syncs(calls), lost=lost, simulated=simulated, notices=notices
+        path,
+        TRACE_FORMAT,
+        None,
+        work,
+        ranges,
+        links,
+        _syncs(calls),
+        lost=lost,
+        cube=cube,
+        simulated=simulated,
+        notices=notices,
     )
 
 

@@ -53,7 +53,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
     if is_ascend(events) or kernel_table:
         trace = ascend_text_trace(source.path, events, kernel_table, options.needs)
     else:
-        read_capture = partial(_read_capture, needs=options.needs & Need.SHAPES)
+        read_capture = partial(_read_capture, needs=options.needs & Need.WORK)
         trace = with_graph_captures(kineto_recording(file, events, options.needs), source.companions, read_capture)
     return [
         replace(

@@ -13,7 +13,7 @@ import pandas as pd
 
 from msprof_cli.readers.chrome import ChromeTrace, timestamps
 from msprof_cli.readers.shapes import operand_shapes
-from msprof_cli.trace.arrays import Names, names
+from msprof_cli.trace.arrays import Names, names, where_text
 from msprof_cli.trace.categories import is_communication
 from msprof_cli.trace.model import NO_TIME, Ints, Need
 from msprof_cli.trace.stacking import concat
@@ -24,6 +24,7 @@ _UNUSED = frozenset({"gpu_user_annotation", "overhead", "Trace", "python_functio
 MODULE_PREFIX = "nn.Module: "
 NO_MODEL = 0xFFFFFFFF
 """Ascend's model id for a task that is in no graph."""
+_NEEDS_SCALARS = re.compile("attention|convolution")
 _CALL_PREFIXES = ("gloo:", "c10d::", "record_param_comms")
 _Numbering = dict[tuple[object, object], int]
 
@@ -201,9 +202,16 @@ def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> pd.DataFra
         graphs, nodes = _integers([a.graph for a in arguments]), _integers([a.node for a in arguments])
         columns["graph_id"] = np.where(graphs > 0, graphs, np.where(columns["in_model"], models, -1))
         columns["node_id"] = np.where(graphs > 0, nodes, -1)
-    if Need.SHAPES in needs:
+    if Need.WORK in needs:
         columns["input_shapes"] = _texts([operand_shapes(a.dims) if a.dims else None for a in arguments])
+        wanted = where_text(columns["name"], _NEEDS_SCALARS.search)
+        scalars = (_scalars(a.concrete_inputs) if own else None for a, own in zip(arguments, wanted, strict=True))
+        columns["scalars"] = _texts(list(scalars))
     return pd.DataFrame(columns, copy=False)
+
+
+def _scalars(recorded: Any) -> str | None:
+    return ";".join(re.sub(r"[][ ]", "", str(value)) for value in recorded) if type(recorded) is list else None
 
 
 def _flow_ends(events: list[_Event], threads: _Numbering) -> pd.DataFrame:

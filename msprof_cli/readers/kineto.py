@@ -68,7 +68,7 @@ def op_ranges(spans: pd.DataFrame) -> pd.DataFrame:
     is_module = where_text(spans["cat"], lambda category: category in _MODULES)
     return table(
         RANGE_COLUMNS,
-        **columns_of(spans, "start", "end", "thread", "sequence", "backward", "input_shapes"),
+        **columns_of(spans, "start", "end", "thread", "sequence", "backward", "input_shapes", "scalars"),
         label=spans["name"].array,
         origin=np.where(is_module, Origin.MODULE_CALL, Origin.OP),
         input_dtypes=spans["detail"].array,

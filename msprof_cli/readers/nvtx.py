@@ -54,7 +54,7 @@ def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFra
             origin=np.where(is_op, Origin.OP, Origin.NVTX),
             domain=domains.names(thread_id >> PROCESS_SHIFT, domain_id),
             sequence=sequence,
-            input_shapes=_shapes(batch.column(4)) if Need.SHAPES in needs else None,
+            input_shapes=_shapes(batch.column(4)) if Need.WORK in needs else None,
         )
 
     return concat(chain([table(RANGE_COLUMNS)], (ranges(batch) for batch in database.batches(query) if batch.num_rows)))
@@ -128,7 +128,9 @@ def _split_labels(texts: pa.Array) -> tuple[Names, Ints, Mask]:
     return names(decoded, distinct.indices.to_numpy()), sequence, is_op
 
 
-def _shapes(texts: pa.Array) -> Names:
+def _shapes(texts: pa.Array) -> Names | None:
+    if not pc.any(pc.match_substring(texts, ", sizes = ")).as_py():
+        return None
     sizes = pc.struct_field(pc.extract_regex(texts, r", sizes = (?P<sizes>\[[][\d, ]*\])"), "sizes")
     distinct = sizes.fill_null(b"").dictionary_encode()
     spelled = [operand_shapes(text.decode()) for text in distinct.dictionary.to_pylist()]

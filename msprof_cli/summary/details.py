@@ -7,10 +7,11 @@ import pandas as pd
 
 from msprof_cli.summary.model import DETAIL_FIGURES, DETAIL_KEYS, PHASES
 from msprof_cli.summary.unplaced import purposes
+from msprof_cli.summary.work import with_work
 from msprof_cli.trace.arrays import codes_of, counts, group, maxima, minima, sums, take, texts_of
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.categories import category_of, dtype_of
-from msprof_cli.trace.model import Ints, Kind
+from msprof_cli.trace.model import SHAPE_COLUMNS, Ints, Kind
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.replays import op_calls
 
@@ -27,6 +28,9 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple
         "core": work["core"],
         "own_dtypes": work["input_dtypes"],
         "op_dtypes": ops.input_dtypes,
+        "op_shapes": ops.input_shapes,
+        "op_scalars": ops.scalars,
+        **{name: work[name] for name in (*SHAPE_COLUMNS, "pipe")},
     }
     kind_names, step_kind = np.unique(found.kinds, return_inverse=True)
     step_kind = take(step_kind.astype(np.int8), found.step)
@@ -34,7 +38,7 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple
     count = len(first)
     row = {name: take(np.array(texts_of(text), object), codes_of(text)[first], None) for name, text in texts.items()}
     kinds = kind[first].tolist()
-    dtypes = zip(row["kernel"], row.pop("own_dtypes"), row.pop("op_dtypes"), strict=True)
+    dtypes = zip(row["kernel"], row["own_dtypes"], row.pop("op_dtypes"), strict=True)
     rows = pd.DataFrame(
         row
         | {
@@ -53,6 +57,7 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple
             "inner_op_calls": _op_calls(op_calls(work, ops.inner), detail, count),
         }
     )
+    rows = with_work(rows, detail, op_calls(work, ops.inner))
     rows["purpose"] = purposes(rows, ops.in_optimizer[first])
     # Rows can differ only in the types of later operands, which the summary does not keep.
     same = rows.groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False)

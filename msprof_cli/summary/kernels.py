@@ -36,7 +36,7 @@ def load_kernels(path: Path, options: SummaryOptions, loading: Loading) -> tuple
         raise InputError(path, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
     plan = RankPlan(path, find_profile(path), options.ranks)
     job = partial(digested, digest=partial(_rows, options=options))
-    tasks = plan.tasks(job, lambda _: ReadOptions(Need.SHAPES | Need.GRAPH_IDS), loading.workers)
+    tasks = plan.tasks(job, lambda _: ReadOptions(Need.WORK | Need.SHAPES | Need.GRAPH_IDS), loading.workers)
     read = readable_ranks(plan, run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks))
     rows = pd.concat([rows.assign(rank=rank) for rank, (rows, _) in read.results.items()], ignore_index=True)
     notices = folded({rank: own for rank, (_, own) in read.results.items()})

@@ -22,6 +22,7 @@ from msprof_cli.summary.stored import is_stored, read_stored
 from msprof_cli.summary.stored_options import shared_options, with_option_notices
 from msprof_cli.summary.structures import AUTO, may_have_layers, tells_more, wants_inferring
 from msprof_cli.trace.attribution import INFERRED, MARKS
+from msprof_cli.trace.model import Need
 from msprof_cli.trace.tree import ROOT
 from msprof_cli.words import spans
 
@@ -94,7 +95,7 @@ class Profiles:
         tasks = []
         for n, options in wanted.items():
             job = partial(_summarise_source, wanted=options, cache=cache)
-            tasks += self._plans[n].tasks(job, lambda _: ReadOptions(), workers)
+            tasks += self._plans[n].tasks(job, partial(_reading, options), workers)
         outcomes = iter(run_tasks(tasks, workers, keep_going=self._loading.skip_bad_ranks) if tasks else ())
         for n, options in wanted.items():
             plan = self._plans[n]
@@ -107,6 +108,10 @@ class Profiles:
 
 def load_profiles(wanted: Sequence[tuple[Path, SummaryOptions]], loading: Loading) -> list[Summary]:
     return Profiles(wanted, loading).chosen()
+
+
+def _reading(options: SummaryOptions, _source: Source) -> ReadOptions:
+    return ReadOptions(Need.WORK | Need.PIPES if options.pipes else Need.WORK)
 
 
 def _summarise_source(

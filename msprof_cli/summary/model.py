@@ -22,10 +22,11 @@ _DETAILS = declared("modules", "details")
 # How each figure is taken over several rows.
 DETAIL_FIGURES = {
     name: {"min_ns": "min", "max_ns": "max"}.get(name, "sum")
-    for name in _DETAILS.names(of_type="count")
+    for name in [*_DETAILS.names(of_type="count"), *_DETAILS.names(of_type="float")]
     if name != "rank"
 }
 DETAIL_KEYS = ["module" if name == "path" else name for name in _DETAILS.names() if name not in DETAIL_FIGURES]
+WORK_FIGURES = ["work_calls", "flops", "traffic_bytes"]
 NO_STEP = -1
 TABLES = ("ranks", "module_steps", "category_steps", "timeline", "details", "syncs", "collectives")
 
@@ -39,6 +40,7 @@ class SummaryOptions:
     depth: int | None = None
     kind: str | None = None
     structure: str = AUTO
+    pipes: bool = False
     both_structures: bool = False
     """For a baseline, which must serve whichever a later comparison needs."""
 

@@ -174,6 +174,7 @@ class _RankSummariser:
             "version": trace.version,
             "device": trace.device_name,
             "devices": sorted(pd.unique(self.work["device"].to_numpy()).tolist()),
+            **dict(zip(("cube_cores", "cube_mhz"), trace.cube or (None, None), strict=True)),
             "process": trace.process,
             "simulated": trace.simulated,
             "world_size": trace.world_size or 0,

@@ -14,7 +14,7 @@ from msprof_cli.notices import Notice, notice, notice_kinds
 from msprof_cli.readers.files import decode, read_head, read_text, reading
 from msprof_cli.readers.values import as_ranks
 from msprof_cli.schema import Field, declared
-from msprof_cli.summary.model import MODULE_FIGURES, NO_STEP, TABLES, Structured, Summary, SummaryOptions
+from msprof_cli.summary.model import MODULE_FIGURES, NO_STEP, TABLES, WORK_FIGURES, Structured, Summary, SummaryOptions
 from msprof_cli.summary.rank import no_such_kind
 from msprof_cli.summary.tables import BY_STRUCTURE
 from msprof_cli.trace.attribution import INFERRED, MARKS
@@ -36,9 +36,17 @@ _STORED = {name: declared("modules", name).names() for name in TABLES if name !=
 _STORED["modules"] = ["rank", "path", "name", "parent"]
 # What version 2 added to each table, as a baseline of version 1 would have it.
 _ADDED: dict[str, dict[str, Any]] = {
-    "ranks": {"structure": MARKS, "captured_share": 0.0, "steps_incomplete": []},
+    "ranks": {"structure": MARKS, "captured_share": 0.0, "steps_incomplete": [], "cube_cores": None, "cube_mhz": None},
     "timeline": {"kind": ONLY_KIND, "lost_ns": 0, "overlap_ns": 0},
-    "details": {"step_kind": ONLY_KIND, "purpose": None},
+    "details": {
+        "step_kind": ONLY_KIND,
+        "purpose": None,
+        "shape": None,
+        "pipe": None,
+        "work_calls": 0,
+        "flops": 0.0,
+        "traffic_bytes": 0.0,
+    },
 }
 _BY_STEP = ("module_steps", "category_steps", "timeline")
 
@@ -232,7 +240,7 @@ def _only_steps(summary: Summary, options: SummaryOptions, path: Path) -> Summar
     def scaled(rows: pd.DataFrame, kept: "pd.Series[Any]") -> pd.DataFrame:
         """The tables that are not by step keep the share of their sums that the chosen steps are of all."""
         share = rows.join(kept.rename("kept"), on=list(map(str, kept.index.names)))["kept"].fillna(0)
-        sums = rows.columns.intersection(["calls", "total_ns", "op_calls", "inner_op_calls"])
+        sums = rows.columns.intersection(["calls", "total_ns", "op_calls", "inner_op_calls", *WORK_FIGURES])
         rows = rows.assign(**{name: rows[name] * share for name in sums})
         return rows[(rows["module"] != OUTSIDE_ID) & (share > 0)]
 

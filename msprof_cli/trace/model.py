@@ -32,7 +32,12 @@ class Need(Flag):
     """What a command wants of a capture, beyond its work and ranges. A reader skips the rest."""
 
     NOTHING = 0
+    WORK = auto()
+    """The shapes, types and arguments from which a kernel's FLOPs and bytes follow."""
     SHAPES = auto()
+    """Also those of Ascend's host ops."""
+    PIPES = auto()
+    """What Ascend's counters say bounds each kernel."""
     GRAPH_IDS = auto()
     """The ids of graphs and their nodes."""
     CALLS = auto()
@@ -54,7 +59,7 @@ class Origin(IntEnum):
 
 TEXT = "category"
 # Shapes are written as on Ascend, with a semicolon between operands: 32,9216;4096,9216;4096
-SHAPE_COLUMNS = ("input_shapes", "input_formats", "output_shapes", "output_dtypes")
+SHAPE_COLUMNS = ("input_shapes", "output_shapes", "output_dtypes")
 UNKNOWN_SHAPES = ""
 """For work whose op has shapes that may not be its own."""
 # Each column's type, and its value where a format does not give it.
@@ -65,6 +70,7 @@ WORK_COLUMNS: dict[str, tuple[Any, Any]] = {
     "name": (TEXT, None),
     "op_type": (TEXT, None),  # Ascend's stable name for a kernel.
     "core": (TEXT, None),  # The unit that ran it, such as AI_CPU.
+    "pipe": (TEXT, None),  # The busiest pipe of that unit.
     "input_dtypes": (TEXT, None),  # FLOAT;DT_BF16
     "group": (TEXT, None),  # A collective's communicator.
     "collective": (TEXT, None),  # What the file says that it is. NCCL runs several through one kernel.
@@ -93,6 +99,7 @@ RANGE_COLUMNS: dict[str, tuple[Any, Any]] = {
     "backward": (np.bool_, False),  # The file says that this op is an autograd node.
     "input_dtypes": (TEXT, None),
     "input_shapes": (TEXT, None),
+    "scalars": (TEXT, None),  # An attention's or a convolution's other arguments, as in 0.;True;1,1
 }
 # The starts of a forward op and of the autograd node that it made, where the file links them.
 LINK_COLUMNS: dict[str, tuple[Any, Any]] = {
@@ -167,6 +174,8 @@ class Trace:
     epoch_ns: int = 0
     """What to add to a time to set it against another file's."""
     device_name: str | None = None
+    cube: tuple[int, int] | None = None
+    """An Ascend part's cube cores and their clock in MHz."""
     version: str | None = None
     simulated: bool = False
     notices: list[Notice] = field(default_factory=list)

@@ -28,7 +28,9 @@ class Ops:
     inner: Ints
     """The innermost op, such as aten::addmm or aclnnAddmm."""
     input_dtypes: Names
-    """Those of the innermost op."""
+    """Those of the innermost op,"""
+    input_shapes: Names
+    scalars: Names
     in_optimizer: Mask
     """Inside the scope that PyTorch puts around an optimizer's step."""
 
@@ -47,10 +49,11 @@ def find_ops(trace: Trace, marks: RangeRoles, modules: Nest, call: Ints) -> Ops:
             op = nest.innermost(thread[rows], launch[rows])
             inner[rows] = take(nest.rows, op)
             outer[rows] = take(nest.rows, _outer(nest, role, op, take(modules.start, call[rows], NO_TIME)))
-    dtypes = trace.ranges["input_dtypes"]
+    recorded = (trace.ranges[name] for name in ("input_dtypes", "input_shapes", "scalars"))
+    dtypes, shapes, scalars = (names(texts_of(column), take(codes_of(column), inner)) for column in recorded)
     updates = Nest(trace.ranges, where_text(trace.ranges["label"], lambda label: label.startswith("Optimizer.")))
     in_optimizer = updates.innermost(thread, launch) >= 0
-    return Ops(outer, inner, names(texts_of(dtypes), take(codes_of(dtypes), inner)), in_optimizer)
+    return Ops(outer, inner, dtypes, shapes, scalars, in_optimizer)
 
 
 def _windows(launch: Ints) -> Iterator[tuple[int, int]]:

@@ -57,6 +57,8 @@ if TYPE_CHECKING:
     help="The baseline's steps, or all, where they differ from --steps.",
 )
 @click.option("--baseline-kind", metavar="KIND", help="The kind of the baseline's steps, or all, if not --kind.")
+@click.option("--chip", metavar="CHIP", help="The candidate's chip or chip file, in place of the capture's own.")
+@click.option("--baseline-chip", metavar="CHIP", help="The same for the baseline.")
 @profile_options
 @report_options()
 def command(baseline: Path, candidate: Path, **options: Any) -> "Report":

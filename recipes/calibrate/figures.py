@@ -5,27 +5,37 @@ from functools import cached_property
 
 import pandas as pd
 
+from msprof_cli.summary.request import AnyPath
 from msprof_cli.trace.tree import ROOT
 
+from ..roofline import roofline_of
 from . import per_step, side_by_side, tables
 from .comparison import Comparison
 from .less_work import LessWork, less_work
+from .shapes import shape_rows
+from .why import PARTS, Chips, split_cells, with_parts
 
 
 class Figures:
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: Comparison, chips: tuple[AnyPath | None, AnyPath | None] = (None, None)) -> None:
         self.comparison, sides = comparison, comparison.sides
         self.modules = tables.module_rows([per_step.modules(side) for side in sides], comparison.nodes)
         self.ranks = tables.rank_rows([per_step.ranks(side) for side in sides])
         self.causes = tables.cause_rows(self.ranks)
         self.categories = tables.category_rows([per_step.categories(side) for side in sides])
         self.details = [per_step.details(side) for side in sides]
+        self.chips = _chips(comparison, chips)
+        self.cells = split_cells(self.details, self.modules, self.chips)
+        self.modules = with_parts(self.modules, self.cells)
         self.ops = side_by_side.op_rows(self.details)
         self.kernels = side_by_side.kernel_rows(self.details)
         self.matched_share = tables.matched_share(self.modules)
         self.mean: dict[str, float] = {str(name): float(value) for name, value in self.ranks.mean().items()}
         """The columns of `ranks`."""
-        self.mean_modules = comparison.mean(self.modules, ["phase", "node"], [*tables.MODULE_FIGURES, "diff_ns"])
+        self.mean_modules = comparison.mean(
+            self.modules, ["phase", "node"], [*tables.MODULE_FIGURES, "diff_ns", *PARTS]
+        )
+        self.parts = {part: float(self.mean_modules[part].sum()) for part in PARTS}
 
     def excess(self, figure: str) -> float:
         return self.mean[f"candidate_{figure}"] - self.mean[f"baseline_{figure}"]
@@ -44,6 +54,10 @@ class Figures:
                 labels[node], above[node] = f"{names[above[node]]}/{labels[node]}", parents[above[node]]
 
     @cached_property
+    def shapes(self) -> pd.DataFrame:
+        return shape_rows(self.details, self.comparison)
+
+    @cached_property
     def less_work(self) -> LessWork:
         return less_work(self.comparison, self.mean_modules, self.labels)
 
@@ -54,3 +68,11 @@ class Figures:
             self.labels[node] + " (bwd)" * (phase == "backward") + " (fewer calls)" * (node in fewer)
             for node, phase in pairs
         ]
+
+
+def _chips(comparison: Comparison, given: tuple[AnyPath | None, AnyPath | None]) -> Chips:
+    ranks = [summary.ranks for summary in comparison.summaries]
+    devices = {(*own[["device", "cube_cores", "cube_mhz"]].astype(object).fillna("").iloc[0],) for own in ranks}
+    # Ascend's parts share one name, so that alone does not show them to be the same.
+    is_same = len(devices) == 1 and any(value and "Ascend" not in str(value) for value in devices.pop())
+    return Chips(roofline_of(ranks[0], given[0]), roofline_of(ranks[1], given[1]), is_same and not any(given))

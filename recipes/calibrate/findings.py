@@ -14,6 +14,7 @@ from msprof_cli.trace.categories import gist
 from msprof_cli.trace.tree import NO_MODULE_ID
 from msprof_cli.words import spans
 
+from .explanations import largest_differences, slow_shapes
 from .figures import Figures
 from .side_by_side import mean_rows
 from .sides import difference, next_to, of_both
@@ -24,27 +25,38 @@ _PLACE = ["phase", "node"]
 # Elsewhere a GPU kernel's name may give the type of its accumulator rather than of its operands.
 _TYPED_CATEGORIES = ["matmul", "convolution", "attention", "attention backward", "norm", "softmax", "communication"]
 _ADVICE = {
-    "host_bound": "Launch less or sooner: graph mode, fused ops, no .item() in the step; on Ascend, "
-    "TASK_QUEUE_ENABLE=2 and CPU binding.",
+    "host_bound": "Launch less or sooner: graph mode, fused ops, no .item() in the step.",
+    "slow_shape": "Time this shape alone, and tune its library or give it another layout.",
+    "misaligned": "Pad that side to a multiple of 16, or use a fused op that does without this matmul.",
+    "more_work": "Check the batch, lengths, padding, types and parallel layout of both runs.",
+    "slower_chip": "The same kernels cannot win this back: only less work or a narrower type can.",
+    "less_efficient": "Compare its kernels with --table shapes, and time the slowest shape alone.",
+    "slower": "Record shapes on both sides (record_shapes=True; Level1 on Ascend), and compare with --table kernels.",
     "ai_cpu": "Give these ops a type that the AI Core supports (often int32 or float32 for int64 or float64), or use "
     "an equivalent op.",
     "layout": "Keep tensors contiguous and in one format; convert weights once, ahead of the step.",
     "cast": "Keep inputs and weights in one type, and look for autocast boundaries.",
-    "split_op": "Use the fused op where there is one, such as torch_npu.npu_rms_norm or npu_swiglu.",
+    "split_op": "Use the fused op where there is one, or torch.compile.",
     "lost_overlap": "Turn overlap on again (asynchronous collectives, gradient buckets), and look for a new wait.",
     "dtype": "Check the autocast settings and the type in which the weights were loaded.",
     "slow_rank": "Look at that rank's host, device and share of the data; `msprof-cli match` shows what it was doing.",
 }
-
+_ASCEND_ADVICE = _ADVICE | {
+    "host_bound": _ADVICE["host_bound"] + " Set TASK_QUEUE_ENABLE=2, and bind CPUs.",
+    "split_op": "Use the fused op where there is one, such as torch_npu.npu_rms_norm or npu_swiglu.",
+}
 
 rule: Rules[Figures] = Rules()
 
 
 def finding_rows(figures: Figures) -> pd.DataFrame:
     step = figures.mean["candidate_wall_ns"]
+    is_ascend = figures.comparison.candidate.summary.ranks["format"].iloc[0].startswith("ascend")
+    advice = _ASCEND_ADVICE if is_ascend else _ADVICE
+    found = [*rule.apply(figures), *slow_shapes(figures)]
     rows: list[dict[str, Any]] = [
-        vars(finding) | {"share": finding.cost_ns / step, "advice": _ADVICE[finding.kind]}
-        for finding in rule.apply(figures)
+        vars(finding) | {"share": finding.cost_ns / step, "advice": advice[finding.kind]}
+        for finding in [*found, *largest_differences(figures, found)]
         if finding.cost_ns and finding.cost_ns >= SMALLEST_SHARE * step > 0
     ]
     return declared("calibrate", "findings").frame(sorted(rows, key=lambda row: -row["cost_ns"]))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pandas as pd
 
 from msprof_cli.schema import declared
-from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES
+from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, WORK_FIGURES
 from msprof_cli.trace.tree import OUTSIDE_ID
 
 from .comparison import Side
@@ -38,7 +38,7 @@ def details(side: Side) -> pd.DataFrame:
     """The heaviest first."""
     rows = side.summary.details
     rows = rows[rows["module"] != OUTSIDE_ID]
-    figures = ["calls", "total_ns", "op_calls"]
+    figures = ["calls", "total_ns", "op_calls", *WORK_FIGURES]
     rows = side.weights.mixed(rows, figures).query("calls > 0")
     count = rows["rank"].map(side.weights.counts)
     rows = side.paired(rows.assign(**{name: rows[name] / count for name in figures}))

@@ -23,7 +23,7 @@ from .kinds import kind_rows
 from .module_map import read_map
 from .sides import of_both
 from .structure import compared
-from .tables import as_reported, no_module_rows, timeline_rows
+from .tables import as_reported, no_module_rows, timeline_rows, with_paths
 from .view import view
 
 
@@ -36,6 +36,8 @@ def calibrate(
     baseline_ranks: Iterable[int] | str | None = None,
     baseline_steps: Iterable[int] | str | None = None,
     baseline_kind: str | None = None,
+    chip: AnyPath | None = None,
+    baseline_chip: AnyPath | None = None,
     max_ratio: float | None = None,
     metric: Metric | None = None,
     per_rank: bool = False,
@@ -64,7 +66,7 @@ def calibrate(
     module_map = None if map_file is None else read_map(Path(map_file))
 
     sides = [(Path(baseline), of_baseline), (Path(candidate), wanted)]
-    figures = compared(sides, loading, module_map, gate_options.budget, threshold)
+    figures = compared(sides, loading, module_map, gate_options.budget, threshold, (baseline_chip, chip))
     tables, notices, checks = _tables(figures), list(caveats(figures, [of_baseline, wanted])), []
     if gate_options:
         gate = Gate(figures, gate_options)
@@ -74,7 +76,7 @@ def calibrate(
     if (unused := ["--metric"] * bool(metric) + ["--per-rank"] * gate_options.per_rank) and not has_step_limit:
         notices.append(notice("nothing_limited", flags=unused))
     inputs = [path for summary in figures.comparison.summaries for path in summary.inputs]
-    inputs += [Path(path) for path in (map_file, budget) if path is not None]
+    inputs += [Path(path) for path in (map_file, budget, chip, baseline_chip) if path is not None]
     return Report("calibrate", _summary(figures), tables, [], checks, inputs, partial(view, figures), notices=notices)
 
 
@@ -84,6 +86,7 @@ def _tables(figures: Figures) -> dict[str, pd.DataFrame]:
     tables = {name: as_reported(name, rows, comparison) for name, rows in by_rank.items()}
     tables |= {"causes": figures.causes, "findings": finding_rows(figures), "timeline": timeline_rows(comparison)}
     tables["kinds"] = kind_rows(comparison.summaries).iloc[: None if comparison.is_by_step else 0]
+    tables["shapes"] = with_paths(figures.shapes, comparison)
     tables["no_module"] = no_module_rows(figures.details, comparison)
     return {name: tables[name] for name in table_names("calibrate") if name in tables}
 
@@ -100,6 +103,8 @@ def _summary(figures: Figures) -> dict[str, Any]:
             f"{prefix}ratio": after / before if before else None,
         }
     summary |= {"matched_share": figures.matched_share, "basis": comparison.basis.kind, "ranks": len(figures.ranks)}
+    chips = figures.chips.baseline, figures.chips.candidate
+    summary |= figures.parts | {name: own and own.name for name, own in zip(of_both("chip"), chips, strict=True)}
     summary["structure"] = comparison.baseline.summary.structure
     summary |= {name: mean[name] for name in of_both("host_bound_ns", "host_wait_ns", "peer_wait_ns")}
     for side in comparison.sides:

@@ -19,8 +19,13 @@ def op_rows(details: list[pd.DataFrame]) -> pd.DataFrame:
 
 
 def kernel_rows(details: list[pd.DataFrame]) -> pd.DataFrame:
-    figures = {"op": ("op", "first"), "calls": ("calls", "sum"), "ns": ("total_ns", "sum")}
-    return _side_by_side(details, "kernel", figures, [["kernel"], ["plain_op", "category"], ["category"]])
+    figures = {"op": ("op", "first"), "shape": ("shape", "first"), "calls": ("calls", "sum"), "ns": ("total_ns", "sum")}
+    return _side_by_side(
+        details,
+        "kernel",
+        figures,
+        [["kernel"], ["plain_op", "category", "shape"], ["plain_op", "category"], ["category"]],
+    )
 
 
 def mean_rows(comparison: Comparison, rows: pd.DataFrame) -> pd.DataFrame:
@@ -47,8 +52,10 @@ def _side_by_side(
     pair = np.arange(len(rows))
     alone = rows
     for keys in likenesses:
-        turn = alone.groupby(["side", *_PLACE, *keys], sort=False).cumcount()
-        alike = alone.assign(turn=turn, row=alone.index).groupby([*_PLACE, *keys, "turn"], sort=False)["row"]
+        turn = alone.groupby(["side", *_PLACE, *keys], dropna=False, sort=False).cumcount()
+        alike = alone.assign(turn=turn, row=alone.index).groupby([*_PLACE, *keys, "turn"], dropna=False, sort=False)[
+            "row"
+        ]
         pair[alone.index] = alike.transform("first")
         alone = alone[alike.transform("size") == 1]
     rows = rows.assign(pair=pair)

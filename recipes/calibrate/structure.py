@@ -7,6 +7,7 @@ from pathlib import Path
 from msprof_cli.errors import InputError
 from msprof_cli.summary.load import Loading, Profiles
 from msprof_cli.summary.model import Summary, SummaryOptions
+from msprof_cli.summary.request import AnyPath
 from msprof_cli.summary.structures import AUTO
 from msprof_cli.trace.attribution import MARKS
 
@@ -24,6 +25,7 @@ def compared(
     module_map: ModuleMap | None,
     budget: Budget | None,
     threshold: float,
+    chips: tuple[AnyPath | None, AnyPath | None],
 ) -> Figures:
     """Under `auto`, the modules that a map or a budget names decide. Else the marks stand if they serve and match."""
     is_free = wanted[0][1].structure == AUTO
@@ -33,14 +35,14 @@ def compared(
         if not _has_named_modules(summaries, module_map, budget):
             inferred = profiles.inferred()
             summaries = inferred if inferred and _has_named_modules(inferred, module_map, budget) else summaries
-        return Figures(compare(summaries, module_map, threshold))
+        return Figures(compare(summaries, module_map, threshold), chips)
 
     profiles = Profiles(wanted, loading)
     summaries = profiles.chosen()
-    figures = Figures(compare(summaries, module_map, threshold))
+    figures = Figures(compare(summaries, module_map, threshold), chips)
     hardly_match = summaries[0].structure == MARKS and (figures.matched_share or 0) <= _HARDLY_MATCHED
     if profiles.may_infer and hardly_match and (inferred := profiles.inferred()):
-        return Figures(compare(inferred, None, threshold))
+        return Figures(compare(inferred, None, threshold), chips)
     return figures
 
 

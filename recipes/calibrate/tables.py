@@ -85,3 +85,8 @@ def as_reported(name: str, rows: pd.DataFrame, comparison: Comparison) -> pd.Dat
         paths = pd.Series(comparison.nodes[f"{side}_path"].to_numpy()[rows["node"]], rows.index)
         rows[f"{side}_path"] = paths.where(rows[f"{side}_self_ns"].notna()) if "match" in rows else paths
     return declared("calibrate", name).select(rows)
+
+
+def with_paths(shapes: pd.DataFrame, comparison: Comparison) -> pd.DataFrame:
+    paths = {name: comparison.nodes[name].to_numpy()[shapes["node"]] for name in of_both("path")}
+    return declared("calibrate", "shapes").select(shapes.assign(**paths))

@@ -16,11 +16,13 @@ from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps
 from .caveats import describe_pairs
 from .charts import charts, waterfall
+from .explanations import other_work, parts_text
 from .figures import Figures
 from .findings import SMALLEST_SHARE
 from .inside import opened_categories, opened_modules
 from .joint_tree import UNMATCHED
 from .sides import difference, of_both
+from .why import PARTS
 
 _TIMES = [
     Column("baseline_ns", "baseline"),
@@ -52,7 +54,9 @@ def view(figures: Figures, report: Report) -> list[Block]:
         lead, rest = [by_category], [*opened_categories(figures, categories), *modules]
     return [
         *_gate(report),
+        *([Verdict(words, "bad")] if (words := other_work(figures)) else []),
         _verdict(figures, report),
+        *_why(figures),
         *_kinds(report),
         _causes(figures),
         waterfall(figures),
@@ -86,6 +90,19 @@ def _verdict(figures: Figures, report: Report) -> Verdict:
     if less := figures.less_work.notice:
         matched, tone = f"{problem_text(less)} {matched}", "plain" if tone == "good" else tone
     return Verdict(f"Wall time {unit} goes from {change('wall_')}, and device time from {change('')}. {matched}", tone)
+
+
+def _why(figures: Figures) -> list[Block]:
+    """Nothing where no work is known, or where the difference is too small to be worth explaining."""
+    parts, step = figures.parts, figures.mean["candidate_ns"]
+    if max(abs(parts[part]) for part in PARTS[:3]) < SMALLEST_SHARE * step or not step:
+        return []
+    text = f"Of the difference in device time: {parts_text(parts)}."
+    if (lost := figures.mean_modules["efficiency_ns"].clip(lower=0).sum()) >= SMALLEST_SHARE * step:
+        text += f" {duration(lost)} could be won back, in the modules that use the chip less well than in the baseline."
+    if not figures.chips.are_comparable:
+        text += " To tell hardware from efficiency, give --chip and --baseline-chip."
+    return [Text(text)]
 
 
 def _gate(report: Report) -> list[Block]:
@@ -196,9 +213,11 @@ def _facts(figures: Figures) -> Facts:
             filter(None, (describe_profile(own), describe_steps(own), describe_mapping(own)))
         )
     blocked = [figures.mean[name] for name in of_both("host_wait_ns")]
+    chips = figures.chips.baseline, figures.chips.candidate
     shares = " and ".join(percent(mean_share(summary, "module_share")) for summary in comparison.summaries)
     items |= {
         "Structure": f"{comparison.baseline.summary.structure}; {shares} of the device time is in modules",
+        "Peaks": " and ".join(own.name if own else "unknown" for own in chips) if any(chips) else None,
         "Basis": f"calls of {comparison.basis.root}" if comparison.basis.root else comparison.basis.kind,
         "Pairs": describe_pairs(comparison) if len(comparison.baseline.summary.ranks) + len(ranks) > 2 else None,
         "By rank": (spread := describe_spread(ranks["candidate_compute_ns"])) and f"candidate compute {spread}",

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 @click.command("modules", short_help="Show device time per module, op and kernel.")
 @click.argument("profile", type=INPUT)
+@click.option("--chip", metavar="CHIP", help="A chip or a chip file whose peaks to use, in place of the capture's own.")
 @profile_options
 @report_options()
 def command(profile: Path, **options: Any) -> "Report":

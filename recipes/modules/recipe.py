@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Unpack
 
 from msprof_cli.report.model import Report
+from msprof_cli.schema import table_names
 from msprof_cli.summary.coverage import mean_share, notices_about
 from msprof_cli.summary.load import Profiles
 from msprof_cli.summary.model import KIND_TIMES
@@ -14,13 +15,15 @@ from msprof_cli.summary.tables import TIMELINE_PARTS, report_tables
 from msprof_cli.summary.weights import StepWeights
 from msprof_cli.trace.attribution import INFERRED, MARKS
 
+from ..roofline import roofline_of
+from .efficiency import efficiency_rows, matrix_shares
 from .view import view
 
 
-def modules(profile: AnyPath, **options: Unpack[ProfileOptions]) -> Report:
+def modules(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[ProfileOptions]) -> Report:
     """Where a profile's device time goes. Written as JSON, the report is a baseline for `calibrate`."""
     wanted, loading = request_from(options)
-    profiles = Profiles([(Path(profile), replace(wanted, both_structures=True))], loading)
+    profiles = Profiles([(Path(profile), replace(wanted, both_structures=True, pipes=True))], loading)
     (summary,) = profiles.chosen()
     other = None if summary.is_first_release else profiles.having(INFERRED if summary.structure == MARKS else MARKS)[0]
     weights = StepWeights.own_steps(summary)
@@ -45,6 +48,9 @@ def modules(profile: AnyPath, **options: Unpack[ProfileOptions]) -> Report:
             "domains": [*marks.domains],
         }
     tables = report_tables(summary, other, whole_capture=wanted.steps is None and wanted.kind is None)
-    return Report(
-        "modules", facts, tables, inputs=summary.inputs, view=view, notices=notices_about(summary, wanted.steps)
-    )
+    roofline = roofline_of(summary.ranks, chip)
+    tables["efficiency"] = efficiency_rows(summary, roofline)
+    facts |= matrix_shares(tables["efficiency"], roofline, summary.ranks, float(wall["wall_ns"]))
+    tables = {name: tables[name] for name in table_names("modules") if name in tables}
+    inputs = summary.inputs + ([roofline.chip.path] if roofline else [])
+    return Report("modules", facts, tables, inputs=inputs, view=view, notices=notices_about(summary, wanted.steps))

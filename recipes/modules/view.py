@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -17,7 +18,7 @@ from msprof_cli.report.blocks import (
     Verdict,
     declared_columns,
 )
-from msprof_cli.report.formatting import duration
+from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
 from msprof_cli.summary.tables import TIMELINE_PARTS
 from msprof_cli.summary.unplaced import THE_REST
@@ -33,6 +34,7 @@ from ..describe import (
     describe_structure,
     in_preorder,
 )
+from .efficiency import efficiency_blocks
 
 _TREE_COLUMNS = [
     *declared_columns("modules", "modules", "name", "calls", "self_ns", "total_ns"),
@@ -73,6 +75,7 @@ def view(report: Report) -> list[Block]:
         blocks.append(OnPage(partial(_tree_on_page, which, rows, kernels)))
     blocks += [heaviest("Categories", "category", "calls"), heaviest("Ops", "op", "op_calls")]
     blocks.append(heaviest("Kernels", "kernel", "calls"))
+    blocks += efficiency_blocks(tables["efficiency"], weight, unit)
     if len(ranks) > 1:
         steps, axes = tables["timeline"].fillna({"step": 0}), (Column("rank", "rank"), Column("step", "step"))
         for part in ("compute", "idle"):
@@ -94,9 +97,23 @@ def _facts(report: Report) -> Facts:
         "In modules": describe_structure(summary["structure"], summary["module_share"]),
         "In no module": _unplaced(report),
         "Outside steps": f"{duration(outside)} of device time a rank, left out below" if outside else None,
+        "Matrix work": _matrix_work(summary),
         "Compute by rank": describe_spread(compute),
     }
     return Facts([(label, text) for label, text in items.items() if text])
+
+
+def _matrix_work(summary: dict[str, Any]) -> str | None:
+    if summary["flops"] is None or not summary["wall_ns"]:
+        return None
+    rate = f"{summary['flops'] / summary['wall_ns'] / 1000:.3g} TFLOP/s over the wall time"
+    if summary["chip"] is None:
+        return f"{rate}; give --chip for its share of the peak"
+    return (
+        rate
+        if summary["mfu_share"] is None
+        else f"{rate}: an MFU of {percent(summary['mfu_share'])} on {summary['chip']}"
+    )
 
 
 def _unplaced(report: Report) -> str | None:

@@ -1,12 +1,17 @@
 """What a kernel asks of any chip, from its type and shapes: arithmetic and bytes."""
 
-import math
 from collections.abc import Callable
-from itertools import permutations, product
 from typing import NamedTuple
 
 from msprof_cli.simulator.data import load
 from msprof_cli.simulator.kernel import Kernel, Tensor
+from msprof_cli.trace.work.formulas import (
+    BACKWARD_PRODUCTS,
+    FORWARD_PRODUCTS,
+    attention_flops,
+    matmul_flops,
+    stored_matmul_sizes,
+)
 
 
 class Demand(NamedTuple):
@@ -22,49 +27,22 @@ class Demand(NamedTuple):
 
 
 Rule = Callable[[Kernel], Demand | None]
-_TILE = 16
 
 
 def _bytes(*tensors: Tensor) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _untiled(tensor: Tensor) -> tuple[int, ...]:
-    """The FRACTAL_NZ format stores a matrix as (columns / 16, rows / 16, 16, 16), or 32 columns wide in 8 bits."""
-    shape = tensor.shape
-    if len(shape) < 4 or shape[-2] != _TILE or shape[-1] not in (_TILE // 2, _TILE, 2 * _TILE):
-        return shape
-    return (*shape[:-4], shape[-3] * shape[-2], shape[-4] * shape[-1])
-
-
-def _matmul_sizes(shapes: list[tuple[int, ...]], *, slack: int) -> tuple[int, int, int, int] | None:
-    """Batch, M, N and K. Stored shapes show no transposes, so each operand is tried both ways against the output.
-
-    Sides may disagree by the padding of a tiled format, which is less than `slack`.
-    """
-    left, right, out = shapes
-    if min(map(len, shapes)) < 2:
-        return None
-    m, n = out[-2:]
-    for (rows, k), (depth, columns) in product(permutations(left[-2:]), permutations(right[-2:])):
-        if max(abs(rows - m), abs(columns - n), abs(depth - k)) < slack:
-            return math.prod(out[:-2]), min(m, rows), min(n, columns), min(k, depth)
-    return None
-
-
 def matmul(kernel: Kernel) -> Demand | None:
     if len(kernel.inputs) < 2:
         return None
     tensors = (*kernel.inputs[:2], kernel.outputs[0])
-    stored, untiled = [tensor.shape for tensor in tensors], [_untiled(tensor) for tensor in tensors]
-    found = _matmul_sizes(stored, slack=1) if "Batch" in kernel.op_type or untiled == stored else None
-    if found is None and untiled != stored:
-        found = _matmul_sizes(untiled, slack=2 * _TILE)
+    found = stored_matmul_sizes([tensor.shape for tensor in tensors], is_batched="Batch" in kernel.op_type)
     if found is None:
         return None
     batch, m, n, k = found
     kind = "matmul" if batch == 1 else "batched"
-    return Demand("matmul", kind, tensors[0].dtype, 2.0 * batch * m * n * k, _bytes(*tensors), (batch * m, n, k))
+    return Demand("matmul", kind, tensors[0].dtype, matmul_flops(*found), _bytes(*tensors), (batch * m, n, k))
 
 
 def grouped_matmul(kernel: Kernel) -> Demand | None:
@@ -79,7 +57,7 @@ def grouped_matmul(kernel: Kernel) -> Demand | None:
     if rows[1].shape[0] != tokens or stacks[0].elements != experts * k * n:
         return None
     moved = _bytes(*rows) + stacks[0].nbytes * min(1, tokens / experts)
-    return Demand("matmul", "grouped", tensors[0].dtype, 2.0 * tokens * n * k, moved, (tokens, n, k))
+    return Demand("matmul", "grouped", tensors[0].dtype, matmul_flops(1, tokens, n, k), moved, (tokens, n, k))
 
 
 def attention(matmuls: int) -> Rule:
@@ -99,7 +77,7 @@ def attention(matmuls: int) -> Rule:
         keys = max(side for side, own in zip(key.shape[:-1], query.shape, strict=False) if own == queries)
         masked = any(t.dtype in ("bool", "uint8") and len(t.shape) > 1 for t in kernel.inputs[3:])
         # A mask is taken to be causal, which skips half of the products.
-        flops = 2.0 * matmuls * query.elements * keys * (0.5 if masked and keys == queries else 1)
+        flops = attention_flops(matmuls, query.elements, keys, causal=masked and keys == queries)
         sizes = (queries, keys, query.elements // queries)
         return Demand("attention", kernel.op_type, query.dtype, flops, _bytes(*kernel.inputs, *kernel.outputs), sizes)
 
@@ -125,8 +103,8 @@ def _each(op_types: str, rule: Rule) -> dict[str, Rule]:
 RULES: dict[str, Rule] = {
     **_each("MatMul MatMulV2 MatMulV3 BatchMatMul BatchMatMulV2 BatchMatMulV3 QuantBatchMatmulV3", matmul),
     **_each("GroupedMatmul", grouped_matmul),
-    **_each("FlashAttentionScore", attention(2)),
-    **_each("FlashAttentionScoreGrad", attention(5)),
+    **_each("FlashAttentionScore", attention(FORWARD_PRODUCTS)),
+    **_each("FlashAttentionScoreGrad", attention(BACKWARD_PRODUCTS)),
 }
 for _group in load("vector_kernels").values():
     RULES |= _each(_group["op_types"], vector(**_group.get("cost", {})))

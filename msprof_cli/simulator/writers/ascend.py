@@ -11,6 +11,7 @@ from msprof_cli.simulator.writers.database import SIMULATED, StringPool, Tables,
 from msprof_cli.simulator.writers.names import ENUMS, EPOCH_NS, NAMES, group_name
 from msprof_cli.simulator.writers.rank_folder import metadata_of, output_folder
 from msprof_cli.simulator.writers.text import joined
+from msprof_cli.trace.work.formulas import CUBE_FLOPS_A_CYCLE
 
 _VERSION = {"": "1.0.0", "_MAJOR": "1", "_MINOR": "0", "_MICRO": "0"}
 _AFTER_LAST_STEP_NS = 1000
@@ -50,7 +51,11 @@ class AscendWriter:
         facts |= {key: json.dumps(value) for key, value in metadata_of(stretch).items()}
         server, device = self._job.place(stretch.rank)
         tables.insert("META_DATA", name=list(facts), value=list(facts.values()))
-        tables.insert("NPU_INFO", id=device, name=[NAMES["npus"][self._job.chip.family]])
+        chip = self._job.chip
+        tables.insert("NPU_INFO", id=device, name=[NAMES["npus"][chip.family]])
+        if chip.family in ("A2", "A3"):
+            mhz = chip["hardware.matrix_tflops_fp16"] * 1e6 / (chip["hardware.matrix_cores"] * CUBE_FLOPS_A_CYCLE)
+            tables.insert("AICORE_FREQ", deviceId=device, timestampNs=[EPOCH_NS], freq=[round(mhz)])
         tables.insert("HOST_INFO", hostUid=[str(server + 1)], hostName=[f"simulated-{server}"])
         tables.insert("RANK_DEVICE_MAP", rankId=stretch.rank, deviceId=device)
         for table, values in ENUMS.items():

@@ -1,7 +1,7 @@
 """Chrome trace events as text, many at once."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,7 @@ class ChromeWriter:
         tids = thread_ids(self.stretch.rank, rows["thread"])
         return self.spans(name, tids, self.stretch.span_times(rows), *arguments, cat=category, pid=self.pid)
 
-    def framework(self, step_category: str) -> Iterator[pa.Array]:
+    def framework(self, step_category: str, dims: Mapping[int, object] | None = None) -> Iterator[pa.Array]:
         """PyTorch's own events: steps, modules, ops and autograd's links."""
         stretch, spans_of = self.stretch, self.program.spans_of
         yield self.host_spans(spans_of(SpanKind.STEP), step_category, ("ProfilerStep#", stretch.steps))
@@ -80,12 +80,16 @@ class ChromeWriter:
         name = "nn.Module: ", modules["name"].tolist(), "_", modules["instance"].to_numpy()
         yield self.host_spans(modules, "python_function", name)
         ops = spans_of(SpanKind.OP, SpanKind.NODE)
+
+        def described(spans: pd.DataFrame, before: str) -> list[str]:
+            return [f'{before}"Input Dims":{dims[span]}' if dims and span in dims else "" for span in spans.index]
+
         unlinked = ops[ops["sequence"] < 0]
-        yield self.host_spans(unlinked, "cpu_op", (unlinked["name"].tolist(),))
+        yield self.host_spans(unlinked, "cpu_op", (unlinked["name"].tolist(),), described(unlinked, ""))
         for phase, kind in (("s", SpanKind.OP), ("f", SpanKind.NODE)):
             linked = ops[(ops["kind"] == kind) & (ops["sequence"] >= 0)]
             numbers = stretch.numbered(linked["sequence"], self.program.sequences)
             arguments = '"Sequence number":', numbers, f',"Fwd thread id":{int(kind == SpanKind.NODE)}'
-            yield self.host_spans(linked, "cpu_op", (linked["name"].tolist(),), *arguments)
+            yield self.host_spans(linked, "cpu_op", (linked["name"].tolist(),), *arguments, described(linked, ","))
             tids = thread_ids(stretch.rank, linked["thread"])
             yield self.flow("fwdbwd", "fwdbwd", phase, numbers + 1, stretch.host_times(linked["start"]), self.pid, tids)

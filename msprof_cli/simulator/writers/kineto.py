@@ -10,7 +10,7 @@ from msprof_cli.simulator.kernel import DTYPES
 from msprof_cli.simulator.workload.job import STREAMS
 from msprof_cli.simulator.workload.program import COLLECTIVE_NAMES
 from msprof_cli.simulator.writers.events import ChromeWriter, json_members, track_names
-from msprof_cli.simulator.writers.names import EPOCH_NS, cuda_names, thread_ids
+from msprof_cli.simulator.writers.names import EPOCH_NS, cuda_names, input_dims, thread_ids
 
 KINETO_FILE = "rank{}.pt.trace.json"
 
@@ -43,7 +43,7 @@ class KinetoWriter(ChromeWriter):
     def _events(self) -> Iterator[pa.Array]:
         stretch, stage = self.stretch, self.stage
         launches, device = self.program.launches, stretch.device
-        yield from self.framework("user_annotation")
+        yield from self.framework("user_annotation", input_dims(self.program))
         calls = ["cudaLaunchKernel"] * len(launches) + ["cudaDeviceSynchronize"]
         yield self.host_spans(self.program.api_calls, "cuda_runtime", (calls,), '"correlation":', 1 + stretch.call_ids)
 

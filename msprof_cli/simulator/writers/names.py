@@ -8,7 +8,7 @@ import numpy.typing as npt
 from msprof_cli.simulator.comm.fabric import Exchange
 from msprof_cli.simulator.cost.demand import demand_of
 from msprof_cli.simulator.data import load
-from msprof_cli.simulator.kernel import Kernel
+from msprof_cli.simulator.kernel import DTYPES, Kernel
 from msprof_cli.simulator.workload.layout import Communicator
 from msprof_cli.simulator.workload.program import COLLECTIVE_NAMES, Program, Work
 from msprof_cli.trace.model import Ints
@@ -44,7 +44,8 @@ def core_of(kernel: Kernel) -> str:
 def _cuda_name(work: Work) -> str:
     if isinstance(work, Exchange):
         return f"ncclDevKernel_{COLLECTIVE_NAMES[work.op]['nccl_kernel']}"
-    return str(NAMES["cuda_kernels"].get(work.op_type, "vectorized_elementwise_kernel"))
+    name = str(NAMES["cuda_kernels"].get(work.op_type, "vectorized_elementwise_kernel"))
+    return f"{name}<{DTYPES[work.outputs[0].dtype].kineto}>" if work.outputs and "<" not in name else name
 
 
 def cuda_names(program: Program) -> list[str]:
@@ -69,3 +70,17 @@ def group_name(communicator: Communicator) -> str:
 def group_digits(communicator: Communicator) -> str:
     """Three digits of a hash of the group's name, which HCCL puts in the name of each call."""
     return f"{zlib.crc32(group_name(communicator).encode()) % 1000:03}"
+
+
+def input_dims(program: Program) -> dict[int, list[list[int]]]:
+    """By span, the shapes that PyTorch would record for each op that launches one kernel."""
+    launches = program.launches.drop_duplicates("span", keep=False)
+    dims = {}
+    for span, work in zip(launches["span"].tolist(), launches["work"].tolist(), strict=True):
+        kernel, op = program.works[work], program.spans["name"][span]
+        if isinstance(kernel, Kernel):
+            dims[span] = [list(tensor.shape) for tensor in kernel.inputs]
+            if op in ("aten::mm", "aten::matmul", "aten::linear") and (demand := demand_of(kernel)):
+                m, n, k = demand.sizes
+                dims[span] = [[m, k], [n, k] if op == "aten::linear" else [k, n]]
+    return dims

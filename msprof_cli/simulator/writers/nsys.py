@@ -11,7 +11,7 @@ from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.program import AUTOGRAD_THREAD, MAIN_THREAD, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch
 from msprof_cli.simulator.writers.database import SIMULATED, StringPool, Tables, appending
-from msprof_cli.simulator.writers.names import cuda_names, process_id, thread_ids
+from msprof_cli.simulator.writers.names import cuda_names, input_dims, process_id, thread_ids
 from msprof_cli.simulator.writers.text import joined
 from msprof_cli.trace.model import Ints, Mask
 
@@ -64,6 +64,7 @@ class NsysWriter:
         spans = program.spans[program.spans["kind"] != SpanKind.SYNC]
         kind, sequence = spans["kind"].to_numpy(), spans["sequence"].to_numpy()
         start, end = stretch.span_times(spans)
+        dims = input_dims(program)
 
         def suffix(applies: Mask, label: str, numbers: Ints) -> pa.Array:
             return pc.if_else(np.tile(applies, len(start)), joined(start.shape, label, numbers), "")
@@ -74,6 +75,7 @@ class NsysWriter:
             suffix(kind == SpanKind.STEP, "", stretch.steps),
             suffix(sequence >= 0, ", seq = ", stretch.numbered(sequence, program.sequences)),
             suffix(np.isin(kind, [SpanKind.OP, SpanKind.NODE]), ", op_id = ", stretch.all_numbered(len(spans))),
+            [f", sizes = {dims[span]}" if span in dims else "" for span in spans.index],
         )
         tids = _global_tid(stretch.rank, spans["thread"])
         tables.insert("NVTX_EVENTS", start=start, end=end, text=text, globalTid=tids)

@@ -1,0 +1,95 @@
+"""The formulas, which the readers' shapes and the simulator's kernels both go through."""
+
+import math
+from collections.abc import Sequence
+from itertools import permutations, product
+from typing import NamedTuple
+
+Sides = tuple[int, ...]
+MATMUL, ATTENTION, CONVOLUTION, STREAMING = "matmul", "attention", "convolution", "streaming"
+# Flash attention multiplies each query with each key this often.
+FORWARD_PRODUCTS, BACKWARD_PRODUCTS = 2, 5
+TILE = 16
+CUBE_FLOPS_A_CYCLE = 2 * TILE**3
+WIDTHS = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "bool": 1, "int4": 0.5}
+WIDTHS |= {f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+
+class OpWork(NamedTuple):
+    family: str
+    shape: str
+    flops: float
+    traffic_bytes: float
+    """Each operand once. Caches can hide much of it."""
+
+
+def sides_of(text: str | None) -> list[Sides]:
+    """`32,8;;4` as [(32, 8), (), (4,)]. The tensors of a list follow one another."""
+    tensors = (text or "").replace("|", ";").split(";")
+    return [tuple(int(side) for side in tensor.split(",") if side.isdecimal() and len(side) < 13) for tensor in tensors]
+
+
+def spelled(*shapes: Sides) -> str:
+    return ";".join(",".join(map(str, shape)) for shape in shapes)
+
+
+def elements(*shapes: Sides) -> float:
+    return sum(math.prod(map(float, shape)) for shape in shapes if shape)
+
+
+def matmul_flops(batch: int, m: int, n: int, k: int) -> float:
+    return 2.0 * batch * m * n * k
+
+
+def matmul(sizes: tuple[int, int, int, int], traffic_bytes: float) -> OpWork:
+    """`sizes` are the batch, M, N and K."""
+    return OpWork(MATMUL, spelled(sizes), matmul_flops(*sizes), traffic_bytes)
+
+
+def attention_flops(products: int, query_elements: float, keys: int, *, causal: bool) -> float:
+    return 2.0 * products * query_elements * keys * (0.5 if causal else 1)
+
+
+def attention(sizes: tuple[int, ...], traffic_bytes: float, *, causal: bool, backward: bool) -> OpWork | None:
+    """`sizes` are the batch, heads, queries, keys and head size. Where causal lengths differ, the mask is not known."""
+    batch, heads, queries, keys, head_size = sizes
+    if causal and queries != keys:
+        return None
+    products = BACKWARD_PRODUCTS if backward else FORWARD_PRODUCTS
+    flops = attention_flops(products, batch * heads * queries * head_size, keys, causal=causal)
+    return OpWork(ATTENTION, spelled(sizes), flops, traffic_bytes)
+
+
+def streaming(shapes: Sequence[Sides], traffic_bytes: float) -> OpWork | None:
+    """A norm, a softmax, a reduction, an elementwise op, a cast or a layout change: a FLOP for each element."""
+    largest = max(shapes, key=elements, default=())
+    return OpWork(STREAMING, spelled(largest), elements(largest), traffic_bytes) if largest and traffic_bytes else None
+
+
+def untiled(shape: Sides) -> Sides:
+    """The FRACTAL_NZ format stores a matrix as (columns / 16, rows / 16, 16, 16), or 32 columns wide in 8 bits."""
+    if len(shape) < 4 or shape[-2] != TILE or shape[-1] not in (TILE // 2, TILE, 2 * TILE):
+        return shape
+    return (*shape[:-4], shape[-3] * shape[-2], shape[-4] * shape[-1])
+
+
+def stored_matmul_sizes(stored: list[Sides], *, is_batched: bool) -> tuple[int, int, int, int] | None:
+    """Batch, M, N and K, from the two operands and the result as Ascend stores them."""
+    plain = [untiled(shape) for shape in stored]
+    found = _matmul_sizes(stored, slack=1) if is_batched or plain == stored else None
+    return _matmul_sizes(plain, slack=2 * TILE) if found is None and plain != stored else found
+
+
+def _matmul_sizes(shapes: list[Sides], *, slack: int) -> tuple[int, int, int, int] | None:
+    """Stored shapes show no transposes, so each operand is tried both ways against the output.
+
+    Sides may disagree by the padding of a tiled format, which is less than `slack`.
+    """
+    left, right, out = shapes
+    if min(map(len, shapes)) < 2:
+        return None
+    m, n = out[-2:]
+    for (rows, k), (depth, columns) in product(permutations(left[-2:]), permutations(right[-2:])):
+        if max(abs(rows - m), abs(columns - n), abs(depth - k)) < slack:
+            return math.prod(out[:-2]), min(m, rows), min(n, columns), min(k, depth)
+    return None
