@@ -13,7 +13,10 @@ from . import types
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
 
-_CHIPS = "910B1, 910B2, 910B3, 910B4, A3, 310P3, 950PR, A100, H100, H20"
+_CHIPS = (
+    "910B1, 910B2, 910B3, 910B4, A3, 310P3, 950PR, V100, A100, A100-40GB, A800, H100, H800, H20, H200, B200, MI300X, "
+    "RTX3070Ti, RTX3080, RTX5080, QuadroRTX6000"
+)
 _PRESETS = "tiny, llama3-8b, llama3-70b, qwen3-0.6b, qwen3-8b, qwen3-30b-a3b, mixtral-8x7b"
 
 chip_option = click.option("--chip", required=True, metavar="CHIP", help=f"{_CHIPS}, or a chip file.")

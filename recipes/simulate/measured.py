@@ -82,7 +82,7 @@ def read_measured(profile: Path) -> Measured:
     run = find_profile(profile)
     if run.sources[0].format.family != ASCEND:
         raise InputError(run.sources[0].path, "a GPU profile does not hold the shapes of its kernels", _WITH_SHAPES)
-    for trace in (trace for source in run.sources for trace in read_source(source, ReadOptions(Need.SHAPES))):
+    for trace in (trace for source in run.sources for trace in read_source(source, ReadOptions(Need.WORK))):
         trace_rows, trace_durations = _kernels(trace, known)
         rows.append(trace_rows)
         durations.append(trace_durations)

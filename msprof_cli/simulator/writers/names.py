@@ -45,7 +45,7 @@ def _cuda_name(work: Work) -> str:
     if isinstance(work, Exchange):
         return f"ncclDevKernel_{COLLECTIVE_NAMES[work.op]['nccl_kernel']}"
     name = str(NAMES["cuda_kernels"].get(work.op_type, "vectorized_elementwise_kernel"))
-    return f"{name}<{DTYPES[work.outputs[0].dtype].kineto}>" if work.outputs and "<" not in name else name
+    return f"{name}<{DTYPES[work.inputs[0].dtype].kineto}>" if work.inputs and "<" not in name else name
 
 
 def cuda_names(program: Program) -> list[str]:
