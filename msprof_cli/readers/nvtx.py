@@ -21,6 +21,7 @@ PROCESS_SHIFT = 24
 _RANGE_TYPES = "59, 60, 70, 71"
 _DOMAIN_CREATED = 75
 _SESSION = "ANALYSIS_DETAILS"
+_SIZES = re.compile(r"\[[][\d, ]*\]")
 _SHIFT = re.compile(r"-?1?\d{1,18}")  # Up to a time in UTC, and within 64 bits.
 
 
@@ -44,7 +45,7 @@ def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFra
         start, end, thread_id, domain_id = (column.to_numpy() for column in batch.columns[:4])
         if session:
             start, end = session.reopened(start, end)
-        label, sequence, is_op = _split_labels(batch.column(4))
+        label, sequence, is_op, sizes = _split_labels(batch.column(4))
         return table(
             RANGE_COLUMNS,
             start=start,
@@ -54,7 +55,7 @@ def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFra
             origin=np.where(is_op, Origin.OP, Origin.NVTX),
             domain=domains.names(thread_id >> PROCESS_SHIFT, domain_id),
             sequence=sequence,
-            input_shapes=_shapes(batch.column(4)) if Need.WORK in needs else None,
+            input_shapes=_shapes(sizes) if Need.WORK in needs else None,
         )
 
     return concat(chain([table(RANGE_COLUMNS)], (ranges(batch) for batch in database.batches(query) if batch.num_rows)))
@@ -108,11 +109,11 @@ class _Domains:
         )
 
 
-def _split_labels(texts: pa.Array) -> tuple[Names, Ints, Mask]:
-    """Cut `aten::addmm, seq = 45, op_id = 99, sizes = ...` into the name and the sequence number."""
-    head = texts
-    for field in (b", op_id = ", b", sizes = ", b", input_op_ids = "):
-        head = pc.list_element(pc.split_pattern(head, field, max_splits=1), 0)
+def _split_labels(texts: pa.Array) -> tuple[Names, Ints, Mask, pa.Array]:
+    """Cut `aten::addmm, seq = 45, op_id = 99, sizes = ...` into the name, the sequence number and the sizes."""
+    head = pc.list_element(pc.split_pattern(texts, b", input_op_ids = ", max_splits=1), 0)
+    around_sizes = pc.split_pattern(head, b", sizes = ", max_splits=1)
+    head = pc.list_element(pc.split_pattern(pc.list_element(around_sizes, 0), b", op_id = ", max_splits=1), 0)
     parts = pc.split_pattern(head, b", seq = ", max_splits=1)
     labels = pc.list_element(parts, 0)
 
@@ -125,13 +126,15 @@ def _split_labels(texts: pa.Array) -> tuple[Names, Ints, Mask]:
     distinct = labels.dictionary_encode()
     decoded = [label.decode(errors="replace") or "(unnamed)" for label in distinct.dictionary.to_pylist()]
     is_op = pc.binary_length(labels).to_numpy() < pc.binary_length(texts).to_numpy()
-    return names(decoded, distinct.indices.to_numpy()), sequence, is_op
+    return names(decoded, distinct.indices.to_numpy()), sequence, is_op, around_sizes
 
 
-def _shapes(texts: pa.Array) -> Names | None:
-    if not pc.any(pc.match_substring(texts, ", sizes = ")).as_py():
+def _shapes(around_sizes: pa.Array) -> Names | None:
+    has_sizes = pc.list_value_length(around_sizes).to_numpy() == 2
+    if not has_sizes.any():
         return None
-    sizes = pc.struct_field(pc.extract_regex(texts, r", sizes = (?P<sizes>\[[][\d, ]*\])"), "sizes")
-    distinct = sizes.fill_null(b"").dictionary_encode()
-    spelled = [operand_shapes(text.decode()) for text in distinct.dictionary.to_pylist()]
-    return names(spelled, distinct.indices.to_numpy())
+    distinct = pc.list_element(around_sizes.filter(has_sizes), 1).dictionary_encode()
+    found = [_SIZES.match(text.decode(errors="replace")) for text in distinct.dictionary.to_pylist()]
+    codes = np.full(len(has_sizes), -1, np.int32)
+    codes[has_sizes] = distinct.indices.to_numpy()
+    return names([operand_shapes(sizes[0]) if sizes else None for sizes in found], codes)

@@ -61,9 +61,11 @@ def largest_differences(figures: Figures, found: Sequence[Finding]) -> Iterator[
     rows = rows.assign(diff_ns=rows["diff_ns"] - difference(rows, "peer_wait_ns"))
     rows = rows[rows["baseline_self_ns"].notna() & rows["candidate_self_ns"].notna() & (rows["node"] != NO_MODULE_ID)]
     worst = rows[rows["diff_ns"] > 0].nlargest(_MOST_EXPLAINED, "diff_ns")
+    of_slow_ranks = sum((one.cost_ns or 0) * len(one.ranks) for one in found) / len(figures.ranks)
     for label, row in zip(figures.label(worst), worst.to_dict("records"), strict=True):
         path = paths[row["node"]]
         known = sum(one.cost_ns or 0 for one in found if one.path == path and one.kind != "host_bound")
+        known += of_slow_ranks
         if known < row["diff_ns"] / 2:
             kind, words = _WORDS[max(PARTS, key=lambda part: row[part])]
             evidence = [
