@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 EvidenceT = TypeVar("EvidenceT")
 
@@ -15,6 +18,10 @@ class Finding:
     _: KW_ONLY
     cost_ns: float | None = None
     """For each step. A hang or a wrong value has none."""
+    is_bound: bool = False
+    """The cost is only the most that can be won."""
+    places: "pd.DataFrame | None" = None
+    """How the cost is spread over the modules."""
     path: str | None = None
     """The module. It is the finding's place, with the step, the call and its line in the user's code."""
     step: int | None = None

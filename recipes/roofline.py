@@ -19,6 +19,7 @@ from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.trace.work.formulas import CUBE_FLOPS_A_CYCLE
 
 MATRIX_CATEGORIES = ["matmul", "convolution", "attention", "attention backward"]
+ALIGNMENT = 16
 _SAME_RATE = 0.01
 
 Floats = npt.NDArray[np.float64]
@@ -85,3 +86,9 @@ def roofline_of(ranks: pd.DataFrame, given: str | PathLike[str] | None) -> Roofl
     return (
         Roofline(chip, chip.name) if abs(scale - 1) < _SAME_RATE else Roofline(chip, f"{chip.name} at {mhz} MHz", scale)
     )
+
+
+def odd_sides(shape: str) -> list[str]:
+    """Of a matmul's N and K, those that do not fill the matrix units' tiles."""
+    sides = dict(zip("NK", map(int, shape.split(",")[2:]), strict=False))
+    return [f"{name} = {side}" for name, side in sides.items() if side % ALIGNMENT]

@@ -143,6 +143,9 @@ limit_option = click.option(
     help=f"Change a limit on input: {', '.join(limits.LIMITS)}.",
 )
 
+chip_option = click.option(
+    "--chip", metavar="CHIP", help="A chip or a chip file whose peaks to use, in place of the capture's own."
+)
 ranks_option = click.option("--ranks", type=NUMBERS, help="Only these ranks, such as 0,2-5.")
 steps_option = click.option("--steps", type=NUMBERS, help="Only these steps, by the capture's own numbers.")
 

@@ -2,25 +2,24 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from msprof_cli.errors import InputError
 from msprof_cli.notices import left_out, notice
 from msprof_cli.readers.ascend_folders import ASCEND
+from msprof_cli.readers.ascend_settings import METADATA_PATHS, job_metadata
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.sqlite import Database
 from msprof_cli.readers.strings import Strings
-from msprof_cli.readers.values import as_count, as_dict, as_rank, as_ranks, as_text, parse_json, read_json
+from msprof_cli.readers.values import as_count, as_dict, as_rank, as_ranks, as_text, read_json
 from msprof_cli.trace.calls import DEFAULT_GROUP, MOST_RANKS, NONE, Call, Dump, LinkTraffic, call_table, op_of
 from msprof_cli.trace.model import Trace
 
 _NAME = re.compile(r"(.*?[A-Za-z])_+\d+_(-?\d{1,18})(?:_\d+)?")
-METADATA_PATHS = ("profiler_metadata.json", "../profiler_metadata.json")
 _MATRIX = "communication_matrix.json"
 _TASKS = "COMMUNICATION_TASK_INFO"
 _LATEST_NS = 2**62
@@ -41,8 +40,8 @@ def _call(name: str, group: str | None, start: int, end: int) -> Call:
     return Call(name, api, op_of(api), group or DEFAULT_GROUP, sequence=sequence, start=start, end=end)
 
 
-def _finish(path: Path, dump: Dump, calls: list[Call], groups: Any) -> Dump:
-    """`groups` is `parallel_group_info`."""
+def _finish(path: Path, dump: Dump, calls: list[Call], metadata: dict[str, Any]) -> Dump:
+    groups = metadata.get("parallel_group_info")
     listed = {name: as_ranks(as_dict(info).get("global_ranks")) for name, info in as_dict(groups).items()}
     dump.members = {name: ranks for name, ranks in listed.items() if ranks}
     names = {group_hash(name): name for name in dump.members}
@@ -56,22 +55,12 @@ def _finish(path: Path, dump: Dump, calls: list[Call], groups: Any) -> Dump:
     return dump
 
 
-def _groups_beside(source: Source) -> Any:
-    if file := source.companion(METADATA_PATHS[0]):
-        with suppress(InputError):
-            return as_dict(read_json(file)).get("parallel_group_info")
-    return None
-
-
-def database_calls(source: Source, database: Database, strings: Strings) -> Dump:
+def database_calls(path: Path, database: Database, strings: Strings, metadata: dict[str, Any]) -> Dump:
     dump, calls = Dump(), _operations(database, strings)
     if calls and {"opId", "srcRank", "dstRank"} <= database.columns(_TASKS):
         _peers(database, calls, dump)
         dump.links = _links(database, calls)
-    groups = _groups_beside(source)
-    with suppress(InputError):
-        groups = parse_json(source.path, database.metadata("META_DATA").get("parallel_group_info") or "")
-    return _finish(source.path, dump, list(calls.values()), groups)
+    return _finish(path, dump, list(calls.values()), metadata)
 
 
 def _operations(database: Database, strings: Strings) -> dict[int, Call]:
@@ -166,6 +155,25 @@ def _entries(content: Any) -> list[tuple[int, str, dict[str, Any]]]:
     ]
 
 
+class TimedEntry(NamedTuple):
+    step: int
+    name: str
+    start: int
+    end: int
+    transit_ns: int
+
+
+def timed_entries(content: Any) -> list[TimedEntry]:
+    """The operations in communication.json."""
+    entries = []
+    for step, name, record in _entries(content):
+        times = as_dict(record.get("Communication Time Info"))
+        start = _nanoseconds(times.get("Start Timestamp(us)"), 1000)
+        elapsed, transit = (_nanoseconds(times.get(f"{what} Time(ms)"), 10**6) for what in ("Elapse", "Transit"))
+        entries.append(TimedEntry(step, name, start, start + elapsed, transit))
+    return entries
+
+
 def _is_communication_json(probe: Probe) -> bool:
     return probe.path.name == "communication.json"
 
@@ -176,18 +184,15 @@ def _read_communication_json(source: Source, _options: ReadOptions) -> list[Trac
     if type(content) is not dict:
         raise InputError(path, "it does not hold steps of communication", "Pass the file that the profiler exported.")
     dump, calls = Dump(), []
-    for step, name, record in _entries(content):
-        times = as_dict(record.get("Communication Time Info"))
-        start = _nanoseconds(times.get("Start Timestamp(us)"), 1000)
-        end = start + _nanoseconds(times.get("Elapse Time(ms)"), 10**6)
-        calls.append(_call(name, name.partition("@")[2], start, end))
-        calls[-1].step = step
+    for entry in timed_entries(content):
+        calls.append(_call(entry.name, entry.name.partition("@")[2], entry.start, entry.end))
+        calls[-1].step = entry.step
     if matrix := source.companion(_MATRIX):
         try:
             dump.links = _matrix_links(read_json(matrix))
         except InputError as error:
             dump.notices.append(left_out(error))
-    return [Trace(path, source.format.name, None, dump=_finish(path, dump, calls, _groups_beside(source)))]
+    return [Trace(path, source.format.name, None, dump=_finish(path, dump, calls, job_metadata(source)))]
 
 
 def _matrix_links(content: Any) -> list[LinkTraffic]:

@@ -11,23 +11,36 @@ from msprof_cli.readers.ascend import (
     EXECUTE_TASK,
     EXECUTES,
     PIPES,
-    WAITING_CALL,
     collective_names,
     finished_work,
     launches_without_tasks,
     marks_on_calling_threads,
     replayed,
 )
-from msprof_cli.readers.ascend_calls import METADATA_PATHS, database_calls
+from msprof_cli.readers.ascend_calls import database_calls
 from msprof_cli.readers.ascend_db_host import Host
 from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES
+from msprof_cli.readers.ascend_memory import database_memory
+from msprof_cli.readers.ascend_settings import METADATA_PATHS, job_metadata, settings_in
+from msprof_cli.readers.ascend_waits import database_waits, read_sub_tasks
 from msprof_cli.readers.events import NO_MODEL
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
 from msprof_cli.readers.strings import Strings
 from msprof_cli.trace.arrays import Names, find, names, renamed, rows_where, subset, take, where_text
 from msprof_cli.trace.cleaning import UNNAMED
-from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Ints, Kind, Need, Trace, constant_text, table
+from msprof_cli.trace.model import (
+    CLOCK_COLUMNS,
+    NO_PEER_WAITS,
+    NO_TIME,
+    WORK_COLUMNS,
+    Ints,
+    Kind,
+    Need,
+    Trace,
+    constant_text,
+    table,
+)
 from msprof_cli.trace.stacking import concat
 
 FORMAT = "ascend-db"
@@ -67,7 +80,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
     with open_database(source.path) as database:
         strings = Strings(database, "STRING_IDS")
         host = Host(database, strings)
-        ops, (work, in_use, notices), connections, calls, marks = database.together(
+        ops, (work, in_use, waits, notices), connections, calls, marks = database.together(
             partial(host.read_ops, options.needs),
             partial(_read_work, database, strings, options.needs),
             host.read_connections,
@@ -76,7 +89,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
         )
         connection, op_list = work.pop("connection").to_numpy(), ops.pop("list").to_numpy()
         work["graph"] = replayed(work["graph"].to_numpy(), work["kind"].to_numpy(), connection)
-        launches = subset(calls, ~where_text(calls["name"], WAITING_CALL.fullmatch))
+        launches = subset(calls, ~where_text(calls["name"], lambda name: name.startswith("acl")))
         lost = launches_without_tasks(launches, launches["connection"].to_numpy(), in_use, work["graph"].to_numpy())
         del launches, in_use
         calls = host.with_calls_for(calls, connection)
@@ -84,7 +97,8 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
         call_thread = take(calls["thread"].to_numpy(), call)
         call_start = take(calls["start"].to_numpy(), call, NO_TIME)
         work["issued"] = take(calls["end"].to_numpy(), call, NO_TIME)
-        syncs = host.syncs(calls)
+        work["issuer"] = call_thread
+        syncs, stalls = host.syncs(calls), host.stalls(calls)
         del calls, call
         owner, links = host.follow_connections(ops, op_list, connections, connection)
         del connections, op_list, connection
@@ -93,6 +107,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
         ranges = concat([ops, marks_on_calling_threads(marks, work, call_thread, call_start), host.read_steps(ops)])
         del ops, marks, owner, call_thread, call_start
         metadata = database.metadata("META_DATA")
+        job = job_metadata(source, metadata)
         trace = Trace(
             source.path,
             FORMAT,
@@ -101,7 +116,13 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
             ranges,
             links,
             syncs,
-            dump=database_calls(source, database, strings) if Need.CALLS in options.needs else None,
+            stalls,
+            waits,
+            _clock(database),
+            memory=database_memory(database, strings) if Need.MEMORY in options.needs else None,
+            settings=settings_in(job),
+            frames=host.read_frames(options.needs),
+            dump=database_calls(source.path, database, strings, job) if Need.CALLS in options.needs else None,
             device_name=_device_name(database),
             cube=_cube(database, strings),
             version=metadata.get("SCHEMA_VERSION"),
@@ -112,8 +133,10 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
     return [trace]
 
 
-def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.DataFrame, Ints, list[Notice]]:
-    """The work, and the connection ids of all tasks.
+def _read_work(
+    database: Database, strings: Strings, needs: Need
+) -> tuple[pd.DataFrame, Ints, pd.DataFrame, list[Notice]]:
+    """The work, the connection ids of all tasks, and the waits for peers.
 
     A kernel is a task that has an info row. Wrappers and the sub-tasks of collectives have none.
     """
@@ -141,14 +164,17 @@ def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.Da
     )
     details = _DETAILS | (_SHAPES if Need.WORK in needs else {})
     optional = {name: key(database.optional("COMPUTE_TASK_INFO", column)) for name, column in details.items()}
+    if Need.COUNTERS in needs:
+        optional["blocks"] = key(database.optional("COMPUTE_TASK_INFO", _block_column(database), 0))
     infos = database.scan("COMPUTE_TASK_INFO", {"id": key("globalTaskId"), "name": key("name")} | optional)
     untimed = int((find(tasks["id"], infos["id"]) < 0).sum())
     info = find(infos.pop("id"), tasks["id"])
     rows = rows_where(info >= 0)
+    blocks = infos.pop("blocks")[info[rows]].clip(0, 2**31 - 1) if "blocks" in infos else 0
     texts = {name: renamed(strings.names(infos.pop(name)[info[rows]]), _unquoted) for name in list(infos)}
-    if Need.PIPES in needs and {"globalTaskId", "name", "value"} <= database.columns(_COUNTERS):
+    if Need.COUNTERS in needs and {"globalTaskId", "name", "value"} <= database.columns(_COUNTERS):
         texts["pipe"] = _busiest_pipes(database, strings, tasks["id"][rows])
-    kernels = _of_tasks(tasks, rows, **texts)
+    kernels = _of_tasks(tasks, rows, **texts, blocks=blocks)
     # Each replay of a graph adds a task for the same info row.
     runs = np.bincount(info[rows])
     if runs.max(initial=0) > 1:
@@ -156,10 +182,11 @@ def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.Da
 
     collectives = _read_collectives(database, strings, int(tasks["device"][0]) if len(info) else 0)
     rows = rows_where((info < 0) & (tasks["flags"] & (_COPY | _KERNEL) > 0))
-    if len(rows) and len(collectives):
-        database.require("COMMUNICATION_TASK_INFO", "globalTaskId")
-        sub_tasks = database.scan("COMMUNICATION_TASK_INFO", {"id": key("globalTaskId")})["id"]
-        rows = rows[find(sub_tasks, tasks["id"][rows]) < 0]
+    waits, op_ids = NO_PEER_WAITS, collectives.pop("op").to_numpy()
+    if len(collectives):
+        sub_tasks = read_sub_tasks(database)
+        collectives["waited"], waits = database_waits(collectives, op_ids, sub_tasks, tasks, strings)
+        rows = rows[find(sub_tasks["id"], tasks["id"][rows]) < 0]
         rows = rows[find(collectives["connection"].to_numpy(), tasks["connection"][rows]) < 0]
     is_copy_row = tasks["flags"][rows] & _COPY > 0
     name = names(["MEMCPY_ASYNC", "MEMSET"], (tasks["flags"][rows[is_copy_row]] & _FILL > 0).astype(np.int8))
@@ -168,7 +195,7 @@ def _read_work(database: Database, strings: Strings, needs: Need) -> tuple[pd.Da
     executes = _of_tasks(tasks, rows_where((info < 0) & (tasks["flags"] == _EXECUTE)), kind=EXECUTES)
     in_use = np.concatenate([tasks["connection"], collectives["connection"].to_numpy()])
     notices = counted_notices(untimed_kernels=untimed, tasks_without_info=len(orphans))
-    return concat([kernels, collectives, copies, orphans, executes]), in_use, notices
+    return concat([kernels, collectives, copies, orphans, executes]), in_use, waits, notices
 
 
 def _orphans(database: Database, tasks: Columns, rows: Ints, kernels: pd.DataFrame) -> pd.DataFrame:
@@ -195,14 +222,27 @@ def _busiest_pipes(database: Database, strings: Strings, task: Ints) -> Names:
     return renamed(strings.names(take(counter, find(ids, task))), PIPES.get)
 
 
+def _block_column(database: Database) -> str:
+    """Newer files call it blockNum, and may use the old name for something else."""
+    return "blockNum" if "blockNum" in database.columns("COMPUTE_TASK_INFO") else "blockDim"
+
+
+def _clock(database: Database) -> pd.DataFrame:
+    if not {"timestampNs", "freq"} <= database.columns("AICORE_FREQ"):
+        return table(CLOCK_COLUMNS)
+    columns = {"start": time("timestampNs"), "mhz": key("freq")}
+    return table(CLOCK_COLUMNS, **database.scan("AICORE_FREQ", columns, "CAST(freq AS INT) > 0"))
+
+
 def _cube(database: Database, strings: Strings) -> tuple[int, int] | None:
     """Large matmuls take one block for each core."""
-    if "freq" not in database.columns("AICORE_FREQ") or not {"blockDim", "taskType"} <= database.columns(
+    column = _block_column(database)
+    if "freq" not in database.columns("AICORE_FREQ") or not {column, "taskType"} <= database.columns(
         "COMPUTE_TASK_INFO"
     ):
         return None
     ((mhz,),) = database.rows(f"SELECT max({integer('freq', 0)}) FROM AICORE_FREQ")
-    blocks = "SELECT blockDim FROM (SELECT blockDim, taskType FROM COMPUTE_TASK_INFO LIMIT 20000)"
+    blocks = f"SELECT blockDim FROM (SELECT {column} AS blockDim, taskType FROM COMPUTE_TASK_INFO LIMIT 20000)"
     blocks += f" WHERE taskType IN {strings.ids_like('AI_CORE', 'MIX_AIC')} AND blockDim IN (20, 24)"
     cores = database.rows(f"{blocks} GROUP BY 1 ORDER BY count(*) DESC LIMIT 1")
     return (int(cores[0][0]), mhz) if cores and mhz and 0 < mhz < 10_000 else None
@@ -227,6 +267,7 @@ def _read_collectives(database: Database, strings: Strings, device: int) -> pd.D
             "end": time("endNs"),
             "connection": key("connectionId"),
             "name": key("opName"),
+            "op": key(database.optional(name, "opId")),
             "group": key(database.optional(name, "groupName")),
             "device": (database.optional(name, "deviceId", device), np.int16),
         },

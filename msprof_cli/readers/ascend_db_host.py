@@ -7,23 +7,27 @@ from msprof_cli.readers.ascend import WAITING_CALL, through_queue
 from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.readers.sqlite import Columns, Database, Keep, integer, key, time
 from msprof_cli.readers.strings import Strings, Threads
-from msprof_cli.trace.arrays import filled, find, group, names, renamed, rows_where, take, where_text
+from msprof_cli.trace.arrays import filled, find, group, names, renamed, rows_where, subset, take, where_text
 from msprof_cli.trace.model import (
     LINK_COLUMNS,
     NO_TIME,
     RANGE_COLUMNS,
-    SYNC_COLUMNS,
+    STALL_COLUMNS,
     Ints,
     Need,
     Origin,
     columns_of,
+    constant_text,
+    stall_table,
     table,
 )
 from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.stalls import GARBAGE_COLLECTION, is_stall
 
 _API = "PYTORCH_API"
 _OP, _QUEUE, _PYTHON_CALL = 50001, 50002, 50003
 _NODE_LAUNCH = 10000
+_SLOW_CALLS = ("aclrtSync*", "aclrtMemcpy", "aclopCompile*", "acl*Malloc*", "aclrtFree*", "aclrt*apMem")
 _MSTX_RANGE_TYPES = "1, 2"
 # Before release 7.0, torch_npu wrote the shapes under the name of the types.
 _SHAPE_SOURCES = ("inputShapes", "inputDtypes")
@@ -67,8 +71,21 @@ class Host:
         return self._database.scan("CONNECTION_IDS", {"list": key("id"), "connection": key("connectionId")})
 
     def read_calls(self) -> pd.DataFrame:
-        """The runtime calls that launch kernels or wait for the device."""
-        return self._calls(f"type = {_NODE_LAUNCH} OR name IN {self._strings.ids_like('aclrtSync*', 'aclrtMemcpy')}")
+        """The runtime calls that launch kernels, wait for the device or stall the host."""
+        return self._calls(f"type = {_NODE_LAUNCH} OR name IN {self._strings.ids_like(*_SLOW_CALLS)}")
+
+    def read_frames(self, needs: Need) -> pd.DataFrame:
+        if Need.FRAMES not in needs:
+            return table(RANGE_COLUMNS)
+        rows = self._database.scan(_API, self._span(_API) | {"label": key("name")}, f"type = {_PYTHON_CALL}")
+        return table(RANGE_COLUMNS, **rows | {"label": self._strings.names(rows["label"])})
+
+    def stalls(self, calls: pd.DataFrame) -> pd.DataFrame:
+        stalls = stall_table(subset(calls, where_text(calls["name"], is_stall)))
+        if not {"startNs", "endNs"} <= self._database.columns("GC_RECORD"):
+            return stalls
+        rows = self._database.scan("GC_RECORD", {"start": time("startNs"), "end": time("endNs")})
+        return concat([stalls, table(STALL_COLUMNS, **rows, name=constant_text(GARBAGE_COLLECTION, len(rows["end"])))])
 
     def with_calls_for(self, calls: pd.DataFrame, connection: Ints) -> pd.DataFrame:
         """Add the calls behind other work. A copy or a collective points at whichever ACL call made it."""
@@ -106,7 +123,7 @@ class Host:
     @staticmethod
     def syncs(calls: pd.DataFrame) -> pd.DataFrame:
         waits = calls[where_text(calls["name"], WAITING_CALL.fullmatch)]
-        return table(SYNC_COLUMNS, **columns_of(waits, "start", "end", "thread", "name"))
+        return table(STALL_COLUMNS, **columns_of(waits, "start", "end", "thread", "name"))
 
     def follow_connections(
         self, ops: pd.DataFrame, op_list: Ints, connections: Columns, wanted: Ints

@@ -13,6 +13,7 @@ from msprof_cli.notices import notice
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source, natural_order
 
 TABLE_FORMAT, TRACE_FORMAT = "ascend-csv", "ascend-text"
+KERNEL_FILE = "kernel_details.csv"
 _TORCH_NPU = "Capture through torch_npu.profiler with activities=[ProfilerActivity.CPU, ProfilerActivity.NPU]."
 REMEDIES = {
     "work": "Capture with activities=[ProfilerActivity.CPU, ProfilerActivity.NPU], while the model runs.",
@@ -22,6 +23,7 @@ REMEDIES = {
     "launches": _TORCH_NPU,
     "steps": "Give torch_npu.profiler.profile a schedule, and call prof.step() after each step.",
     "graph": "For their ops, start the profiler before the graphs are captured.",
+    "memory": "Pass profile_memory=True to torch_npu.profiler.profile, and keep the whole *_ascend_pt folder.",
     "details": "Set profiler_level=ProfilerLevel.Level1 in the experimental config.",
 }
 _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
@@ -87,7 +89,8 @@ def _best(forms: list[Source], folder: Path) -> list[Source]:
             return [replace(source, companions=()) for source in chosen]
         tables = [source.path for source in forms if source.format.name == TABLE_FORMAT]
         renamed_tables = [table for table in tables if table.parent == first.path.parent]
-        return [replace(first, companions=first.companions or tuple(renamed_tables[:1]))]
+        lacking = () if first.companion(KERNEL_FILE) else renamed_tables[:1]
+        return [replace(first, companions=(*first.companions, *lacking))]
     if first.format.name != TABLE_FORMAT:
         return chosen
     if details := [source for source in chosen if source.path.parent.name == _OUTPUT_FOLDERS[0]]:

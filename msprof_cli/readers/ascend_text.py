@@ -1,7 +1,7 @@
 """Ascend text exports: trace_view.json for the host and the links, with kernel_details.csv for the kernels."""
 
 import re
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -19,12 +19,31 @@ from msprof_cli.readers.ascend import (
     through_queue,
 )
 from msprof_cli.readers.ascend_csv import read_kernel_table, with_plain_collective_names
-from msprof_cli.readers.ascend_folders import TRACE_FORMAT
+from msprof_cli.readers.ascend_folders import KERNEL_FILE, TRACE_FORMAT
+from msprof_cli.readers.ascend_memory import text_memory
+from msprof_cli.readers.ascend_settings import job_metadata, settings_in
+from msprof_cli.readers.ascend_waits import SUMMARY_FILE, summary_waits, timeline_waits
 from msprof_cli.readers.events import Events
-from msprof_cli.readers.kineto import backward_links, op_ranges
+from msprof_cli.readers.formats import Source
+from msprof_cli.readers.kineto import backward_links, frame_table, op_ranges
+from msprof_cli.readers.values import as_count
 from msprof_cli.trace.arrays import codes_of, find, renamed, subset, take, where_text
-from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Need, Trace, columns_of, table
+from msprof_cli.trace.model import (
+    NO_PEER_WAITS,
+    NO_TIME,
+    WORK_COLUMNS,
+    Ints,
+    Kind,
+    Mask,
+    Need,
+    Trace,
+    columns_of,
+    constant_text,
+    stall_table,
+    table,
+)
 from msprof_cli.trace.stacking import concat, joined_names
+from msprof_cli.trace.stalls import GARBAGE_COLLECTION, is_stall
 
 _DEVICE_TRACK = "Ascend Hardware"
 _SIMULATED_TRACK = "Simulated by msprof-cli"
@@ -38,7 +57,8 @@ def is_ascend(events: Events) -> bool:
     return any(thread.process_name in (_DEVICE_TRACK, "CANN") for thread in events.threads)
 
 
-def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, needs: Need) -> Trace:
+def ascend_text_trace(source: Source, events: Events, needs: Need) -> Trace:
+    kernel_table = source.companion(KERNEL_FILE)
     tracks = [thread.process_name for thread in events.threads]
     # One host thread appears on several tracks, under the same tid.
     host_thread = pd.factorize(np.array([thread.tid for thread in events.threads], object))[0].astype(np.int32)
@@ -79,7 +99,15 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
     thread, launch = _launch_sites(flows, task_start, queued_thread, queued_time, call_thread)
     graph = replayed(take(tasks["in_model"].to_numpy(), task, False), work["kind"].to_numpy(), connection)
     issued = np.where(call >= 0, take(calls["end"].to_numpy(), call), launch)
-    work = work.assign(thread=thread, launch=launch, issued=issued, graph=graph)
+    work = work.assign(thread=thread, launch=launch, issued=issued, issuer=call_thread, graph=graph)
+    lanes = np.array([as_count(thread.tid) for thread in events.threads], np.int64)
+    of_hccl = subset(spans.assign(thread=lanes[track]), on("HCCL", "Communication"))
+    waited, waits = (
+        timeline_waits(work, of_hccl, where_text(of_hccl["name"], _is_collective))
+        or summary_waits(work, source.companion(SUMMARY_FILE))
+        or (0, NO_PEER_WAITS)
+    )
+    work = work.assign(waited=waited)
 
     is_mark = ~on(_DEVICE_TRACK, "HCCL", "Communication", "CANN") & (codes_of(spans["detail"]) >= 0)
     is_op = having("cpu_op", "python_function")
@@ -91,13 +119,19 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
     in_use = spans["link"].to_numpy()[on(_DEVICE_TRACK, "HCCL", "Communication")]
     lost = launches_without_tasks(launches, launches["link"].to_numpy(), in_use, graph | (in_use.max(initial=-1) < 0))
     return Trace(
-        path,
+        source.path,
         TRACE_FORMAT,
         None,
         work,
         ranges,
         links,
-        _syncs(calls),
+        _calls_named(calls, WAITING_CALL.fullmatch),
+        concat([_calls_named(calls, is_stall), _collections(subset(spans, having("GC")))]),
+        waits,
+        events.clock,
+        memory=text_memory(source) if Need.MEMORY in needs else None,
+        settings=settings_in(job_metadata(source)),
+        frames=frame_table(events.frames.assign(thread=host_thread[events.frames["thread"]])),
         lost=lost,
         cube=cube,
         simulated=simulated,
@@ -105,9 +139,13 @@ def ascend_text_trace(path: Path, events: Events, kernel_table: Path | None, nee
     )
 
 
+def _is_collective(name: str) -> bool:
+    return name.lower().startswith("hcom")
+
+
 def _device_tasks(spans: pd.DataFrame, on_device: Mask, on_collective_track: Mask) -> pd.DataFrame:
     """Kernels, collectives, copies and the starts of replays, without events or the sub-tasks of collectives."""
-    is_collective = on_collective_track & where_text(spans["name"], lambda name: name.lower().startswith("hcom"))
+    is_collective = on_collective_track & where_text(spans["name"], _is_collective)
     in_collective = find(spans["link"].to_numpy()[is_collective], spans["link"].to_numpy()) >= 0
     is_copy = where_text(spans["name"], lambda name: name.startswith(("MEMCPY", "MEMSET")))
     is_kernel = where_text(spans["detail"], KERNEL_TASK.fullmatch)
@@ -164,8 +202,10 @@ def _launch_sites(
     )
 
 
-def _syncs(calls: pd.DataFrame) -> pd.DataFrame:
+def _calls_named(calls: pd.DataFrame, is_wanted: Callable[[str], object]) -> pd.DataFrame:
     name = renamed(calls["name"], lambda text: text.rpartition("@")[2])
-    waits = where_text(name, WAITING_CALL.fullmatch)
-    columns = {column: calls[column].to_numpy()[waits] for column in ("start", "end", "thread")}
-    return table(SYNC_COLUMNS, **columns, name=name[waits])
+    return stall_table(subset(calls.assign(name=name), where_text(name, is_wanted)))
+
+
+def _collections(spans: pd.DataFrame) -> pd.DataFrame:
+    return stall_table(spans.assign(name=constant_text(GARBAGE_COLLECTION, len(spans))))

@@ -7,8 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from msprof_cli.notices import counted_notices
-from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES, TRACE_FORMAT
+from msprof_cli.readers.ascend_folders import ASCEND, KERNEL_FILE, REMEDIES, TRACE_FORMAT
+from msprof_cli.readers.ascend_memory import MEMORY_FILES
+from msprof_cli.readers.ascend_settings import METADATA_PATHS
 from msprof_cli.readers.ascend_text import ascend_text_trace, is_ascend
+from msprof_cli.readers.ascend_waits import SUMMARY_FILE
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.readers.events import read_events
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
@@ -20,7 +23,6 @@ from msprof_cli.trace.model import Need, Trace
 _CAPTURE_FOLDERS = ("capture_traces", "graph_capture_profile")
 # With --profile-by-stage, SGLang writes a file for each stage of each rank.
 _STAGE = re.compile(r"-(EXTEND|PREFILL|DECODE)(?=\.trace\.json)")
-_KERNEL_TABLE = "kernel_details.csv"
 _KINETO_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distributedInfo)"\s*:')
 _KINETO_REMEDIES = {
     "work": "Capture with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], while the model runs.",
@@ -28,6 +30,7 @@ _KINETO_REMEDIES = {
     "ops": "Include ProfilerActivity.CPU in activities.",
     "launches": "Include ProfilerActivity.CPU in activities, and synchronise the device before recording starts.",
     "steps": "Give the profiler a schedule and call prof.step() after each step, or use --step-pattern.",
+    "memory": "Pass profile_memory=True to torch.profiler.profile.",
     "graph": "For their ops and shapes, record the graphs' capture too, and pass the folder (vLLM: "
     "--profiler-config.capture_torch_profiler; SGLang: --enable-profile-cuda-graph).",
 }
@@ -49,9 +52,8 @@ def _stated_rank(probe: Probe) -> int | None:
 def _read(source: Source, options: ReadOptions) -> list[Trace]:
     file, *_ = files = [ChromeTrace(path) for path in (source.path, *source.parts)]
     events = read_events(files, options.needs)
-    kernel_table = source.companion(_KERNEL_TABLE)
-    if is_ascend(events) or kernel_table:
-        trace = ascend_text_trace(source.path, events, kernel_table, options.needs)
+    if is_ascend(events) or source.companion(KERNEL_FILE):
+        trace = ascend_text_trace(source, events, options.needs)
     else:
         read_capture = partial(_read_capture, needs=options.needs & Need.WORK)
         trace = with_graph_captures(kineto_recording(file, events, options.needs), source.companions, read_capture)
@@ -104,7 +106,7 @@ ASCEND_TRACE = Format(
     _is_array,
     _read,
     usual_names=r"trace_view\.json(\.gz)?",
-    companions=[_KERNEL_TABLE],
+    companions=[KERNEL_FILE, SUMMARY_FILE, *MEMORY_FILES, *METADATA_PATHS],
     remedies=REMEDIES,
     preference=3,
 )

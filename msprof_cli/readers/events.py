@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, count
+from math import prod
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,12 +16,13 @@ from msprof_cli.readers.chrome import ChromeTrace, timestamps
 from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.trace.arrays import Names, names, where_text
 from msprof_cli.trace.categories import is_communication
-from msprof_cli.trace.model import NO_TIME, Ints, Need
+from msprof_cli.trace.model import CLOCK_COLUMNS, NO_TIME, Ints, Need, table
 from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.stalls import GARBAGE_COLLECTION
 
 _NULL = msgspec.Raw(b"null")
 _FLOWS = frozenset({"fwdbwd", "async_npu"})
-_UNUSED = frozenset({"gpu_user_annotation", "overhead", "Trace", "python_function"})
+_UNUSED = frozenset({"gpu_user_annotation", "Trace", "python_function"})
 MODULE_PREFIX = "nn.Module: "
 NO_MODEL = 0xFFFFFFFF
 """Ascend's model id for a task that is in no graph."""
@@ -47,6 +49,10 @@ class _Arguments(msgspec.Struct, gc=False, omit_defaults=True):
     stream: Any = -1
     physical_stream: Any = msgspec.field(default=-1, name="Physic Stream Id")
     ascend_stream: Any = msgspec.field(default=-1, name="Stream Id")
+    own_rank: Any = msgspec.field(default=-1, name="src rank")
+    peer: Any = msgspec.field(default=-1, name="dst rank")
+    size: Any = msgspec.field(default=-1, name="size(Byte)")
+    mhz: Any = msgspec.field(default=None, name="MHz")
 
 
 class _AllArguments(_Arguments, gc=False):
@@ -64,6 +70,13 @@ class _AllArguments(_Arguments, gc=False):
     elements_in: Any = msgspec.field(default=None, name="In msg nelems")
     elements_out: Any = msgspec.field(default=None, name="Out msg nelems")
     dtype: Any = None
+    grid: Any = None
+    change: Any = msgspec.field(default=0, name="Bytes")
+    address: Any = msgspec.field(default=-1, name="Addr")
+    allocated: Any = msgspec.field(default=-1, name="Total Allocated")
+    reserved: Any = msgspec.field(default=-1, name="Total Reserved")
+    device_type: Any = msgspec.field(default=0, name="Device Type")
+    device_id: Any = msgspec.field(default=-1, name="Device Id")
 
 
 _NO_ARGUMENTS = _AllArguments()
@@ -104,6 +117,9 @@ class Events:
     """Python calls, like `spans`."""
     call_arguments: dict[int, dict[str, Any]]
     """By row of `spans`, the arguments of each event that is about a communication call."""
+    clock: pd.DataFrame
+    allocations: pd.DataFrame
+    """Kineto's memory events, if they were asked for."""
 
 
 def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
@@ -111,17 +127,22 @@ def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
     spans, ends = [_spans([], threads, needs)], [_flow_ends([], threads)]
     frames, call_arguments, rows = [_spans([], threads, Need.NOTHING)], dict[int, dict[str, Any]](), 0
     process_names, thread_names = {}, {}
-    wants_frames = Need.FRAMES in needs
+    wants_frames, wants_memory = Need.FRAMES in needs, Need.MEMORY in needs
+    allocations, clock = [_allocations([], threads)], []
     for batch in chain.from_iterable(file.batches(_WholeEvent if needs else _Event) for file in files):
-        complete, flow_ends, python_calls = [], [], []
+        complete, flow_ends, python_calls, memory_events = [], [], [], []
         for event in batch:
             if event.ph == "X":
-                if event.cat not in _UNUSED or (event.name or "").startswith(MODULE_PREFIX):
+                if event.cat not in _UNUSED or (event.name or "").startswith((MODULE_PREFIX, GARBAGE_COLLECTION)):
                     complete.append(event)
                 elif wants_frames and event.cat == "python_function":
                     python_calls.append(event)
             elif event.cat in _FLOWS and event.ph in ("s", "f"):
                 flow_ends.append(event)
+            elif event.ph == "C" and event.args and event.args.mhz:
+                clock.append(event)
+            elif wants_memory and event.name == "[memory]" and event.args:
+                memory_events.append(event)
             elif event.ph == "M" and event.args:
                 if event.name == "process_name":
                     process_names[str(event.pid)] = str(event.args.name)
@@ -134,11 +155,13 @@ def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
         spans.append(_spans(complete, threads, needs))
         frames += [_spans(python_calls, threads, Need.NOTHING)] if python_calls else []
         ends.append(_flow_ends(flow_ends, threads))
+        allocations += [_allocations(memory_events, threads)] if memory_events else []
     described = [
         Thread(str(tid), thread_names.get((str(pid), str(tid)), ""), process_names.get(str(pid), ""), str(pid))
         for pid, tid in threads
     ]
-    return Events(concat(spans), _pair_flows(concat(ends)), described, concat(frames), call_arguments)
+    others = concat(frames), call_arguments, _clock(clock), concat(allocations)
+    return Events(concat(spans), _pair_flows(concat(ends)), described, *others)
 
 
 def _is_about_a_call(event: _Event) -> bool:
@@ -197,6 +220,11 @@ def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> pd.DataFra
         "backward": _integers([a.forward_thread for a in arguments]) > 0,
         "in_model": ~np.isin(models, (-1, NO_MODEL)),
     }
+    has_peers = any(a.peer != -1 for a in arguments)
+    for name in ("own_rank", "peer", "size"):
+        columns[name] = _integers([getattr(a, name) for a in arguments]) if has_peers else np.full(len(events), -1)
+    if Need.COUNTERS in needs:
+        columns["blocks"] = np.array([_blocks(a.grid) if a.grid else 0 for a in arguments], np.int32)
     if Need.GRAPH_IDS in needs:
         # Kineto gives graph 0 for a kernel that is in none.
         graphs, nodes = _integers([a.graph for a in arguments]), _integers([a.node for a in arguments])
@@ -208,6 +236,24 @@ def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> pd.DataFra
         scalars = (_scalars(a.concrete_inputs) if own else None for a, own in zip(arguments, wanted, strict=True))
         columns["scalars"] = _texts(list(scalars))
     return pd.DataFrame(columns, copy=False)
+
+
+def _blocks(grid: Any) -> int:
+    is_sound = type(grid) is list and all(type(side) is int and side > 0 for side in grid[:3])
+    return min(prod(grid[:3]), 2**31 - 1) if is_sound else 0
+
+
+def _clock(events: list[Any]) -> pd.DataFrame:
+    mhz = _integers([event.args.mhz for event in events])
+    return table(CLOCK_COLUMNS, start=timestamps([event.ts for event in events])[mhz > 0], mhz=mhz[mhz > 0])
+
+
+def _allocations(events: list[Any], threads: _Numbering) -> pd.DataFrame:
+    fields = {"device": "device_id"} | {name: name for name in ("address", "allocated", "reserved", "device_type")}
+    columns = {name: _integers([getattr(event.args, field) for event in events]) for name, field in fields.items()}
+    change = pd.to_numeric(np.array([str(event.args.change) for event in events], object), errors="coerce")
+    size = np.nan_to_num(change.astype(float)).clip(-(2**50), 2**50).astype(np.int64)
+    return pd.DataFrame(_place(events, threads) | columns | {"size": size}, copy=False)
 
 
 def _scalars(recorded: Any) -> str | None:

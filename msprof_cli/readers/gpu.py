@@ -7,7 +7,7 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import find, renamed, take, where_text
 from msprof_cli.trace.categories import is_communication
-from msprof_cli.trace.model import NO_TIME, SYNC_COLUMNS, WORK_COLUMNS, Ints, Kind, columns_of, table
+from msprof_cli.trace.model import NO_TIME, STALL_COLUMNS, WORK_COLUMNS, Ints, Kind, columns_of, table
 
 KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel")
 _LAUNCHES_WORK = re.compile(rf"{KERNEL_LAUNCH.pattern}|GraphLaunch")
@@ -32,6 +32,7 @@ def join_launches(work: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame
     joined = table(
         WORK_COLUMNS,
         **columns_of(work, "start", "end", "name", "group", "collective", "device", "stream", "graph_id", "node_id"),
+        **columns_of(work, "blocks"),
         kind=kind,
         thread=take(calls["thread"].to_numpy(), call),
         launch=launch,
@@ -46,11 +47,15 @@ def join_launches(work: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame
     blocking &= where_text(calls["name"], lambda name: "Memset" not in name and "GraphLaunch" not in name)
     waits = calls[blocking].drop_duplicates("correlation") if (known[blocking] >= 0).all() else calls[blocking]
     syncs = table(
-        SYNC_COLUMNS,
+        STALL_COLUMNS,
         **columns_of(waits, "start", "end", "thread"),
-        name=renamed(waits["name"], lambda name: re.sub(r"(_pt[sd][zs])?_v\d+$", "", name)),
+        name=renamed(waits["name"], without_version),
     )
     return joined, syncs, _launches_without_work(calls, correlation)
+
+
+def without_version(call: str) -> str:
+    return re.sub(r"(_pt[sd][zs])?_v\d+$", "", call)
 
 
 def capture_numbers(calls: pd.DataFrame) -> Ints:

@@ -15,12 +15,13 @@ from msprof_cli.errors import InputError, readable
 from msprof_cli.notices import counted_notices, notice
 from msprof_cli.readers import nvtx
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
-from msprof_cli.readers.gpu import join_launches
+from msprof_cli.readers.gpu import join_launches, without_version
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
 from msprof_cli.readers.strings import Strings, Threads
-from msprof_cli.trace.arrays import Names, find, names, subset, take
-from msprof_cli.trace.model import NO_TIME, Ints, Kind, Need, Trace, constant_text
+from msprof_cli.trace.arrays import Names, find, names, renamed, subset, take, where_text
+from msprof_cli.trace.model import NO_TIME, Ints, Kind, Need, Trace, constant_text, stall_table
 from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.stalls import is_stall
 
 FORMAT = "nsys"
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
@@ -40,6 +41,7 @@ _REMEDIES = {
     "ops": "Pass --pytorch=autograd-nvtx to nsys, or run the model under torch.autograd.profiler.emit_nvtx().",
     "launches": "Pass --trace=cuda,nvtx to nsys, and synchronise the device before recording starts.",
     "steps": f"Run the model in {HELPER}, or name your own ranges with --step-pattern.",
+    "memory": "nsys does not see PyTorch's allocator. Capture with torch.profiler.profile(profile_memory=True).",
     "graph": "Pass --cuda-graph-trace=node to nsys. For the kernels' ops too, start it before the graphs are captured.",
 }
 
@@ -57,6 +59,7 @@ def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
         metadata = database.metadata("EXPORT_META_DATA") | database.metadata("META_DATA_EXPORT")
         autograd = frozenset(threads.numbers.get(thread, -1) for thread in _autograd_threads(database, strings)) - {-1}
         device_name, epoch_ns = _device_name(database), _session_start(database)
+        multiprocessors = _multiprocessors(database)
 
     # Correlation ids repeat between processes, so the split comes before any join.
     owner = np.array([processes.numbers.get(thread >> nvtx.PROCESS_SHIFT, -1) for thread in threads.numbers], np.int32)
@@ -70,6 +73,8 @@ def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
     work = _split(work, work_owner, chosen)
     traces = []
     for place, process in chosen.items():
+        stalls = stall_table(subset(calls[place], where_text(calls[place]["name"], is_stall)))
+        stalls["name"] = renamed(stalls["name"], without_version)
         own_work, syncs, lost = join_launches(work.pop(place), calls.pop(place))
         own_work = _with_capture_sites(own_work, subset(nodes, take(owner, nodes["thread"].to_numpy()) == process))
         trace = Trace(
@@ -79,6 +84,8 @@ def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
             own_work,
             ranges[place],
             syncs=syncs,
+            stalls=stalls,
+            multiprocessors=multiprocessors,
             lost=lost,
             epoch_ns=epoch_ns,
             autograd_threads=autograd,
@@ -130,6 +137,9 @@ def _read_work(database: Database, strings: Strings, processes: Threads, needs: 
         }
         if Need.GRAPH_IDS in needs or _NODES in database.tables:
             more |= {name: database.optional(table, column) for name, column in _IDS.items()}
+        if Need.COUNTERS in needs:
+            grid = " * ".join(database.optional(table, f"grid{axis}", 0) for axis in "XYZ")
+            more["blocks"] = f"CAST(max(0, min({grid}, {2**31 - 1})) AS INT)"
         return database.scan(table, columns | {name: key(sql) for name, sql in more.items()})
 
     def named(rows: Columns, kind: Kind, name: Names | str, *, graph: bool = False) -> pd.DataFrame:
@@ -218,6 +228,13 @@ def _session_start(database: Database) -> int:
         else []
     )
     return min(max(rows[0][0], 0), 2**62) if rows else 0
+
+
+def _multiprocessors(database: Database) -> int | None:
+    if "smCount" not in database.columns("TARGET_INFO_GPU"):
+        return None
+    ((count,),) = database.rows(f"SELECT max({integer('smCount', 0)}) FROM TARGET_INFO_GPU")
+    return count if count and 0 < count < 10_000 else None
 
 
 def _device_name(database: Database) -> str | None:

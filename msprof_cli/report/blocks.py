@@ -175,13 +175,23 @@ class Trend:
 
 
 @dataclass(frozen=True)
+class Curve:
+    """A line for each of `lines`, over the numbers in `x`."""
+
+    title: str
+    rows: pd.DataFrame
+    x: Column
+    lines: Sequence[Column]
+
+
+@dataclass(frozen=True)
 class OnPage:
     """Blocks that are worked out only when a page is written."""
 
     build: Callable[[], Sequence["Block"]]
 
 
-Chart = Waterfall | Icicle | HeatMap | Lanes | Plot | Trend
+Chart = Waterfall | Icicle | HeatMap | Lanes | Plot | Trend | Curve
 Block = Verdict | Text | Facts | Items | Table | TreeTable | Chart | OnPage
 
 

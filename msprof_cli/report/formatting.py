@@ -40,11 +40,12 @@ def percent(share: float, *, signed: bool = False) -> str:
     return f"{share + 0.0:{'+' if signed else ''}.1%}"
 
 
-def size(count: float) -> str:
+def size(count: float, *, signed: bool = False) -> str:
+    sign = "-" if count < 0 else "+" if signed and count else ""
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= scale:
-            return f"{count / scale:.4g} {unit}"
-    return f"{count:.0f} B"
+        if abs(count) >= scale:
+            return f"{sign}{abs(count) / scale:.4g} {unit}"
+    return f"{sign}{abs(count):.0f} B"
 
 
 def format_value(key: str, value: Any, *, signed: bool = False) -> str:
@@ -65,5 +66,5 @@ def format_value(key: str, value: Any, *, signed: bool = False) -> str:
         case "ratio":
             return f"{number:.2f}x"
         case "bytes":
-            return size(number)
+            return size(number, signed=signed)
     return str(int(value)) if number.is_integer() else f"{number:.4g}" if abs(number) < 1000 else f"{number:.0f}"

@@ -11,12 +11,13 @@ from msprof_cli.summary.work import with_work
 from msprof_cli.trace.arrays import codes_of, counts, group, maxima, minima, sums, take, texts_of
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.categories import category_of, dtype_of
+from msprof_cli.trace.flaws import Flaws
 from msprof_cli.trace.model import SHAPE_COLUMNS, Ints, Kind
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.replays import op_calls
 
 
-def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple[pd.DataFrame, Ints]:
+def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints, flaws: Flaws) -> tuple[pd.DataFrame, Ints]:
     """The summary's `details`, and the row of it that each piece of work went to."""
     module, backward, ops = found.module, found.backward, found.ops
     kind = work["kind"].to_numpy()
@@ -26,6 +27,7 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple
         "kernel": work["name"],
         "op_type": work["op_type"],
         "core": work["core"],
+        "flaw": flaws.flaw,
         "own_dtypes": work["input_dtypes"],
         "op_dtypes": ops.input_dtypes,
         "op_shapes": ops.input_shapes,
@@ -51,6 +53,7 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints) -> tuple
             "dtype": [dtype_of(kernel, own or of_op) for kernel, own, of_op in dtypes],
             "calls": counts(detail, count),
             "total_ns": sums(detail, duration, count),
+            "saving_ns": sums(detail, flaws.saving_ns, count),
             "min_ns": minima(detail, duration, count, np.iinfo(np.int64).max),
             "max_ns": maxima(detail, duration, count, 0),
             "op_calls": _op_calls(op_calls(work, ops.outer), detail, count),

@@ -24,6 +24,7 @@ from msprof_cli.summary.structures import tells_more, wants_inferring
 from msprof_cli.summary.tables import paths_of
 from msprof_cli.trace.arrays import filled, renamed, take, values_of
 from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
+from msprof_cli.trace.flaws import Flaws
 from msprof_cli.trace.model import Ints, Need, Trace
 from msprof_cli.trace.ops import op_shapes
 from msprof_cli.trace.tree import Tree
@@ -77,7 +78,7 @@ def _attributed(trace: Trace, options: SummaryOptions, duration: Ints) -> tuple[
 
     def detailed(own: Attribution) -> tuple[Attribution, pd.DataFrame, Ints]:
         own = own.within(chosen)
-        return own, *detail_rows(trace.work, own, duration)
+        return own, *detail_rows(trace.work, own, duration, Flaws.none(len(duration)))
 
     structure = shared_options(options, []).structure
     if structure == INFERRED:

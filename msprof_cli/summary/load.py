@@ -22,7 +22,6 @@ from msprof_cli.summary.stored import is_stored, read_stored
 from msprof_cli.summary.stored_options import shared_options, with_option_notices
 from msprof_cli.summary.structures import AUTO, may_have_layers, tells_more, wants_inferring
 from msprof_cli.trace.attribution import INFERRED, MARKS
-from msprof_cli.trace.model import Need
 from msprof_cli.trace.tree import ROOT
 from msprof_cli.words import spans
 
@@ -111,7 +110,7 @@ def load_profiles(wanted: Sequence[tuple[Path, SummaryOptions]], loading: Loadin
 
 
 def _reading(options: SummaryOptions, _source: Source) -> ReadOptions:
-    return ReadOptions(Need.WORK | Need.PIPES if options.pipes else Need.WORK)
+    return ReadOptions(options.needs)
 
 
 def _summarise_source(

@@ -10,8 +10,10 @@ import pandas as pd
 
 from msprof_cli.notices import Notice
 from msprof_cli.schema import declared
+from msprof_cli.summary.gaps import summed_places
 from msprof_cli.summary.structures import AUTO
 from msprof_cli.trace.marks import MarkOptions
+from msprof_cli.trace.model import Need
 from msprof_cli.trace.tree import Tree, rolled_up
 
 PHASES = np.array(["forward", "backward"], object)
@@ -26,9 +28,19 @@ DETAIL_FIGURES = {
     if name != "rank"
 }
 DETAIL_KEYS = ["module" if name == "path" else name for name in _DETAILS.names() if name not in DETAIL_FIGURES]
-WORK_FIGURES = ["work_calls", "flops", "traffic_bytes"]
+WORK_FIGURES = ["work_calls", "flops", "traffic_bytes", "saving_ns"]
 NO_STEP = -1
-TABLES = ("ranks", "module_steps", "category_steps", "timeline", "details", "syncs", "collectives")
+TABLES = (
+    "ranks",
+    "module_steps",
+    "category_steps",
+    "timeline",
+    "details",
+    "syncs",
+    "gaps",
+    "gap_places",
+    "collectives",
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,7 @@ class SummaryOptions:
     depth: int | None = None
     kind: str | None = None
     structure: str = AUTO
-    pipes: bool = False
+    needs: Need = Need.WORK
     both_structures: bool = False
     """For a baseline, which must serve whichever a later comparison needs."""
 
@@ -58,6 +70,8 @@ class Summary:
     details: pd.DataFrame
     """`DETAIL_FIGURES` by `DETAIL_KEYS`."""
     syncs: pd.DataFrame
+    gaps: pd.DataFrame
+    gap_places: pd.DataFrame
     collectives: pd.DataFrame
     """A row for each collective, kept only until the ranks have been set against one another."""
     notices: list[Notice] = field(default_factory=list)
@@ -107,8 +121,8 @@ class Summary:
         number = tree.absorb(self.tree, levels)
         kept = np.array(self.tree.depths) < levels
         steps = self.module_steps.assign(calls=self.module_steps["calls"] * kept[self.module_steps["module"]])
-        steps, details, syncs = (
-            rows.assign(module=number[rows["module"]]) for rows in (steps, self.details, self.syncs)
+        steps, details, syncs, places = (
+            rows.assign(module=number[rows["module"]]) for rows in (steps, self.details, self.syncs, self.gap_places)
         )
         return replace(
             self,
@@ -117,6 +131,7 @@ class Summary:
             module_steps=steps.groupby([*MODULE_KEYS, "step"], as_index=False).sum(),
             details=details.groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False).agg(DETAIL_FIGURES),
             syncs=syncs.groupby(["rank", "module", "name"], as_index=False).sum(),
+            gap_places=summed_places(places),
         )
 
 

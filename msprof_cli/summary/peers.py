@@ -1,6 +1,11 @@
-"""Telling waiting from transfer: the rank that arrives last at a collective has the shortest duration in it."""
+"""Telling waiting from transfer.
+
+The rank that arrives last at a collective has the shortest duration in it. Where that rank was not captured, the
+others' own sub-tasks may still show how long they waited.
+"""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,16 +14,21 @@ from msprof_cli.summary.model import MODULE_KEYS, PHASES, Summary
 from msprof_cli.trace.model import Ints
 
 
+def transfer_ns(duration: "pd.Series[int]", waited: "pd.Series[int]", exchange: Any) -> "pd.Series[int]":
+    """For each call. It is no longer than the shortest call of its exchange, or than what its own waiting leaves."""
+    return duration.groupby(exchange).transform("min").clip(upper=(duration - waited).clip(lower=0))
+
+
 def with_peer_waits(summary: Summary) -> Summary:
     """Fill in `peer_wait_ns`. Only durations are compared, so the hosts' clocks need not agree."""
     calls = summary.collectives
     summary = replace(summary, collectives=calls.iloc[:0])
-    if len(summary.ranks) < 2 or calls.empty:
+    if calls.empty:
         return summary
     own = calls.groupby(["rank", "series", "step"])
     # Ranks that made different numbers of calls in a step are not running the same sequence.
     instance = [calls["series"], calls["step"], own["duration_ns"].transform("size"), own.cumcount()]
-    transfer = calls["duration_ns"].groupby(instance).transform("min")
+    transfer = transfer_ns(calls["duration_ns"], calls["waited_ns"], instance)
     calls = calls.assign(
         phase=PHASES[calls["backward"].to_numpy(np.int8)],
         wait=calls["duration_ns"] - transfer,

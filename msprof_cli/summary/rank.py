@@ -13,6 +13,7 @@ import pandas as pd
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, counted_notices, notice
 from msprof_cli.summary.details import detail_rows
+from msprof_cli.summary.gaps import gap_rows, place_rows
 from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Structured, Summary, SummaryOptions
 from msprof_cli.summary.structures import AUTO, wants_inferring
 from msprof_cli.trace.arrays import (
@@ -31,6 +32,9 @@ from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
 from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.categories import collective_of
 from msprof_cli.trace.completeness import overlaps
+from msprof_cli.trace.flaws import Flaws, find_flaws, throttled_ns
+from msprof_cli.trace.host import HostRecord
+from msprof_cli.trace.idle import Idle, idle_causes
 from msprof_cli.trace.model import RANGE_COLUMNS, Ints, Kind, Mask, Trace, table
 from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.timeline import Timeline, split_steps
@@ -43,9 +47,10 @@ _NOTABLE_SHARE = 0.02
 def summarise(trace: Trace, options: SummaryOptions) -> Structured:
     """Under `auto`, by the marks, and by inferred modules too where the marks leave most of the time unexplained."""
     found = attribute(trace, options.marks, instances=options.instances)
+    host = HostRecord(trace, found.marks)
     # The ranges are the largest table, and this frees them unless the caller still holds the trace.
     trace = replace(trace, ranges=table(RANGE_COLUMNS))
-    summariser = _RankSummariser(trace, found, options)
+    summariser = _RankSummariser(trace, found, host, options)
     summaries: Structured = {}
     if options.structure != INFERRED or options.both_structures:
         summaries[MARKS] = summariser.summary(found)
@@ -85,8 +90,9 @@ def no_such_kind(path: Path, kind: str, kinds: Iterable[str]) -> InputError:
 class _RankSummariser:
     """What the steps alone decide is worked out once, however many structures are summarised."""
 
-    def __init__(self, trace: Trace, found: Attribution, options: SummaryOptions) -> None:
-        self.trace, self.work = trace, trace.work
+    def __init__(self, trace: Trace, found: Attribution, host: HostRecord, options: SummaryOptions) -> None:
+        self.trace, self.work, self.host = trace, trace.work, host
+        self.as_first_release = options.marks.as_first_release
         self.asked_for = chosen_steps(trace, found, options)
         self.chosen = chosen = whole_steps(found, self.asked_for, options)
         self.has_work, self.numbers = found.steps_with_work(), found.steps.numbers
@@ -98,6 +104,14 @@ class _RankSummariser:
     @cached_property
     def timeline(self) -> Timeline:
         return split_steps(self.work, self.step, len(self.numbers))
+
+    @cached_property
+    def idle(self) -> Idle:
+        return idle_causes(self.trace, self.timeline, self.host.stalls)
+
+    @cached_property
+    def flaws(self) -> Flaws:
+        return Flaws.none(len(self.work)) if self.as_first_release else find_flaws(self.trace, self.duration)
 
     @cached_property
     def overlap_ns(self) -> Ints:
@@ -123,7 +137,7 @@ class _RankSummariser:
     def summary(self, found: Attribution) -> Summary:
         self.found = found = found.within(self.chosen)
         self.module, self.backward = found.module, found.backward
-        details, detail = detail_rows(self.work, found, self.duration)
+        details, detail = detail_rows(self.work, found, self.duration, self.flaws)
         category_steps = self._category_steps(details, detail)
         del detail
         module_steps = self._module_steps(self.timeline)
@@ -137,6 +151,8 @@ class _RankSummariser:
             self._timeline(self.timeline, module_steps, syncs),
             details,
             syncs.drop(columns="step").groupby(["rank", "module", "name"], as_index=False).sum(),
+            gap_rows(self.idle, self.timeline, self.numbers),
+            place_rows(self.idle, self.timeline, found, self.host, self.trace.frames),
             self._collectives(self.timeline),
             self.trace.notices + found.marks.notices + crossing + self._doubts(),
         )
@@ -175,6 +191,10 @@ class _RankSummariser:
             "device": trace.device_name,
             "devices": sorted(pd.unique(self.work["device"].to_numpy()).tolist()),
             **dict(zip(("cube_cores", "cube_mhz"), trace.cube or (None, None), strict=True)),
+            **dict(zip(("throttled_ns", "lowest_mhz"), throttled_ns(trace, self.duration, self.step), strict=True)),
+            "waited_ns": 0 if self.as_first_release else int(self.work["waited"].sum()),
+            "blocked_share": share(self.work["issued"].to_numpy() >= self.work["end"].to_numpy()),
+            "settings": list(trace.settings),
             "process": trace.process,
             "simulated": trace.simulated,
             "world_size": trace.world_size or 0,
@@ -277,6 +297,7 @@ class _RankSummariser:
                 "module": self.module[rows],
                 "backward": self.backward[rows],
                 "duration_ns": self.duration[rows],
+                "waited_ns": 0 if self.as_first_release else self.work["waited"].to_numpy()[rows],
                 "exposed_ns": timeline.exposed_comm_ns,
             }
         )

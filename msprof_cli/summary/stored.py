@@ -21,6 +21,7 @@ from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.categories import category_of
 from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.model import Kind
+from msprof_cli.trace.stalls import Cause
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
 from msprof_cli.words import spans
@@ -36,18 +37,22 @@ _STORED = {name: declared("modules", name).names() for name in TABLES if name !=
 _STORED["modules"] = ["rank", "path", "name", "parent"]
 # What version 2 added to each table, as a baseline of version 1 would have it.
 _ADDED: dict[str, dict[str, Any]] = {
-    "ranks": {"structure": MARKS, "captured_share": 0.0, "steps_incomplete": [], "cube_cores": None, "cube_mhz": None},
+    "ranks": {"structure": MARKS, "captured_share": 0.0, "steps_incomplete": [], "cube_cores": None, "cube_mhz": None}
+    | {"throttled_ns": 0, "world_size": 0, "waited_ns": 0, "lowest_mhz": None, "blocked_share": 0.0, "settings": []},
     "timeline": {"kind": ONLY_KIND, "lost_ns": 0, "overlap_ns": 0},
     "details": {
         "step_kind": ONLY_KIND,
         "purpose": None,
         "shape": None,
         "pipe": None,
+        "flaw": None,
+        "saving_ns": 0,
         "work_calls": 0,
         "flops": 0.0,
         "traffic_bytes": 0.0,
     },
 }
+_ADDED_TABLES = dict.fromkeys(("gaps", "gap_places", "other_gap_places"), msgspec.Raw(b"[]"))
 _BY_STEP = ("module_steps", "category_steps", "timeline")
 
 
@@ -100,10 +105,11 @@ def read_stored(path: Path, options: SummaryOptions) -> Structured:
 
 def _summaries(file: _StoredReport, version: int) -> list[Summary]:
     """By the structure that the report shows and, from version 2 on, by the other too."""
-    frames = {name: _frame(file.tables[name], name) for name in _STORED}
+    tables = _ADDED_TABLES | file.tables
+    frames = {name: _frame(tables[name], name) for name in _STORED}
     if version < 2:
         return [_summary(frames | {"ranks": frames["ranks"].assign(structure=MARKS)})]
-    other = {name: _frame(file.tables[f"other_{name}"], name) for name in BY_STRUCTURE}
+    other = {name: _frame(tables[f"other_{name}"], name) for name in BY_STRUCTURE}
     summaries = [_summary({name: rows.copy() for name, rows in own.items()}) for own in (frames, frames | other)]
     if {summary.structure for summary in summaries} != {MARKS, INFERRED}:
         raise ValueError("it does not have both structures")
@@ -167,7 +173,11 @@ def _summary(frames: dict[str, pd.DataFrame]) -> Summary:
     for rows in frames.values():
         if "path" in rows:
             rows["module"] = np.array([tree.ids[path] for path in rows.pop("path")], np.int32)
-    frames["timeline"]["step"] = frames["timeline"]["step"].astype(float).fillna(0).astype(np.int64)
+    if frames["gaps"].empty:
+        idle = frames["timeline"][frames["timeline"]["idle_ns"] > 0]
+        frames["gaps"] = idle[["rank", "step"]].assign(cause=Cause.UNKNOWN.label, idle_ns=idle["idle_ns"])
+    for name in ("timeline", "gaps"):
+        frames[name]["step"] = frames[name]["step"].astype(float).fillna(0).astype(np.int64)
 
     def steps(rows: pd.DataFrame) -> set[tuple[int, int]]:
         return {pair for pair in zip(rows["rank"], rows["step"], strict=True) if pair[1] != NO_STEP}
@@ -206,12 +216,16 @@ def _only_ranks(summary: Summary, ranks: frozenset[int] | None, path: Path) -> S
         remedy = f"Choose among its ranks: {spans(summary.ranks['rank'])}."
         raise InputError(path, f"it has no rank {spans(ranks)}", remedy)
     tables: dict[str, Any] = {name: _having(getattr(summary, name), "rank", ranks) for name in TABLES}
-    if len(tables["ranks"]) == 1:
+    if len(tables["ranks"]) == 1 < len(summary.ranks) and not _shows_own_waits(summary):
         # As when one rank of a capture is read: there is no peer to have waited for.
         tables |= {name: tables[name].assign(peer_wait_ns=0) for name in ("module_steps", "timeline")}
     missing = [rank for rank in summary.missing_ranks if rank in ranks]
     notices = [one for one in summary.notices if _concerns(one, ranks)]
     return replace(summary, **tables, missing_ranks=missing, notices=notices)
+
+
+def _shows_own_waits(summary: Summary) -> bool:
+    return bool(summary.ranks["waited_ns"].any())
 
 
 def _concerns(one: Notice, ranks: frozenset[int]) -> bool:
@@ -240,7 +254,9 @@ def _only_steps(summary: Summary, options: SummaryOptions, path: Path) -> Summar
     def scaled(rows: pd.DataFrame, kept: "pd.Series[Any]") -> pd.DataFrame:
         """The tables that are not by step keep the share of their sums that the chosen steps are of all."""
         share = rows.join(kept.rename("kept"), on=list(map(str, kept.index.names)))["kept"].fillna(0)
-        sums = rows.columns.intersection(["calls", "total_ns", "op_calls", "inner_op_calls", *WORK_FIGURES])
+        sums = rows.columns.intersection(
+            ["calls", "total_ns", "op_calls", "inner_op_calls", "gaps", "idle_ns", *WORK_FIGURES]
+        )
         rows = rows.assign(**{name: rows[name] * share for name in sums})
         return rows[(rows["module"] != OUTSIDE_ID) & (share > 0)]
 
@@ -248,13 +264,15 @@ def _only_steps(summary: Summary, options: SummaryOptions, path: Path) -> Summar
         is_kept = pd.MultiIndex.from_frame(rows[["rank", "step"]]).isin(pd.MultiIndex.from_frame(chosen))
         return rows[is_kept | (rows["step"] == NO_STEP)]
 
-    by_step: dict[str, Any] = {name: of_chosen(getattr(summary, name)) for name in _BY_STEP}
+    by_step: dict[str, Any] = {name: of_chosen(getattr(summary, name)) for name in (*_BY_STEP, "gaps")}
+    share = is_chosen.groupby(timeline["rank"]).mean()
     return replace(
         summary,
         **by_step,
         ranks=summary.ranks.assign(steps_used=after.to_numpy(), steps_not_chosen=dropped.to_numpy()),
         details=scaled(summary.details, of_kind),
-        syncs=scaled(summary.syncs, is_chosen.groupby(timeline["rank"]).mean()),
+        syncs=scaled(summary.syncs, share),
+        gap_places=scaled(summary.gap_places, share),
         notices=summary.notices + [notice("stored_ops_are_means")] * (not of_kind.isin([0, 1]).all()),
     )
 

@@ -13,7 +13,7 @@ from msprof_cli.trace.arrays import take
 from msprof_cli.trace.tree import OUTSIDE_ID, Tree
 
 TIMELINE_PARTS = ["compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"]
-BY_STRUCTURE = ("modules", "ranks", "syncs", "details", "module_steps")
+BY_STRUCTURE = ("modules", "ranks", "syncs", "details", "module_steps", "gap_places")
 """The tables of a baseline that depend on the structure."""
 
 
@@ -73,9 +73,16 @@ def _heaviest_first(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def timeline_table(summary: Summary) -> pd.DataFrame:
+    return _with_null_steps(summary, summary.timeline)
+
+
+def gap_table(summary: Summary) -> pd.DataFrame:
+    return _with_null_steps(summary, summary.gaps)
+
+
+def _with_null_steps(summary: Summary, rows: pd.DataFrame) -> pd.DataFrame:
     """A capture that is not divided into steps has no step number."""
     undivided = summary.ranks.loc[summary.ranks["step_source"] == "capture", "rank"]
-    rows = summary.timeline
     return rows.assign(step=rows["step"].astype("Int64").mask(rows["rank"].isin(undivided)))
 
 
@@ -89,6 +96,7 @@ def report_tables(summary: Summary, other: Summary | None, *, whole_capture: boo
         "categories": category_table(counted),
         "no_module": unplaced_rows(details),
         "timeline": timeline_table(summary),
+        "gaps": gap_table(summary),
         "category_steps": listed(summary.category_steps, ["rank", "category"], steps="step", total_ns="total_ns"),
     }
     if other:
@@ -98,7 +106,7 @@ def report_tables(summary: Summary, other: Summary | None, *, whole_capture: boo
 
 def _by_structure(summary: Summary) -> dict[str, pd.DataFrame]:
     per_step = listed(summary.module_steps, MODULE_KEYS, steps="step", **{name: name for name in MODULE_FIGURES})
-    tables = module_table(summary), summary.ranks, summary.syncs, summary.details, per_step
+    tables = module_table(summary), summary.ranks, summary.syncs, summary.details, per_step, summary.gap_places
     return {name: _with_paths(summary, rows) for name, rows in zip(BY_STRUCTURE, tables, strict=True)}
 
 

@@ -15,7 +15,7 @@ from msprof_cli.trace.model import NO_TIME, Ints, Mask, Trace
 from msprof_cli.trace.module_calls import ModuleCalls, Owners
 from msprof_cli.trace.ops import Ops, find_ops
 from msprof_cli.trace.period import period_edges
-from msprof_cli.trace.replays import replayed_calls, with_captured_owners
+from msprof_cli.trace.replays import program_sites, replayed_calls, with_captured_owners
 from msprof_cli.trace.step_kinds import ONLY_KIND, Texts, labelled_kinds, step_kinds
 from msprof_cli.trace.steps import Steps, marked_steps, steps_between, steps_from_calls
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID, ROOT, Tree, rolled_up
@@ -67,13 +67,14 @@ class Attribution:
         found = replace(self, structure=INFERRED, tree=own.tree, module=own.module, backward=own.backward)
         return replace(found, called=own.called, call_step=self.step[own.call_work])
 
-    def module_at(self, thread: Ints, time: Ints) -> Ints:
-        """Where the host was. An inferred module is that of the work that it had launched last."""
+    def module_at(self, thread: Ints, time: Ints, *, ahead: bool = False) -> Ints:
+        """Where the host was. An inferred module is that of the work that it launched last, or `ahead`, next."""
         if self.structure == MARKS or not len(time):
             return self.calls.owners(thread, time).module
         launch = self.inference.work["launch"].to_numpy()
         order = np.argsort(launch, kind="stable")
-        last = take(order, np.searchsorted(launch[order], time, side="right") - 1)
+        place = np.searchsorted(launch[order], time, side="right") - (not ahead)
+        last = take(order, place.clip(max=len(order) - 1))
         module = take(self.module, np.where(take(launch, last, NO_TIME) > NO_TIME, last, -1), NO_MODULE_ID)
         return np.where(module == OUTSIDE_ID, NO_MODULE_ID, module)
 
@@ -102,7 +103,7 @@ def attribute(trace: Trace, options: MarkOptions | None = None, *, instances: bo
     replayed, replayed_work = replayed_calls(work, calls, live.call, owners.call)
     called = np.concatenate([calls.module[is_run], replayed])
     call_step = np.concatenate([steps.at(calls.nest.start[is_run]), step[replayed_work]])
-    ops = find_ops(trace, marks, calls.nest, owners.call)
+    ops = find_ops(trace, marks, calls.nest, owners.call, program_sites(work))
     modules = MARKS, calls.tree, owners.module, owners.backward, called, call_step
     return Attribution(marks, calls, inference, steps, kinds, completeness, step, ops, owners.borrowed, *modules)
 

@@ -52,6 +52,7 @@ def cleaned(trace: Trace) -> Trace:
         lost=lost,
         ranges=subset(ranges, sound),
         syncs=subset(trace.syncs, _has_sound_times(trace.syncs)),
+        stalls=subset(trace.stalls, _has_sound_times(trace.stalls)),
         frames=subset(trace.frames, _has_sound_times(trace.frames)),
         notices=trace.notices + notices,
         unclosed_end=unclosed_end,

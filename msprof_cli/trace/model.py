@@ -11,6 +11,7 @@ import pandas as pd
 
 from msprof_cli.notices import Notice
 from msprof_cli.trace.calls import Dump
+from msprof_cli.trace.memory import Memory
 
 Ints = npt.NDArray[np.signedinteger[Any]]
 Mask = npt.NDArray[np.bool_]
@@ -36,14 +37,15 @@ class Need(Flag):
     """The shapes, types and arguments from which a kernel's FLOPs and bytes follow."""
     SHAPES = auto()
     """Also those of Ascend's host ops."""
-    PIPES = auto()
-    """What Ascend's counters say bounds each kernel."""
+    COUNTERS = auto()
+    """Each kernel's blocks, and what Ascend's counters say bounds it."""
     GRAPH_IDS = auto()
     """The ids of graphs and their nodes."""
     CALLS = auto()
     """The arguments and groups of communication calls."""
     FRAMES = auto()
     """The host's Python calls."""
+    MEMORY = auto()
 
 
 class Origin(IntEnum):
@@ -81,6 +83,9 @@ WORK_COLUMNS: dict[str, tuple[Any, Any]] = {
     "capture_thread": (np.int32, -1),  # The same for a replayed kernel, when its graph was captured.
     "capture_launch": (np.int64, NO_TIME),
     "issued": (np.int64, NO_TIME),  # When the host had handed it to the device.
+    "issuer": (np.int32, -1),  # The thread that did so, where there is a task queue.
+    "waited": (np.int64, 0),  # How long a collective is known to have waited for its peers.
+    "blocks": (np.int32, 0),
     "step": (np.int32, -1),  # The file's own Step Id.
     "graph": (np.bool_, False),  # Part or all of a graph replay.
     "graph_id": (np.int64, -1),
@@ -108,12 +113,21 @@ LINK_COLUMNS: dict[str, tuple[Any, Any]] = {
     "thread": (np.int32, -1),
     "start": (np.int64, NO_TIME),
 }
-# Host calls that block until the device has caught up.
-SYNC_COLUMNS: dict[str, tuple[Any, Any]] = {
+# Host calls that launch nothing, but take time.
+STALL_COLUMNS: dict[str, tuple[Any, Any]] = {
     "start": (np.int64, NO_TIME),
     "end": (np.int64, NO_TIME),
     "thread": (np.int32, -1),
     "name": (TEXT, None),
+}
+# The device's clock, from each change on.
+CLOCK_COLUMNS: dict[str, tuple[Any, Any]] = {"start": (np.int64, NO_TIME), "mhz": (np.int64, 0)}
+# How long the collective with these times waited for a peer, which is an index into its group.
+PEER_WAIT_COLUMNS: dict[str, tuple[Any, Any]] = {
+    "start": (np.int64, NO_TIME),
+    "end": (np.int64, NO_TIME),
+    "peer": (np.int32, -1),
+    "wait_ns": (np.int64, 0),
 }
 
 
@@ -137,7 +151,8 @@ def constant_text(text: str | None, length: int) -> "pd.Categorical[Any]":
 
 
 # Made once, since a table with no rows still takes a millisecond.
-_NO_WORK, _NO_RANGES, _NO_LINKS, _NO_SYNCS = map(table, (WORK_COLUMNS, RANGE_COLUMNS, LINK_COLUMNS, SYNC_COLUMNS))
+_NO_WORK, _NO_RANGES, _NO_LINKS, _NO_STALLS = map(table, (WORK_COLUMNS, RANGE_COLUMNS, LINK_COLUMNS, STALL_COLUMNS))
+_NO_CLOCK, NO_PEER_WAITS = table(CLOCK_COLUMNS), table(PEER_WAIT_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -154,7 +169,15 @@ class Trace:
     work: pd.DataFrame = field(default_factory=lambda: _NO_WORK)
     ranges: pd.DataFrame = field(default_factory=lambda: _NO_RANGES)
     links: pd.DataFrame = field(default_factory=lambda: _NO_LINKS)
-    syncs: pd.DataFrame = field(default_factory=lambda: _NO_SYNCS)
+    syncs: pd.DataFrame = field(default_factory=lambda: _NO_STALLS)
+    """Host calls that block until the device has caught up."""
+    stalls: pd.DataFrame = field(default_factory=lambda: _NO_STALLS)
+    """Calls of the runtime or the interpreter that `stalls.is_stall` knows."""
+    peer_waits: pd.DataFrame = field(default_factory=lambda: NO_PEER_WAITS)
+    clock: pd.DataFrame = field(default_factory=lambda: _NO_CLOCK)
+    memory: Memory | None = None
+    settings: tuple[str, ...] = ()
+    """Those that bear on speed, as NAME=value."""
     frames: pd.DataFrame = field(default_factory=lambda: _NO_RANGES)
     """Python calls, labelled as in `train.py(167): sync_loss`."""
     lost: pd.DataFrame = field(default_factory=lambda: _NO_WORK)
@@ -176,6 +199,7 @@ class Trace:
     device_name: str | None = None
     cube: tuple[int, int] | None = None
     """An Ascend part's cube cores and their clock in MHz."""
+    multiprocessors: int | None = None
     version: str | None = None
     simulated: bool = False
     notices: list[Notice] = field(default_factory=list)
@@ -186,3 +210,7 @@ class Trace:
 def columns_of(rows: pd.DataFrame, *names: str) -> dict[str, Any]:
     """Those of the named columns that the rows have, as `table` takes them."""
     return {name: rows[name].values for name in names if name in rows}
+
+
+def stall_table(calls: pd.DataFrame) -> pd.DataFrame:
+    return table(STALL_COLUMNS, **columns_of(calls, *STALL_COLUMNS))

@@ -35,11 +35,11 @@ class Ops:
     """Inside the scope that PyTorch puts around an optimizer's step."""
 
 
-def find_ops(trace: Trace, marks: RangeRoles, modules: Nest, call: Ints) -> Ops:
-    """`call` is the range of `modules` in which each piece of work was launched."""
+def find_ops(trace: Trace, marks: RangeRoles, modules: Nest, call: Ints, sites: tuple[Ints, Ints]) -> Ops:
+    """For some threads and times, such as launches. `call` is the range of `modules` that each lies in."""
     is_op = marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE)
     start, end = trace.ranges["start"].to_numpy(), trace.ranges["end"].to_numpy()
-    thread, launch = program_sites(trace.work)
+    thread, launch = sites
     outer, inner = np.full(len(call), -1, np.int32), np.full(len(call), -1, np.int32)
     for opening, closing in _windows(launch):
         nest = Nest(trace.ranges, is_op & (start < closing) & (end > opening))

@@ -1,23 +1,19 @@
 """Giving each communication call its step, module and line, by the passes that place all other work."""
 
-import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from msprof_cli.notices import notice
-from msprof_cli.trace.arrays import codes_of, find, group, renamed, rows_where, take, texts_of, values_of
+from msprof_cli.trace.arrays import find, group, rows_where, take, values_of
 from msprof_cli.trace.attribution import attribute
-from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, call_table, frame_text, site_text
+from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, call_table
 from msprof_cli.trace.categories import collective_of, function_name
+from msprof_cli.trace.host import UserCode
 from msprof_cli.trace.model import NO_TIME, Ints, Kind, Trace
-from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.tree import FIRST_MODULE_ID
-
-_PYTHON_CALL = re.compile(r"(.*)\((\d{1,9})\): (.*)")
 
 
 def placed_calls(trace: Trace) -> Dump:
@@ -41,19 +37,13 @@ def placed_calls(trace: Trace) -> Dump:
     places = {
         "step": take(numbers, step, NONE),
         "module": [paths[number] for number in module.tolist()],
-        "site": _sites(trace, thread, launch),
+        "site": UserCode(trace.frames).stacks(thread, launch),
     }
     calls = dump.calls
     for name, values in places.items():
         column = calls.field(name)
         calls = calls.set_column(calls.column_names.index(name), column, pa.array(values, column.type))
     return replace(dump, calls=calls, issuers=[])
-
-
-def user_frame(label: str) -> str | None:
-    """`train.py:167 in sync_loss` for a Python call in the user's own code."""
-    found = _PYTHON_CALL.fullmatch(label)
-    return frame_text(found[1], int(found[2]), found[3]) if found else None
 
 
 def _kernels_as_calls(trace: Trace) -> Dump:
@@ -72,16 +62,3 @@ def _kernel_of_each(calls: pa.Table, trace: Trace) -> Ints:
     times = (np.concatenate([trace.work[edge].to_numpy()[rows], calls[edge].to_numpy()]) for edge in ("start", "end"))
     span = group(*times)[0]
     return take(rows, find(span[: len(rows)], span[len(rows) :]))
-
-
-def _sites(trace: Trace, thread: Ints, time: Ints) -> list[str | None]:
-    labels = renamed(trace.frames["label"], user_frame)
-    nest = Nest(trace.frames, codes_of(labels) >= 0)
-    texts, codes = texts_of(labels), codes_of(labels)[nest.rows]
-
-    def outwards(frame: int) -> Iterator[str]:
-        while frame >= 0:
-            yield texts[codes[frame]]
-            frame = nest.parent[frame]
-
-    return [site_text(outwards(frame)) for frame in nest.innermost(thread, time).tolist()]

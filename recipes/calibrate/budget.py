@@ -1,4 +1,4 @@
-"""Budget files: limits on the step, on modules and on kernel categories."""
+"""Budget files: limits on the step, on modules, on kernel categories and on memory."""
 
 import re
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from .settings import plain_keys, read_settings
 
 BUDGET_VERSION = 1
 _KEYS = (
-    "A budget has floor_us; [step] with max_ratio, metric and per_rank; and [[module]] and [[category]], each with "
-    "pattern, max_ratio and floor_us."
+    "A budget has floor_us; [step] with max_ratio, metric and per_rank; [[module]] and [[category]], each with "
+    "pattern, max_ratio and floor_us; and [memory] with max_gib and max_ratio."
 )
 
 Metric = Literal["device", "wall"]
@@ -39,12 +39,26 @@ class PartLimit(msgspec.Struct, forbid_unknown_fields=True):
         return bool(re.match(f"(?s:.*/)?{translate(self.pattern.strip())}", path, re.IGNORECASE))
 
 
+class MemoryLimit(msgspec.Struct, forbid_unknown_fields=True):
+    max_ratio: Ratio | None = None
+    max_gib: Ratio | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.max_ratio or self.max_gib):
+            raise ValueError("[memory] needs max_gib or max_ratio")
+
+
 class Limits(msgspec.Struct, forbid_unknown_fields=True):
     floor_us: Floor = 0
     per_rank: bool = False
     step: list[StepLimit] = []
     module: list[PartLimit] = []
     category: list[PartLimit] = []
+    memory: list[MemoryLimit] = []
+
+    @property
+    def on_time(self) -> bool:
+        return bool(self.step or self.module or self.category)
 
 
 @dataclass(frozen=True)
@@ -73,6 +87,6 @@ def read_budget(path: Path) -> Budget:
         limits = msgspec.convert(settings, Limits, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(path, f"it is not a valid budget: {error}", _KEYS) from error
-    if not (limits.step or limits.module or limits.category):
+    if not (limits.on_time or limits.memory):
         raise InputError(path, "it sets no limit", _KEYS)
     return Budget(path, limits)

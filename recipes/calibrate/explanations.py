@@ -9,14 +9,13 @@ from msprof_cli.findings import Finding
 from msprof_cli.report.formatting import duration
 from msprof_cli.trace.tree import NO_MODULE_ID
 
-from ..roofline import MATRIX_CATEGORIES
+from ..roofline import ALIGNMENT, MATRIX_CATEGORIES, odd_sides
 from .figures import Figures
 from .sides import difference
 from .why import PARTS
 
 _MOST_EXPLAINED = 3
 _MUCH_SLOWER = 1.5
-_ALIGNMENT = 16
 _WORDS = {
     "work_ns": ("more_work", "{} is asked to do more work"),
     "hardware_ns": ("slower_chip", "{} is slower because the chip is, on paper"),
@@ -39,16 +38,11 @@ def slow_shapes(figures: Figures) -> Iterator[Finding]:
         return
     worst = rows.nlargest(_MOST_EXPLAINED, "cost")
     for label, row in zip(figures.label(worst), worst.to_dict("records"), strict=True):
-        sides = (
-            dict(zip("MNK", map(int, row["candidate_shape"].split(",")[1:]), strict=True))
-            if row["category"] == "matmul"
-            else {}
-        )
-        odd = [f"{name} = {side}" for name, side in sides.items() if side % _ALIGNMENT and name != "M"]
+        odd = odd_sides(row["candidate_shape"]) if row["category"] == "matmul" else []
         rates = [row[f"{side}_flops"] / row[f"{side}_ns"] / 1000 for side in ("baseline", "candidate")]
         times = f"{duration(row['baseline_ns'])} to {duration(row['candidate_ns'])}"
         evidence = [f"{times}: {rates[0]:.3g} to {rates[1]:.3g} TFLOP/s"]
-        evidence += [f"{' and '.join(odd)}: not a multiple of {_ALIGNMENT}"] * bool(odd)
+        evidence += [f"{' and '.join(odd)}: not a multiple of {ALIGNMENT}"] * bool(odd)
         message = f"The {row['category']} of shape {row['candidate_shape'].replace(',', ', ')} in {label} is slow"
         path = figures.comparison.nodes["path"][row["node"]]
         yield Finding(

@@ -1,18 +1,19 @@
 """All the figures of a comparison, worked out once for the findings, the gate and the views."""
 
-from collections import Counter
 from functools import cached_property
 
 import pandas as pd
 
 from msprof_cli.summary.request import AnyPath
-from msprof_cli.trace.tree import ROOT
 
+from ..advice.profile import StepProfile
+from ..describe import unique_labels
 from ..roofline import roofline_of
 from . import per_step, side_by_side, tables
 from .comparison import Comparison
 from .less_work import LessWork, less_work
 from .shapes import shape_rows
+from .sides import difference, next_to
 from .why import PARTS, Chips, split_cells, with_parts
 
 
@@ -42,16 +43,26 @@ class Figures:
 
     @cached_property
     def labels(self) -> list[str]:
-        """For each node, its name, after its parent's if another node has the same name."""
-        names, parents = self.comparison.nodes["name"].tolist(), self.comparison.nodes["parent"].tolist()
-        labels, above = list(names), list(parents)
-        while True:
-            uses = Counter(labels)
-            unclear = [node for node, label in enumerate(labels) if uses[label] > 1 and above[node] != ROOT]
-            if not unclear:
-                return labels
-            for node in unclear:
-                labels[node], above[node] = f"{names[above[node]]}/{labels[node]}", parents[above[node]]
+        nodes = self.comparison.nodes
+        return unique_labels(nodes["name"].tolist(), nodes["parent"].tolist())
+
+    @cached_property
+    def profiles(self) -> list[StepProfile]:
+        """Each side, as the rules on one profile see it."""
+        sides = zip(self.comparison.sides, (self.chips.baseline, self.chips.candidate), strict=True)
+        return [
+            StepProfile(one.summary, one.weights, one.ranks.value_counts(normalize=True), chip) for one, chip in sides
+        ]
+
+    @cached_property
+    def idle(self) -> pd.DataFrame:
+        sides = [profile.idle.rename_axis("cause").reset_index(name="ns") for profile in self.profiles]
+        rows = next_to(sides, ["cause"]).fillna(0)
+        return rows.assign(diff_ns=difference(rows, "ns")).sort_values("diff_ns", ascending=False, ignore_index=True)
+
+    @property
+    def knows_idle_causes(self) -> bool:
+        return self.comparison.knows_launches and not any(one.is_first_release for one in self.comparison.summaries)
 
     @cached_property
     def shapes(self) -> pd.DataFrame:

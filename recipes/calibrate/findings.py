@@ -1,6 +1,7 @@
 """Known causes of a slower step. A finding's cost is what the candidate spends on it beyond the baseline."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import median_low
 from typing import Any
 
@@ -8,54 +9,34 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.findings import Finding, Rules
-from msprof_cli.report.formatting import duration, percent, shortened
+from msprof_cli.report.formatting import duration, percent
 from msprof_cli.schema import declared
-from msprof_cli.trace.categories import gist
+from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import NO_MODULE_ID
 from msprof_cli.words import spans
 
+from ..advice.host import idle_places
+from ..advice.rules import symptoms
+from ..advice.wording import SMALLEST_SHARE, advice_for, cause_name, is_compared
 from .explanations import largest_differences, slow_shapes
 from .figures import Figures
 from .side_by_side import mean_rows
 from .sides import difference, next_to, of_both
 
-SMALLEST_SHARE = 0.01
 _MOST_PLACES = 3
 _PLACE = ["phase", "node"]
 # Elsewhere a GPU kernel's name may give the type of its accumulator rather than of its operands.
 _TYPED_CATEGORIES = ["matmul", "convolution", "attention", "attention backward", "norm", "softmax", "communication"]
-_ADVICE = {
-    "host_bound": "Launch less or sooner: graph mode, fused ops, no .item() in the step.",
-    "slow_shape": "Time this shape alone, and tune its library or give it another layout.",
-    "misaligned": "Pad that side to a multiple of 16, or use a fused op that does without this matmul.",
-    "more_work": "Check the batch, lengths, padding, types and parallel layout of both runs.",
-    "slower_chip": "The same kernels cannot win this back: only less work or a narrower type can.",
-    "less_efficient": "Compare its kernels with --table shapes, and time the slowest shape alone.",
-    "slower": "Record shapes on both sides (record_shapes=True; Level1 on Ascend), and compare with --table kernels.",
-    "ai_cpu": "Give these ops a type that the AI Core supports (often int32 or float32 for int64 or float64), or use "
-    "an equivalent op.",
-    "layout": "Keep tensors contiguous and in one format; convert weights once, ahead of the step.",
-    "cast": "Keep inputs and weights in one type, and look for autocast boundaries.",
-    "split_op": "Use the fused op where there is one, or torch.compile.",
-    "lost_overlap": "Turn overlap on again (asynchronous collectives, gradient buckets), and look for a new wait.",
-    "dtype": "Check the autocast settings and the type in which the weights were loaded.",
-    "slow_rank": "Look at that rank's host, device and share of the data; `msprof-cli match` shows what it was doing.",
-}
-_ASCEND_ADVICE = _ADVICE | {
-    "host_bound": _ADVICE["host_bound"] + " Set TASK_QUEUE_ENABLE=2, and bind CPUs.",
-    "split_op": "Use the fused op where there is one, such as torch_npu.npu_rms_norm or npu_swiglu.",
-}
 
 rule: Rules[Figures] = Rules()
 
 
 def finding_rows(figures: Figures) -> pd.DataFrame:
     step = figures.mean["candidate_wall_ns"]
-    is_ascend = figures.comparison.candidate.summary.ranks["format"].iloc[0].startswith("ascend")
-    advice = _ASCEND_ADVICE if is_ascend else _ADVICE
     found = [*rule.apply(figures), *slow_shapes(figures)]
     rows: list[dict[str, Any]] = [
-        vars(finding) | {"share": finding.cost_ns / step, "advice": advice[finding.kind]}
+        vars(finding)
+        | {"share": finding.cost_ns / step, "advice": finding.advice or advice_for(finding.kind, figures.profiles[1])}
         for finding in [*found, *largest_differences(figures, found)]
         if finding.cost_ns and finding.cost_ns >= SMALLEST_SHARE * step > 0
     ]
@@ -85,35 +66,36 @@ def _host_bound(figures: Figures) -> Iterator[Finding]:
     rows = figures.mean_modules
     before, after = (duration(figures.mean[name]) for name in of_both("host_bound_ns"))
     message = f"Host bound: the device waits {after} for late launches, against {before}"
-    places = rows.assign(diff_ns=difference(rows, "host_bound_ns"), what="")
-    yield from _from_places(figures, "host_bound", message, places, figures.excess("host_bound_ns"))
+    places, cause = rows.assign(diff_ns=difference(rows, "host_bound_ns"), what=""), Cause.LAUNCH_BOUND.label
+    grown = figures.idle[figures.idle["cause"].isin(HOST_CAUSES)]
+    if figures.knows_idle_causes and len(grown):
+        cause, growth = grown.iloc[0][["cause", "diff_ns"]]
+        message += f". What grew most is {cause_name(cause)} ({cause}, {duration(growth, signed=True)})"
+        if cause != Cause.LAUNCH_BOUND.label:
+            places = _grown_places(figures, [idle_places(profile, cause) for profile in figures.profiles])
+    for found in _from_places(figures, "host_bound", message, places, figures.excess("host_bound_ns")):
+        yield replace(found, advice=advice_for(cause, figures.profiles[1]))
 
 
 @rule
-def _overheads(figures: Figures) -> Iterator[Finding]:
-    def on_ai_cpu(rows: pd.DataFrame) -> "pd.Series[bool]":
-        return (rows["kind"] == "compute") & rows["core"].isin(["AI_CPU", "AICPU"])
-
-    kinds: dict[str, tuple[str, Callable[[pd.DataFrame], pd.Series[bool]]]] = {
-        "ai_cpu": ("AI CPU fallback", on_ai_cpu),
-        "layout": ("Layout changes", lambda rows: (rows["category"] == "layout") & ~on_ai_cpu(rows)),
-        "cast": ("Type casts", lambda rows: (rows["category"] == "cast") & ~on_ai_cpu(rows)),
-    }
-    for kind, (title, chosen) in kinds.items():
-        before, after = (rows[chosen(rows)] for rows in figures.details)
-        if after.empty:
-            continue
-        after = after.assign(name=after["op_type"].astype(object).fillna(after["kernel"]))
-        places = next_to([figures.comparison.mean(rows, _PLACE, ["total_ns"]) for rows in (before, after)], _PLACE)
-        places = places.merge(after.groupby(_PLACE, as_index=False)["name"].first(), how="left")
-        places = places.assign(diff_ns=difference(places, "total_ns"), what=places["name"].fillna("").map(_brief))
-        heaviest = after.groupby("name")["total_ns"].sum().nlargest(_MOST_PLACES).index
-        message = f"{title} ({', '.join(dict.fromkeys(map(_brief, heaviest)))})"
-        yield from _from_places(figures, kind, message, places, float(places["diff_ns"].sum()))
+def _grown_symptoms(figures: Figures) -> Iterator[Finding]:
+    before, after = ({one.kind: one for one in symptoms(profile)} for profile in figures.profiles)
+    for kind in filter(is_compared, after):
+        places = _grown_places(figures, [side[kind].places if kind in side else None for side in (before, after)])
+        yield from _from_places(figures, kind, after[kind].message, places, float(places["diff_ns"].sum()))
 
 
-def _brief(kernel: str) -> str:
-    return shortened(gist(kernel), 40)
+def _grown_places(figures: Figures, sides: Sequence[pd.DataFrame | None]) -> pd.DataFrame:
+    """From each side's places, in its own modules."""
+    parts = [
+        rows.assign(
+            node=side.node_of[rows["module"]], diff_ns=sign * rows["cost_ns"], what=rows["what"] if sign > 0 else ""
+        )
+        for side, sign, rows in zip(figures.comparison.sides, (-1, 1), sides, strict=True)
+        if rows is not None
+    ]
+    rows = pd.concat(parts).sort_values("diff_ns", ascending=False)
+    return rows.groupby(_PLACE, as_index=False).agg({"diff_ns": "sum", "what": "first"})
 
 
 @rule

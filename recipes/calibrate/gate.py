@@ -57,7 +57,10 @@ class Gate:
         self._check_shares(options.min_matched, options.min_covered)
         if options.max_ratio is not None:
             self._check_step(options.metric, options.max_ratio, 0, per_rank=options.per_rank)
+        self._limits_memory = bool(options.budget and options.budget.limits.memory)
         if budget := options.budget:
+            if not budget.limits.on_time:
+                raise InputError(budget.path, "it sets no limit on time", "Its [memory] is for `msprof-cli memory`.")
             for limit in budget.limits.step:
                 per_rank = options.per_rank or budget.limits.per_rank or limit.per_rank
                 metric = limit.metric or options.metric
@@ -77,6 +80,8 @@ class Gate:
             yield notice("one_step" if steps < 2 else "few_steps", count=steps, enough=_FEW_STEPS)
         if unsure := [one.name for one in self._judged if one.is_unsure]:
             yield notice("noisy_steps", checks=unsure)
+        if self._limits_memory:
+            yield notice("memory_limit_unused")
         if self._slow_ranks:
             yield notice("ranks_over_limit", ranks=sorted(self._slow_ranks))
 

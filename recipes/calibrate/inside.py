@@ -8,8 +8,8 @@ from msprof_cli.report.blocks import Block, Column, Table
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.categories import gist
 
+from ..advice.wording import SMALLEST_SHARE
 from .figures import Figures
-from .findings import SMALLEST_SHARE
 from .side_by_side import mean_rows
 from .sides import difference, next_to, of_both
 

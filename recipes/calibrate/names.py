@@ -115,3 +115,9 @@ def rule_out(left: Name, right: Name) -> bool:
     heads, numbers = {left.tokens[-1], right.tokens[-1]}, {left.number, right.number} - {""}
     roles = (left.signature[1] ^ right.signature[1]) - {*_WORDS["often_unsaid"]}
     return bool(roles) or len(numbers) > 1 or len(heads & _NOUNS) > 1
+
+
+def without_vendor(text: str) -> str:
+    """Equal for names that match by `rule`."""
+    name = parse(text)
+    return " ".join((*name.tokens, name.number, name.ordinal))

@@ -86,6 +86,7 @@ def _tables(figures: Figures) -> dict[str, pd.DataFrame]:
     tables = {name: as_reported(name, rows, comparison) for name, rows in by_rank.items()}
     tables |= {"causes": figures.causes, "findings": finding_rows(figures), "timeline": timeline_rows(comparison)}
     tables["kinds"] = kind_rows(comparison.summaries).iloc[: None if comparison.is_by_step else 0]
+    tables["idle"] = figures.idle
     tables["shapes"] = with_paths(figures.shapes, comparison)
     tables["no_module"] = no_module_rows(figures.details, comparison)
     return {name: tables[name] for name in table_names("calibrate") if name in tables}

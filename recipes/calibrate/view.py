@@ -11,14 +11,15 @@ from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.summary.coverage import mean_share
 from msprof_cli.summary.unplaced import THE_REST
 from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 
-from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps
+from ..advice.wording import SMALLEST_SHARE, cause_name
+from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps, gate_blocks
 from .caveats import describe_pairs
 from .charts import charts, waterfall
 from .explanations import other_work, parts_text
 from .figures import Figures
-from .findings import SMALLEST_SHARE
 from .inside import opened_categories, opened_modules
 from .joint_tree import UNMATCHED
 from .sides import difference, of_both
@@ -35,7 +36,6 @@ _PARTS_OF_CAUSES = {
     "exposed communication": ("waiting for peers", "peer_wait_ns"),
 }
 _MOSTLY_COVERED = 0.8
-_STATUS_TONES: dict[str, Tone] = {"error": "bad", "fail": "bad", "pass": "good"}
 
 
 def view(figures: Figures, report: Report) -> list[Block]:
@@ -53,7 +53,7 @@ def view(figures: Figures, report: Report) -> list[Block]:
     else:
         lead, rest = [by_category], [*opened_categories(figures, categories), *modules]
     return [
-        *_gate(report),
+        *gate_blocks(report),
         *([Verdict(words, "bad")] if (words := other_work(figures)) else []),
         _verdict(figures, report),
         *_why(figures),
@@ -105,14 +105,6 @@ def _why(figures: Figures) -> list[Block]:
     return [Text(text)]
 
 
-def _gate(report: Report) -> list[Block]:
-    outcome = {0: "passed", 1: "failed"}.get(report.exit_status, "gives no verdict")
-    checks = sorted(report.checks, key=lambda check: list(_STATUS_TONES).index(check.status))
-    items = [Item(f"{check.status.upper()}: {check.message}", (), _STATUS_TONES[check.status]) for check in checks]
-    verdict = Verdict(f"The gate {outcome}.", "bad" if report.exit_status else "good")
-    return [verdict, Items("Checks", items)] if checks else []
-
-
 def _kinds(report: Report) -> list[Block]:
     columns = [
         Column("kind", "kind"),
@@ -141,10 +133,20 @@ def _causes(figures: Figures) -> Table:
         is_known = figure != "host_bound_ns" or figures.comparison.knows_launches
         if figure and is_known and max(old, new) >= SMALLEST_SHARE * max(before, after) > 0:
             rows.append((f"of which {label}", 1, old, new))
+            rows += _host_causes(figures) if figure == "host_bound_ns" else []
     table = pd.DataFrame(rows, columns=["cause", "depth", *of_both("ns")])
     table["diff_ns"] = difference(table, "ns")
     title = f"Wall time by cause, {figures.comparison.basis.unit}"
     return Table(title, table, [Column("cause", "cause"), *_TIMES], whole=True, depth="depth")
+
+
+def _host_causes(figures: Figures) -> list[tuple[str, int, float, float]]:
+    """Nothing where it is all launch overhead, which is what host bound usually means."""
+    rows = figures.idle[figures.idle["cause"].isin(HOST_CAUSES)]
+    rows = rows[rows[of_both("ns")].max(axis=1) >= SMALLEST_SHARE * figures.mean["candidate_wall_ns"]]
+    if not figures.knows_idle_causes or {*rows["cause"]} <= {Cause.LAUNCH_BOUND.label}:
+        return []
+    return [(cause_name(cause), 2, old, new) for cause, old, new in rows[["cause", *of_both("ns")]].to_numpy()]
 
 
 def _ranked_modules(figures: Figures) -> pd.DataFrame:

@@ -11,8 +11,8 @@ from msprof_cli.readers.formats import ReadOptions, Source
 from msprof_cli.readers.registry import read_source
 from msprof_cli.trace.arrays import Names, renamed
 from msprof_cli.trace.categories import function_name
+from msprof_cli.trace.host import user_frame
 from msprof_cli.trace.model import Ints, Kind, Need
-from msprof_cli.trace.placing import user_frame
 from msprof_cli.trace.stacking import concat
 
 _NOT_AN_ACTIVITY = re.compile(r"ProfilerStep#|gloo:|nccl:")

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from msprof_cli.cli.options import INPUT, profile_options, report_options
+from msprof_cli.cli.options import INPUT, chip_option, profile_options, report_options
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @click.command("modules", short_help="Show device time per module, op and kernel.")
 @click.argument("profile", type=INPUT)
-@click.option("--chip", metavar="CHIP", help="A chip or a chip file whose peaks to use, in place of the capture's own.")
+@chip_option
 @profile_options
 @report_options()
 def command(profile: Path, **options: Any) -> "Report":

@@ -14,6 +14,7 @@ from msprof_cli.summary.stored import BASELINE_VERSION
 from msprof_cli.summary.tables import TIMELINE_PARTS, report_tables
 from msprof_cli.summary.weights import StepWeights
 from msprof_cli.trace.attribution import INFERRED, MARKS
+from msprof_cli.trace.model import Need
 
 from ..roofline import roofline_of
 from .efficiency import efficiency_rows, matrix_shares
@@ -23,7 +24,9 @@ from .view import view
 def modules(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[ProfileOptions]) -> Report:
     """Where a profile's device time goes. Written as JSON, the report is a baseline for `calibrate`."""
     wanted, loading = request_from(options)
-    profiles = Profiles([(Path(profile), replace(wanted, both_structures=True, pipes=True))], loading)
+    profiles = Profiles(
+        [(Path(profile), replace(wanted, both_structures=True, needs=Need.WORK | Need.COUNTERS))], loading
+    )
     (summary,) = profiles.chosen()
     other = None if summary.is_first_release else profiles.having(INFERRED if summary.structure == MARKS else MARKS)[0]
     weights = StepWeights.own_steps(summary)

@@ -364,7 +364,7 @@ class Points extends Dotted {
       const moves = own.map((dot, n) => (dot.y === null ? "" : pen(n) + this.at(dot)));
       marks.push(shape("path", { class: "series", d: moves.join(""), stroke: this.colour(name) }));
     }
-    for (const dot of dots) {
+    for (const dot of data.bare ? [] : dots) {
       const [cx, cy] = this.at(dot);
       marks.push(shape("circle", { cx, cy, r: 3.5, class: "point", fill: this.colour(dot.series) }));
     }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.blocks import HeatMap, Icicle, Lanes, Plot, Trend, Waterfall
+from msprof_cli.report.blocks import Curve, HeatMap, Icicle, Lanes, Plot, Trend, Waterfall
 from msprof_cli.report.formatting import duration, format_value, is_missing, printable, shortened
 from msprof_cli.report.html.grids import heaviest_branches
 from msprof_cli.report.html.widget import Widget, left_out
@@ -167,6 +167,19 @@ def trend(block: Trend, most: int) -> Widget:
     data = {"kind": "points", "dots": dots, "series": series, "x": x, "y": y, "height": 240}
     data |= {"joined": True, "legend": len(series) > 1}
     return Widget("chart", data, left_out(len(rows), len(block.rows), "points, the latest"))
+
+
+def curve(block: Curve, most: int) -> Widget:
+    rows = block.rows.iloc[:: math.ceil(len(block.rows) / most) or 1]
+    dots = [
+        {"x": x, "y": y, "series": line.label, "tip": f"{format_value(line.key, y)}\n{format_value(block.x.key, x)}"}
+        for line in block.lines
+        for x, y in rows[[block.x.key, line.key]].astype(float).to_numpy().tolist()
+    ]
+    x, y = {"title": block.x.label, "unit": unit_of(block.x.key)}, {"unit": unit_of(block.lines[0].key)}
+    data = {"kind": "points", "dots": dots, "series": [line.label for line in block.lines], "height": 280}
+    data |= {"x": x, "y": y | {"fromZero": True}, "joined": True, "legend": True, "bare": True}
+    return Widget("chart", data, "", _DRAG)
 
 
 def _formatted(rows: pd.DataFrame, key: str) -> "pd.Series[Any]":

@@ -32,6 +32,7 @@ _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
     blocks.HeatMap: (charts.heat_map, 65_536),
     blocks.Lanes: (charts.lanes, 2048),
     blocks.Plot: (charts.plot, 4096),
+    blocks.Curve: (charts.curve, 2048),
     blocks.Trend: (charts.trend, 2048),
 }
 

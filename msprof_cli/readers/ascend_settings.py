@@ -1,0 +1,30 @@
+"""What torch_npu records about the job: its groups, and a few of its environment variables."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.formats import Source
+from msprof_cli.readers.values import as_dict, as_text, parse_json, read_json
+
+METADATA_PATHS = ("profiler_metadata.json", "../profiler_metadata.json")
+# Only these reach a report, since an environment can hold secrets.
+_VARIABLES = ("ASCEND_LAUNCH_BLOCKING", "ASCEND_GLOBAL_LOG_LEVEL", "PYTORCH_NPU_ALLOC_CONF", "TASK_QUEUE_ENABLE")
+
+
+def job_metadata(source: Source, stored: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """From the file beside the capture, and from the table of a database, where each value is JSON."""
+    metadata = {}
+    if file := source.companion(METADATA_PATHS[0]):
+        with suppress(InputError):
+            metadata = as_dict(read_json(file))
+    for name in ("parallel_group_info", "ENV_VARIABLES", "distributed_args"):
+        with suppress(InputError):
+            metadata[name] = parse_json(source.path, (stored or {}).get(name) or "")
+    return metadata
+
+
+def settings_in(metadata: Mapping[str, Any]) -> tuple[str, ...]:
+    variables = as_dict(metadata.get("ENV_VARIABLES"))
+    return tuple(f"{name}={(as_text(variables[name]) or '')[:200]}" for name in _VARIABLES if name in variables)

@@ -1,0 +1,137 @@
+"""One cause for each nanosecond in which the device is idle, from what the launching threads were doing."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from msprof_cli.trace.arrays import codes_of, group, rows_where, take, texts_of, values_of
+from msprof_cli.trace.host import LONG_PAUSE_NS
+from msprof_cli.trace.model import NO_TIME, Ints, Trace
+from msprof_cli.trace.stalls import ANY_THREAD, Cause, stall_cause
+from msprof_cli.trace.timeline import Busy, Timeline
+
+# A task usually passes Ascend's queue in a tenth of this.
+_SLOW_QUEUE_NS = 200_000
+
+
+class Piece(NamedTuple):
+    """Parts of some gaps that have one cause, with the thread and time at which the host showed it."""
+
+    cause: Cause
+    gap: Ints
+    ns: Ints
+    thread: Ints
+    time: Ints
+    call: npt.NDArray[np.object_] | None = None
+    is_queued: bool = False
+    """The framework had moved on, so the thread and time are those of the launch."""
+
+
+class Idle(NamedTuple):
+    pieces: list[Piece]
+    cause: Ints
+    """For each gap, the cause of what no piece holds,"""
+    ns: Ints
+
+
+def idle_causes(trace: Trace, timeline: Timeline, stalls: pd.DataFrame) -> Idle:
+    work, syncs, after = trace.work, trace.syncs, timeline.gap_work
+    issued = work["issued"].to_numpy()[after]
+    opened = work["start"].to_numpy()[after] - timeline.gap_ns
+    cause = np.where(issued > opened, np.int8(Cause.LAUNCH_BOUND), np.int8(Cause.BETWEEN_KERNELS))
+    cause[issued == NO_TIME] = Cause.UNKNOWN
+    if trace.format.startswith("ascend"):
+        # With no runtime call, a task that was asked for in time may still have sat in the host's queue.
+        is_unissued = (work["issuer"].to_numpy()[after] < 0) & ~work["graph"].to_numpy()[after]
+        cause[is_unissued & (issued <= opened)] = Cause.UNKNOWN
+    rest = timeline.gap_ns.copy()
+
+    late = rows_where(issued > opened)
+    pieces = []
+    if len(late):
+        until = np.minimum(issued[late], opened[late] + rest[late])
+        pieces = list(_LateGaps(work, late, after[late], opened[late], until).pieces(stalls, syncs))
+        # Work that starts long after it was issued was held up by the device, not by its launch.
+        held = opened[late] + rest[late] - until
+        is_held = held >= LONG_PAUSE_NS
+        thread, launch = (work[name].to_numpy()[after[late[is_held]]] for name in ("thread", "launch"))
+        pieces.append(Piece(Cause.BETWEEN_KERNELS, late[is_held], held[is_held], thread, launch, is_queued=True))
+    for piece in pieces:
+        rest[piece.gap] -= piece.ns
+    return Idle(pieces, cause, rest)
+
+
+class _LateGaps:
+    """Gaps whose work had not been issued when they began, each up to the moment when it was."""
+
+    def __init__(self, work: pd.DataFrame, gap: Ints, after: Ints, start: Ints, end: Ints) -> None:
+        self.gap, self.start, self.end = gap, start, end
+        self.thread, self.issuer, self.launch = (
+            work[name].to_numpy()[after] for name in ("thread", "issuer", "launch")
+        )
+        launches = work["launch"].to_numpy()
+        order = np.argsort(launches, kind="stable")
+        # Backward runs on a thread of its own, which waits for the one that launched before it.
+        self.before = take(work["thread"].to_numpy()[order], np.searchsorted(launches[order], self.launch) - 1)
+
+    def pieces(self, stalls: pd.DataFrame, syncs: pd.DataFrame) -> Iterator[Piece]:
+        spans = pd.concat([_with_causes(stalls), self._with_lost_lead(syncs)]).sort_values("start", kind="stable")
+        is_queued = (self.issuer != self.thread) & (self.issuer >= 0) & (self.end - self.launch >= _SLOW_QUEUE_NS)
+        queued_from = np.where(is_queued, np.clip(self.launch, self.start, self.end), self.end)
+        in_framework, in_queue = queued_from - self.start, self.end - queued_from
+        threads = [np.where(np.isin(own, spans["thread"]), own, ANY_THREAD) for own in self._threads()]
+        alike, first = group(*threads)
+        for number, row in enumerate(first.tolist()):
+            own = spans[spans["thread"].isin([ANY_THREAD, *(thread[row] for thread in threads)])]
+            rows = rows_where(alike == number)
+            # Once a task is in the queue, only the queue's thread or the whole process can hold it up.
+            of_queue = own[own["thread"].isin([ANY_THREAD, threads[-1][row]])]
+            yield from self._painted(own, rows, self.start[rows], queued_from[rows], in_framework)
+            for piece in self._painted(of_queue, rows, queued_from[rows], self.end[rows], in_queue):
+                late = np.searchsorted(self.gap, piece.gap)
+                yield piece._replace(thread=self.thread[late], time=self.launch[late], is_queued=True)
+        rows = rows_where(in_queue > 0)
+        yield Piece(Cause.TASK_QUEUE, self.gap[rows], in_queue[rows], self.thread[rows], self.launch[rows], None, True)
+        rows = rows_where(in_framework >= LONG_PAUSE_NS)
+        middle = self.start[rows] + (queued_from[rows] - self.start[rows]) // 2
+        yield Piece(Cause.HOST_WORK, self.gap[rows], in_framework[rows], self.thread[rows], middle)
+
+    def _threads(self) -> tuple[Ints, Ints, Ints]:
+        return self.thread, self.before, self.issuer
+
+    def _with_lost_lead(self, syncs: pd.DataFrame) -> pd.DataFrame:
+        """A blocked host loses its lead over the device. That costs the gap that follows, up to the time blocked."""
+        start, end = syncs["start"].to_numpy(), syncs["end"].to_numpy()
+        gap = np.searchsorted(self.start, end, side="right") - 1
+        reach = np.clip(take(self.end, gap, NO_TIME), end, 2 * end - start)
+        return syncs[["start", "thread"]].assign(end=reach, cause=Cause.BLOCKING_CALL, name=values_of(syncs["name"]))
+
+    def _painted(self, spans: pd.DataFrame, rows: Ints, start: Ints, end: Ints, left: Ints) -> Iterator[Piece]:
+        """Each cause gets what the earlier ones leave. It is taken from `left`."""
+        begins, ends, thread, causes = (spans[name].to_numpy() for name in ("start", "end", "thread", "cause"))
+        if not len(spans) or not (end > start).any():
+            return
+        touched = Busy(begins, ends, np.arange(len(spans))).between(start, end) > 0
+        rows, start, end = rows[touched], start[touched], end[touched]
+        covered, calls = np.zeros(len(rows), np.int64), spans["name"].to_numpy(object)
+        for cause in np.unique(causes).tolist():
+            ns = Busy(begins, ends, rows_where(causes <= cause)).between(start, end) - covered
+            covered += ns
+            own, has = rows_where(causes == cause), ns > 0
+            span = own[np.searchsorted(begins[own], end[has]) - 1]
+            shown_by = np.where(thread[span] == ANY_THREAD, self.thread[rows[has]], thread[span])
+            yield Piece(Cause(cause), self.gap[rows[has]], ns[has], shown_by, begins[span], calls[span])
+        left[rows] -= covered
+
+
+def _with_causes(stalls: pd.DataFrame) -> pd.DataFrame:
+    causes = np.array(
+        [Cause.UNKNOWN if (own := stall_cause(name)) is None else own for name in texts_of(stalls["name"])]
+    )
+    cause = take(causes.astype(np.int64), codes_of(stalls["name"]))
+    # A collection holds the interpreter's lock, whichever thread runs it.
+    thread = np.where(cause == Cause.GARBAGE_COLLECTION, ANY_THREAD, stalls["thread"])
+    return stalls[["start", "end"]].assign(thread=thread, cause=cause, name=values_of(stalls["name"]))

@@ -1,0 +1,84 @@
+"""Rules on idle time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pandas as pd
+
+from msprof_cli.findings import Finding
+from msprof_cli.report.formatting import duration
+from msprof_cli.summary.coverage import mean_share
+from msprof_cli.trace.stalls import CAUSES, Cause
+from msprof_cli.words import counted
+
+from .profile import StepProfile, rule
+from .wording import advice_for, finding
+
+_FORCED = [cause.label for cause in (Cause.BLOCKING_CALL, Cause.LAUNCH_BOUND)]
+_SLOWED_BY_STACKS = (Cause.LAUNCH_BOUND, Cause.HOST_WORK)
+_FEWEST_FORCED = 10
+_USUAL_PAUSE_NS = 30_000
+
+
+def idle_places(profile: StepProfile, *causes: str) -> pd.DataFrame:
+    """They are summed over all steps, so they are scaled to the steps that count towards wall time."""
+    rows = profile.summary.gap_places
+    rows = profile.per_step(rows[rows["cause"].isin(causes)], ["gaps", "idle_ns"])
+    scale = profile.idle.reindex(causes).sum() / (rows["idle_ns"].sum() or 1)
+    what = [", ".join(dict.fromkeys(filter(pd.notna, where))) for where in rows[["op", "call", "site"]].to_numpy()]
+    return rows.assign(phase="forward", what=pd.Series(what, rows.index, object), cost_ns=rows["idle_ns"] * scale)
+
+
+@rule
+def _idle_causes(profile: StepProfile) -> Iterator[Finding]:
+    is_forced = _is_forced(profile)
+    for cause in CAUSES:
+        if cause in profile.idle and not (is_forced and cause in _FORCED):
+            places = idle_places(profile, cause)
+            found = finding(cause, places, *_about(profile, Cause[cause.upper()], places))
+            long_ns = places["idle_ns"][places["idle_ns"] > _USUAL_PAUSE_NS * places["gaps"]].sum()
+            if cause == Cause.BETWEEN_KERNELS.label and long_ns > places["idle_ns"].sum() / 2:
+                found = replace(finding("long_pauses", places), kind=cause, advice=advice_for("long_pauses", profile))
+            yield replace(found, ranks=profile.ranks_with(profile.idle_by_rank[cause]))
+
+
+@rule
+def _forced_sync(profile: StepProfile) -> Iterator[Finding]:
+    if _is_forced(profile):
+        is_set = profile.settings.get("ASCEND_LAUNCH_BLOCKING") == "1"
+        evidence = ["The capture records ASCEND_LAUNCH_BLOCKING=1."] * is_set
+        yield finding("forced_sync", idle_places(profile, *_FORCED).assign(what=""), *evidence)
+
+
+def _is_forced(profile: StepProfile) -> bool:
+    """CUDA's launch blocking leaves no call of its own: the launch itself outlasts the kernel."""
+    kernels = profile.details["calls"].sum()
+    syncs = profile.per_step(profile.summary.syncs, ["calls"])["calls"].sum()
+    is_blocked = mean_share(profile.summary, "blocked_share") > 0.9 and not profile.is_replayed
+    return bool(kernels >= _FEWEST_FORCED and (syncs > kernels / 2 or is_blocked))
+
+
+def _about(profile: StepProfile, cause: Cause, places: pd.DataFrame) -> Iterator[str]:
+    count, settings = places["gaps"].sum(), profile.settings
+    if cause in (Cause.LAUNCH_BOUND, Cause.BETWEEN_KERNELS, Cause.UNKNOWN) and count:
+        kernel = profile.details["total_ns"].sum() / profile.details["calls"].sum()
+        gap = places["idle_ns"].sum() / count
+        gaps = counted(max(round(count), 1), "gap")
+        yield f"{gaps} of {duration(gap)} on average, where a kernel takes {duration(kernel)}."
+    rows, steps = profile.summary.gaps, profile.summary.timeline["step"].nunique()
+    by_step = rows[rows["cause"] == cause.label].groupby("step")["idle_ns"].sum()
+    if steps > 2 and by_step.max() > 0.8 * by_step.sum():
+        yield f"Nearly all of it is in step {by_step.idxmax()}. If that is warm-up, leave it out with --steps."
+    in_ops = places["idle_ns"][places["op"].astype(str).str.contains("::")].sum()
+    if cause == Cause.HOST_WORK and steps <= 2 and in_ops > places["idle_ns"].sum() / 2:
+        yield "Such a stay in one op may be its first call, which loads or tunes kernels. Capture after warm-up."
+    if cause in _SLOWED_BY_STACKS and any("nn.Module events" in own for own in profile.summary.ranks["markers"]):
+        yield "Recording Python calls (with_stack, with_modules) slows the host. Capture without, to see what is left."
+    if cause in (Cause.LAUNCH_BOUND, Cause.TASK_QUEUE):
+        if (level := settings.get("ASCEND_GLOBAL_LOG_LEVEL")) in ("0", "1"):
+            yield f"The capture records ASCEND_GLOBAL_LOG_LEVEL={level}, which logs at every launch. Set it to 3."
+        if settings.get("TASK_QUEUE_ENABLE") == "0":
+            yield "The capture records TASK_QUEUE_ENABLE=0, so one thread does all the launching."
+    allocator = settings.get("PYTORCH_NPU_ALLOC_CONF")
+    if cause == Cause.ALLOCATION and allocator is not None and "expandable_segments:true" not in allocator.lower():
+        yield "The capture records that PYTORCH_NPU_ALLOC_CONF does not turn on expandable segments."

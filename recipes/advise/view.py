@@ -1,0 +1,60 @@
+"""The `advise` report for people."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Verdict
+from msprof_cli.report.formatting import duration, percent
+from msprof_cli.report.model import Report
+from msprof_cli.words import numbered
+
+from ..advice.profile import StepProfile
+from ..advice.wording import SMALLEST_SHARE, cause_name
+from ..describe import describe_profile, describe_steps
+
+_MOST_CATEGORIES = 4
+
+
+def view(evidence: StepProfile, report: Report) -> list[Block]:
+    findings, ranks, wall = report.tables["findings"].to_dict("records"), report.tables["ranks"], evidence.wall
+    is_divided = ranks["step_source"].iloc[0] != "capture"
+    idle = percent(wall["idle_ns"] / (wall["wall_ns"] or 1))
+    subject = "A step" if is_divided else "The capture"
+    text = f"{subject} takes {duration(wall['wall_ns'])}, and the device is idle for {idle} of it."
+    columns = [Column("what", "what"), Column("ns", "time"), Column("share", "share"), Column("ns", "", bar=True)]
+    facts = [("Profile", f"{describe_profile(ranks)}; {describe_steps(ranks)}")]
+    facts.append(("Peaks", report.summary["chip"] or "unknown, so shapes were not judged; give --chip"))
+    return [
+        Verdict(text if findings else f"Nothing stands out. {text}", "plain" if findings else "good"),
+        Items("What to try, the costliest first", [_item(row) for row in findings]),
+        Table("Where the time goes", _time_rows(evidence), columns, whole=True, depth="depth"),
+        Facts(facts),
+        Text("More: `modules` for every module and kernel, and `inspect` for what the capture lacks.", "muted", False),
+    ]
+
+
+def _item(row: Mapping[Any, Any]) -> Item:
+    cost = f"{'Up to ' * row['is_bound']}{duration(row['cost_ns'])} ({percent(row['share'])})"
+    ranks = f", on {numbered('rank', row['ranks'])}" if row["ranks"] else ""
+    return Item(f"{cost}. {row['message']}{ranks}.", [*row["evidence"], f"Try: {row['advice']}"])
+
+
+def _time_rows(evidence: StepProfile) -> pd.DataFrame:
+    wall, kernels = evidence.wall, evidence.details[evidence.details["kind"] == "compute"]
+    categories = kernels.groupby("category")["total_ns"].sum()
+    # Kernels on several streams overlap, so their times are scaled to the time in which any ran.
+    categories *= wall["compute_ns"] / (categories.sum() or 1)
+    parts: dict[str, tuple[float, Any]] = {
+        "compute": (wall["compute_ns"], categories.nlargest(_MOST_CATEGORIES)),
+        "exposed communication": (wall["exposed_comm_ns"], {"waiting for peers": wall["peer_wait_ns"]}),
+        "exposed copies": (wall["exposed_copy_ns"], {}),
+        "idle": (wall["idle_ns"], evidence.idle.sort_values(ascending=False).rename(cause_name)),
+    }
+    rows = []
+    for what, (ns, inside) in parts.items():
+        rows += [(what, 0, ns)] * (ns > 0)
+        rows += [(name, 1, own) for name, own in inside.items() if own >= SMALLEST_SHARE * wall["wall_ns"]]
+    table = pd.DataFrame(rows, columns=["what", "depth", "ns"])
+    return table.assign(share=table["ns"] / (wall["wall_ns"] or 1))

@@ -1,0 +1,71 @@
+"""Two sides' memory, like measure with like, and the limits on it."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from msprof_cli.report.formatting import size
+from msprof_cli.report.model import Check
+from msprof_cli.schema import declared
+from msprof_cli.words import spans
+
+from ..calibrate.budget import MemoryLimit
+from ..calibrate.names import without_vendor
+from .sides import MemorySide
+
+
+def measure_rows(baseline: MemorySide, candidate: MemorySide) -> pd.DataFrame:
+    rows = []
+    for measure in (name for name in candidate.highest if name.endswith("_bytes")):
+        before, after = baseline.highest[measure], candidate.highest[measure]
+        diff = None if before is None or after is None else after - before
+        ratio = after / before if before and after is not None and min(before, after) >= 0 else None
+        rows.append(
+            {"measure": measure, "baseline_bytes": before, "candidate_bytes": after, "diff_bytes": diff, "ratio": ratio}
+        )
+    return declared("memory", "measures").frame(rows)
+
+
+def holder_rows(baseline: pd.DataFrame, candidate: pd.DataFrame) -> pd.DataFrame:
+    """Modules match by their paths, without vendor affixes, and without a wrapper that only one side has."""
+    sides = [rows.groupby("path")["size_bytes"].sum() for rows in (baseline, candidate)]
+    keys = [[tuple(map(without_vendor, path.split("/"))) for path in side.index] for side in sides]
+    shared = {name for key in keys[0] for name in key} & {name for key in keys[1] for name in key}
+
+    def unwrapped(key: tuple[str, ...]) -> str:
+        first = next((place for place, name in enumerate(key) if name in shared), 0)
+        return "/".join(key[first:])
+
+    before, after = (
+        side.reset_index().assign(key=list(map(unwrapped, own))) for side, own in zip(sides, keys, strict=True)
+    )
+    both = pd.concat(
+        [
+            after.rename(columns={"size_bytes": "candidate_bytes"}),
+            before.rename(columns={"size_bytes": "baseline_bytes"}),
+        ]
+    )
+    rows = both.groupby("key").agg({"path": "first", "baseline_bytes": "sum", "candidate_bytes": "sum"})
+    rows = rows.astype({"baseline_bytes": "int64", "candidate_bytes": "int64"})
+    rows["diff_bytes"] = rows["candidate_bytes"] - rows["baseline_bytes"]
+    return rows.sort_values("diff_bytes", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def checks(limits: Sequence[MemoryLimit], baseline: MemorySide | None, candidate: MemorySide) -> Iterator[Check]:
+    peak, before = candidate.highest["peak_allocated_bytes"], baseline and baseline.highest["peak_allocated_bytes"]
+    lost = {*candidate.missing_ranks} | ({*baseline.ranks["rank"]} - {*candidate.ranks["rank"]} if baseline else set())
+    if limits and lost:
+        yield Check("ranks", "error", f"There is no peak for rank {spans(lost)}. Capture it again, or choose --ranks.")
+    for limit in limits:
+        if peak is None or (limit.max_ratio and not before):
+            yield Check(
+                "peak memory", "error", "A trace with no totals has no peak to limit. Capture with a newer PyTorch."
+            )
+            continue
+        if limit.max_gib:
+            message = f"peak memory is {size(peak)}, limit {limit.max_gib:g} GiB"
+            yield Check("peak memory", "pass" if peak <= limit.max_gib * 2**30 else "fail", message)
+        if limit.max_ratio and before:
+            message = f"peak memory is {peak / before:.3f}x the baseline's, limit {limit.max_ratio:g}x"
+            message += f": {size(before)} to {size(peak)}"
+            yield Check("peak memory ratio", "pass" if peak <= limit.max_ratio * before else "fail", message)

@@ -1,0 +1,117 @@
+"""One side's memory tables, from a capture or from a stored report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import pandas as pd
+
+from msprof_cli.errors import InputError
+from msprof_cli.executor import run_tasks
+from msprof_cli.notices import Notice, folded, notice
+from msprof_cli.readers.discover import find_profile
+from msprof_cli.readers.formats import ReadOptions
+from msprof_cli.readers.ranks import RankPlan, digested
+from msprof_cli.readers.values import read_json
+from msprof_cli.schema import declared
+from msprof_cli.summary.load import Loading, rank_notices, readable_ranks
+from msprof_cli.summary.memory import BEFORE, RankMemory, rank_memory
+from msprof_cli.summary.model import SummaryOptions
+from msprof_cli.summary.stored import is_stored
+from msprof_cli.summary.tables import paths_of
+from msprof_cli.trace.attribution import INFERRED, MARKS
+from msprof_cli.trace.model import Need
+from msprof_cli.words import spans
+
+MEMORY_VERSION = 1
+BEFORE_CAPTURE = "(before the capture)"
+_STORE_AGAIN = "Pass the capture, or store it with: msprof-cli memory PROFILE -o memory.json"
+
+
+@dataclass(frozen=True)
+class MemorySide:
+    ranks: pd.DataFrame
+    at_peak: dict[str, pd.DataFrame]
+    """By structure. A stored report has only the one that it showed."""
+    inputs: list[Path]
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    notices: list[Notice] = field(default_factory=list)
+    missing_ranks: list[int] = field(default_factory=list)
+
+    @property
+    def highest(self) -> dict[str, int | None]:
+        """The row of the rank with the highest peak."""
+        row = self.ranks.sort_values(["peak_allocated_bytes", "rise_bytes"], ascending=False, kind="stable").iloc[0]
+        return {str(name): None if pd.isna(value) else int(value) for name, value in row.items()}
+
+    def holders(self, structure: str) -> pd.DataFrame:
+        rows = self.at_peak[structure]
+        return rows[rows["rank"] == self.highest["rank"]]
+
+
+def read_side(path: Path, options: SummaryOptions, loading: Loading) -> MemorySide:
+    if is_stored(path):
+        return _stored_side(path, options)
+    plan = RankPlan(path, find_profile(path), options.ranks)
+    job = partial(digested, digest=partial(rank_memory, options=options))
+    tasks = plan.tasks(job, lambda _: ReadOptions(Need.MEMORY), loading.workers)
+    read = readable_ranks(plan, run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks))
+    ranks = {rank: own for rank, own in read.results.items() if own}
+    if not ranks:
+        remedy = next(iter(read.sources.values())).format.remedies.get("memory", "Capture with profile_memory=True.")
+        chosen = " in the chosen steps" * (options.steps is not None or bool(options.kind))
+        raise InputError(path, f"it has no records of device memory{chosen}", remedy)
+    notices = folded({rank: own.notices for rank, own in ranks.items()}) + rank_notices(plan, read)
+    if lacking := sorted(read.results.keys() - ranks.keys()):
+        notices.append(notice("ranks_without_memory", ranks=lacking))
+    components = (
+        {"rank": rank, "component": name, "size_bytes": size}
+        for rank, own in ranks.items()
+        for name, size in sorted(own.components.items(), key=lambda item: -item[1])
+    )
+    tables = {"components": declared("memory", "components").frame(components)}
+    tables |= {
+        name: _stacked(name, {rank: getattr(own, name) for rank, own in ranks.items()}) for name in ("steps", "curve")
+    }
+    return MemorySide(
+        declared("memory", "ranks").frame({"rank": rank} | own.facts for rank, own in ranks.items()),
+        {structure: _at_peak(ranks, structure) for structure in (MARKS, INFERRED)},
+        plan.run.files(),
+        tables,
+        notices,
+        sorted({*lacking, *(rank for rank, _, _ in read.errors)}),
+    )
+
+
+def _stacked(table: str, by_rank: Mapping[int, pd.DataFrame]) -> pd.DataFrame:
+    rows = pd.concat([rows.assign(rank=rank) for rank, rows in by_rank.items()], ignore_index=True)
+    return declared("memory", table).select(rows)
+
+
+def _at_peak(ranks: Mapping[int, RankMemory], structure: str) -> pd.DataFrame:
+    named = {}
+    for rank, own in ranks.items():
+        tree, rows = own.holders[structure].tree, own.holders[structure].rows
+        named[rank] = rows.assign(path=paths_of(tree, rows["module"]))
+        named[rank].loc[rows["module"] == BEFORE, "path"] = BEFORE_CAPTURE
+    return _stacked("at_peak", named)
+
+
+def _stored_side(path: Path, options: SummaryOptions) -> MemorySide:
+    content = read_json(path)
+    try:
+        if content["recipe"] != "memory":
+            raise InputError(path, f"it is a report of `{content['recipe']}`, which keeps no memory", _STORE_AGAIN)
+        if content["summary"]["memory_version"] > MEMORY_VERSION:
+            raise InputError(path, "it was written by a newer version of msprof-cli", "Upgrade msprof-cli.")
+        structure = msgspec.convert(content["summary"]["structure"], str)
+        ranks, at_peak = (declared("memory", name).frame(content["tables"][name]) for name in ("ranks", "at_peak"))
+        at_peak["path"] = at_peak["path"].astype(str)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(path, f"the report is damaged: {error}", _STORE_AGAIN) from error
+    chosen = ranks if options.ranks is None else ranks[ranks["rank"].isin(options.ranks)]
+    if chosen.empty:
+        raise InputError(path, f"it has no rank {spans(options.ranks or ())}", f"Its ranks are {spans(ranks['rank'])}.")
+    return MemorySide(chosen, {structure: at_peak[at_peak["rank"].isin(chosen["rank"])]}, [path])

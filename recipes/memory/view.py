@@ -1,0 +1,98 @@
+"""The `memory` report for people. It is of the rank with the highest peak."""
+
+import pandas as pd
+
+from msprof_cli.report.blocks import Block, Column, Curve, Facts, Table, Text, Verdict, declared_columns
+from msprof_cli.report.formatting import percent, size
+from msprof_cli.report.model import Report
+from msprof_cli.trace.attribution import INFERRED
+
+from ..describe import gate_blocks
+
+_SIDES = [Column("baseline_bytes", "baseline"), Column("candidate_bytes", "candidate")]
+_SIDES += [Column("diff_bytes", "diff", signed=True)]
+_MOST_COMPONENTS = 3
+
+
+def view(report: Report) -> list[Block]:
+    summary = report.summary
+    own = {name: rows[rows["rank"] == summary["rank"]] for name, rows in report.tables.items() if "rank" in rows}
+    blocks: list[Block] = [*gate_blocks(report), Verdict(_verdict(report)), *_growth(own["steps"])]
+    if "measures" in report.tables:
+        blocks += _side_by_side(report)
+    else:
+        blocks += [_facts(report, own["components"]), *_holders(own["at_peak"], summary["structure"])]
+    if len(report.tables["ranks"]) > 1:
+        ranks = report.tables["ranks"].sort_values("peak_allocated_bytes", ascending=False)
+        shown = [
+            name
+            for name in ("peak_allocated_bytes", "rise_bytes", "peak_reserved_bytes", "process_bytes")
+            if ranks[name].notna().any()
+        ]
+        blocks.append(Table("By rank", ranks, declared_columns("memory", "ranks", "rank", *shown)))
+    lines = [
+        line
+        for line in declared_columns("memory", "curve", "allocated_bytes", "reserved_bytes")
+        if own["curve"][line.key].notna().any()
+    ]
+    return [*blocks, Curve("Memory over time", own["curve"], Column("time_ns", "time"), lines)]
+
+
+def _verdict(report: Report) -> str:
+    summary = report.summary
+    rank = f" on rank {summary['rank']}" * (len(report.tables["ranks"]) > 1)
+    if summary["peak_allocated_bytes"] is None:
+        return f"Allocated memory rises by {size(summary['rise_bytes'])} over its start{rank}."
+    peak, rise = size(summary["peak_allocated_bytes"]), size(summary["rise_bytes"])
+    if summary.get("peak_ratio"):
+        before = size(summary["baseline_peak_bytes"])
+        return f"Peak allocated memory goes from {before} to {peak} ({summary['peak_ratio']:.2f}x)."
+    return f"Allocated memory peaks at {peak}{rank}, {rise} above its start."
+
+
+def _growth(steps: pd.DataFrame) -> list[Block]:
+    changes = steps["end_bytes"].diff().dropna()
+    if len(changes) < 2 or (changes <= 0).any():
+        return []
+    text = f"Each step ends with {size(changes.median())} more than the one before."
+    return [Text(f"{text} Unless a cache is filling, that is a leak.", "bad")]
+
+
+def _facts(report: Report, components: pd.DataFrame) -> Facts:
+    summary, items = report.summary, []
+    if summary["peak_reserved_bytes"]:
+        items.append(("Reserved", f"{size(summary['peak_reserved_bytes'])} by PyTorch's allocator"))
+    if summary["outside_bytes"] is not None:
+        share = percent(summary["outside_bytes"] / summary["process_bytes"])
+        items.append(("Process", f"{size(summary['process_bytes'])}, of which {share} lies outside that allocator"))
+    if len(components):
+        largest = components.head(_MOST_COMPONENTS)[["component", "size_bytes"]].itertuples(index=False)
+        items.append(("Outside it", ", ".join(f"{name} {size(count)}" for name, count in largest)))
+    growth = summary["growth_bytes"]
+    items.append(("Growth", "unknown, with one step" if growth is None else f"{size(growth, signed=True)} a step"))
+    return Facts(items)
+
+
+def _holders(rows: pd.DataFrame, structure: str) -> list[Block]:
+    rows = rows.assign(share=rows["size_bytes"] / (rows["size_bytes"].sum() or 1))
+    rows = rows.assign(path=rows["path"].where(rows["phase"] != "backward", rows["path"] + " (bwd)"))
+    columns = [
+        Column("path", "module", keep_end=True),
+        *declared_columns("memory", "at_peak", "op", "blocks", "size_bytes"),
+    ]
+    title = "Held at the peak" + ", by inferred module" * (structure == INFERRED)
+    return [Table(title, rows, [*columns, Column("share", "share")])]
+
+
+def _side_by_side(report: Report) -> list[Block]:
+    measures = report.tables["measures"].dropna(subset=["baseline_bytes", "candidate_bytes"], how="all")
+    measures = measures.assign(
+        measure=[column.label for column in declared_columns("memory", "ranks", *measures["measure"])]
+    )
+    holders = [Column("path", "module", keep_end=True), *_SIDES, Column("diff_bytes", "", signed=True, bar=True)]
+    return [
+        Table(
+            "Like with like", measures, [Column("measure", "measure"), *_SIDES, Column("ratio", "ratio")], whole=True
+        ),
+        Table("Held at the peak", report.tables["holders"], holders),
+    ]
