@@ -11,16 +11,34 @@ import numpy as np
 from msprof_cli.errors import InputError
 from msprof_cli.notices import left_out, notice
 from msprof_cli.readers.ascend_folders import ASCEND
-from msprof_cli.readers.ascend_settings import METADATA_PATHS, job_metadata
+from msprof_cli.readers.ascend_settings import METADATA_PATHS, job_metadata, stage_in
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.sqlite import Database
 from msprof_cli.readers.strings import Strings
+from msprof_cli.readers.tables import TableLayout
 from msprof_cli.readers.values import as_count, as_dict, as_rank, as_ranks, as_text, read_json
-from msprof_cli.trace.calls import DEFAULT_GROUP, MOST_RANKS, NONE, Call, Dump, LinkTraffic, call_table, op_of
+from msprof_cli.trace.calls import (
+    DEFAULT_GROUP,
+    MOST_RANKS,
+    NONE,
+    Call,
+    Dump,
+    LinkTraffic,
+    StepTimes,
+    call_table,
+    op_of,
+)
 from msprof_cli.trace.model import Trace
+from msprof_cli.trace.waits import waited_by_transit
 
 _NAME = re.compile(r"(.*?[A-Za-z])_+\d+_(-?\d{1,18})(?:_\d+)?")
-_MATRIX = "communication_matrix.json"
+MATRIX_FILE = "communication_matrix.json"
+STEP_SUMMARY = "step_trace_time.csv"
+_STEP_TIMES = TableLayout(
+    {"step": ("step",), "compute": ("computing",), "exposed": ("communicationnotoverlapped",), "idle": ("free",)},
+    {"compute": "Computing", "exposed": "Communication(Not Overlapped)", "idle": "Free"},
+    STEP_SUMMARY,
+)
 _TASKS = "COMMUNICATION_TASK_INFO"
 _LATEST_NS = 2**62
 
@@ -44,6 +62,8 @@ def _finish(path: Path, dump: Dump, calls: list[Call], metadata: dict[str, Any])
     groups = metadata.get("parallel_group_info")
     listed = {name: as_ranks(as_dict(info).get("global_ranks")) for name, info in as_dict(groups).items()}
     dump.members = {name: ranks for name, ranks in listed.items() if ranks}
+    dump.roles = {name: as_text(as_dict(info).get("group_name")) for name, info in as_dict(groups).items()}
+    dump.stage = stage_in(metadata)
     names = {group_hash(name): name for name in dump.members}
     timed = sorted((call for call in calls if 0 <= call.start <= call.end < _LATEST_NS), key=lambda call: call.start)
     if lost := len(calls) - len(timed):
@@ -104,9 +124,11 @@ def _links(database: Database, calls: dict[int, Call]) -> list[LinkTraffic]:
     if "TASK" not in database.tables or not {"globalTaskId", "size"} <= database.columns(_TASKS):
         return []
     media = _enum(database, "ENUM_HCCL_LINK_TYPE")
+    # Each replay of a graph repeats its tasks' ids in both tables.
+    once = f"SELECT * FROM {_TASKS} WHERE size > 0 GROUP BY globalTaskId"
     query = f"""SELECT opId, srcRank, dstRank, {database.optional(_TASKS, "linkType")}, count(*), total(size),
             total(endNs - startNs)
-        FROM TASK JOIN {_TASKS} USING (globalTaskId) WHERE size > 0 AND srcRank != dstRank AND endNs > startNs
+        FROM TASK JOIN ({once}) USING (globalTaskId) WHERE size > 0 AND srcRank != dstRank AND endNs > startNs
         GROUP BY 1, 2, 3, 4, CAST(size AS INT)"""
     return _summed(
         _link(calls[key].group, source, target, media.get(medium), transfers, size, time)
@@ -179,7 +201,26 @@ def _is_communication_json(probe: Probe) -> bool:
 
 
 def _read_communication_json(source: Source, _options: ReadOptions) -> list[Trace]:
-    path = source.path
+    dump = listed_calls(source.path, source)
+    dump.steps = _step_times(source.companion(STEP_SUMMARY))
+    return [Trace(source.path, source.format.name, None, dump=dump)]
+
+
+def _step_times(path: Path | None) -> list[StepTimes]:
+    """The profiler's own summary stands in for the kernels."""
+    try:
+        cells = _STEP_TIMES.read(path) if path else None
+        times = [cells.times(name).clip(0, _LATEST_NS // 4) for name in ("compute", "exposed", "idle")] if cells else []
+    except InputError:
+        return []
+    rows = (
+        zip(cells.whole_numbers("step", NONE).tolist(), *(own.tolist() for own in times), strict=True) if cells else ()
+    )
+    return [StepTimes(step, sum(parts), *parts) for step, *parts in rows]
+
+
+def listed_calls(path: Path, source: Source) -> Dump:
+    """From communication.json."""
     content = read_json(path)
     if type(content) is not dict:
         raise InputError(path, "it does not hold steps of communication", "Pass the file that the profiler exported.")
@@ -187,12 +228,13 @@ def _read_communication_json(source: Source, _options: ReadOptions) -> list[Trac
     for entry in timed_entries(content):
         calls.append(_call(entry.name, entry.name.partition("@")[2], entry.start, entry.end))
         calls[-1].step = entry.step
-    if matrix := source.companion(_MATRIX):
+        calls[-1].waited = int(waited_by_transit(np.array(entry.end - entry.start), np.array(entry.transit_ns)))
+    if matrix := source.companion(MATRIX_FILE):
         try:
             dump.links = _matrix_links(read_json(matrix))
         except InputError as error:
             dump.notices.append(left_out(error))
-    return [Trace(path, source.format.name, None, dump=_finish(path, dump, calls, job_metadata(source)))]
+    return _finish(path, dump, calls, job_metadata(source))
 
 
 def _matrix_links(content: Any) -> list[LinkTraffic]:
@@ -215,7 +257,7 @@ COMMUNICATION_JSON = Format(
     ASCEND,
     _is_communication_json,
     _read_communication_json,
-    companions=[_MATRIX, *METADATA_PATHS],
-    preference=4,
+    companions=[MATRIX_FILE, STEP_SUMMARY, *METADATA_PATHS],
+    preference=2.5,
     has_work=False,
 )

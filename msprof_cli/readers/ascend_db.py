@@ -21,8 +21,8 @@ from msprof_cli.readers.ascend_calls import database_calls
 from msprof_cli.readers.ascend_db_host import Host
 from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES
 from msprof_cli.readers.ascend_memory import database_memory
-from msprof_cli.readers.ascend_settings import METADATA_PATHS, job_metadata, settings_in
-from msprof_cli.readers.ascend_waits import database_waits, read_sub_tasks
+from msprof_cli.readers.ascend_settings import METADATA_PATHS, job_metadata, settings_in, stage_in
+from msprof_cli.readers.ascend_waits import ANALYSIS_FILE, database_waits, has_sub_tasks, read_sub_tasks, summary_waits
 from msprof_cli.readers.events import NO_MODEL
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
@@ -106,6 +106,8 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
         work["issued"] = np.where(work["issued"] == NO_TIME, work["launch"], work["issued"])
         ranges = concat([ops, marks_on_calling_threads(marks, work, call_thread, call_start), host.read_steps(ops)])
         del ops, marks, owner, call_thread, call_start
+        if not has_sub_tasks(database) and (analysed := summary_waits(work, source.companion(ANALYSIS_FILE))):
+            work["waited"] = analysed[0]
         metadata = database.metadata("META_DATA")
         job = job_metadata(source, metadata)
         trace = Trace(
@@ -121,6 +123,7 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
             _clock(database),
             memory=database_memory(database, strings) if Need.MEMORY in options.needs else None,
             settings=settings_in(job),
+            stage=stage_in(job),
             frames=host.read_frames(options.needs),
             dump=database_calls(source.path, database, strings, job) if Need.CALLS in options.needs else None,
             device_name=_device_name(database),
@@ -288,7 +291,7 @@ PYTORCH_DATABASE = Format(
     _read,
     usual_names=r"ascend_pytorch_profiler.*\.db",
     stated_rank=_probed_rank,
-    companions=METADATA_PATHS,
+    companions=[*METADATA_PATHS, ANALYSIS_FILE],
     remedies=REMEDIES,
     preference=5,
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from msprof_cli.errors import InputError
 from msprof_cli.readers.formats import Source
-from msprof_cli.readers.values import as_dict, as_text, parse_json, read_json
+from msprof_cli.readers.values import as_count, as_dict, as_ranks, as_text, parse_json, read_json
 
 METADATA_PATHS = ("profiler_metadata.json", "../profiler_metadata.json")
 # Only these reach a report, since an environment can hold secrets.
@@ -28,3 +28,16 @@ def job_metadata(source: Source, stored: Mapping[str, str] | None = None) -> dic
 def settings_in(metadata: Mapping[str, Any]) -> tuple[str, ...]:
     variables = as_dict(metadata.get("ENV_VARIABLES"))
     return tuple(f"{name}={(as_text(variables[name]) or '')[:200]}" for name in _VARIABLES if name in variables)
+
+
+def stage_in(metadata: Mapping[str, Any]) -> int | None:
+    """None in a job with no pipeline. Megatron gives the stages consecutive blocks of ranks."""
+    for group in map(as_dict, as_dict(metadata.get("parallel_group_info")).values()):
+        members = as_ranks(group.get("global_ranks"))
+        if group.get("group_name") == "pp" and len(members) > 1 and "distributed_args" not in metadata:
+            return as_count(group.get("group_rank"), 0)
+    arguments = as_dict(metadata.get("distributed_args"))
+    stages, rank, world = (
+        as_count(arguments.get(name)) for name in ("pipeline_model_parallel_size", "rank", "world_size")
+    )
+    return rank * stages // world if stages > 1 and 0 <= rank < world else None

@@ -18,10 +18,11 @@ from msprof_cli.readers.ascend import (
     replayed,
     through_queue,
 )
+from msprof_cli.readers.ascend_calls import listed_calls
 from msprof_cli.readers.ascend_csv import read_kernel_table, with_plain_collective_names
 from msprof_cli.readers.ascend_folders import KERNEL_FILE, TRACE_FORMAT
 from msprof_cli.readers.ascend_memory import text_memory
-from msprof_cli.readers.ascend_settings import job_metadata, settings_in
+from msprof_cli.readers.ascend_settings import job_metadata, settings_in, stage_in
 from msprof_cli.readers.ascend_waits import SUMMARY_FILE, summary_waits, timeline_waits
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.formats import Source
@@ -118,6 +119,7 @@ def ascend_text_trace(source: Source, events: Events, needs: Need) -> Trace:
     launches = subset(calls, where_text(calls["name"], "Node@launch".__eq__))
     in_use = spans["link"].to_numpy()[on(_DEVICE_TRACK, "HCCL", "Communication")]
     lost = launches_without_tasks(launches, launches["link"].to_numpy(), in_use, graph | (in_use.max(initial=-1) < 0))
+    job, listed_in = job_metadata(source), source.companion(SUMMARY_FILE)
     return Trace(
         source.path,
         TRACE_FORMAT,
@@ -130,7 +132,9 @@ def ascend_text_trace(source: Source, events: Events, needs: Need) -> Trace:
         waits,
         events.clock,
         memory=text_memory(source) if Need.MEMORY in needs else None,
-        settings=settings_in(job_metadata(source)),
+        settings=settings_in(job),
+        stage=stage_in(job),
+        dump=listed_calls(listed_in, source) if listed_in and Need.CALLS in needs else None,
         frames=frame_table(events.frames.assign(thread=host_thread[events.frames["thread"]])),
         lost=lost,
         cube=cube,

@@ -7,19 +7,17 @@ import pandas as pd
 
 from msprof_cli.errors import InputError
 from msprof_cli.readers.ascend_calls import timed_entries
-from msprof_cli.readers.sqlite import Columns, Database, key
+from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database
 from msprof_cli.readers.strings import Strings
 from msprof_cli.readers.values import read_json
 from msprof_cli.trace.arrays import codes_of, find, rows_where, take, texts_of
-from msprof_cli.trace.calls import MOST_RANKS
-from msprof_cli.trace.model import NO_PEER_WAITS, NO_TIME, Ints, Kind, Mask
+from msprof_cli.trace.model import NO_PEER_WAITS, Ints, Kind, Mask
 from msprof_cli.trace.nesting import Nest
-from msprof_cli.trace.waits import TASK_NAMES, SubTaskKind, peer_waits
+from msprof_cli.trace.waits import TASK_NAMES, SubTaskKind, nearest_calls, peer_waits, waited_by_transit
 
 SUMMARY_FILE = "communication.json"
+ANALYSIS_FILE = "analysis.db"
 _TASKS = "COMMUNICATION_TASK_INFO"
-_SAME_START_NS = 50_000
-_LEAST_WAIT_NS = 100_000
 
 
 def _task_kinds(names: "pd.Categorical[str] | pd.Series[str]") -> Ints:
@@ -27,8 +25,9 @@ def _task_kinds(names: "pd.Categorical[str] | pd.Series[str]") -> Ints:
     return take(kinds, codes_of(names), SubTaskKind.OTHER)
 
 
-def _remote(peer: Ints, own: Ints) -> Ints:
-    return np.where((peer != own) & (peer < MOST_RANKS), peer, -1)
+def has_sub_tasks(database: Database) -> bool:
+    is_sized = "size" in database.columns(_TASKS)
+    return is_sized and bool(database.rows(f"SELECT 1 FROM {_TASKS} WHERE size > 0 LIMIT 1"))
 
 
 def read_sub_tasks(database: Database) -> Columns:
@@ -60,9 +59,8 @@ def database_waits(
         nest = Nest(calls.assign(thread=lanes), np.ones(len(calls), np.bool_))
         lane = find(distinct.to_numpy(), tasks["connection"][rows[is_elsewhere]])
         call[is_elsewhere] = take(nest.rows, nest.innermost(lane, start[is_elsewhere]))
-    kinds, peer = _task_kinds(strings.names(own["task"])), _remote(own["peer"], own["own"])
-    columns = {"call": call, "start": start, "end": end, "task": kinds, "peer": peer}
-    sub_tasks = pd.DataFrame(columns | {"plane": own["plane"], "size": own["size"]})
+    columns = {"call": call, "start": start, "end": end, "task": _task_kinds(strings.names(own["task"]))}
+    sub_tasks = pd.DataFrame(own | columns)
     return peer_waits(calls["start"].to_numpy(), calls["end"].to_numpy(), sub_tasks)
 
 
@@ -78,37 +76,37 @@ def timeline_waits(work: pd.DataFrame, spans: pd.DataFrame, is_call: Mask) -> tu
     nest = Nest(calls, np.ones(len(calls), np.bool_))
     lane = take(lanes, np.searchsorted(lanes, plane, side="right") - 1)
     call = take(nest.rows, nest.innermost(lane, tasks["start"].to_numpy()))
-    peer = _remote(tasks["peer"].to_numpy(), tasks["own_rank"].to_numpy())
-    sub_tasks = tasks[["start", "end", "size"]].assign(
-        call=call, task=_task_kinds(tasks["name"]), plane=plane, peer=peer
+    sub_tasks = tasks[["start", "end", "size", "peer"]].assign(
+        call=call, task=_task_kinds(tasks["name"]), plane=plane, own=tasks["own_rank"]
     )
     waited, by_peer = peer_waits(calls["start"].to_numpy(), calls["end"].to_numpy(), sub_tasks)
     return _onto(work, calls["start"].to_numpy(), calls["end"].to_numpy(), waited), by_peer
 
 
 def summary_waits(work: pd.DataFrame, path: Path | None) -> tuple[Ints, pd.DataFrame] | None:
-    """The profiler's own `Wait Time` misses most waiting, and its `Transit Time` is often 0 for no reason."""
+    """From communication.json or analysis.db. Their `Wait Time` misses most waiting, so only the transit is used."""
     try:
-        entries = timed_entries(read_json(path)) if path else []
+        times = [] if path is None else _analysed(path) if path.name == ANALYSIS_FILE else _listed(path)
     except InputError:
         return None
-    times = [(one.start, one.end, one.transit_ns) for one in entries if one.transit_ns > 0 and one.end > one.start > 0]
+    # The transit is often 0 for no reason.
+    times = [
+        (start, end, transit) for start, end, transit in times if 0 < transit < end - start and 0 < start < end < 2**62
+    ]
     if not times:
         return None
     start, end, transit = np.array(times, np.int64).T
-    # Copies within the device are no part of the transit, so a call needs well over that to count as waiting.
-    waited = np.where(end - start > 2 * transit + _LEAST_WAIT_NS, end - start - transit, 0)
-    return _onto(work, start, end, waited), NO_PEER_WAITS
+    return _onto(work, start, end, waited_by_transit(end - start, transit)), NO_PEER_WAITS
 
 
-def nearest_calls(start: Ints, end: Ints, wanted_start: Ints, wanted_end: Ints) -> Ints:
-    """For each wanted call, the one with about its times, or -1. The exports round those in different ways."""
-    order = np.argsort(start + (end - start) // 2, kind="stable")
-    place = np.searchsorted((start + (end - start) // 2)[order], wanted_start + (wanted_end - wanted_start) // 2)
-    choices = np.stack([take(order, place - 1), take(order, place.clip(max=len(order) - 1))])
-    starts, ends = (np.stack([take(own, choice, NO_TIME // 4) for choice in choices]) for own in (start, end))
-    apart = np.abs(starts - wanted_start) + np.abs(ends - wanted_end)
-    return np.where(apart.min(axis=0) < _SAME_START_NS, np.choose(apart.argmin(axis=0), choices), -1)
+def _listed(path: Path) -> list[tuple[int, int, int]]:
+    return [(one.start, one.end, one.transit_ns) for one in timed_entries(read_json(path))]
+
+
+def _analysed(path: Path) -> list[tuple[int, int, int]]:
+    columns = "start_timestamp * 1e3", "start_timestamp * 1e3 + elapse_time * 1e6", "transit_time * 1e6"
+    with open_database(path) as database:
+        return database.rows(f"SELECT {', '.join(map(integer, columns))} FROM CommAnalyzerTime")
 
 
 def _onto(work: pd.DataFrame, start: Ints, end: Ints, waited: Ints) -> Ints:

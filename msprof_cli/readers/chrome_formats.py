@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from msprof_cli.notices import counted_notices
+from msprof_cli.readers.ascend_calls import MATRIX_FILE
 from msprof_cli.readers.ascend_folders import ASCEND, KERNEL_FILE, REMEDIES, TRACE_FORMAT
 from msprof_cli.readers.ascend_memory import MEMORY_FILES
 from msprof_cli.readers.ascend_settings import METADATA_PATHS
@@ -106,7 +107,7 @@ ASCEND_TRACE = Format(
     _is_array,
     _read,
     usual_names=r"trace_view\.json(\.gz)?",
-    companions=[KERNEL_FILE, SUMMARY_FILE, *MEMORY_FILES, *METADATA_PATHS],
+    companions=[KERNEL_FILE, SUMMARY_FILE, MATRIX_FILE, *MEMORY_FILES, *METADATA_PATHS],
     remedies=REMEDIES,
     preference=3,
 )

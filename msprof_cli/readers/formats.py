@@ -137,7 +137,7 @@ class Format:
     """The paths, from the file's folder, of files that go with it if they are there."""
     remedies: Mapping[str, str] = field(default_factory=dict)
     """For each hole that a capture can have, the capture option that fills it."""
-    preference: int = 0
+    preference: float = 0
     """Where a capture was exported in several forms, the highest is read."""
     has_work: bool = True
     has_copies: bool = True

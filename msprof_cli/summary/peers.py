@@ -12,9 +12,10 @@ import pandas as pd
 
 from msprof_cli.summary.model import MODULE_KEYS, PHASES, Summary
 from msprof_cli.trace.model import Ints
+from msprof_cli.trace.pipeline import stages_of
 
 
-def transfer_ns(duration: "pd.Series[int]", waited: "pd.Series[int]", exchange: Any) -> "pd.Series[int]":
+def transfer_ns(duration: "pd.Series[Any]", waited: "pd.Series[Any]", exchange: Any) -> "pd.Series[int]":
     """For each call. It is no longer than the shortest call of its exchange, or than what its own waiting leaves."""
     return duration.groupby(exchange).transform("min").clip(upper=(duration - waited).clip(lower=0))
 
@@ -22,7 +23,7 @@ def transfer_ns(duration: "pd.Series[int]", waited: "pd.Series[int]", exchange: 
 def with_peer_waits(summary: Summary) -> Summary:
     """Fill in `peer_wait_ns`. Only durations are compared, so the hosts' clocks need not agree."""
     calls = summary.collectives
-    summary = replace(summary, collectives=calls.iloc[:0])
+    summary = _with_stages(replace(summary, collectives=calls.iloc[:0]))
     if calls.empty:
         return summary
     own = calls.groupby(["rank", "series", "step"])
@@ -36,13 +37,30 @@ def with_peer_waits(summary: Summary) -> Summary:
         exposed_wait=(calls["exposed_ns"] - transfer).clip(lower=0),
     )
 
+    stage = calls["rank"].map(summary.ranks.set_index("rank")["stage"]).astype(float)
+    calls["stage_wait"] = calls["exposed_wait"] * (stage.groupby(instance).transform("nunique") > 1)
+
     def summed(column: str, rows: pd.DataFrame, keys: list[str]) -> Ints:
         return calls.groupby(keys)[column].sum().reindex(pd.MultiIndex.from_frame(rows[keys]), fill_value=0).to_numpy()
 
     timeline, steps = summary.timeline, summary.module_steps
     exposed = np.minimum(summed("exposed_wait", timeline, ["rank", "step"]), timeline["exposed_comm_ns"])
+    between = np.minimum(summed("stage_wait", timeline, ["rank", "step"]), exposed)
+    bubble = np.minimum(timeline["bubble_ns"] + between, timeline["exposed_comm_ns"])
     return replace(
         summary,
-        timeline=timeline.assign(peer_wait_ns=exposed),
+        timeline=timeline.assign(peer_wait_ns=exposed, stage_wait_ns=between, bubble_ns=bubble),
         module_steps=steps.assign(peer_wait_ns=summed("wait", steps, [*MODULE_KEYS, "step"])),
     )
+
+
+def _with_stages(summary: Summary) -> Summary:
+    """Outside a pipeline, sends and receives are no bubble."""
+    ranks = summary.ranks.set_index("rank")[["stage", "stage_sign"]].astype(object)
+    ranks = ranks.where(ranks.notna(), None)
+    stages = stages_of(
+        *({int(rank): own for rank, own in zip(ranks.index, ranks[name], strict=True)} for name in ranks)
+    )
+    staged = summary.ranks.drop(columns="stage_sign").assign(stage=summary.ranks["rank"].map(stages).astype("Int64"))
+    timeline = summary.timeline.assign(bubble_ns=summary.timeline["bubble_ns"] * bool(stages))
+    return replace(summary, ranks=staged, timeline=timeline)

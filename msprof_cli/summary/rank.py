@@ -36,6 +36,7 @@ from msprof_cli.trace.flaws import Flaws, find_flaws, throttled_ns
 from msprof_cli.trace.host import HostRecord
 from msprof_cli.trace.idle import Idle, idle_causes
 from msprof_cli.trace.model import RANGE_COLUMNS, Ints, Kind, Mask, Trace, table
+from msprof_cli.trace.pipeline import is_message, stage_sign
 from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.timeline import Timeline, split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
@@ -195,6 +196,8 @@ class _RankSummariser:
             "waited_ns": 0 if self.as_first_release else int(self.work["waited"].sum()),
             "blocked_share": share(self.work["issued"].to_numpy() >= self.work["end"].to_numpy()),
             "settings": list(trace.settings),
+            "stage": None if self.as_first_release else trace.stage,
+            "stage_sign": None if self.as_first_release else stage_sign(self.work, found),
             "process": trace.process,
             "simulated": trace.simulated,
             "world_size": trace.world_size or 0,
@@ -272,12 +275,19 @@ class _RankSummariser:
                 "host_wait_ns": by_step(syncs, "total_ns"),
                 "comm_ns": by_step(module_steps, "comm_ns"),
                 "peer_wait_ns": 0,
+                "bubble_ns": self._exposed_messages(timeline),
+                "stage_wait_ns": 0,
                 # What the step before lost would pass for this one's idle time.
                 "has_lead": timeline.steps["has_lead"].to_numpy() & ~take(found.is_incomplete, places - 1, False),
                 "lost_ns": found.lost_ns[places],
                 "overlap_ns": self.overlap_ns[places],
             }
         )
+
+    def _exposed_messages(self, timeline: Timeline) -> Ints:
+        step, exposed = self.step[self.kind == Kind.COMM], timeline.exposed_comm_ns
+        by_step = sums(step, exposed, len(self.numbers) + 1, is_message(self.work, self.found))
+        return np.minimum(by_step[timeline.steps.index], timeline.steps["exposed_comm_ns"].to_numpy())
 
     def _collectives(self, timeline: Timeline) -> pd.DataFrame:
         rows = rows_where(self.kind == Kind.COMM)

@@ -38,8 +38,16 @@ _STORED["modules"] = ["rank", "path", "name", "parent"]
 # What version 2 added to each table, as a baseline of version 1 would have it.
 _ADDED: dict[str, dict[str, Any]] = {
     "ranks": {"structure": MARKS, "captured_share": 0.0, "steps_incomplete": [], "cube_cores": None, "cube_mhz": None}
-    | {"throttled_ns": 0, "world_size": 0, "waited_ns": 0, "lowest_mhz": None, "blocked_share": 0.0, "settings": []},
-    "timeline": {"kind": ONLY_KIND, "lost_ns": 0, "overlap_ns": 0},
+    | {
+        "throttled_ns": 0,
+        "stage": None,
+        "world_size": 0,
+        "waited_ns": 0,
+        "lowest_mhz": None,
+        "blocked_share": 0.0,
+        "settings": [],
+    },
+    "timeline": {"kind": ONLY_KIND, "lost_ns": 0, "overlap_ns": 0, "bubble_ns": 0, "stage_wait_ns": 0},
     "details": {
         "step_kind": ONLY_KIND,
         "purpose": None,
@@ -173,6 +181,7 @@ def _summary(frames: dict[str, pd.DataFrame]) -> Summary:
     for rows in frames.values():
         if "path" in rows:
             rows["module"] = np.array([tree.ids[path] for path in rows.pop("path")], np.int32)
+    frames["ranks"]["stage"] = frames["ranks"]["stage"].astype("Int64")
     if frames["gaps"].empty:
         idle = frames["timeline"][frames["timeline"]["idle_ns"] > 0]
         frames["gaps"] = idle[["rank", "step"]].assign(cause=Cause.UNKNOWN.label, idle_ns=idle["idle_ns"])
@@ -219,6 +228,8 @@ def _only_ranks(summary: Summary, ranks: frozenset[int] | None, path: Path) -> S
     if len(tables["ranks"]) == 1 < len(summary.ranks) and not _shows_own_waits(summary):
         # As when one rank of a capture is read: there is no peer to have waited for.
         tables |= {name: tables[name].assign(peer_wait_ns=0) for name in ("module_steps", "timeline")}
+        tables["timeline"]["bubble_ns"] -= tables["timeline"]["stage_wait_ns"]
+        tables["timeline"]["stage_wait_ns"] = 0
     missing = [rank for rank in summary.missing_ranks if rank in ranks]
     notices = [one for one in summary.notices if _concerns(one, ranks)]
     return replace(summary, **tables, missing_ranks=missing, notices=notices)

@@ -86,6 +86,12 @@ class Call(msgspec.Struct, gc=False):
     blocking: bool = True
     start: int = NONE
     end: int = NONE
+    waited: int = 0
+    """How long it is known to have waited, by its own sub-tasks. The next four are as in `PEER_WAIT_COLUMNS`."""
+    awaited: int = NONE
+    awaited_ns: int = 0
+    others_ns: int = 0
+    awaited_at_once: int = 0
     precision_index: float = nan
     pieces: list[float] | None = None
     """At the root of a scatter or gather, each member's summary in turn."""
@@ -96,7 +102,9 @@ class Call(msgspec.Struct, gc=False):
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 _COLUMN_TYPES = {
     **dict.fromkeys(("name", "api", "op", "group", "reduce_op", "shape", "dtype", "module", "site"), _TEXT),
-    **dict.fromkeys(("step", "sequence", "tag", "start", "end"), pa.int64()),
+    **dict.fromkeys(("step", "sequence", "tag", "start", "end", "waited", "awaited_ns", "others_ns"), pa.int64()),
+    "awaited": pa.int32(),
+    "awaited_at_once": pa.int32(),
     "peer": pa.int32(),
     "root": pa.int32(),
     "state": pa.int8(),
@@ -149,6 +157,14 @@ class LinkTraffic(NamedTuple):
     time_ns: int
 
 
+class StepTimes(NamedTuple):
+    step: int
+    wall_ns: int
+    compute_ns: int
+    exposed_ns: int
+    idle_ns: int
+
+
 @dataclass
 class Dump:
     """One rank's calls, in the order in which it made them, and what else its dump tells."""
@@ -166,6 +182,11 @@ class Dump:
     """For a stand-in name among the calls' groups, the groups that it may be."""
     records: dict[int, int] = field(default_factory=dict)
     """How many records of any kind each dumped step has."""
+    roles: dict[str, str | None] = field(default_factory=dict)
+    """What the job calls each group, such as dp."""
+    steps: list[StepTimes] = field(default_factory=list)
+    stage: int | None = None
+    stage_sign: str | None = None
     world_size: int = 0
     backend: str | None = None
     from_start: bool = True

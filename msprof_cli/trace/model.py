@@ -122,12 +122,15 @@ STALL_COLUMNS: dict[str, tuple[Any, Any]] = {
 }
 # The device's clock, from each change on.
 CLOCK_COLUMNS: dict[str, tuple[Any, Any]] = {"start": (np.int64, NO_TIME), "mhz": (np.int64, 0)}
-# How long the collective with these times waited for a peer, which is an index into its group.
+# A row for each collective that waited for its peers. Ranks are indexes into its group.
 PEER_WAIT_COLUMNS: dict[str, tuple[Any, Any]] = {
     "start": (np.int64, NO_TIME),
     "end": (np.int64, NO_TIME),
-    "peer": (np.int32, -1),
-    "wait_ns": (np.int64, 0),
+    "own_index": (np.int32, -1),
+    "awaited": (np.int32, -1),  # The peer that it waited longest for,
+    "awaited_ns": (np.int64, 0),
+    "others_ns": (np.int64, 0),  # and the longest that it waited for any other.
+    "awaited_at_once": (np.int32, 0),  # How many peers it greeted before any data moved, if that was the wait.
 }
 
 
@@ -194,6 +197,8 @@ class Trace:
     place: int = 0
     """Among the processes of its file, in rank order."""
     world_size: int | None = None
+    stage: int | None = None
+    """In its pipeline, where the job recorded that."""
     epoch_ns: int = 0
     """What to add to a time to set it against another file's."""
     device_name: str | None = None

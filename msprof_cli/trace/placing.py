@@ -1,19 +1,26 @@
 """Giving each communication call its step, module and line, by the passes that place all other work."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from msprof_cli.notices import notice
-from msprof_cli.trace.arrays import find, group, rows_where, take, values_of
-from msprof_cli.trace.attribution import attribute
-from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, call_table
+from msprof_cli.trace.arrays import rows_where, take, values_of
+from msprof_cli.trace.attribution import Attribution, attribute
+from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, StepTimes, call_table
 from msprof_cli.trace.categories import collective_of, function_name
 from msprof_cli.trace.host import UserCode
-from msprof_cli.trace.model import NO_TIME, Ints, Kind, Trace
+from msprof_cli.trace.model import NO_TIME, PEER_WAIT_COLUMNS, Ints, Kind, Trace
+from msprof_cli.trace.pipeline import stage_sign
 from msprof_cli.trace.replays import program_sites
+from msprof_cli.trace.timeline import split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID
+from msprof_cli.trace.waits import nearest_calls
+
+_AWAITED = ("awaited", "awaited_ns", "others_ns", "awaited_at_once")
 
 
 def placed_calls(trace: Trace) -> Dump:
@@ -34,16 +41,19 @@ def placed_calls(trace: Trace) -> Dump:
     numbers = found.steps.numbers if found.steps.source == "markers" else found.steps.numbers[:0]
     module = found.calls.owners(thread, launch).module
     paths = [path if number >= FIRST_MODULE_ID else None for number, path in enumerate(found.tree.paths)]
-    places = {
-        "step": take(numbers, step, NONE),
+    places: dict[str, Any] = {
+        "step": np.where(step < 0, dump.calls["step"].to_numpy(), take(numbers, step, NONE)),
         "module": [paths[number] for number in module.tolist()],
         "site": UserCode(trace.frames).stacks(thread, launch),
     }
+    if not dump.issuers and len(trace.work):
+        places |= {"waited": take(trace.work["waited"].to_numpy(), kernel, 0)} | _awaited(dump, trace.peer_waits)
+        dump = replace(dump, steps=_step_times(trace, found, numbers), stage_sign=stage_sign(trace.work, found))
     calls = dump.calls
     for name, values in places.items():
         column = calls.field(name)
         calls = calls.set_column(calls.column_names.index(name), column, pa.array(values, column.type))
-    return replace(dump, calls=calls, issuers=[])
+    return replace(dump, calls=calls, issuers=[], stage=trace.stage)
 
 
 def _kernels_as_calls(trace: Trace) -> Dump:
@@ -59,6 +69,25 @@ def _kernels_as_calls(trace: Trace) -> Dump:
 def _kernel_of_each(calls: pa.Table, trace: Trace) -> Ints:
     """The row of the work that has the call's start and end, or -1."""
     rows = rows_where(trace.work["kind"].to_numpy() == Kind.COMM)
-    times = (np.concatenate([trace.work[edge].to_numpy()[rows], calls[edge].to_numpy()]) for edge in ("start", "end"))
-    span = group(*times)[0]
-    return take(rows, find(span[: len(rows)], span[len(rows) :]))
+    return take(rows, _same_times(trace.work.iloc[rows], calls))
+
+
+def _same_times(rows: pd.DataFrame, calls: pa.Table) -> Ints:
+    start, end = rows["start"].to_numpy(), rows["end"].to_numpy()
+    return nearest_calls(start, end, calls["start"].to_numpy(), calls["end"].to_numpy())
+
+
+def _awaited(dump: Dump, waits: pd.DataFrame) -> dict[str, Ints]:
+    """The calls' columns. It also notes the rank's own index in their groups."""
+    row = _same_times(waits, dump.calls)
+    own = zip(dump.calls["group"].to_pylist(), take(waits["own_index"].to_numpy(), row).tolist(), strict=True)
+    dump.own_index |= {name: index for name, index in own if index >= 0}
+    return {name: take(waits[name].to_numpy(), row, PEER_WAIT_COLUMNS[name][1]) for name in _AWAITED}
+
+
+def _step_times(trace: Trace, found: Attribution, numbers: Ints) -> list[StepTimes]:
+    steps = split_steps(trace.work, found.step, len(found.steps)).steps
+    times = steps[["wall_ns", "compute_ns", "exposed_comm_ns", "idle_ns"]].to_numpy().tolist()
+    return [
+        StepTimes(step, *own) for step, own in zip(take(numbers, steps.index.to_numpy()).tolist(), times, strict=True)
+    ]

@@ -11,6 +11,7 @@ from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.categories import collective_of
 from msprof_cli.trace.tree import NO_MODULE_ID
 
+from ..stages import imbalance
 from .kernels import brief, heaviest_names, optimizer_module
 from .profile import StepProfile, rule
 from .wording import advice_for, finding
@@ -27,15 +28,18 @@ def _exposed(profile: StepProfile) -> Iterator[Finding]:
     if not wall["exposed_comm_ns"] or rows.empty:
         return
     rows = rows.assign(name=[collective_of(kernel) or brief(kernel) for kernel in rows["kernel"]])
-    # NCCL runs an all-to-all through the kernel of sends and receives, so there the op must say which it is.
-    is_p2p = rows["name"].isin(P2P_OPS)
-    if profile.vendor != "ascend":
-        is_p2p &= (rows["name"] != "send_recv") | rows["op"].astype(str).str.contains("send|recv|coalesc", case=False)
+    is_staged = bool(profile.summary.ranks["stage"].notna().any())
+    is_p2p = rows["name"].isin(P2P_OPS) & is_staged & ~rows["op"].astype(str).str.contains("all_?to_?all", case=False)
+    between = float(
+        (profile.weights.wall(profile.summary.timeline, ["stage_wait_ns"])["stage_wait_ns"] * profile.rank_share).sum()
+    )
     waits = _waits(profile, rows[~is_p2p])
     rows = rows.assign(what=rows["name"], wait_ns=waits.reindex(rows.index, fill_value=0))
     left = wall["exposed_comm_ns"] - wall["peer_wait_ns"]
     if wall["peer_wait_ns"] and waits.sum():
-        waiting = rows.assign(cost_ns=rows["wait_ns"] * wall["peer_wait_ns"] / waits.sum())[rows["wait_ns"] > 0]
+        waiting = rows.assign(cost_ns=rows["wait_ns"] * (wall["peer_wait_ns"] - between) / waits.sum())[
+            rows["wait_ns"] > 0
+        ]
         split = f"Of {duration(wall['exposed_comm_ns'])} of exposed communication, the rest is {duration(left)}."
         found = finding("peer_wait", waiting, split, names=heaviest_names(waiting))
         yield replace(found, ranks=profile.ranks_with(profile.wall_by_rank["peer_wait_ns"]))
@@ -44,6 +48,7 @@ def _exposed(profile: StepProfile) -> Iterator[Finding]:
     if not transfer.sum():
         return
     rows = rows.assign(cost_ns=transfer * left / transfer.sum())
+    rows["cost_ns"] += between * transfer * is_p2p / (transfer[is_p2p].sum() or 1)
     hidden = max(1 - left / transfer.sum(), 0)
     is_small = ~is_p2p & (transfer < _SMALL_CALL_NS * rows["calls"])
     # Those that backward itself starts, as DDP's are, have been overlapped as far as they can be.
@@ -64,7 +69,8 @@ def _exposed(profile: StepProfile) -> Iterator[Finding]:
         own = rows[fits & is_free]
         is_free &= ~fits
         if len(own):
-            found = finding(kind, own, *evidence, names=heaviest_names(own), calls=f"{own['calls'].sum():.0f}")
+            about = filter(None, [imbalance(profile.summary)]) if kind == "pipeline_bubble" else evidence
+            found = finding(kind, own, *about, names=heaviest_names(own), calls=f"{own['calls'].sum():.0f}")
             yield (
                 found
                 if knows_waits or kind != "exposed_transfer"

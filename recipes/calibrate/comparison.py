@@ -98,7 +98,7 @@ def compare(summaries: Sequence[Summary], module_map: ModuleMap | None, threshol
             raise InputError(module_map.path, cause, "Give more of each path, so that it names one module.")
     joint = join_trees(trees[0], trees[1], matches)
     basis, weights = _basis(summaries, outlines, matches)
-    ranks = _paired_ranks(*(summary.ranks["rank"].tolist() for summary in summaries))
+    ranks = _paired_by_stage(*(summary.ranks for summary in summaries))
     sides = [Side(SIDE_NAMES[n], summaries[n], weights[n], joint.node_of[n], ranks[n]) for n in SIDES]
     return Comparison(sides[0], sides[1], joint.nodes, basis)
 
@@ -107,6 +107,15 @@ def _same_paths(baseline: Tree, candidate: Tree) -> list[Match]:
     """Inferred paths mean the same everywhere, so a part that one side lacks has no look-alike."""
     paths = list(enumerate(baseline.paths))[FIRST_MODULE_ID:]
     return [Match(module, candidate.ids[path], "exact") for module, path in paths if path in candidate.ids]
+
+
+def _paired_by_stage(baseline: pd.DataFrame, candidate: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    """Within each stage, if the baseline has all of the candidate's stages."""
+    before, after = (ranks.groupby("stage")["rank"].agg(list) for ranks in (baseline, candidate))
+    if after.empty or not after.index.isin(before.index).all():
+        return _paired_ranks(baseline["rank"].tolist(), candidate["rank"].tolist())
+    pairs = [_paired_ranks(before[stage], after[stage]) for stage in after.index]
+    return pd.concat(pair[0] for pair in pairs).sort_index(), pd.concat(pair[1] for pair in pairs).sort_index()
 
 
 def _paired_ranks(baseline: list[int], candidate: list[int]) -> tuple[pd.Series, pd.Series]:

@@ -55,6 +55,11 @@ class Figures:
         ]
 
     @cached_property
+    def stages(self) -> "pd.Series[int]":
+        """Of the candidate's ranks. Null outside a pipeline."""
+        return self.comparison.candidate.summary.ranks.set_index("rank")["stage"]
+
+    @cached_property
     def idle(self) -> pd.DataFrame:
         sides = [profile.idle.rename_axis("cause").reset_index(name="ns") for profile in self.profiles]
         rows = next_to(sides, ["cause"]).fillna(0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from msprof_cli.report.formatting import duration, percent
 from msprof_cli.schema import declared
 from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import NO_MODULE_ID
-from msprof_cli.words import spans
 
 from ..advice.host import idle_places
 from ..advice.rules import symptoms
@@ -22,6 +20,7 @@ from .explanations import largest_differences, slow_shapes
 from .figures import Figures
 from .side_by_side import mean_rows
 from .sides import difference, next_to, of_both
+from .slow_ranks import slow_ranks, slow_stage
 
 _MOST_PLACES = 3
 _PLACE = ["phase", "node"]
@@ -33,10 +32,14 @@ rule: Rules[Figures] = Rules()
 
 def finding_rows(figures: Figures) -> pd.DataFrame:
     step = figures.mean["candidate_wall_ns"]
-    found = [*rule.apply(figures), *slow_shapes(figures)]
+    found = [*rule.apply(figures), *slow_ranks(figures), *slow_stage(figures), *slow_shapes(figures)]
     rows: list[dict[str, Any]] = [
         vars(finding)
-        | {"share": finding.cost_ns / step, "advice": finding.advice or advice_for(finding.kind, figures.profiles[1])}
+        | {
+            "share": finding.cost_ns / step,
+            "advice": finding.advice
+            or advice_for(finding.kind.replace("slow_stage", "slow_rank"), figures.profiles[1]),
+        }
         for finding in [*found, *largest_differences(figures, found)]
         if finding.cost_ns and finding.cost_ns >= SMALLEST_SHARE * step > 0
     ]
@@ -143,28 +146,3 @@ def _dtypes(figures: Figures) -> Iterator[Finding]:
     rows = rows[rows["baseline_dtype"] != rows["candidate_dtype"]]
     what = [f"{kind} in {new}, against {old}" for kind, old, new in rows[["category", *of_both("dtype")]].to_numpy()]
     return _from_places(figures, "dtype", "Types differ", rows.assign(diff_ns=difference(rows, "ns"), what=what))
-
-
-@rule
-def _slow_ranks(figures: Figures) -> Iterator[Finding]:
-    """A slow rank is the one that never waits. Ranks that were as uneven in the baseline are not slow."""
-    ranks = figures.ranks.set_index("rank")
-    if len(ranks) < 2:
-        return
-    growth = difference(ranks, "wall_ns") - difference(ranks, "peer_wait_ns")
-    beyond_usual = growth - median_low(growth)
-    scatter = median_low(beyond_usual.abs())
-    own = ranks["candidate_wall_ns"] - ranks["candidate_peer_wait_ns"]
-    lag = np.minimum(beyond_usual, own - median_low(own))
-    if len(slow := lag[lag > max(6 * scatter, 0.03 * own.median(), lag.max() / 2)]):
-        others = ranks.drop(slow.index).median()
-        evidence = [
-            f"{label} {duration(ranks.loc[slow.index, name].mean())}, against {duration(others[name])} on the others"
-            for name, label in (
-                ("candidate_compute_ns", "compute"),
-                ("candidate_idle_ns", "idle"),
-                ("candidate_peer_wait_ns", "waiting for peers"),
-            )
-        ]
-        message = f"Slow rank {spans(slow.index)}"
-        yield Finding("slow_rank", slow.index.tolist(), message, cost_ns=float(slow.max()), evidence=evidence)

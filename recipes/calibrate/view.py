@@ -16,6 +16,7 @@ from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 
 from ..advice.wording import SMALLEST_SHARE, cause_name
 from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps, gate_blocks
+from ..stages import imbalance
 from .caveats import describe_pairs
 from .charts import charts, waterfall
 from .explanations import other_work, parts_text
@@ -59,6 +60,7 @@ def view(figures: Figures, report: Report) -> list[Block]:
         *_why(figures),
         *_kinds(report),
         _causes(figures),
+        *_stages(figures),
         waterfall(figures),
         *lead,
         _findings(report),
@@ -114,6 +116,14 @@ def _kinds(report: Report) -> list[Block]:
     ]
     rows = report.tables["kinds"]
     return [Table("Device time by kind of step", rows, columns, whole=True)] if len(rows) > 1 else []
+
+
+def _stages(figures: Figures) -> list[Block]:
+    rows = figures.ranks.set_index("rank").groupby(figures.stages)[of_both("compute_ns", "bubble_ns")].mean()
+    columns = [Column(name, name.removesuffix("_ns").replace("_", " ")) for name in ("stage", *rows.columns)]
+    table = Table(f"Pipeline stages, {figures.comparison.basis.unit}", rows.reset_index(), columns, whole=True)
+    uneven = imbalance(figures.comparison.candidate.summary)
+    return [table, *([Text(f"Candidate: {uneven}")] if uneven else [])] if len(rows) > 1 else []
 
 
 def _no_module(figures: Figures, report: Report) -> list[Block]:
@@ -222,7 +232,9 @@ def _facts(figures: Figures) -> Facts:
         "Peaks": " and ".join(own.name if own else "unknown" for own in chips) if any(chips) else None,
         "Basis": f"calls of {comparison.basis.root}" if comparison.basis.root else comparison.basis.kind,
         "Pairs": describe_pairs(comparison) if len(comparison.baseline.summary.ranks) + len(ranks) > 2 else None,
-        "By rank": (spread := describe_spread(ranks["candidate_compute_ns"])) and f"candidate compute {spread}",
+        "By rank": None
+        if figures.stages.nunique() > 1
+        else (spread := describe_spread(ranks["candidate_compute_ns"])) and f"candidate compute {spread}",
         "Host blocked": f"{duration(blocked[0])} to {duration(blocked[1])} in synchronising calls, waiting for device "
         "work that is counted above"
         if any(blocked) and comparison.knows_launches

@@ -7,8 +7,10 @@ import numpy as np
 from msprof_cli.findings import Finding, Rules
 from msprof_cli.notices import Notice, counted_notices, notice
 from msprof_cli.readers.msprobe_folders import MSPROBE
+from msprof_cli.trace.calls import NONE
 
 from .absences import Absences
+from .awaited import awaited_ranks
 from .disagreements import Disagreements
 from .findings import root_causes
 from .hangs import Hangs
@@ -16,6 +18,8 @@ from .job import Job
 from .links import link_table, slow_groups, slow_links
 from .pairing import AMBIGUOUS, pair
 from .precedent import Precedents
+from .reasons import Rereader
+from .timeline import JobTimeline
 from .timing import Timing, late_ranks
 from .values import changed_payloads, divergences, index_unseen_receives, overflows
 
@@ -23,19 +27,21 @@ from .values import changed_payloads, divergences, index_unseen_receives, overfl
 class Analysis:
     """The evidence that the rules look at, and what they found in it."""
 
-    def __init__(self, job: Job, tolerance: float) -> None:
-        self.job, self.tolerance = job, tolerance
+    def __init__(self, job: Job, tolerance: float, rereader: Rereader) -> None:
+        self.job, self.tolerance, self.rereader = job, tolerance, rereader
         self.exchanges, self.precedents = pair(job), Precedents(job)
         if job.family == MSPROBE:
             index_unseen_receives(self.exchanges)
         self.absences = Absences(self.exchanges)
         self.disagreements = Disagreements(self.exchanges, self.precedents)
         self.timing = Timing(self.exchanges) if job.family.timed else None
+        self.timeline = JobTimeline(job, self.timing)
         self.links = link_table(job) if job.family.timed else None
         self.faults: list[Finding] = root_causes(self.exchanges, fault_rule.apply(self))
         self.slowness: list[Finding] = slowness_rule.apply(self)
         if self.links is not None:  # Links can tell of ranks that no group lists.
             job.world_size = int(self.links["target"].to_numpy().max(initial=job.world_size - 1)) + 1
+        job.world_size = max([job.world_size, *(rank + 1 for one in self.slowness for rank in one.ranks)])
         job.notices += _unknowns(self)
 
 
@@ -70,7 +76,18 @@ def _slow_links(analysis: Analysis) -> list[Finding]:
 
 @slowness_rule
 def _late_ranks(analysis: Analysis) -> list[Finding]:
-    return late_ranks(analysis.timing) if analysis.timing else []
+    """By the calls' durations; then by their own waits, which also tell of other ranks; then by a stage's idle time."""
+    if analysis.timing is None:
+        return []
+    named = late_ranks(analysis.timing, analysis.rereader.why_late)
+    others = awaited_ranks(analysis.exchanges, analysis.timeline, named)
+    others = others if named or others else list(analysis.timeline.late_stages())
+    for one in others:
+        rank = one.ranks[0] if one.certain else NONE
+        like = next((own for own in analysis.job.dumps if own not in one.ranks), NONE)
+        if rank in analysis.job.dumps and like != NONE:
+            one.evidence += filter(None, [analysis.rereader.why_late(rank, like, one.cost_ns or 0)])
+    return named + others
 
 
 def _unknowns(analysis: Analysis) -> Iterator[Notice]:

@@ -23,13 +23,14 @@ from msprof_cli.readers.ranks import RankPlan
 from msprof_cli.report.model import Check, Report
 from msprof_cli.trace.calls import NONE
 from msprof_cli.trace.model import Need
-from msprof_cli.words import spans
+from msprof_cli.words import counted, spans
 
 from .analysis import Analysis
 from .dot import render_dot
 from .job import Job
 from .links import link_table
 from .load import load
+from .reasons import Rereader
 from .tables import calls_table, findings_table, ranks_table
 from .view import verdict, view
 from .window import window_table
@@ -71,7 +72,7 @@ def match(
     for run in runs.values():
         job, unreadable = load(RankPlan(path, run, ranks), options, steps, workers)
         errors += unreadable
-        analyses += [] if job is None else [Analysis(job, tolerance)]
+        analyses += [] if job is None else [Analysis(job, tolerance, Rereader(path, steps, workers))]
     if not analyses:
         remedy = "Choose other --ranks or --steps."
         raise errors[0] if errors else InputError(path, "it has no dump of the chosen ranks and steps", remedy)
@@ -88,6 +89,11 @@ def match(
     report.inputs = [file for run in runs.values() for file in run.files()]
     report.inputs += [file for source in references.values() for file in source.files]
     report.checks = [Check("findings", "fail" if findings else "pass", verdict(report), gates=bool(gates))]
+    if gates and errors and not findings:
+        message = (
+            f"No fault was found, but {counted(len(errors), 'file')} could not be read, and the fault may lie there."
+        )
+        report.checks = [Check("findings", "error", message)]
     return report
 
 
@@ -137,14 +143,19 @@ def _overlap_notices(baseline: Path, job: Job) -> list[Notice]:
 
 def _report(main: Analysis, analyses: Sequence[Analysis], findings: Sequence[Finding], notices: list[Notice]) -> Report:
     timed = next((analysis for analysis in analyses if analysis.links is not None and len(analysis.links)), main)
+    slow = next((analysis for analysis in analyses if analysis.timing), main)
     tables = {
         "calls": calls_table(main),
         "findings": findings_table(findings),
         "ranks": ranks_table(main),
         "links": link_table(main.job) if timed.links is None else timed.links,
+        "steps": slow.timeline.step_table(),
+        "stages": slow.timeline.stage_table(),
     }
     window = window_table(main, findings[0] if findings else None)
     summary = _summary(main, analyses, findings)
+    summary["imbalance"] = slow.rereader.imbalance(tables["stages"])
+    summary["unreadable_ranks"] = sorted(main.job.unreadable)
     notices = [notice("simulated_dumps")] * summary["simulated"] + notices
     documents = {".dot": partial(render_dot, window)}
     return Report("match", summary, tables, view=partial(view, window), documents=dict(documents), notices=notices)

@@ -89,6 +89,7 @@ def calls_table(analysis: Analysis) -> pd.DataFrame:
     nothing = np.zeros(len(job), np.int64)
     times = (timing.duration, timing.wait, timing.transfer) if timing else (nothing,) * 3
     timed = np.full(len(job), timing is not None)
+    is_split = matched | (job["waited"] > 0)
     columns = {
         "exchange": _whole(ids[nodes], matched),
         "step": _whole(job["step"], job["step"] != NONE),
@@ -116,8 +117,8 @@ def calls_table(analysis: Analysis) -> pd.DataFrame:
         "precision_index": job["precision_index"],
         "partner_precision_index": np.where(partner_index >= 0, partner_index, np.nan),
         "duration_ns": _whole(times[0], timed),
-        "wait_ns": _whole(times[1], timed & matched),
-        "transfer_ns": _whole(times[2], timed & matched),
+        "wait_ns": _whole(times[1], timed & is_split),
+        "transfer_ns": _whole(times[2], timed & is_split),
     }
     return pd.DataFrame(columns, copy=False)
 
@@ -126,9 +127,11 @@ def ranks_table(analysis: Analysis) -> pd.DataFrame:
     job, exchanges, timing = analysis.job, analysis.exchanges, analysis.timing
     matched = exchanges.matched
     columns = {"calls": np.ones(len(job), int), "unmatched": ~matched, "unfinished": job["unfinished"]}
-    times = [timing.wait, timing.transfer * matched, timing.lateness] if timing else [np.zeros(len(job), int)] * 3
+    is_split = matched | (job["waited"] > 0)
+    times = [timing.wait, timing.transfer * is_split, timing.lateness] if timing else [np.zeros(len(job), int)] * 3
     columns |= dict(zip(_TIMES, times, strict=True))
     sums = pd.DataFrame(columns).groupby(job["rank"]).sum().reindex(list(job.dumps), fill_value=0).astype("Int64")
-    was_timed = (sums["calls"] > sums["unmatched"]) & (timing is not None)
+    was_timed = sums.index.isin(job["rank"][is_split]) & (timing is not None)
     sums.loc[~was_timed, _TIMES] = None
-    return sums.rename_axis("rank").reset_index()
+    stage = pd.Series(analysis.timeline.stages, dtype="Int64").reindex(sums.index)
+    return sums.assign(stage=stage).rename_axis("rank").reset_index()

@@ -4,6 +4,7 @@ The members of an exchange end at about the same moment, so the one with the sho
 the transfer. Only durations are compared: clocks differ between hosts.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 
 from msprof_cli.findings import Finding
 from msprof_cli.report.formatting import duration, percent
+from msprof_cli.summary.peers import transfer_ns
 from msprof_cli.trace.calls import NONE
 from msprof_cli.words import counted
 
@@ -28,6 +30,9 @@ _LEAST_NOISE_NS, _LEAST_HOST_NOISE_NS = 5_000, 3_000_000
 _LARGE_SHARE, _SMALL_SHARE, _MANY = 0.1, 0.02, 5
 _MOST_NAMED = 4
 
+WhyLate = Callable[[int, int, float], str | None]
+"""From a late rank, one that waited for it, and its delay in a step."""
+
 
 class Timing:
     """Nanoseconds for each row. A lane is one rank's calls in one stream."""
@@ -35,7 +40,9 @@ class Timing:
     def __init__(self, exchanges: Exchanges) -> None:
         self.exchanges, job = exchanges, exchanges.job
         self.duration: Array = job["end"] - job["start"]
-        self.transfer: Array = exchanges.reduce(np.minimum, self.duration)[exchanges.of_row]
+        self.transfer: Array = transfer_ns(
+            pd.Series(self.duration), pd.Series(job["waited"]), exchanges.of_row
+        ).to_numpy()
         self.wait: Array = self.duration - self.transfer
         self.lanes = number_rows(exchanges.stream, job["rank"])
         self._by_duration = np.lexsort((self.duration, exchanges.of_row))
@@ -80,7 +87,7 @@ class Timing:
         return max(least, *(float(np.median(scatter[joint])) for scatter in (ends, starts))) if joint.any() else least
 
 
-def late_ranks(timing: Timing) -> list[Finding]:
+def late_ranks(timing: Timing, why_late: WhyLate) -> list[Finding]:
     """A rank that is late only because it waited for another is not named."""
     job = timing.exchanges.job
     if not len(job):
@@ -102,7 +109,7 @@ def late_ranks(timing: Timing) -> list[Finding]:
     totals = np.bincount(job["rank"], late)
     found.sort(key=lambda finding: -totals[finding.ranks[0]])
     for finding in found[:_MOST_NAMED]:
-        finding.evidence += _meanwhile(timing, finding.ranks[0], late)
+        finding.evidence += _reasons(timing, finding, late, why_late)
     if len(found) > _MOST_NAMED:
         rest = ranks_text(finding.ranks[0] for finding in found[_MOST_NAMED:])
         found[_MOST_NAMED - 1].evidence.append(f"Late by less: {rest}.")
@@ -143,6 +150,7 @@ def _judge(timing: Timing, rank: int, table: pd.DataFrame, late: Array, *, has_s
     delays = pd.Series(late[rows]).groupby(job["step"][rows] if has_steps else rows).max()
     delay = duration(float(np.median(delays)))
     finding = finding_at(job, row, "late_rank", [rank], times=len(times), periods=periods, delay=delay)
+    finding.cost_ns = float(times["late"].sum() / (len(own) if has_steps else 1))
     peers = np.isin(timing.exchanges.of_row, timing.exchanges.of_row[rows]) & (job["rank"] != rank)
     waiting, total = timing.wait[peers].sum(), timing.duration[peers].sum()
     finding.consequences.append(
@@ -160,6 +168,14 @@ def _activity_before(timing: Timing, rows: Array) -> Activity:
     starts = np.clip(job["end"][rows - 1], np.append(job["end"][rows[0] - 1], ends[:-1]), ends)
     rank = job["rank"][rows[0]]
     return read_activity(job.sources[rank], job.places[rank], starts, ends)
+
+
+def _reasons(timing: Timing, finding: Finding, late: Array, why_late: WhyLate) -> list[str]:
+    job, (rank,), (row,) = timing.exchanges.job, finding.ranks, finding.rows
+    partners = timing.exchanges.with_row(row)
+    waiter = int(job["rank"][partners[timing.wait[partners].argmax()]])
+    reason = why_late(rank, waiter, finding.cost_ns or 0) if job.dumps[rank].steps else None
+    return [reason] if reason else _meanwhile(timing, rank, late)
 
 
 def _meanwhile(timing: Timing, rank: int, late: Array) -> list[str]:

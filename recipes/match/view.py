@@ -1,14 +1,27 @@
 """The verdict, the findings, and the ranks side by side where they first part."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Lanes, Table, Text, Verdict, declared_columns
+from msprof_cli.report.blocks import (
+    Block,
+    Column,
+    Facts,
+    HeatMap,
+    Item,
+    Items,
+    Lanes,
+    Table,
+    Text,
+    Verdict,
+    declared_columns,
+)
 from msprof_cli.report.model import Report
 from msprof_cli.words import counted, spans
 
+from ..stages import stage_table
 from .findings import HANG_KINDS, KINDS
 from .wording import ranks_text
 
@@ -26,9 +39,17 @@ def verdict(report: Report) -> str:
         if not summary["exchanges"]:
             return "No fault found, but no call could be paired, so there was little to check."
         exchanges, ranks = counted(summary["exchanges"], "exchange"), counted(len(summary["ranks"]), "rank")
-        return f"No fault found in {exchanges} among {ranks}."
+        unread = (
+            f" The files of {ranks_text(summary['unreadable_ranks'])} could not be read."
+            if summary["unreadable_ranks"]
+            else ""
+        )
+        return f"No fault found in {exchanges} among {ranks}.{unread}"
     first = findings.iloc[0]
     step = "" if pd.isna(first["step"]) or first["kind"] in ("late_rank", "slow_link") else f", in step {first['step']}"
+    if first["kind"] == "late_rank" and not (first["certain"] and len(summary["steps"]) > 2):
+        who = ranks_text(first["ranks"]) if first["ranks"] else "a rank that was not captured"
+        return f"The others wait for {who}" + ("." if first["certain"] else ", or for a rank behind.")
     if not first["ranks"]:
         return f"The job hangs on ranks that are not in the capture{step}."
     who = ranks_text(first["ranks"]).capitalize()
@@ -40,18 +61,25 @@ def verdict(report: Report) -> str:
 def view(window: pd.DataFrame, report: Report) -> list[Block]:
     summary, tables = report.summary, report.tables
     findings = tables["findings"]
-    headline = Verdict(verdict(report), "bad" if len(findings) else "good" if summary["exchanges"] else "plain")
+    headline = Verdict(
+        verdict(report),
+        "bad" if len(findings) else "good" if summary["exchanges"] and not summary["unreadable_ranks"] else "plain",
+    )
     legend = _LEGEND if findings["certain"].head(1).all() else _LEGEND | {"blamed": "suspect"}
     blocks: list[Block] = [headline, Items("Findings", [_item(finding) for finding in findings.to_dict("records")])]
-    if len(findings) and len(window) and findings["kind"].iloc[0] != "slow_link":
+    is_elsewhere = findings["kind"].head(1).eq("late_rank").any() and not {*summary["culprits"]} & {*summary["ranks"]}
+    if len(findings) and len(window) and findings["kind"].iloc[0] != "slow_link" and not is_elsewhere:
         blocks += _side_by_side(window, legend)
     if len(window):
         title = "Exchanges around the first finding" if len(findings) else "The first exchanges"
         blocks.append(_lanes(window, title, legend))
+    if len(tables["stages"]):
+        blocks += [stage_table(tables["stages"]), *([Text(summary["imbalance"])] if summary["imbalance"] else [])]
     if tables["ranks"]["wait_ns"].notna().any():
         columns = declared_columns("match", "ranks", "rank", "calls", "transfer_ns", "wait_ns", "late_ns")
         rows = tables["ranks"].sort_values("late_ns", ascending=False, kind="stable")
-        blocks.append(Table("Time in communication", rows, columns))
+        blocks.append(Table("Time in communication", rows, [*columns, Column("wait_ns", "", bar=True)]))
+    blocks += _heat_maps(tables["steps"], tables["links"])
     if (findings["kind"] == "slow_link").any() and len(tables["links"]):
         shown = "source", "target", "medium", "size_bytes", "gb_per_s", "slowdown_ratio"
         columns = declared_columns("match", "links", *shown)
@@ -68,6 +96,16 @@ def view(window: pd.DataFrame, report: Report) -> list[Block]:
     blocks.append(Facts([fact for fact in facts if fact[1]]))
     # In a hang every rank leaves calls unanswered, and listing them would read as blame.
     return blocks if findings["kind"].isin(HANG_KINDS).any() else blocks + _unmatched(tables["calls"])
+
+
+def _heat_maps(steps: pd.DataFrame, links: pd.DataFrame) -> Iterator[Block]:
+    axes = Column("step", "step"), Column("rank", "rank")
+    for column in declared_columns("match", "steps", "wait_ns", "compute_ns", "idle_ns"):
+        if len(steps) > 1 and steps[column.key].any():
+            yield HeatMap(f"{column.label.title()} time by rank and step", steps.fillna({"step": 0}), *axes, column)
+    if len(links):
+        ends = declared_columns("match", "links", "target", "source", "gb_per_s")
+        yield HeatMap("Links", links.sort_values("size_bytes"), *ends)
 
 
 def _item(finding: Mapping[Any, Any]) -> Item:

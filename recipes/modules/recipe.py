@@ -17,6 +17,7 @@ from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.model import Need
 
 from ..roofline import roofline_of
+from ..stages import imbalance, summary_stages
 from .efficiency import efficiency_rows, matrix_shares
 from .view import view
 
@@ -53,6 +54,7 @@ def modules(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[
     tables = report_tables(summary, other, whole_capture=wanted.steps is None and wanted.kind is None)
     roofline = roofline_of(summary.ranks, chip)
     tables["efficiency"] = efficiency_rows(summary, roofline)
+    tables["stages"], facts["imbalance"] = summary_stages(summary), imbalance(summary)
     facts |= matrix_shares(tables["efficiency"], roofline, summary.ranks, float(wall["wall_ns"]))
     tables = {name: tables[name] for name in table_names("modules") if name in tables}
     inputs = summary.inputs + ([roofline.chip.path] if roofline else [])

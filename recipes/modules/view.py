@@ -14,6 +14,7 @@ from msprof_cli.report.blocks import (
     Icicle,
     OnPage,
     Table,
+    Text,
     TreeTable,
     Verdict,
     declared_columns,
@@ -34,6 +35,7 @@ from ..describe import (
     describe_structure,
     in_preorder,
 )
+from ..stages import stage_table
 from .efficiency import efficiency_blocks
 
 _TREE_COLUMNS = [
@@ -68,6 +70,8 @@ def view(report: Report) -> list[Block]:
     kernels = partial(per_step, tables["details"], ["phase", "path", "op", "kernel"], ["calls", "total_ns"])
     verdict = f"Device time is {duration(summary['device_ns'])} {unit}, and wall time {duration(summary['wall_ns'])}."
     blocks: list[Block] = [Verdict(verdict), _facts(report)]
+    if len(tables["stages"]):
+        blocks += [stage_table(tables["stages"]), *([Text(summary["imbalance"])] if summary["imbalance"] else [])]
     for phase, rows in nodes.groupby("phase", sort=False):
         rows, which = in_preorder(rows[rows["total_ns"] > 0]), f"{phase}, {unit}"
         columns = [*_TREE_COLUMNS, Column("total_ns", "", bar=True)]
@@ -98,7 +102,7 @@ def _facts(report: Report) -> Facts:
         "In no module": _unplaced(report),
         "Outside steps": f"{duration(outside)} of device time a rank, left out below" if outside else None,
         "Matrix work": _matrix_work(summary),
-        "Compute by rank": describe_spread(compute),
+        "Compute by rank": None if len(report.tables["stages"]) > 1 else describe_spread(compute),
     }
     return Facts([(label, text) for label, text in items.items() if text])
 

@@ -107,7 +107,7 @@ def test_ranks_that_began_recording_at_different_steps_are_lined_up(tmp_path):
 def test_two_of_eight_real_ascend_ranks():
     folder = public("ascend/alexnet_db_level1")
     result = report("match", folder)
-    assert findings(result) == []
+    assert findings(result) == [("late_rank", [6])]
     assert result["warnings"] == ["There are no Ascend profiles of ranks 2-7: what they did is unknown."]
     assert (result["summary"]["world_size"], result["summary"]["unmatched"]) == (8, 0)
     for rank in (0, 1):
@@ -119,7 +119,11 @@ def test_two_of_eight_real_ascend_ranks():
 
 def test_real_communication_json():
     result = report("match", public("ascend/alexnet_text_level1"))
-    assert (result["summary"]["exchanges"], result["summary"]["unmatched"], findings(result)) == (4, 0, [])
+    assert (result["summary"]["exchanges"], result["summary"]["unmatched"], findings(result)) == (
+        4,
+        0,
+        [("late_rank", [5])],
+    )
 
 
 def test_an_nsys_export_says_what_is_inferred():
