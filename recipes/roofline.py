@@ -15,7 +15,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from msprof_cli.simulator.chip import Chip
-from msprof_cli.simulator.chip_file import load_chip
+from msprof_cli.simulator.chip_file import load_chip, shipped_chips
 from msprof_cli.trace.work.formulas import CUBE_FLOPS_A_CYCLE
 
 MATRIX_CATEGORIES = ["matmul", "convolution", "attention", "attention backward"]
@@ -61,15 +61,19 @@ def _devices() -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("devices.toml").read_text("utf-8"))
 
 
+def _chip_named(device: str) -> str | None:
+    """A projection's device has its chip's own name."""
+    known = (chip for chip, like in _devices()["named"].items() if re.search(like, device))
+    return next(known, device if device in shipped_chips() else None)
+
+
 def roofline_of(ranks: pd.DataFrame, given: str | PathLike[str] | None) -> Roofline | None:
     """The chip that was given, else the one that the capture names or measures. None if its ranks disagree."""
     if given is not None:
         chip = load_chip(Path(given))
         return Roofline(chip, chip.name)
     names, cubes = ranks["device"].dropna().unique(), ranks[["cube_cores", "cube_mhz"]].dropna().drop_duplicates()
-    named = {
-        next((chip for chip, like in _devices()["named"].items() if re.search(like, name)), None) for name in names
-    }
+    named = {_chip_named(name) for name in names}
     if len(named) == 1 and (name := named.pop()):
         return Roofline(load_chip(name), name)
     if len(names) > 1 or len(cubes) != 1 or not all(re.search(_devices()["measured"]["name"], name) for name in names):

@@ -102,7 +102,7 @@ class Profiles:
             own = self._structured.setdefault(n, {})
             for structure in (MARKS, INFERRED):
                 if all(structure in summaries for summaries in read.results.values()):
-                    own[structure] = replace(_merged(plan, read, structure), marks=options.marks)
+                    own[structure] = replace(merged_ranks(plan, read, structure), marks=options.marks)
 
 
 def load_profiles(wanted: Sequence[tuple[Path, SummaryOptions]], loading: Loading) -> list[Summary]:
@@ -152,7 +152,7 @@ def _lacking(plan: RankPlan, read: ReadRanks[ResultT]) -> list[int]:
     return sorted({rank for rank in plan.run.lacking if plan.wants(rank)} - read.results.keys())
 
 
-def _merged(plan: RankPlan, read: ReadRanks[Structured], structure: str) -> Summary:
+def merged_ranks(plan: RankPlan, read: ReadRanks[Structured], structure: str) -> Summary:
     parts = {rank: summaries[structure] for rank, summaries in read.results.items()}
     summary = with_peer_waits(merged(parts))
     _refuse_two_runs(plan, read, summary.ranks.set_index("rank"))

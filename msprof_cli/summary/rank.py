@@ -51,7 +51,7 @@ def summarise(trace: Trace, options: SummaryOptions) -> Structured:
     host = HostRecord(trace, found.marks)
     # The ranges are the largest table, and this frees them unless the caller still holds the trace.
     trace = replace(trace, ranges=table(RANGE_COLUMNS))
-    summariser = _RankSummariser(trace, found, host, options)
+    summariser = RankSummariser(trace, found, host, options)
     summaries: Structured = {}
     if options.structure != INFERRED or options.both_structures:
         summaries[MARKS] = summariser.summary(found)
@@ -88,7 +88,7 @@ def no_such_kind(path: Path, kind: str, kinds: Iterable[str]) -> InputError:
     return InputError(path, f"it has no step of the kind {kind!r}", remedy)
 
 
-class _RankSummariser:
+class RankSummariser:
     """What the steps alone decide is worked out once, however many structures are summarised."""
 
     def __init__(self, trace: Trace, found: Attribution, host: HostRecord, options: SummaryOptions) -> None:

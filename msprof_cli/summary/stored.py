@@ -27,6 +27,8 @@ from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
 from msprof_cli.words import spans
 
 BASELINE_VERSION = 2
+PROJECTION_FILE = "projection.json"
+"""The baseline that `simulate project` leaves in its folder."""
 _REPORT_SCHEMA = 1
 _STORE_AGAIN = "Store it again with: msprof-cli modules PROFILE -o baseline.json"
 
@@ -84,8 +86,13 @@ class _StoredReport(msgspec.Struct):
     notices: list[Notice] | None = None
 
 
+def _file_at(path: Path) -> Path:
+    return path / PROJECTION_FILE if path.is_dir() else path
+
+
 def is_stored(path: Path) -> bool:
     """Whether a file is one of our own reports, rather than a capture."""
+    path = _file_at(path)
     if not path.is_file():
         return False
     head = decode(read_head(path))
@@ -94,6 +101,7 @@ def is_stored(path: Path) -> bool:
 
 
 def read_stored(path: Path, options: SummaryOptions) -> Structured:
+    path = _file_at(path)
     try:
         with reading(path):
             file = msgspec.json.decode(read_text(path), type=_StoredReport)

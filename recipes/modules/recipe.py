@@ -8,7 +8,7 @@ from msprof_cli.report.model import Report
 from msprof_cli.schema import table_names
 from msprof_cli.summary.coverage import mean_share, notices_about
 from msprof_cli.summary.load import Profiles
-from msprof_cli.summary.model import KIND_TIMES
+from msprof_cli.summary.model import KIND_TIMES, Summary, SummaryOptions
 from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.summary.stored import BASELINE_VERSION
 from msprof_cli.summary.tables import TIMELINE_PARTS, report_tables
@@ -30,6 +30,11 @@ def modules(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[
     )
     (summary,) = profiles.chosen()
     other = None if summary.is_first_release else profiles.having(INFERRED if summary.structure == MARKS else MARKS)[0]
+    return modules_report(summary, other, wanted, chip)
+
+
+def modules_report(summary: Summary, other: Summary | None, wanted: SummaryOptions, chip: AnyPath | None) -> Report:
+    """`other` is the same profile under the structure that was not chosen."""
     weights = StepWeights.own_steps(summary)
     in_steps = summary.module_steps.assign(device_ns=summary.module_steps[KIND_TIMES].sum(axis=1))
     wall = weights.wall(summary.timeline, ["wall_ns", *TIMELINE_PARTS, "host_bound_ns", "host_wait_ns"]).mean()

@@ -1,0 +1,1 @@
+"""`simulate project`: a capture's step on another chip."""

@@ -1,0 +1,155 @@
+"""`simulate project`: what a capture's step would take on another chip, and in which modules."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+import pandas as pd
+
+from msprof_cli.errors import InputError, OutputError, UsageError
+from msprof_cli.executor import run_tasks
+from msprof_cli.notices import notice
+from msprof_cli.readers.discover import find_profile
+from msprof_cli.readers.formats import ReadOptions
+from msprof_cli.readers.ranks import RankPlan, ReadRanks, digested
+from msprof_cli.report.model import Report
+from msprof_cli.report.output import write
+from msprof_cli.schema import declared
+from msprof_cli.simulator.chip_file import load_chip
+from msprof_cli.summary.coverage import notices_about
+from msprof_cli.summary.load import merged_ranks, readable_ranks
+from msprof_cli.summary.model import KIND_TIMES, Structured, Summary
+from msprof_cli.summary.request import ProfileOptions, request_from
+from msprof_cli.summary.stored import PROJECTION_FILE, is_stored
+from msprof_cli.summary.structures import AUTO, tells_more, wants_inferring
+from msprof_cli.summary.tables import paths_of
+from msprof_cli.summary.weights import StepWeights
+from msprof_cli.trace.attribution import INFERRED, MARKS
+from msprof_cli.trace.model import Need
+from msprof_cli.trace.tree import OUTSIDE_ID
+
+from ...describe import unique_labels
+from ...modules.recipe import modules_report
+from ..basis import figures_table
+from .rank import VARIANTS, ProjectedRank, project_rank
+from .view import view
+
+_WITH_SHAPES = (
+    "Capture with record_shapes=True; with nsys, under emit_nvtx(record_shapes=True); on Ascend, at "
+    "ProfilerLevel.Level1 or above."
+)
+
+
+def simulate_project(
+    profile: Path,
+    *,
+    chip: str | Path,
+    from_chip: str | Path | None = None,
+    folder: Path | None = None,
+    overwrite: bool = False,
+    **options: Unpack[ProfileOptions],
+) -> Report:
+    wanted, loading = request_from(options)
+    target, source = load_chip(chip), None if from_chip is None else load_chip(from_chip).path
+    _check_folder(folder, overwrite=overwrite)
+    if is_stored(profile):
+        raise InputError(profile, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
+    plan = RankPlan(profile, find_profile(profile), wanted.ranks)
+    digest = partial(project_rank, options=wanted, chip=target.path.absolute(), from_chip=source and source.absolute())
+    tasks = plan.tasks(partial(digested, digest=digest), lambda _: ReadOptions(Need.WORK | Need.CALLS), loading.workers)
+    read = readable_ranks(plan, run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks))
+    variants = {name: _merged(plan, read, name, wanted.depth) for name in ("measured", *VARIANTS)}
+    if not variants["measured"][MARKS].details["traffic_bytes"].any():
+        raise InputError(profile, "it has no shapes, so the work of its kernels is unknown", _WITH_SHAPES)
+
+    structure = _structure(variants["measured"], wanted.structure)
+    summaries = {name: own[structure] for name, own in variants.items()}
+    measured = summaries["measured"]
+    unmodelled = pd.concat([own.unmodelled for own in read.results.values()]).groupby("category", as_index=False).sum()
+    unmodelled["share"] = unmodelled["total_ns"] / measured.details.query(f"module != {OUTSIDE_ID}")["total_ns"].sum()
+    target.used.update(name for own in read.results.values() for name in own.used)
+    summary: dict[str, Any] = {
+        "simulated": True,
+        "chip": target.name,
+        "from_chip": next(iter(read.results.values())).source,
+    }
+    summary |= _step_times(summaries) | {"modelled_share": 1 - float(unmodelled["share"].sum()), "structure": structure}
+    summary["written"] = [str(folder)] if folder else []
+    if folder:
+        stored = {name: replace(own, marks=wanted.marks) for name, own in variants["projected"].items()}
+        other = stored[INFERRED if structure == MARKS else MARKS]
+        _write(modules_report(stored[structure], other, wanted, chip), folder)
+    tables = {
+        "modules": _module_rows(summaries),
+        "unmodelled": unmodelled.sort_values("total_ns", ascending=False, ignore_index=True),
+        "figures": figures_table(target),
+    }
+    notices = notices_about(measured, wanted.steps) + [notice("unknown_source")] * (summary["from_chip"] is None)
+    notices += [notice("mostly_scaled", share=1 - summary["modelled_share"])] * (summary["modelled_share"] < 0.8)
+    inputs = [*measured.inputs, target.path]
+    return Report("simulate project", summary, tables, inputs=inputs, view=view, notices=notices)
+
+
+def _merged(plan: RankPlan, read: ReadRanks[ProjectedRank], variant: str, depth: int | None) -> Structured:
+    own: Any = replace(read, results={rank: one.summaries[variant] for rank, one in read.results.items()})  # type: ignore[misc]
+    return {structure: merged_ranks(plan, own, structure).folded(depth) for structure in (MARKS, INFERRED)}
+
+
+def _structure(summaries: Structured, asked_for: str) -> str:
+    marked, inferred = ((summaries[name].tree, summaries[name].details) for name in (MARKS, INFERRED))
+    if asked_for != AUTO:
+        return asked_for
+    return INFERRED if wants_inferring(*marked) and tells_more(inferred, marked) else MARKS
+
+
+def _self_times(summary: Summary) -> "pd.Series[float]":
+    times = StepWeights.own_steps(summary).device(summary.module_steps, KIND_TIMES, ("module", "phase")).sum(axis=1)
+    return times.groupby(["module", "phase"]).sum() / len(summary.ranks)
+
+
+def _step_times(summaries: dict[str, Summary]) -> dict[str, float]:
+    times = {f"{name}_ns": float(_self_times(own).sum()) for name, own in summaries.items()}
+    for name, own in summaries.items():
+        wall = StepWeights.own_steps(own).wall(own.timeline, ["wall_ns", "idle_ns", "peer_wait_ns"]).mean()
+        times[f"{name}_wall_ns"] = float(wall["wall_ns"])
+        if name == "measured":
+            times["measured_wait_ns"] = float(wall["peer_wait_ns"])
+        if name == "projected":
+            times["projected_idle_ns"] = float(wall["idle_ns"])
+    return times | {"ratio": times["projected_ns"] / max(times["measured_ns"], 1)}
+
+
+def _module_rows(summaries: dict[str, Summary]) -> pd.DataFrame:
+    tree = summaries["measured"].tree
+    rows = pd.DataFrame({f"{name}_ns": _self_times(own) for name, own in summaries.items()}).fillna(0).reset_index()
+    rows = rows[rows["measured_ns"] > 0]
+    labels = unique_labels(tree.names, tree.parents)
+    rows = rows.assign(
+        path=paths_of(tree, rows["module"]),
+        name=[labels[module] for module in rows["module"]],
+        diff_ns=rows["projected_ns"] - rows["measured_ns"],
+        ratio=rows["projected_ns"] / rows["measured_ns"],
+    )
+    rows = rows.sort_values("diff_ns", key=abs, ascending=False, kind="stable", ignore_index=True)
+    return declared("simulate project", "modules").select(rows)
+
+
+def _check_folder(folder: Path | None, *, overwrite: bool) -> None:
+    if folder is None or not folder.exists():
+        return
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is a file. A profile needs a folder.")
+    held = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+    if held and PROJECTION_FILE not in held:
+        raise UsageError(f"{folder} is not empty, and holds no projection to replace. Choose a new folder.")
+    if held and not overwrite:
+        raise UsageError(f"{folder} already holds a projection. Choose a new folder, or add --overwrite.")
+
+
+def _write(report: Report, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OutputError(folder, f"it cannot be made ({error.strerror})", "Choose another folder.") from error
+    write(report, folder / PROJECTION_FILE)

@@ -1,0 +1,82 @@
+"""`simulate project`: against the simulator's own job on the other chip, by hand, and across two real GPUs."""
+
+import json
+
+import pytest
+
+from support import SAMPLES, public, report, run
+from support.scene import repeated
+from support.scene_files import kineto
+
+JOB = ("--layers", 2, "--tp", 1, "--noise", 0)
+
+
+def project(profile, chip, *options):
+    return report("simulate", "project", profile, "--chip", chip, *options)
+
+
+@pytest.mark.parametrize(("source", "target", "output"), [("A100", "910B2", "--chrome"), ("910B2", "H100", "-o")])
+def test_a_job_projected_is_like_that_job_on_the_other_chip(tmp_path, source, target, output):
+    run("simulate", "model", "--chip", source, *JOB, output, tmp_path / "source")
+    run("simulate", "model", "--chip", target, *JOB, "-o", tmp_path / "real", "--slow-module", "SiluAndMul=10")
+    result = project(tmp_path / "source", target, "-o", tmp_path / "reference")
+    truth = json.loads((tmp_path / "real/truth.json").read_text())
+    matmuls = [row for row in result["tables"]["modules"] if row["path"].endswith("Linear")]
+    assert len(matmuls) == 4
+    for row in matmuls:
+        expected = truth["ranks"][0]["self_ns"][f"forward:{row['path']}"] / truth["steps"]
+        assert row["low_ns"] < row["projected_ns"] == pytest.approx(expected, rel=0.02)
+    assert sum(row["projected_ns"] for row in result["tables"]["modules"]) == pytest.approx(
+        result["summary"]["projected_ns"]
+    )
+
+    compared = report("calibrate", "--baseline", tmp_path / "reference", tmp_path / "real")
+    assert compared["summary"]["baseline_ns"] == pytest.approx(result["summary"]["projected_ns"])
+    assert compared["tables"]["findings"][0]["path"].endswith("SiluAndMul")
+    assert (
+        "--overwrite"
+        in run(
+            "simulate", "project", tmp_path / "source", "--chip", target, "-o", tmp_path / "reference", status=2
+        ).stderr
+    )
+
+
+def test_a_slower_host_leaves_the_device_idle(tmp_path):
+    def step(scene):
+        for _ in range(20):
+            scene.wait(95)
+            scene.op("aten::mm", "gemm_bf16", 10)
+
+    path = kineto(tmp_path / "trace", repeated(step))
+    trace = json.loads(path.read_text())
+    for event in trace["traceEvents"]:
+        if event["name"] == "aten::mm":
+            event["args"] |= {"Input Dims": [[64, 64], [64, 64]], "Input type": ["c10::BFloat16"] * 2}
+    path.write_text(json.dumps(trace))
+    summary = project(path, "910B2", "--from-chip", "A100")["summary"]
+    # A launch comes every 100 us, and the chip files have Ascend's host take twice as long.
+    assert summary["measured_wall_ns"] == pytest.approx(20 * 100_000, rel=0.02)
+    assert summary["projected_wall_ns"] == pytest.approx(20 * 200_000, rel=0.02)
+
+
+def test_a_real_all_reduce_is_costed_without_its_wait_for_a_late_rank():
+    result = project(public("ascend/alexnet_db_level1"), "910B2", "--ranks", 0)
+    (gradients,) = (
+        row for row in result["tables"]["modules"] if (row["path"], row["phase"]) == ("(no module)", "backward")
+    )
+    # The profiler's own transit time for these calls is 4.0 ms.
+    assert gradients["low_ns"] < 4.3e6 < gradients["high_ns"] < gradients["measured_ns"] / 5
+
+
+@pytest.mark.parametrize("model", ["qwen", "timesformer"])
+@pytest.mark.parametrize(("source", "target", "chip"), [("h100", "mi300", "MI300X"), ("mi300", "h100", "H100")])
+def test_the_real_step_on_the_other_gpu_lies_in_the_range(model, source, target, chip):
+    summary = project(public(f"kineto/{model}_{source}.json.gz"), chip)["summary"]
+    real = report("modules", public(f"kineto/{model}_{target}.json.gz"))["summary"]["device_ns"]
+    assert summary["low_ns"] < real < summary["high_ns"]
+    assert summary["modelled_share"] >= 0.9
+
+
+def test_a_capture_without_shapes_is_refused():
+    said = run("simulate", "project", SAMPLES / "pair/gpu.sqlite", "--chip", "910B2", status=3).stderr
+    assert "record_shapes=True" in said
