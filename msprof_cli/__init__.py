@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["InputError", "MsprofError", "Report", "UsageError", "write"]
 
-_RECIPES = ("advise", "calibrate", "history", "inspect", "kernels", "match", "memory", "modules")
+_RECIPES = ("advise", "calibrate", "history", "inspect", "kernels", "match", "memory", "modules", "timeline")
 _HOMES = {
     **dict.fromkeys(("InputError", "MsprofError", "UsageError"), "errors"),
     "Report": "report.model",

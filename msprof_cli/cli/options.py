@@ -74,7 +74,7 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
                 from msprof_cli.report.database import append_to_url
 
                 append_to_url(report, db, dict(labels))
-            _show(report, output_format, table, top)
+            show(report, output_format, table, top)
             click.get_current_context().exit(report.exit_status)
 
         return _stacked(
@@ -116,7 +116,7 @@ def _recipe_name() -> str:
     return context.command_path.removeprefix(context.find_root().command_path).strip()
 
 
-def _show(report: "Report", output_format: str, table: str | None, top: int) -> None:
+def show(report: "Report", output_format: str, table: str | None, top: int) -> None:
     from msprof_cli.report.formatting import printable
 
     if isinstance(sys.stdout, io.TextIOWrapper):
