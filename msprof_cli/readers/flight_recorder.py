@@ -4,45 +4,24 @@ import pickle
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from msprof_cli.errors import InputError
 from msprof_cli.notices import notice
 from msprof_cli.readers.files import decode, read_head
+from msprof_cli.readers.flight_entries import HCCL_GROUP_PREFIX, Entry, calls_of, read_entries
 from msprof_cli.readers.formats import Family, Format, Listing, Probe, ReadOptions, Run, Source, two_captures
 from msprof_cli.readers.plain_pickle import load_plain
-from msprof_cli.readers.values import as_count, as_dict, as_list, as_rank, as_ranks, as_text, read_json, shapes_text
-from msprof_cli.trace.calls import NONE, P2P_OPS, Call, Dump, State, call_table, frame_text, op_of, site_text
+from msprof_cli.readers.values import as_count, as_dict, as_rank, as_ranks, read_json
+from msprof_cli.trace.calls import NONE, Call, Dump, call_table
 from msprof_cli.trace.model import Trace
 
-WORLD = "0"
-_DEEPEST_FRAME = 200
+WORLDS = ("0", f"{HCCL_GROUP_PREFIX}0")
 # A log may quote a dump, so only files with names like these are looked into.
 _LIKELY_NAME = re.compile(r"(\d\)?|\.(json|pkl|pickle|bin|dump|trace))(\.gz)?$", re.IGNORECASE)
 _LABELLED_NUMBER = re.compile(r"rank[ _-]?(\d+)", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+")
-_NAME = re.compile(r"(?:(\w+):)?(.*?)(?: (\d{1,7})(?:->|<-)(\d{1,7}))?", re.DOTALL)
-
-
-class _Entry(msgspec.Struct, gc=False):
-    profiling_name: str
-    process_group: tuple[str, str]
-    record_id: int = 0
-    pg_id: int = NONE
-    collective_seq_id: int | None = None
-    seq_id: int | None = None  # Its name before PyTorch 2.4.
-    state: str | None = None
-    retired: bool = False
-    # A pickle can share one huge list between all entries, so these are read only in part.
-    input_sizes: Any = None
-    output_sizes: Any = None
-    input_dtypes: Any = None
-    output_dtypes: Any = None
-    frames: Any = None
 
 
 def _read(source: Source, _options: ReadOptions) -> list[Trace]:
@@ -53,103 +32,39 @@ def _read(source: Source, _options: ReadOptions) -> list[Trace]:
     content = as_dict(read_json(path) if is_json else load_plain(path))
     if type(content.get("entries", [] if "pg_config" in content else None)) is not list:
         raise InputError(path, "it has no list of Flight Recorder entries", "Pass the files that PyTorch dumped.")
-    entries = _entries(content.get("entries", []))
-    backends = {_parse_name(entry.profiling_name)[0] for entry in entries}
+    entries = read_entries(content.get("entries", []))
+    calls, backends = calls_of(entries), {entry.backend for entry in entries}
     members = {name: as_ranks(as_dict(group).get("ranks")) for name, group in as_dict(content.get("pg_config")).items()}
     # gloo writes one group in `pg_config`, with no name. It lists all ranks only while no other group exists.
     nameless = members.pop("", None)
     dump = Dump(
-        call_table(_calls(entries)),
+        call_table(calls),
         members={name: ranks for name, ranks in members.items() if ranks and type(name) is str},
         backend="gloo" if backends == {"gloo"} or (nameless is not None and not entries) else None,
         from_start=not entries or entries[0].record_id == 0,
     )
-    dump.world_size = len(members.get(WORLD) or (nameless if nameless and nameless[-1] == len(nameless) - 1 else ()))
+    world = next((members[name] for name in WORLDS if name in members), None)
+    dump.world_size = len(world or (nameless if nameless and nameless[-1] == len(nameless) - 1 else ()))
     if dump.backend != "gloo":  # gloo's counters take in calls that it does not log.
         dump.progress = _progress(as_dict(content.get("pg_status")), entries, list(dump.members))
         dump.from_start &= bool(entries) or not dump.progress
+    if "hccl" in backends or any(name.startswith(HCCL_GROUP_PREFIX) for name in dump.members):
+        dump.backend, dump.progress = "hccl", _borne_out(dump.progress, calls)
     if lost := len(content.get("entries", [])) - len(entries):
         dump.notices.append(notice("unreadable_records", path=str(path), count=lost))
     return [Trace(path, source.format.name, None, dump=dump)]
 
 
-def _entries(raw: list[Any]) -> list[_Entry]:
-    entries = []
-    for item in raw:
-        try:
-            entry = msgspec.convert(item, _Entry, strict=False)
-            f"{entry.profiling_name}{entry.process_group[0]}".encode()  # A pickle can hold half a surrogate pair.
-            entries.append(entry)
-        except (msgspec.ValidationError, UnicodeError):
-            continue
-    return sorted(entries, key=lambda entry: entry.record_id)
-
-
-@lru_cache(maxsize=4096)
-def _parse_name(name: str) -> tuple[str | None, str, str, int]:
-    """The backend, API, op and peer in `nccl:send 0->3`."""
-    found = _NAME.fullmatch(name)
-    assert found  # Every part of the pattern is optional.
-    return found[1], found[2], op_of(found[2]), as_rank(found[4])
-
-
-def _calls(entries: list[_Entry]) -> list[Call]:
-    calls: list[Call] = []
-    batch: list[Call] = []
-    for entry in entries:
-        backend, api, op, peer = _parse_name(entry.profiling_name)
-        group, state = entry.process_group[0], _state(entry, backend)
-        if api == "coalesced":  # It closes a batch, and alone tells how the batch ended.
-            for call in batch:
-                call.state = state if call.group == group and call.state != State.FINISHED else call.state
-            batch = []
-            continue
-        sizes = entry.output_sizes if op == "scatter" else entry.input_sizes
-        dtypes = entry.output_dtypes if op == "scatter" else entry.input_dtypes
-        sequence = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
-        call = Call(
-            entry.profiling_name,
-            api,
-            op,
-            group,
-            sequence=NONE if op in P2P_OPS else as_count(sequence),
-            peer=peer,
-            shape=None if op in ("all_to_all", "barrier") else shapes_text(sizes),
-            dtype=as_text(dtypes[0]) if as_list(dtypes) and op != "barrier" else None,
-            site=_site(entry.frames) if entry.frames else None,
-            state=state,
-            blocking=False,
-        )
-        calls.append(call)
-        if batch and (batch[-1].group, batch[-1].sequence) != (group, call.sequence):
-            batch = []
-        batch.append(call)
-    return calls
-
-
-def _state(entry: _Entry, backend: str | None) -> State:
-    if entry.state == "completed":
-        return State.FINISHED
-    # gloo retires a call that timed out just like one that finished.
-    return State.UNKNOWN if entry.retired and backend == "gloo" else State.UNFINISHED
-
-
-def _site(frames: object) -> str | None:
-    return site_text(
-        frame_text(as_text(frame.get("filename")) or "<", as_count(frame.get("line")), as_text(frame.get("name")) or "")
-        for frame in map(as_dict, as_list(frames)[:_DEEPEST_FRAME])
-    )
-
-
-def _progress(status: dict[Any, Any], entries: list[_Entry], groups: list[str]) -> dict[str, tuple[int, int]]:
+def _progress(status: dict[Any, Any], entries: list[Entry], groups: list[str]) -> dict[str, tuple[int, int]]:
     """`pg_status` goes by the rank's own numbers for its groups, which only entries tie to names.
 
     Both count up as groups are made, so where the two lists are as long as each other they can be laid side by side.
     """
     by_id = {as_count(key): as_dict(value) for key, value in status.items()}
-    names = {entry.pg_id: entry.process_group[0] for entry in entries}
-    if len(by_id) == len(groups) and NONE not in map(as_count, groups):
-        in_order = dict(zip(sorted(by_id), sorted(groups, key=int), strict=True))
+    names = {entry.pg_id: entry.group for entry in entries}
+    numbers = {name: as_count(name.removeprefix(HCCL_GROUP_PREFIX)) for name in groups}
+    if len(by_id) == len(groups) and NONE not in numbers.values():
+        in_order = dict(zip(sorted(by_id), sorted(groups, key=numbers.__getitem__), strict=True))
         if names.items() <= in_order.items():
             names = in_order
     return {
@@ -157,6 +72,13 @@ def _progress(status: dict[Any, Any], entries: list[_Entry], groups: list[str]) 
         for key, value in by_id.items()
         if key in names
     }
+
+
+def _borne_out(progress: dict[str, tuple[int, int]], calls: list[Call]) -> dict[str, tuple[int, int]]:
+    """HCCL's counters also take in batches, and calls that it does not log. Keep those that agree with the log."""
+    last = {call.group: NONE for call in calls}
+    last |= {call.group: call.sequence for call in calls if call.sequence != NONE}
+    return {name: counts for name, counts in progress.items() if last.get(name, counts[0]) == counts[0]}
 
 
 def _is_dump(probe: Probe) -> bool:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from msprof_cli.findings import Finding
+from msprof_cli.readers.flight_entries import UNKNOWN_OP
 from msprof_cli.trace.calls import NONE
 
 from .findings import MOST_CANDIDATES, finding_at
@@ -23,7 +24,8 @@ class Disagreements:
     def __init__(self, exchanges: Exchanges, precedents: Precedents) -> None:
         self.exchanges, self.job, self.precedents = exchanges, exchanges.job, precedents
         job = self.job
-        self.codes = {"op": np.where(job["p2p"], NONE, job["op"]), **{name: job[name] for name in _ARGUMENTS}}
+        ops = np.where(job["p2p"] | job.is_op(UNKNOWN_OP), NONE, job["op"])
+        self.codes = {"op": ops, **{name: job[name] for name in _ARGUMENTS}}
         self.differs = {name: exchanges.varies(codes) for name, codes in self.codes.items()}
         self.sites = [] if job.family.timed else [site_codes(job, depth) for depth in (1, 2, None)]
         self.sites = [np.where(job["p2p"], NONE, sites) for sites in self.sites]

@@ -12,11 +12,13 @@ from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.trace.calls import State
 
 from .absences import Absences
+from .blind_spots import doubted_for_hccl, has_unknown_partners, stray_or_idle
 from .disagreements import other_group
 from .findings import MOST_CANDIDATES, NOTES, finding_at
 from .job import Array
 from .lost_ranks import cut_short, died_quietly, is_untried, unseen_ranks
 from .precedent import Precedents
+from .recorders import is_hccl
 from .waits import MOST_WAITS_TOLD, chain_of_waits, ends_of_chains, find_waits
 from .wording import call_text, ranks_text
 
@@ -33,9 +35,10 @@ class Hangs:
         for exchange in sorted(self.waits.awaited, key=self._weight):
             self.waited_at |= dict.fromkeys(self.waits.awaited[exchange], int(self.exchanges.first_row[exchange]))
 
-    def _weight(self, exchange: int) -> tuple[bool, int, int]:
-        states = self.job["state"][self.exchanges.rows(exchange)]
-        return bool((states != State.FINISHED).any()), 0 if self.job.whole_logs else len(states), -exchange
+    def _weight(self, exchange: int) -> tuple[bool, bool, int, int]:
+        rows = self.exchanges.rows(exchange)
+        hangs, names_them = bool((self.job["state"][rows] != State.FINISHED).any()), not self.job["blind"][rows[0]]
+        return hangs, names_them, 0 if self.job.whole_logs else len(rows), -exchange
 
     def findings(self) -> list[Finding]:
         if not self.waits.rows:
@@ -52,7 +55,8 @@ class Hangs:
             found.append(lagging)
             named.update(lagging.ranks)
         held_up = self._held_up_by(named)
-        found = _merged([finding for finding in found if finding.certain or not held_up & {*finding.ranks}])
+        found = [finding for finding in found if finding.certain or not held_up & {*finding.ranks}]
+        found = _merged(doubted_for_hccl(self.job, found))
         for finding in found:
             finding.certain &= not (finding.kind == "never_joined" and finding.ranks == self._seemingly_idle)
         for finding in found[:1]:
@@ -151,6 +155,8 @@ class Hangs:
     def _idle(self, ranks: list[int]) -> Finding:
         """Ranks that wait for nobody: they stopped, or went on without the call, or the call was one too many."""
         job, row = self.job, self.waited_at[ranks[0]]
+        if has_unknown_partners(job, row):
+            return self._stopped(ranks)
         callers = job["rank"][self.exchanges.with_row(row)].tolist()
         own = self._scope_rows(ranks[0])
         usual = self.job.whole_logs and self.precedents.is_usual(row)
@@ -168,13 +174,21 @@ class Hangs:
             named = ranks if certain else sorted({*ranks, *callers})
             words = {"idle": ranks_text(ranks), "callers": ranks_text(callers)}
             return finding_at(job, row, "went_on_without", named, certain=certain, **words)
-        places = self._elsewhere(ranks)
-        due = "their next calls" if places else self._due(ranks)
-        finding = finding_at(job, row, "never_joined", ranks, due=due, wait="waits" if len(ranks) == 1 else "wait")
-        last = [f"The last call of rank {ranks[0]} was {call_text(job, own[-1])}."] if own else []
-        note = "idle_in_msprobe" if job.family == MSPROBE else "idle_host"
+        return self._stopped(ranks)
+
+    def _stopped(self, ranks: list[int]) -> Finding:
+        job, row, own = self.job, self.waited_at[ranks[0]], self._scope_rows(ranks[0])
+        case, note = "never_joined", "idle_in_msprobe" if job.family == MSPROBE else "idle_host"
         if job.dumps[ranks[0]].backend == "gloo":
-            note, self._seemingly_idle = "idle_in_gloo", ranks
+            if either := stray_or_idle(self.exchanges, self.precedents, self.waits, ranks):
+                return either
+            case, note, self._seemingly_idle = "seemingly_idle", "idle_in_gloo", ranks
+        elif is_hccl(job):
+            case, note = "idle_among_messages" if job["blind"][row] else case, "idle_in_hccl"
+        places = [] if job["blind"][row] else self._elsewhere(ranks)
+        due = "their next calls" if places else self._due(ranks)
+        finding = finding_at(job, row, case, ranks, due=due, wait="waits" if len(ranks) == 1 else "wait")
+        last = [f"The last call of rank {ranks[0]} was {call_text(job, own[-1])}."] if own else []
         return replace(finding, evidence=[*places, *last, NOTES[note]])
 
     def _follows_habit(self, rank: int) -> bool:
@@ -200,6 +214,8 @@ class Hangs:
         job, heads = self.job, [self.waits.rows[rank][0] for rank in ranks]
         places = np.unique(self.exchanges.of_row[heads])
         all_inside = len(places) == 1 and not self.exchanges.incomplete[places[0]]
+        if not all_inside and (unknown := [row for row in heads if has_unknown_partners(job, row)]):
+            return finding_at(job, unknown[0], "all_waiting", ranks, certain=False)
         if not all_inside and job.whole_logs and (odd := self._odd_ones(heads)):
             return self._detour(odd)
         if lagging := self._lagging(ranks):
@@ -243,14 +259,17 @@ class Hangs:
         wanted, missed = set(ranks), dict[int, int]()
         for exchange in self.absences.among(job["unfinished"] & ~job["p2p"]):
             row = self.exchanges.first_row[exchange]
-            for rank in wanted.intersection(self.absences.not_joined(exchange)) - missed.keys():
-                if self._stuck_alike(rank, job["rank"][row]):
-                    missed[rank] = row
+            lacking = wanted.intersection(self.absences.not_joined(exchange))
+            alike = [rank for rank in lacking if self._stuck_alike(rank, job["rank"][row])]
+            if len(alike) <= self.exchanges.size[exchange]:  # Otherwise it is the few that ran ahead.
+                missed = dict.fromkeys(alike, row) | missed
         return finding_at(job, missed[min(missed)], "stopped_issuing", sorted(missed)) if missed else None
 
     def _stuck_alike(self, rank: int, other: int) -> bool:
         """Hosts that are held up by the same thing run ahead of it equally far."""
         ours, theirs = self.waits.rows[rank][0], self.waits.rows[other][0]
+        if self.job["p2p"][ours] and is_hccl(self.job):  # Its name does not tell one stage's message from another's.
+            return False
         return all(self.job[column][ours] == self.job[column][theirs] for column in ("name", "sequence"))
 
     def _held_up_by(self, culprits: set[int]) -> set[int]:

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from msprof_cli.notices import Notice
-from msprof_cli.readers.flight_recorder import FLIGHT_RECORDER, WORLD
+from msprof_cli.readers.flight_recorder import FLIGHT_RECORDER, WORLDS
 from msprof_cli.readers.formats import Family, Source
 from msprof_cli.readers.msprobe_arguments import group_id
 from msprof_cli.readers.msprobe_folders import MSPROBE
@@ -142,7 +142,7 @@ def resolve_groups(job: Job) -> None:
     pairs, rows = arrays.group(job["rank"], job["group"])
     uses = [(int(job["rank"][row]), job.text("group", row)) for row in rows]
     default = _default_name(job, stated, world)
-    world_names = {default, WORLD} if job.family == FLIGHT_RECORDER else {default}
+    world_names = {default, *WORLDS} if job.family == FLIGHT_RECORDER else {default}
 
     numbers: dict[tuple[str, int], int] = {}
     users: dict[int, list[int]] = defaultdict(list)

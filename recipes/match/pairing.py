@@ -14,6 +14,7 @@ from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, State
 from .alignment import align, numbered_counts
 from .any_source import settle_any_sources
 from .job import Array, Job, count_within, first_rows, number_rows
+from .recorders import blind_messages, drop_shifted_numbers, undo_aborts
 
 EXACT, INFERRED, AMBIGUOUS = range(3)
 CERTAINTIES = ("exact", "inferred", "ambiguous")
@@ -75,10 +76,13 @@ class Exchanges:
 def pair(job: Job) -> Exchanges:
     certainty = np.where(settle_any_sources(job), AMBIGUOUS, EXACT).astype(np.int8)
     _assume_peers(job)
+    drop_shifted_numbers(job)
+    job["blind"] = blind_messages(job)
+    job["peer"] = np.where(job["blind"], NONE, job["peer"])
     sends = job.is_op("send")
     addressed = job.is_op("send", "recv") & (job["peer"] >= 0) & (job["group"] >= 0)
     # A batch of unknown items can still be paired as a whole, if it can have only one peer.
-    in_pairs = job.is_op("send_recv") & (_in_group_of_two(job) | (job["peer"] >= 0))
+    in_pairs = job.is_op("send_recv") & (_in_group_of_two(job) | (job["peer"] >= 0)) & ~job["blind"]
     rows = np.flatnonzero(addressed | in_pairs | (~job["p2p"] & (job["group"] >= 0)))
 
     leads = np.where(in_pairs, job["rank"] < job["peer"], sends)
@@ -94,6 +98,7 @@ def pair(job: Job) -> Exchanges:
     stream, keys = np.full(len(job), NONE), -1 - np.arange(len(job))
     stream[rows], keys[rows] = streams, number_rows(streams, counts)
     exchanges = Exchanges(job, keys, stream, certainty)
+    undo_aborts(job, exchanges.of_row)
     return _without_unlike(exchanges) if job.family.timed else exchanges
 
 

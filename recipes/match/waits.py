@@ -9,7 +9,7 @@ from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.trace.calls import ANY_SOURCE, State
 
 from .absences import Absence, Absences
-from .job import Array, first_rows
+from .job import Array, Job, first_rows
 from .pairing import Exchanges
 from .wording import call_text, ranks_text, sentence
 
@@ -76,8 +76,10 @@ def _in_msprobe(absences: Absences) -> Waits:
 
 def _any_sender(absences: Absences, row: int) -> list[int]:
     job = absences.job
-    if job["peer"][row] != ANY_SOURCE or job["group"][row] < 0:
-        return []
+    return _possible_peers(job, row) if job["peer"][row] == ANY_SOURCE and job["group"][row] >= 0 else []
+
+
+def _possible_peers(job: Job, row: int) -> list[int]:
     return [rank for rank in job.group_of(row).members.tolist() if rank != job["rank"][row]]
 
 
@@ -100,6 +102,8 @@ def _in_flight_recorder(absences: Absences) -> Waits:
         behind = job["rank"][rows[unfinished[rows] & ~is_head[rows]]].tolist()
         everyone = job["rank"][rows].tolist() if unfinished[rows].all() and len(rows) > 1 else []
         waits.awaited[exchange] = _not_there(absences, exchange, behind) or everyone
+        if job["blind"][rows[0]]:
+            waits.awaited[exchange] = _possible_peers(job, rows[0])
 
     # A rooted call or a message can be over for one side long before the other.
     joint = unfinished & ~job["rooted"] & ~job["p2p"]
@@ -154,7 +158,7 @@ def chain_of_waits(waits: Waits, exchanges: Exchanges) -> list[str]:
     for rows in largest[:MOST_WAITS_TOLD]:
         waiting, places = set(job["rank"][rows].tolist()), set(exchanges.of_row[rows].tolist())
         awaited = {rank for place in places for rank in waits.awaited[place]} - (waiting if len(places) == 1 else set())
-        whom = f" for {ranks_text(awaited)}" if awaited else ""
+        whom = f" for {ranks_text(awaited)}" if awaited and not job["blind"][rows].any() else ""
         where = call_text(job, rows[0]) if len(places) == 1 else job.text("op", rows[0])
         told.append(sentence(f"{ranks_text(waiting)} {'waits' if len(waiting) == 1 else 'wait'}{whom} in {where}."))
     if rest := [row for rows in largest[MOST_WAITS_TOLD:] for row in rows]:

@@ -92,7 +92,7 @@ def write_recorder(folder, ranks, groups, first_record=0):
             "version": "2.10",
             "pg_config": {name: {"name": name, "desc": "", "ranks": str(list(groups[name]))} for name in own},
             "entries": [
-                {**one, "record_id": n, "pg_id": int(one["process_group"][0])}
+                {**one, "record_id": n, "pg_id": int(one["process_group"][0].removeprefix("group_name_"))}
                 for n, one in enumerate(entries, first_record)
             ],
         }
@@ -100,8 +100,19 @@ def write_recorder(folder, ranks, groups, first_record=0):
     return folder
 
 
+def hccl_entry(function, on, sequence, *, state="completed", shape=(2, 4), line=10, p2p=False):
+    """In torch_npu's layout 2.4. A `function` of None is a call from C++."""
+    library = {"name": function, "filename": "/lib/torch/distributed/distributed_c10d.py", "line": 2900}
+    one = entry("", f"group_name_{on}", sequence, state=state, shape=shape, line=line, retired=state == "completed")
+    return {**one, "frames": [library, *one["frames"]] if function else [], "is_p2p": p2p}
+
+
 def findings(result):
     return [(finding["kind"], finding["ranks"]) for finding in result["tables"]["findings"]]
+
+
+def certain_ranks(result):
+    return [rank for finding in result["tables"]["findings"] if finding["certain"] for rank in finding["ranks"]]
 
 
 def exchanges(result):

@@ -122,7 +122,7 @@ def run_job(rng, groups, faults, *, prefetch):
     }
 
 
-def write_job(folder, groups, logs, *, keep):
+def write_job(folder, groups, logs, *, keep, hccl=False):
     """`keep` is the size of the ring buffer, or None for only the unfinished calls, as in the public dumps."""
     folder.mkdir(parents=True)
     for rank, log in logs.items():
@@ -152,8 +152,18 @@ def write_job(folder, groups, logs, *, keep):
             "pg_status": dict(status),
             "entries": [entry for entry in entries if not entry["retired"]] if keep is None else entries[-keep:],
         }
-        (folder / f"_dump_{rank}").write_bytes(pickle.dumps(content, protocol=2))
+        (folder / f"_dump_{rank}").write_bytes(pickle.dumps(_as_hccl(content) if hccl else content, protocol=2))
     return folder
+
+
+def _as_hccl(content):
+    """torch_npu's layout 2.4: other group names, and the op only in the stack."""
+    for entry in content["entries"]:
+        function = entry["profiling_name"].removeprefix("nccl:").split()[0]
+        entry["frames"] = [{"name": function, "filename": "torch/distributed/distributed_c10d.py", "line": 1}]
+        entry["profiling_name"], entry["is_p2p"] = "", function in ("send", "recv")
+        entry["process_group"] = f"group_name_{entry['process_group'][0]}", ""
+    return content | {"pg_config": {f"group_name_{name}": group for name, group in content["pg_config"].items()}}
 
 
 def random_hang(rng):
