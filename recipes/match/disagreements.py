@@ -105,7 +105,9 @@ class Disagreements:
         odd = self.precedents.strays(rows, ignored)
         if odd and len(odd) == len(rows) - 1:
             return next(camp for camp in largest if camp[0] not in odd), True
-        usual = [self._usual_arguments(row, ignored) for row in rows]
+        # A ring buffer may have dropped the other line's earlier calls.
+        comparable = self.job.whole_logs or len(set(self.job["site"][rows].tolist())) == 1
+        usual = [self._usual_arguments(row, ignored) * comparable for row in rows]
         return largest[usual.index(max(usual))], usual.count(max(usual)) == 1 and sorted(usual)[-2] == 0
 
     def _usual_arguments(self, row: int, ignored: Array) -> int:

@@ -85,6 +85,8 @@ def _explains(cause: Finding, effect: Finding, follows: bool) -> bool:
     if cause.kind in SEQUENCE_KINDS:
         return same_ranks or (follows and (cause.step == effect.step or effect.kind in HANG_KINDS))
     stops = effect.kind in HANG_KINDS and effect.kind != "dead_rank"
+    # Without lines, a skipped call shows only as another argument, and puts the calls after it out of step.
+    stops |= effect.kind in SEQUENCE_KINDS and cause.site is None
     return (same_ranks and cause.kind == effect.kind) or (stops and follows and cause.step == effect.step)
 
 

@@ -1,19 +1,18 @@
 """Calls that were never answered: who is at the end of the chain of waits, and what that rank did instead."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from msprof_cli.findings import Finding
-from msprof_cli.readers.flight_recorder import FLIGHT_RECORDER
 from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.trace.calls import State
 
 from .absences import Absences
 from .blind_spots import doubted_for_hccl, has_unknown_partners, stray_or_idle
-from .disagreements import other_group
+from .cycles import Cycles
 from .findings import MOST_CANDIDATES, NOTES, finding_at
 from .job import Array
 from .lost_ranks import cut_short, died_quietly, is_untried, unseen_ranks
@@ -34,6 +33,7 @@ class Hangs:
         """For each rank that is waited for, the call that shows it best: one that hangs, with the most ranks in it."""
         for exchange in sorted(self.waits.awaited, key=self._weight):
             self.waited_at |= dict.fromkeys(self.waits.awaited[exchange], int(self.exchanges.first_row[exchange]))
+        self.cycles = Cycles(absences, precedents, self.waits, self.waited_at)
 
     def _weight(self, exchange: int) -> tuple[bool, bool, int, int]:
         rows = self.exchanges.rows(exchange)
@@ -46,12 +46,14 @@ class Hangs:
         ends, cycles = ends_of_chains(self.waits, self.exchanges.of_row)
         if hidden := self._cycles_behind(ends):
             ends, cycles = [], hidden
-        found = self._ends(ends) + [self._cycle(ranks) for ranks in cycles[:MOST_CANDIDATES]]
+        found = self._ends(ends) + [self.cycles.finding(ranks) for ranks in cycles[:MOST_CANDIDATES]]
         if not found and self.job.family == MSPROBE:
             found = self._ends(list(self.waits.stalled))
         named = {rank for finding in found if finding.certain for rank in finding.ranks}
         # A second culprit can be waiting for the first, and so not be at the end of any chain.
-        if (lagging := self._lagging(self.waits.rows.keys() - named)) and len(lagging.ranks) <= max(len(named), 2):
+        if (lagging := self.cycles.lagging(self.waits.rows.keys() - named)) and len(lagging.ranks) <= max(
+            len(named), 2
+        ):
             found.append(lagging)
             named.update(lagging.ranks)
         held_up = self._held_up_by(named)
@@ -163,7 +165,7 @@ class Hangs:
         if self.job.whole_logs and not usual:
             outvoted = len(callers) == 1 and len(set(self.exchanges.lacking(self.exchanges.of_row[row])) & {*ranks}) > 1
             if outvoted or (own and self.precedents.ended_here_before(own[-1]) and self._follows_habit(ranks[0])):
-                return self._strayed([row], "unjoined_extra_call", idle=ranks_text(ranks))
+                return self.cycles.strayed([row], "unjoined_extra_call", idle=ranks_text(ranks))
         later_steps = any(step > (self.waits.step or 0) for step in job.dumps[ranks[0]].records)
         went_on = self.job.whole_logs and (later_steps or bool(own and usual and not self.precedents.is_usual(own[-1])))
         went_on |= (
@@ -201,76 +203,6 @@ class Hangs:
         """Whether the rank with these calls met the caller of `row` again after it."""
         later = self.exchanges.of_row[row + 1 : self.job.rows_of(self.job["rank"][row]).stop]
         return bool(np.isin(later, self.exchanges.of_row[list(own)]).any())
-
-    def _strayed(self, rows: Sequence[int], case: str, /, **words: object) -> Finding:
-        """Ranks that made a call which nobody expected. Where the group explains it, that is told instead."""
-        ranks = sorted(set(self.job["rank"][list(rows)].tolist()))
-        if elsewhere := other_group(self.exchanges, rows[0]):
-            case, words = "other_group", {"wrong": ranks_text(ranks), "elsewhere": elsewhere}
-        finding = finding_at(self.job, rows[0], case, ranks, certain=True, **words)
-        return replace(finding, rows=[rows[0], *self.exchanges.first_row[list(self.waits.awaited)].tolist()])
-
-    def _cycle(self, ranks: list[int]) -> Finding:
-        job, heads = self.job, [self.waits.rows[rank][0] for rank in ranks]
-        places = np.unique(self.exchanges.of_row[heads])
-        all_inside = len(places) == 1 and not self.exchanges.incomplete[places[0]]
-        if not all_inside and (unknown := [row for row in heads if has_unknown_partners(job, row)]):
-            return finding_at(job, unknown[0], "all_waiting", ranks, certain=False)
-        if not all_inside and job.whole_logs and (odd := self._odd_ones(heads)):
-            return self._detour(odd)
-        if lagging := self._lagging(ranks):
-            return lagging
-        if all_inside:
-            return finding_at(job, heads[0], "all_inside", ranks, certain=False)
-        why = self.absences.disagreement(heads[0])
-        finding = finding_at(job, heads[0], "cycle", ranks, certain=False, why=f", and {why}" if why else "")
-        return replace(finding, rows=heads)
-
-    def _odd_ones(self, heads: list[int]) -> list[int] | None:
-        """By precedent, else the one rank that is somewhere else while all the others wait together for it."""
-        nodes = self.exchanges.of_row[heads].tolist()
-        one_each = list(dict(zip(nodes, heads, strict=True)).values())[:MOST_CANDIDATES]
-        crowds = Counter(nodes)
-        lone = [row for row in one_each if self.exchanges.size[self.exchanges.of_row[row]] == 1]
-        if len(crowds) == 2 and len(lone) == 1 and len(heads) > 2:
-            return lone
-        odd = self.precedents.strays(heads if len(heads) <= MOST_CANDIDATES else one_each)
-        if odd and (len(odd) == 1 or len(heads) > 2 * len(odd)):
-            return odd
-        # Last, a call with no precedent at all, whose line other ranks are waiting in on another group.
-        unheard_of = [row for row, score in zip(lone, self.precedents.scores(lone)[-1], strict=True) if not score]
-        odd = [row for row in unheard_of if other_group(self.exchanges, row)]
-        return odd if len(odd) == 1 else None
-
-    def _detour(self, rows: Sequence[int]) -> Finding:
-        job, rank = self.job, int(self.job["rank"][rows[0]])
-        due = self.waited_at[rank]
-        if self.absences.counterpart(due) == rows[0] and job["p2p"][due]:
-            case = "answered_other_peer" if job["group"][due] == job["group"][rows[0]] else "answered_on_other_group"
-            return self._strayed(rows, case, due=call_text(job, due), caller=job["rank"][due])
-        waiting = ranks_text(job["rank"][self.exchanges.with_row(due)])
-        return self._strayed(rows, "went_elsewhere", due=call_text(job, due), waiting=waiting)
-
-    def _lagging(self, ranks: Iterable[int]) -> Finding | None:
-        """Those of the ranks that never enqueued a collective that a peer has."""
-        job = self.job
-        if job.family != FLIGHT_RECORDER:
-            return None
-        wanted, missed = set(ranks), dict[int, int]()
-        for exchange in self.absences.among(job["unfinished"] & ~job["p2p"]):
-            row = self.exchanges.first_row[exchange]
-            lacking = wanted.intersection(self.absences.not_joined(exchange))
-            alike = [rank for rank in lacking if self._stuck_alike(rank, job["rank"][row])]
-            if len(alike) <= self.exchanges.size[exchange]:  # Otherwise it is the few that ran ahead.
-                missed = dict.fromkeys(alike, row) | missed
-        return finding_at(job, missed[min(missed)], "stopped_issuing", sorted(missed)) if missed else None
-
-    def _stuck_alike(self, rank: int, other: int) -> bool:
-        """Hosts that are held up by the same thing run ahead of it equally far."""
-        ours, theirs = self.waits.rows[rank][0], self.waits.rows[other][0]
-        if self.job["p2p"][ours] and is_hccl(self.job):  # Its name does not tell one stage's message from another's.
-            return False
-        return all(self.job[column][ours] == self.job[column][theirs] for column in ("name", "sequence"))
 
     def _held_up_by(self, culprits: set[int]) -> set[int]:
         """Ranks with an unfinished call that lacks a culprit. Early receives can make them look like a cycle."""

@@ -72,8 +72,8 @@ class Precedents:
             alive = alive[position[found[alive]] >= back]
             alive = alive[tokens[found[alive] - back] == tokens[row - back]]
             length[alive] += 1
-        # Where the other call's log begins, nothing before it can tell against it.
-        from_its_start = length > position[found]
+        # Where the other call's log begins, nothing before it can tell against it. A ring buffer's edge is no start.
+        from_its_start = (length > position[found]) & self.job.whole_logs
         same_start = from_its_start & (position[found] == position[row])
         in_a_loop = from_its_start & own_past & (length > 1) & (self.job["step"][row] == NONE)
         return found, np.where(same_start | in_a_loop, WHOLE, length)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from support import report
-from support.match import exchanges, findings
+from support.match import certain_ranks, exchanges, findings
 from support.match_programs import FAULTS, Action, plant, random_program, run_program
 
 
@@ -43,3 +43,23 @@ def test_a_rank_that_may_be_stuck_in_an_unlogged_message_is_not_blamed(tmp_path)
     (finding,) = gloo_findings(tmp_path, lambda actions: actions[::2])
     assert not finding["certain"]
     assert "cannot tell whether the fault lies there" in finding["message"]
+
+
+def test_a_rank_that_broke_its_habit_is_named_beside_the_one_that_seems_idle(tmp_path):
+    rng = random.Random("extra7")
+    program = random_program(rng)
+    actions = plant(rng, program[culprit := rng.choice(list(program))], "extra")
+    run_program(tmp_path, [program, {**program, culprit: actions}])
+    result = report("match", tmp_path / "recorder", "--jobs", "1")
+    assert (findings(result), certain_ranks(result)) == ([("hang", [3, culprit])], [])
+
+
+@pytest.mark.parametrize(("seed", "form"), [(40, {"lines": False}), (63, {"keep": 10})])
+def test_gloo_dumps_that_show_less_blame_no_other_rank(tmp_path, seed, form):
+    rng = random.Random(f"skip{seed}")
+    program = random_program(rng, messages=seed % 3 > 0)
+    actions = plant(rng, program[culprit := rng.choice(list(program))], "skip")
+    run_program(tmp_path, [*[program] * (seed % 4), {**program, culprit: actions}, program], **form)
+    result = report("match", tmp_path / "recorder", "--jobs", "1")
+    assert culprit in findings(result)[0][1]
+    assert {*certain_ranks(result)} <= {culprit}

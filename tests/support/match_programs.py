@@ -92,10 +92,11 @@ def plant(rng, actions, fault):
     return [*actions[:at], *changed, *actions[at + 1 + (fault == "swap") :]]
 
 
-def run_program(folder, steps):
+def run_program(folder, steps, *, lines=True, keep=None):
     """Run each step's actions with blocking calls, as far as they get, and write `msprobe` and `recorder` dumps.
 
     Returns the exchanges that took place, as `exchanges` gives them. An action of None kills its rank.
+    The recorder's dumps have frames if `lines` is set, and hold only the last `keep` calls.
     """
     todo = {
         rank: [(step, action) for step, program in enumerate(steps) for action in program[rank]] for rank in steps[0]
@@ -126,11 +127,11 @@ def run_program(folder, steps):
             made[rank].append(action)
         for step, records in done[rank].items():
             write_msprobe(folder / "msprobe", {rank: records}, step)
-    _write_gloo(folder / "recorder", made)
+    _write_gloo(folder / "recorder", made, lines, keep)
     return sorted(map(sorted, met))
 
 
-def _write_gloo(folder, made):
+def _write_gloo(folder, made, lines, keep):
     """As gloo does: no messages, no members, every call retired, and no file of a rank that died."""
     everyone = {action.members for actions in made.values() for action in actions if action}
     names = {members: str(n) for n, members in enumerate(sorted(everyone | {tuple(made)}, key=len, reverse=True))}
@@ -140,9 +141,11 @@ def _write_gloo(folder, made):
             counts, logs[rank] = Counter(), []
             for action in (action for action in actions if action.api not in ("send", "recv")):
                 counts[on := names[action.members]] += 1
-                looks = {"shape": action.shape, "dtype": action.dtype, "line": action.line}
+                looks = {"shape": action.shape, "dtype": action.dtype, "line": lines and action.line}
                 logs[rank].append(entry(f"gloo:{action.api}", on, counts[on], retired=True, **looks))
-    write_recorder(folder, logs, {})
+    for rank, log in logs.items():
+        dropped = max(len(log) - keep, 0) if keep else 0
+        write_recorder(folder, {rank: log[dropped:]}, {}, dropped)
 
 
 def _ready(heads):
