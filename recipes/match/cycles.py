@@ -92,4 +92,6 @@ class Cycles:
         ours, theirs = self.waits.rows[rank][0], self.waits.rows[other][0]
         if self.job["p2p"][ours] and is_hccl(self.job):  # Its name does not tell one stage's message from another's.
             return False
+        if self.job["group"][ours] != self.job["group"][theirs] and rank in self.job.group_of(theirs).members:
+            return False  # Two groups of one rank whose counts happen to agree.
         return all(self.job[column][ours] == self.job[column][theirs] for column in ("name", "sequence"))

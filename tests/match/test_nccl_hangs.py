@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from support import public, report
-from support.match import entry, findings, write_recorder
+from support.match import certain_ranks, entry, findings, write_recorder
 from support.match_nccl import random_hang, write_job
 
 
@@ -40,6 +40,18 @@ def test_a_simulated_hang_is_laid_to_its_culprits(tmp_path, seed):
         folder = write_job(tmp_path / str(keep), groups, logs, keep=keep)
         blamed = [rank for _, ranks in findings(report("match", folder, "--jobs", "1")) for rank in ranks]
         assert sorted(blamed) == sorted(culprits)
+
+
+def test_two_groups_at_the_same_count_blame_no_other_rank(tmp_path):
+    groups, logs, culprits = random_hang(random.Random(525))
+    result = report("match", write_job(tmp_path / "run", groups, logs, keep=None), "--jobs", "1")
+    assert set() < {*certain_ranks(result)} <= culprits
+
+
+def test_a_simulated_hang_is_found_in_hccl_dumps_too(tmp_path):
+    groups, logs, culprits = random_hang(random.Random(0))
+    result = report("match", write_job(tmp_path / "run", groups, logs, keep=40, hccl=True), "--jobs", "1")
+    assert {*certain_ranks(result)} == culprits
 
 
 def test_ring_buffers_that_dropped_different_calls_blame_nobody(tmp_path):
