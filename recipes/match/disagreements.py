@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from msprof_cli.findings import Finding
+from msprof_cli.readers.flight_entries import UNKNOWN_OP
 from msprof_cli.trace.calls import NONE
 
 from .findings import MOST_CANDIDATES, finding_at
@@ -23,7 +24,8 @@ class Disagreements:
     def __init__(self, exchanges: Exchanges, precedents: Precedents) -> None:
         self.exchanges, self.job, self.precedents = exchanges, exchanges.job, precedents
         job = self.job
-        self.codes = {"op": np.where(job["p2p"], NONE, job["op"]), **{name: job[name] for name in _ARGUMENTS}}
+        ops = np.where(job["p2p"] | job.is_op(UNKNOWN_OP), NONE, job["op"])
+        self.codes = {"op": ops, **{name: job[name] for name in _ARGUMENTS}}
         self.differs = {name: exchanges.varies(codes) for name, codes in self.codes.items()}
         self.sites = [] if job.family.timed else [site_codes(job, depth) for depth in (1, 2, None)]
         self.sites = [np.where(job["p2p"], NONE, sites) for sites in self.sites]
@@ -103,7 +105,9 @@ class Disagreements:
         odd = self.precedents.strays(rows, ignored)
         if odd and len(odd) == len(rows) - 1:
             return next(camp for camp in largest if camp[0] not in odd), True
-        usual = [self._usual_arguments(row, ignored) for row in rows]
+        # A ring buffer may have dropped the other line's earlier calls.
+        comparable = self.job.whole_logs or len(set(self.job["site"][rows].tolist())) == 1
+        usual = [self._usual_arguments(row, ignored) * comparable for row in rows]
         return largest[usual.index(max(usual))], usual.count(max(usual)) == 1 and sorted(usual)[-2] == 0
 
     def _usual_arguments(self, row: int, ignored: Array) -> int:
