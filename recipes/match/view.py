@@ -55,6 +55,8 @@ def verdict(report: Report) -> str:
     who = ranks_text(first["ranks"]).capitalize()
     if not first["certain"] and first["kind"] not in HANG_KINDS:
         who = f"One of {who.lower()}"
+    if not first["certain"] and first["kind"] == "never_joined":
+        step += ", but the cause may lie with another rank"
     return f"{who} {KINDS[first['kind']]['headline']}{step}."
 
 
