@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from msprof_cli.errors import InputError
 from msprof_cli.readers.formats import Source
 from msprof_cli.readers.sqlite import Database, integer, key, time
 from msprof_cli.readers.strings import Strings
-from msprof_cli.readers.tables import Cells, TableLayout
+from msprof_cli.readers.tables import USE_ORIGINAL, Cells, TableLayout
 from msprof_cli.trace.arrays import where_text
 from msprof_cli.trace.memory import NEVER_FREED, Memory
 from msprof_cli.trace.model import NO_TIME, Ints
@@ -46,7 +47,7 @@ def _memory(
         return None
     blocks = blocks[(blocks["start"] != NO_TIME) & (blocks["size"] > 0)].reset_index(drop=True)
     blocks = blocks.assign(end=blocks["end"].replace(NO_TIME, NEVER_FREED), thread=-1)
-    outside = {name: size for name, size in components.items() if name != _APP and size > 0}
+    outside = {name: size for name, size in components.items() if name not in (_APP, "", "TOTAL") and size > 0}
     return Memory(
         curve.reset_index(drop=True), blocks, int(curve["allocated"].iloc[0]), False, process or None, outside
     )
@@ -99,4 +100,10 @@ def _text_blocks(cells: Cells | None) -> pd.DataFrame:
 
 
 def _bytes(cells: Cells, column: str, unit: int) -> Ints:
-    return np.asarray((cells.numbers(column) * unit).round().clip(-1, 2**60).fillna(-1), np.int64)
+    """-1 for an empty cell."""
+    numbers, texts = cells.numbers(column), cells.rows[column]
+    unread = texts[numbers.isna() & ~texts.str.upper().isin(["", "N/A", "NAN"])]
+    if len(unread):
+        cause = f"line {unread.index[0]} has {unread.iloc[0][:40]!r} where a size belongs"
+        raise InputError(cells.path, cause, USE_ORIGINAL)
+    return np.asarray((numbers * unit).round().clip(-1, 2**60).fillna(-1), np.int64)

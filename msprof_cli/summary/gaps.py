@@ -44,14 +44,13 @@ def place_rows(
     if not pieces:
         return rows
     ns, thread, time = (np.concatenate([getattr(piece, name) for piece in pieces]) for name in ("ns", "thread", "time"))
-    is_queued = np.repeat([piece.is_queued for piece in pieces], [len(piece.gap) for piece in pieces])
+    lengths = [len(piece.gap) for piece in pieces]
+    is_queued = np.repeat([piece.is_queued for piece in pieces], lengths)
     awaited = timeline.gap_work[np.concatenate([piece.gap for piece in pieces])]
     op = values_of(op_names(found.marks, found.ops.outer[awaited]))
     columns = {
         "module": found.module_at(thread, time),
-        "cause": np.repeat([piece.cause.label for piece in pieces], [len(piece.gap) for piece in pieces]).astype(
-            object
-        ),
+        "cause": _LABELS[np.repeat([piece.cause for piece in pieces], lengths)],
         "op": np.where(is_queued, op, values_of(host.op_at(thread, time))),
         "call": np.concatenate([np.full(len(one.gap), None) if one.call is None else one.call for one in pieces]),
         "site": values_of(UserCode(frames).innermost(thread, time)),

@@ -148,6 +148,10 @@ def rank_notices(plan: RankPlan, read: ReadRanks[ResultT]) -> list[Notice]:
     return notices
 
 
+def missing_ranks(plan: RankPlan, read: ReadRanks[ResultT]) -> list[int]:
+    return sorted({*_lacking(plan, read), *(rank for rank, _, _ in read.errors)})
+
+
 def _lacking(plan: RankPlan, read: ReadRanks[ResultT]) -> list[int]:
     return sorted({rank for rank in plan.run.lacking if plan.wants(rank)} - read.results.keys())
 
@@ -166,7 +170,7 @@ def _merged(plan: RankPlan, read: ReadRanks[Structured], structure: str) -> Summ
         summary,
         ranks=summary.ranks.assign(file=[readable(source.path.name) for source in read.sources.values()]),
         inputs=plan.run.files(),
-        missing_ranks=sorted({*_lacking(plan, read), *(rank for rank, _, _ in read.errors)}),
+        missing_ranks=missing_ranks(plan, read),
         notices=notices,
     )
 

@@ -21,6 +21,7 @@ from msprof_cli.trace.tree import NO_MODULE_ID, Tree
 BEFORE = -1
 """As a module: what was allocated before the capture."""
 _CURVE_STRETCHES = 200
+_UNRECORDED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ def rank_memory(trace: Trace, options: SummaryOptions) -> RankMemory | None:
     holders = _holders(trace, memory, found, instant, peak, options)
     notices = [notice("relative_memory")] * memory.is_relative
     notices += [notice("memory_without_host")] * (trace.ranges.empty and not memory.is_relative)
+    held = holders[MARKS].rows
+    if held["size_bytes"][held["module"] == BEFORE].sum() > memory.start_bytes + peak * _UNRECORDED_SHARE:
+        notices.append(notice("allocations_missing"))
     numbered = pd.Series(take(numbers, steps["step"].to_numpy()), dtype="Int64")
     steps = steps.assign(step=numbered.mask(numbered < 0))
     return RankMemory(facts, holders, memory.components, steps, _thinned(curve), notices)

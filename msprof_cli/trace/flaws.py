@@ -64,10 +64,8 @@ def _few_blocks(trace: Trace, duration: Ints) -> Iterator[tuple[str, Ints, Ints]
     if cores and blocks.max(initial=0) > 0:
         # Ascend has two vector cores for each cube.
         share = blocks / (cores * (1 + where_text(work["core"], ("AI_VECTOR_CORE", "MIX_AIV").__contains__)))
-        is_few = (
-            (share > 0) & (share <= 0.5) & (duration >= _LONG_KERNEL_NS) & (work["kind"].to_numpy() == Kind.COMPUTE)
-        )
-        rows = rows_where(is_few)
+        is_long = (duration >= _LONG_KERNEL_NS) & (work["kind"].to_numpy() == Kind.COMPUTE)
+        rows = rows_where(is_long & (share > 0) & (share <= 0.5))
         yield FEW_BLOCKS, rows, (duration[rows] * (1 - share[rows])).astype(np.int64)
 
 

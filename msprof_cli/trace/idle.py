@@ -33,8 +33,9 @@ class Piece(NamedTuple):
 class Idle(NamedTuple):
     pieces: list[Piece]
     cause: Ints
-    """For each gap, the cause of what no piece holds,"""
+    """For each gap, the cause of what no piece holds."""
     ns: Ints
+    """For each gap, how much that is."""
 
 
 def idle_causes(trace: Trace, timeline: Timeline, stalls: pd.DataFrame) -> Idle:
@@ -78,11 +79,14 @@ class _LateGaps:
         self.before = take(work["thread"].to_numpy()[order], np.searchsorted(launches[order], self.launch) - 1)
 
     def pieces(self, stalls: pd.DataFrame, syncs: pd.DataFrame) -> Iterator[Piece]:
+        """A gap is spent first in the framework, then in Ascend's task queue. Stalls take their part of both."""
         spans = pd.concat([_with_causes(stalls), self._with_lost_lead(syncs)]).sort_values("start", kind="stable")
         is_queued = (self.issuer != self.thread) & (self.issuer >= 0) & (self.end - self.launch >= _SLOW_QUEUE_NS)
         queued_from = np.where(is_queued, np.clip(self.launch, self.start, self.end), self.end)
         in_framework, in_queue = queued_from - self.start, self.end - queued_from
-        threads = [np.where(np.isin(own, spans["thread"]), own, ANY_THREAD) for own in self._threads()]
+        # Gaps that the same stalling threads can hold up are painted together.
+        threads = [self.thread, self.before, self.issuer]
+        threads = [np.where(np.isin(own, spans["thread"]), own, ANY_THREAD) for own in threads]
         alike, first = group(*threads)
         for number, row in enumerate(first.tolist()):
             own = spans[spans["thread"].isin([ANY_THREAD, *(thread[row] for thread in threads)])]
@@ -98,9 +102,6 @@ class _LateGaps:
         rows = rows_where(in_framework >= LONG_PAUSE_NS)
         middle = self.start[rows] + (queued_from[rows] - self.start[rows]) // 2
         yield Piece(Cause.HOST_WORK, self.gap[rows], in_framework[rows], self.thread[rows], middle)
-
-    def _threads(self) -> tuple[Ints, Ints, Ints]:
-        return self.thread, self.before, self.issuer
 
     def _with_lost_lead(self, syncs: pd.DataFrame) -> pd.DataFrame:
         """A blocked host loses its lead over the device. That costs the gap that follows, up to the time blocked."""
@@ -128,10 +129,9 @@ class _LateGaps:
 
 
 def _with_causes(stalls: pd.DataFrame) -> pd.DataFrame:
-    causes = np.array(
-        [Cause.UNKNOWN if (own := stall_cause(name)) is None else own for name in texts_of(stalls["name"])]
-    )
-    cause = take(causes.astype(np.int64), codes_of(stalls["name"]))
+    causes = [stall_cause(name) for name in texts_of(stalls["name"])]
+    numbers = np.array([Cause.UNKNOWN if own is None else own for own in causes], np.int64)
+    cause = take(numbers, codes_of(stalls["name"]))
     # A collection holds the interpreter's lock, whichever thread runs it.
     thread = np.where(cause == Cause.GARBAGE_COLLECTION, ANY_THREAD, stalls["thread"])
     return stalls[["start", "end"]].assign(thread=thread, cause=cause, name=values_of(stalls["name"]))

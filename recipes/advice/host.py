@@ -8,7 +8,7 @@ import pandas as pd
 from msprof_cli.findings import Finding
 from msprof_cli.report.formatting import duration
 from msprof_cli.summary.coverage import mean_share
-from msprof_cli.trace.stalls import CAUSES, Cause
+from msprof_cli.trace.stalls import Cause
 from msprof_cli.words import counted
 
 from .profile import StepProfile, rule
@@ -31,15 +31,21 @@ def idle_places(profile: StepProfile, *causes: str) -> pd.DataFrame:
 
 @rule
 def _idle_causes(profile: StepProfile) -> Iterator[Finding]:
-    is_forced = _is_forced(profile)
-    for cause in CAUSES:
-        if cause in profile.idle and not (is_forced and cause in _FORCED):
-            places = idle_places(profile, cause)
-            found = finding(cause, places, *_about(profile, Cause[cause.upper()], places))
-            long_ns = places["idle_ns"][places["idle_ns"] > _USUAL_PAUSE_NS * places["gaps"]].sum()
-            if cause == Cause.BETWEEN_KERNELS.label and long_ns > places["idle_ns"].sum() / 2:
-                found = replace(finding("long_pauses", places), kind=cause, advice=advice_for("long_pauses", profile))
-            yield replace(found, ranks=profile.ranks_with(profile.idle_by_rank[cause]))
+    claimed = _FORCED if _is_forced(profile) else []
+    for cause in Cause:
+        if cause.label in profile.idle and cause.label not in claimed:
+            found = _idle_finding(profile, cause)
+            yield replace(found, ranks=profile.ranks_with(profile.idle_by_rank[cause.label]))
+
+
+def _idle_finding(profile: StepProfile, cause: Cause) -> Finding:
+    places = idle_places(profile, cause.label)
+    idle = places["idle_ns"]
+    long_ns = idle[idle > _USUAL_PAUSE_NS * places["gaps"]].sum()
+    if cause == Cause.BETWEEN_KERNELS and long_ns > idle.sum() / 2:
+        # Fusing would not shorten pauses as long as these.
+        return replace(finding("long_pauses", places), kind=cause.label, advice=advice_for("long_pauses", profile))
+    return finding(cause.label, places, *_about(profile, cause, places), *_settings(profile, cause))
 
 
 @rule
@@ -59,7 +65,7 @@ def _is_forced(profile: StepProfile) -> bool:
 
 
 def _about(profile: StepProfile, cause: Cause, places: pd.DataFrame) -> Iterator[str]:
-    count, settings = places["gaps"].sum(), profile.settings
+    count = places["gaps"].sum()
     if cause in (Cause.LAUNCH_BOUND, Cause.BETWEEN_KERNELS, Cause.UNKNOWN) and count:
         kernel = profile.details["total_ns"].sum() / profile.details["calls"].sum()
         gap = places["idle_ns"].sum() / count
@@ -74,6 +80,11 @@ def _about(profile: StepProfile, cause: Cause, places: pd.DataFrame) -> Iterator
         yield "Such a stay in one op may be its first call, which loads or tunes kernels. Capture after warm-up."
     if cause in _SLOWED_BY_STACKS and any("nn.Module events" in own for own in profile.summary.ranks["markers"]):
         yield "Recording Python calls (with_stack, with_modules) slows the host. Capture without, to see what is left."
+
+
+def _settings(profile: StepProfile, cause: Cause) -> Iterator[str]:
+    """What the capture records of the environment, where that bears on this cause."""
+    settings = profile.settings
     if cause in (Cause.LAUNCH_BOUND, Cause.TASK_QUEUE):
         if (level := settings.get("ASCEND_GLOBAL_LOG_LEVEL")) in ("0", "1"):
             yield f"The capture records ASCEND_GLOBAL_LOG_LEVEL={level}, which logs at every launch. Set it to 3."

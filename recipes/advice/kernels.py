@@ -32,25 +32,22 @@ def heaviest_names(rows: pd.DataFrame) -> str:
     return ", ".join(rows.groupby("name")["total_ns"].sum().nlargest(_MOST_NAMES).index)
 
 
+def _named(profile: StepProfile, kind: str) -> pd.DataFrame:
+    """The work of one kind, each row with a short name."""
+    rows = profile.details[profile.details["kind"] == kind]
+    name = rows["op_type"].astype(object).fillna(rows["kernel"])
+    return rows.assign(name=name.map({kernel: brief(kernel) for kernel in name.unique()}))
+
+
 @rule
 def _kernels(profile: StepProfile) -> Iterator[Finding]:
-    rows = profile.details[profile.details["kind"] == "compute"]
-    name = rows["op_type"].astype(object).fillna(rows["kernel"])
-    rows = rows.assign(
-        name=name.map({kernel: brief(kernel) for kernel in name.unique()}), share=_peak_share(profile, rows)
-    )
+    rows = _named(profile, "compute")
+    rows = rows.assign(share=_peak_share(profile, rows))
     time, flaw, is_matrix = rows["total_ns"], rows["flaw"].astype(object), rows["category"].isin(MATRIX_CATEGORIES)
-    is_poor = (rows["share"] < np.where(is_matrix, _POOR_SHARE, _POOR_SHARE / 2)) & (
-        time >= _LONG_KERNEL_NS * rows["calls"]
-    )
-    is_odd = (
-        rows["shape"]
-        .astype(object)
-        .where(rows["category"] == "matmul")
-        .map(odd_sides, na_action="ignore")
-        .fillna(0)
-        .astype(bool)
-    )
+    is_long = time >= _LONG_KERNEL_NS * rows["calls"]
+    is_poor = is_long & (rows["share"] < np.where(is_matrix, _POOR_SHARE, _POOR_SHARE / 2))
+    matmul_shapes = rows["shape"][rows["category"] == "matmul"].dropna().unique()
+    is_odd = (rows["category"] == "matmul") & rows["shape"].isin([one for one in matmul_shapes if odd_sides(one)])
     to_good = time * (1 - rows["share"] / _GOOD_SHARE)
     unfused = [run for run in flaw.dropna().unique() if run != FEW_BLOCKS]
     claims = {
@@ -59,7 +56,7 @@ def _kernels(profile: StepProfile) -> Iterator[Finding]:
         "unfused_optimizer": (_is_unfused_update(profile, rows), time),
         "layout": (rows["category"] == "layout", time),
         "cast": (rows["category"] == "cast", time),
-        "fp32": (is_matrix & (rows["dtype"] == "fp32") & (time >= _LONG_KERNEL_NS * rows["calls"]), time / 2),
+        "fp32": (is_matrix & is_long & (rows["dtype"] == "fp32"), time / 2),
         "misaligned": (is_poor & is_odd, to_good),
         "inefficient_shape": (is_poor, to_good),
         "few_blocks": ((flaw == FEW_BLOCKS) & ~(rows["share"] > _GOOD_SHARE), rows["saving_ns"]),
@@ -76,7 +73,7 @@ def _kernels(profile: StepProfile) -> Iterator[Finding]:
 def _what(kind: str, rows: pd.DataFrame) -> "pd.Series[str] | str":
     if kind in ("misaligned", "inefficient_shape"):
         shapes = zip(rows["category"], rows["shape"], rows["share"], strict=True)
-        texts = [f"{category} of {shape.replace(',', ', ')} at {percent(share)}" for category, shape, share in shapes]
+        texts = [f"{category} [{shape}] at {percent(share)} of the roofline" for category, shape, share in shapes]
         return pd.Series(texts, rows.index)
     if kind.startswith("unfused") or kind == "fp32":
         return ""
@@ -100,10 +97,18 @@ def optimizer_module(profile: StepProfile) -> int:
 def _is_unfused_update(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[bool]":
     in_update = (rows["purpose"] == "optimizer") | (rows["module"] == optimizer_module(profile))
     is_single = in_update & (rows["category"] == "elementwise")
-    has_fused = (
-        rows["total_ns"][in_update & (rows["category"] == "optimizer")].sum() > rows["total_ns"][is_single].sum() / 4
-    )
+    fused_ns = rows["total_ns"][in_update & (rows["category"] == "optimizer")].sum()
+    has_fused = fused_ns > rows["total_ns"][is_single].sum() / 4
     return is_single & (rows["calls"][is_single].sum() >= _MANY_UPDATES and not has_fused)
+
+
+@rule
+def _exposed_copies(profile: StepProfile) -> Iterator[Finding]:
+    """The exposed time is shared among the copies by their lengths."""
+    rows, exposed = _named(profile, "copy"), profile.wall["exposed_copy_ns"]
+    if exposed and (total := rows["total_ns"].sum()):
+        rows = rows.assign(what="", cost_ns=rows["total_ns"] * exposed / total)
+        yield finding("exposed_copies", rows, names=heaviest_names(rows))
 
 
 @rule

@@ -17,7 +17,7 @@ from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.summary.tables import TIMELINE_PARTS, category_table, gap_table, paths_of, timeline_table
 from msprof_cli.trace.model import Need
 from msprof_cli.trace.stalls import CAUSES, Cause
-from msprof_cli.trace.tree import FIRST_MODULE_ID, OUTSIDE_ID
+from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
 
 from ..advice.profile import StepProfile
 from ..advice.rules import symptoms
@@ -50,17 +50,17 @@ def advise(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[P
         "categories": category_table(summary.details[summary.details["module"] != OUTSIDE_ID]),
         "ranks": summary.ranks,
     }
-    facts = {name: evidence.wall[name] for name in ("wall_ns", *TIMELINE_PARTS, "peer_wait_ns")}
+    facts: dict[str, Any] = {name: evidence.wall[name] for name in ("wall_ns", *TIMELINE_PARTS, "peer_wait_ns")}
+    facts |= {
+        "findings": len(rows),
+        "ranks": len(summary.ranks),
+        "structure": summary.structure,
+        "chip": evidence.roofline and evidence.roofline.name,
+        "simulated": bool(summary.ranks["simulated"].any()),
+    }
     return Report(
         "advise",
-        facts
-        | {
-            "findings": len(rows),
-            "ranks": len(summary.ranks),
-            "structure": summary.structure,
-            "chip": evidence.roofline and evidence.roofline.name,
-            "simulated": bool(summary.ranks["simulated"].any()),
-        },
+        facts,
         {name: declared("advise", name).select(rows) for name, rows in tables.items()},
         inputs=summary.inputs + ([evidence.roofline.chip.path] if evidence.roofline else []),
         view=lambda report: view(evidence, report),
@@ -72,7 +72,7 @@ def _row(found: Finding, evidence: StepProfile, labels: list[str]) -> dict[str, 
     assert found.places is not None and found.cost_ns
     worst, step = found.places.nlargest(_MOST_PLACES, "cost_ns"), evidence.wall["wall_ns"]
     worst = worst[worst["cost_ns"] >= worst["cost_ns"].max() / 10]
-    module = next((module for module in worst["module"][:1] if module >= FIRST_MODULE_ID), None)
+    module = NO_MODULE_ID if worst.empty else worst["module"].iloc[0]
     # Faster kernels only wait longer for a host that is the limit already.
     launching = evidence.idle.get(Cause.LAUNCH_BOUND.label, 0)
     waits_for_host = launching >= _HOST_LIMITED * step and found.kind not in (*CAUSES, "forced_sync", "peer_wait")
@@ -80,7 +80,7 @@ def _row(found: Finding, evidence: StepProfile, labels: list[str]) -> dict[str, 
     return vars(found) | {
         "share": found.cost_ns / step,
         "is_bound": bool(found.is_bound or waits_for_host),
-        "path": None if module is None else evidence.summary.tree.paths[module],
+        "path": evidence.summary.tree.paths[module] if module >= FIRST_MODULE_ID else None,
         "evidence": [*_places(worst, labels), *found.evidence, *caveat],
         "advice": found.advice or advice_for(found.kind, evidence),
         "source": source_of(found.kind),

@@ -25,14 +25,21 @@ def view(evidence: StepProfile, report: Report) -> list[Block]:
     text = f"{subject} takes {duration(wall['wall_ns'])}, and the device is idle for {idle} of it."
     columns = [Column("what", "what"), Column("ns", "time"), Column("share", "share"), Column("ns", "", bar=True)]
     facts = [("Profile", f"{describe_profile(ranks)}; {describe_steps(ranks)}")]
-    facts.append(("Peaks", report.summary["chip"] or "unknown, so shapes were not judged; give --chip"))
+    facts.append(("Roofline", report.summary["chip"] or "unknown, so shapes were not judged; give --chip"))
     return [
-        Verdict(text if findings else f"Nothing stands out. {text}", "plain" if findings else "good"),
+        Verdict(text) if findings else _without_findings(evidence, text),
         Items("What to try, the costliest first", [_item(row) for row in findings]),
         Table("Where the time goes", _time_rows(evidence), columns, whole=True, depth="depth"),
         Facts(facts),
         Text("More: `modules` for every module and kernel, and `inspect` for what the capture lacks.", "muted", False),
     ]
+
+
+def _without_findings(evidence: StepProfile, text: str) -> Verdict:
+    opaque = evidence.details[evidence.details["category"] == "graph replay"]
+    if opaque["total_ns"].sum() > evidence.wall["wall_ns"] / 2:
+        return Verdict(f"{text} The kernels inside its graph replays were not recorded, so they were not judged.")
+    return Verdict(f"Nothing stands out. {text}", "good")
 
 
 def _item(row: Mapping[Any, Any]) -> Item:

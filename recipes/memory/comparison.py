@@ -28,39 +28,42 @@ def measure_rows(baseline: MemorySide, candidate: MemorySide) -> pd.DataFrame:
 
 def holder_rows(baseline: pd.DataFrame, candidate: pd.DataFrame) -> pd.DataFrame:
     """Modules match by their paths, without vendor affixes, and without a wrapper that only one side has."""
-    sides = [rows.groupby("path")["size_bytes"].sum() for rows in (baseline, candidate)]
-    keys = [[tuple(map(without_vendor, path.split("/"))) for path in side.index] for side in sides]
-    shared = {name for key in keys[0] for name in key} & {name for key in keys[1] for name in key}
+    sides = {"candidate_bytes": candidate, "baseline_bytes": baseline}
+    both = pd.concat(rows[["path"]].assign(**{column: rows["size_bytes"]}) for column, rows in sides.items())
+    shared = _module_names(baseline) & _module_names(candidate)
 
-    def unwrapped(key: tuple[str, ...]) -> str:
-        first = next((place for place, name in enumerate(key) if name in shared), 0)
-        return "/".join(key[first:])
+    def key(path: str) -> str:
+        names = _plain_names(path)
+        first = next((place for place, name in enumerate(names) if name in shared), 0)
+        return "/".join(names[first:])
 
-    before, after = (
-        side.reset_index().assign(key=list(map(unwrapped, own))) for side, own in zip(sides, keys, strict=True)
-    )
-    both = pd.concat(
-        [
-            after.rename(columns={"size_bytes": "candidate_bytes"}),
-            before.rename(columns={"size_bytes": "baseline_bytes"}),
-        ]
-    )
+    both = both.assign(key=[key(path) for path in both["path"]])
     rows = both.groupby("key").agg({"path": "first", "baseline_bytes": "sum", "candidate_bytes": "sum"})
     rows = rows.astype({"baseline_bytes": "int64", "candidate_bytes": "int64"})
     rows["diff_bytes"] = rows["candidate_bytes"] - rows["baseline_bytes"]
     return rows.sort_values("diff_bytes", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
+def _plain_names(path: str) -> list[str]:
+    return [without_vendor(name) for name in path.split("/")]
+
+
+def _module_names(rows: pd.DataFrame) -> set[str]:
+    return {name for path in rows["path"] for name in _plain_names(path)}
+
+
 def checks(limits: Sequence[MemoryLimit], baseline: MemorySide | None, candidate: MemorySide) -> Iterator[Check]:
-    peak, before = candidate.highest["peak_allocated_bytes"], baseline and baseline.highest["peak_allocated_bytes"]
-    lost = {*candidate.missing_ranks} | ({*baseline.ranks["rank"]} - {*candidate.ranks["rank"]} if baseline else set())
+    peak, before = candidate.highest["peak_allocated_bytes"], None
+    lost = set(candidate.missing_ranks)
+    if baseline:
+        before = baseline.highest["peak_allocated_bytes"]
+        lost |= set(baseline.ranks["rank"]) - set(candidate.ranks["rank"])
     if limits and lost:
         yield Check("ranks", "error", f"There is no peak for rank {spans(lost)}. Capture it again, or choose --ranks.")
     for limit in limits:
         if peak is None or (limit.max_ratio and not before):
-            yield Check(
-                "peak memory", "error", "A trace with no totals has no peak to limit. Capture with a newer PyTorch."
-            )
+            message = "A trace with no totals has no peak to limit. Capture with a newer PyTorch."
+            yield Check("peak memory", "error", message)
             continue
         if limit.max_gib:
             message = f"peak memory is {size(peak)}, limit {limit.max_gib:g} GiB"

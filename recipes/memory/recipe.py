@@ -37,10 +37,10 @@ def memory(
     structure = _structure(sides, wanted.structure)
     own = structure if structure in candidate.at_peak else next(iter(candidate.at_peak))
 
-    summary: dict[str, Any] = {"memory_version": MEMORY_VERSION} | candidate.highest | {"structure": own}
+    summary: dict[str, Any] = {"memory_version": MEMORY_VERSION} | candidate.highest
+    summary |= {"structure": own, "missing_ranks": candidate.missing_ranks}
     del summary["peak_step"]
-    tables = {name: declared("memory", name).frame() for name in ("components", "steps", "curve")} | candidate.tables
-    tables = {"ranks": candidate.ranks, "at_peak": candidate.at_peak[own], **tables}
+    tables = {"ranks": candidate.ranks, "at_peak": candidate.at_peak[own], **candidate.tables}
     notices = [one for side in sides for one in side.notices]
     if before:
         peak, earlier = summary["peak_allocated_bytes"], before.highest["peak_allocated_bytes"]
@@ -77,7 +77,9 @@ def _structure(sides: Sequence[MemorySide], asked_for: str) -> str:
             shares.append(rows["size_bytes"][rows["path"] != NO_MODULE].sum() / (rows["size_bytes"].sum() or 1))
         return float(min(shares))
 
+    if asked_for != AUTO:
+        return asked_for
     common = [structure for structure in (MARKS, INFERRED) if all(structure in side.at_peak for side in sides)]
-    if asked_for != AUTO or len(common) < 2:
-        return asked_for if asked_for != AUTO else next(iter(common), MARKS)
+    if len(common) < 2:
+        return common[0] if common else MARKS
     return INFERRED if placed(MARKS) < min(0.5, placed(INFERRED)) else MARKS

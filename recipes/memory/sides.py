@@ -1,9 +1,10 @@
 """One side's memory tables, from a capture or from a stored report."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
 import pandas as pd
@@ -16,7 +17,7 @@ from msprof_cli.readers.formats import ReadOptions
 from msprof_cli.readers.ranks import RankPlan, digested
 from msprof_cli.readers.values import read_json
 from msprof_cli.schema import declared
-from msprof_cli.summary.load import Loading, rank_notices, readable_ranks
+from msprof_cli.summary.load import Loading, missing_ranks, rank_notices, readable_ranks
 from msprof_cli.summary.memory import BEFORE, RankMemory, rank_memory
 from msprof_cli.summary.model import SummaryOptions
 from msprof_cli.summary.stored import is_stored
@@ -27,7 +28,12 @@ from msprof_cli.words import spans
 
 MEMORY_VERSION = 1
 BEFORE_CAPTURE = "(before the capture)"
+_TABLES = ("ranks", "at_peak", "components", "steps", "curve")
 _STORE_AGAIN = "Pass the capture, or store it with: msprof-cli memory PROFILE -o memory.json"
+_WHOLE_NUMBERS = {
+    "count": Annotated[int, msgspec.Meta(ge=0, le=2**62)],
+    "int": Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)],
+}
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,10 @@ class MemorySide:
     at_peak: dict[str, pd.DataFrame]
     """By structure. A stored report has only the one that it showed."""
     inputs: list[Path]
-    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
-    notices: list[Notice] = field(default_factory=list)
-    missing_ranks: list[int] = field(default_factory=list)
+    tables: dict[str, pd.DataFrame]
+    """components, steps and curve."""
+    notices: list[Notice]
+    missing_ranks: list[int]
 
     @property
     def highest(self) -> dict[str, int | None]:
@@ -81,7 +88,7 @@ def read_side(path: Path, options: SummaryOptions, loading: Loading) -> MemorySi
         plan.run.files(),
         tables,
         notices,
-        sorted({*lacking, *(rank for rank, _, _ in read.errors)}),
+        sorted({*lacking, *missing_ranks(plan, read)}),
     )
 
 
@@ -107,11 +114,42 @@ def _stored_side(path: Path, options: SummaryOptions) -> MemorySide:
         if content["summary"]["memory_version"] > MEMORY_VERSION:
             raise InputError(path, "it was written by a newer version of msprof-cli", "Upgrade msprof-cli.")
         structure = msgspec.convert(content["summary"]["structure"], str)
-        ranks, at_peak = (declared("memory", name).frame(content["tables"][name]) for name in ("ranks", "at_peak"))
-        at_peak["path"] = at_peak["path"].astype(str)
+        missing = msgspec.convert(content["summary"]["missing_ranks"], list[int])
+        tables = {name: _stored_table(name, content["tables"][name]) for name in _TABLES}
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(path, f"the report is damaged: {error}", _STORE_AGAIN) from error
-    chosen = ranks if options.ranks is None else ranks[ranks["rank"].isin(options.ranks)]
-    if chosen.empty:
-        raise InputError(path, f"it has no rank {spans(options.ranks or ())}", f"Its ranks are {spans(ranks['rank'])}.")
-    return MemorySide(chosen, {structure: at_peak[at_peak["rank"].isin(chosen["rank"])]}, [path])
+    if tables["ranks"].empty or structure not in (MARKS, INFERRED):
+        raise InputError(path, "the report is damaged: it has no ranks, or no structure", _STORE_AGAIN)
+    if options.ranks is not None:
+        stored = tables["ranks"]["rank"]
+        if not stored.isin(options.ranks).any():
+            raise InputError(path, f"it has no rank {spans(options.ranks)}", f"Its ranks are {spans(stored)}.")
+        tables = {name: rows[rows["rank"].isin(options.ranks)] for name, rows in tables.items()}
+        missing = [rank for rank in missing if rank in options.ranks]
+    notices = [notice("ranks_without_memory", ranks=missing)] if missing else []
+    if options.steps is not None or options.kind:
+        notices.append(notice("stored_memory_has_own_steps"))
+    ranks, at_peak = tables.pop("ranks"), _cut_to_depth(tables.pop("at_peak"), options.depth)
+    return MemorySide(ranks, {structure: at_peak}, [path], tables, notices, missing)
+
+
+def _stored_table(name: str, rows: object) -> pd.DataFrame:
+    table = declared("memory", name)
+    return table.frame(msgspec.to_builtins(msgspec.convert(rows, list[_row_type(name)])))  # type: ignore[misc]
+
+
+def _row_type(table: str) -> type[msgspec.Struct]:
+    """Every field is a text or a whole number, and some may be null."""
+    types: list[tuple[str, Any]] = []
+    for name, field in declared("memory", table).fields.items():
+        own: Any = _WHOLE_NUMBERS.get(field.item_type, str)
+        types.append((name, own | None if field.is_optional else own))
+    return msgspec.defstruct("Row", types)
+
+
+def _cut_to_depth(at_peak: pd.DataFrame, depth: int | None) -> pd.DataFrame:
+    if depth is None or at_peak.empty:
+        return at_peak
+    rows = at_peak.assign(path=["/".join(path.split("/")[:depth]) for path in at_peak["path"]])
+    rows = rows.groupby(["rank", "path", "phase", "op"], as_index=False, dropna=False).sum(min_count=1)
+    return rows.sort_values(["rank", "size_bytes"], ascending=[True, False], ignore_index=True)

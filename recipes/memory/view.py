@@ -24,18 +24,14 @@ def view(report: Report) -> list[Block]:
         blocks += [_facts(report, own["components"]), *_holders(own["at_peak"], summary["structure"])]
     if len(report.tables["ranks"]) > 1:
         ranks = report.tables["ranks"].sort_values("peak_allocated_bytes", ascending=False)
-        shown = [
-            name
-            for name in ("peak_allocated_bytes", "rise_bytes", "peak_reserved_bytes", "process_bytes")
-            if ranks[name].notna().any()
-        ]
+        shown = _known(ranks, "peak_allocated_bytes", "rise_bytes", "peak_reserved_bytes", "process_bytes")
         blocks.append(Table("By rank", ranks, declared_columns("memory", "ranks", "rank", *shown)))
-    lines = [
-        line
-        for line in declared_columns("memory", "curve", "allocated_bytes", "reserved_bytes")
-        if own["curve"][line.key].notna().any()
-    ]
+    lines = declared_columns("memory", "curve", *_known(own["curve"], "allocated_bytes", "reserved_bytes"))
     return [*blocks, Curve("Memory over time", own["curve"], Column("time_ns", "time"), lines)]
+
+
+def _known(rows: pd.DataFrame, *columns: str) -> list[str]:
+    return [name for name in columns if rows[name].notna().any()]
 
 
 def _verdict(report: Report) -> str:
@@ -62,14 +58,16 @@ def _facts(report: Report, components: pd.DataFrame) -> Facts:
     summary, items = report.summary, []
     if summary["peak_reserved_bytes"]:
         items.append(("Reserved", f"{size(summary['peak_reserved_bytes'])} by PyTorch's allocator"))
-    if summary["outside_bytes"] is not None:
+    if summary["outside_bytes"] is not None and summary["process_bytes"]:
         share = percent(summary["outside_bytes"] / summary["process_bytes"])
         items.append(("Process", f"{size(summary['process_bytes'])}, of which {share} lies outside that allocator"))
     if len(components):
         largest = components.head(_MOST_COMPONENTS)[["component", "size_bytes"]].itertuples(index=False)
         items.append(("Outside it", ", ".join(f"{name} {size(count)}" for name, count in largest)))
     growth = summary["growth_bytes"]
-    items.append(("Growth", "unknown, with one step" if growth is None else f"{size(growth, signed=True)} a step"))
+    items.append(
+        ("Growth", "unknown, with under two steps" if growth is None else f"{size(growth, signed=True)} a step")
+    )
     return Facts(items)
 
 
@@ -86,13 +84,10 @@ def _holders(rows: pd.DataFrame, structure: str) -> list[Block]:
 
 def _side_by_side(report: Report) -> list[Block]:
     measures = report.tables["measures"].dropna(subset=["baseline_bytes", "candidate_bytes"], how="all")
-    measures = measures.assign(
-        measure=[column.label for column in declared_columns("memory", "ranks", *measures["measure"])]
-    )
+    labels = [column.label for column in declared_columns("memory", "ranks", *measures["measure"])]
+    columns = [Column("measure", "measure"), *_SIDES, Column("ratio", "ratio")]
     holders = [Column("path", "module", keep_end=True), *_SIDES, Column("diff_bytes", "", signed=True, bar=True)]
     return [
-        Table(
-            "Like with like", measures, [Column("measure", "measure"), *_SIDES, Column("ratio", "ratio")], whole=True
-        ),
+        Table("Like with like", measures.assign(measure=labels), columns, whole=True),
         Table("Held at the peak", report.tables["holders"], holders),
     ]

@@ -75,6 +75,11 @@ def command() -> None:
 @click.option("--late-rank", type=types.LATE_RANK, help="Plant a rank that starts each step late (default: 20ms).")
 @click.option("--slow-link", type=types.SLOW_LINK, help="Plant a slow link between two ranks (default: 5x).")
 @click.option("--ai-cpu", metavar="NAME", help="Plant a module whose vector kernels fall back to the AI CPU.")
+@click.option(
+    "--stall",
+    type=types.STALL,
+    help="Plant a data_loader, garbage_collection, compilation or allocation stall in each step (default: 20ms).",
+)
 @click.option("--baseline", metavar="CHIP", help="Write a pair: DIR/baseline on this chip, and DIR/candidate.")
 @click.option("--sides", type=types.SIDES, help="Other names for the pair's two folders, such as gpu,npu.")
 @profile_outputs

@@ -14,7 +14,15 @@ from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.fabric import Fabric, SlowLink
 from msprof_cli.simulator.profile import Destination, run_jobs
 from msprof_cli.simulator.workload.architecture import config_path, load_architecture
-from msprof_cli.simulator.workload.faults import Faults, LateRank, SlowModule, fall_back_to_ai_cpu, paths_inside
+from msprof_cli.simulator.workload.faults import (
+    Faults,
+    LateRank,
+    SlowModule,
+    Stall,
+    fall_back_to_ai_cpu,
+    paths_inside,
+    with_stall,
+)
 from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.layout import Layout
 from msprof_cli.simulator.workload.transformer import Workload, record_stages
@@ -44,6 +52,7 @@ def simulate_model(
     late_rank: tuple[int, int] | None = None,
     slow_link: tuple[tuple[int, int], float] | None = None,
     ai_cpu: str | None = None,
+    stall: tuple[str, int] | None = None,
     baseline: str | Path | None = None,
     sides: tuple[str, str] = SIDE_NAMES,
     folder: Path | None = None,
@@ -64,6 +73,7 @@ def simulate_model(
         LateRank(*late_rank) if late_rank else None,
         SlowLink(*slow_link) if slow_link else None,
         ai_cpu,
+        Stall(*stall) if stall else None,
     )
     _check_faults(faults, chips[-1], workload.layout)
     planted = [Faults(), faults] if baseline else [faults]
@@ -112,6 +122,8 @@ def _job(chip: Chip, workload: Workload, faults: Faults, notices: list[Notice]) 
         paths_inside(faults.slow_module.name, programs)  # Refuses a module that the model lacks.
     if faults.ai_cpu:
         programs = fall_back_to_ai_cpu(faults.ai_cpu, programs)
+    if faults.stall:
+        programs = [with_stall(faults.stall, program, is_ascend=chip.is_ascend) for program in programs]
     return SimulatedJob(Fabric(chip, slow_link=faults.slow_link), programs, workload.layout, faults=faults)
 
 

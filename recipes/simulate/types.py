@@ -10,6 +10,8 @@ import click
 from msprof_cli.simulator.kernel import MOST_ELEMENTS
 
 _NUMBER = r"(\d{1,15}(?:\.\d{1,9})?)"
+_DELAY = rf"\s*(?:=\s*{_NUMBER}\s*(us|ms|s))?"
+_STALLS = ("data_loader", "garbage_collection", "compilation", "allocation")
 _LARGEST_BYTES = 1 << 40
 _LARGEST_FACTOR = 1000
 _LONGEST_DELAY_NS = 600 * 10**9
@@ -82,10 +84,19 @@ def _slow_link(text: str) -> tuple[tuple[int, int], float]:
     return (int(first), int(second)), _factor(factor)
 
 
+def _delay_ns(number: str | None, unit: str | None) -> int:
+    delay_ns = float(number or 20) * {"us": 1e3, "ms": 1e6, "s": 1e9}[(unit or "ms").lower()]
+    return round(float(_within(delay_ns, 1, _LONGEST_DELAY_NS)))
+
+
 def _late_rank(text: str) -> tuple[int, int]:
-    rank, delay, unit = _groups(rf"(\d+)\s*(?:=\s*{_NUMBER}\s*(us|ms|s))?", text)
-    delay_ns = float(delay or 20) * {"us": 1e3, "ms": 1e6, "s": 1e9}[(unit or "ms").lower()]
-    return int(rank), round(_within(delay_ns, 1, _LONGEST_DELAY_NS))
+    rank, number, unit = _groups(rf"(\d+){_DELAY}", text)
+    return int(rank), _delay_ns(number, unit)
+
+
+def _stall(text: str) -> tuple[str, int]:
+    cause, number, unit = _groups(rf"({'|'.join(_STALLS)}){_DELAY}", text)
+    return cause.lower(), _delay_ns(number, unit)
 
 
 def _sides(text: str) -> tuple[str, str]:
@@ -102,5 +113,6 @@ SHAPE = Parsed("shape", _shape, "a shape such as 4096,1024, of at most 2^44 elem
 SLOW_MODULE = Parsed("name[=factor]", _slow_module, f"a module such as RMSNorm or RMSNorm=5, {_FACTORS}")
 SLOW_LINK = Parsed("a-b[=factor]", _slow_link, f"two ranks such as 0-1 or 0-1=5, {_FACTORS}")
 LATE_RANK = Parsed("rank[=delay]", _late_rank, "a rank such as 1 or 1=20ms, with a delay in us, ms or s of up to 600 s")
+STALL = Parsed("cause[=delay]", _stall, f"one of {', '.join(_STALLS)}, with a delay such as =20ms of up to 600 s")
 SIDES = Parsed("a,b", _sides, "two different folder names, such as gpu,npu")
 NOISE = Parsed("share", lambda text: _within(float(text), 0, 0.5), "a number from 0 to 0.5")

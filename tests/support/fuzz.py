@@ -16,7 +16,7 @@ from msprof_cli.cli.main import main
 from support import ROOT, SAMPLES, run
 from support.mutations import mutate
 from support.scene import flat, repeated
-from support.scene_files import ascend, kernel_table, kineto, nsys
+from support.scene_files import ascend, kernel_table, kineto, memory_tables, nsys
 
 _HANG_S = 60
 
@@ -31,6 +31,8 @@ def _training(scene):
             scene.leaf(name, 20, "MatMulV2", backward=30)
         scene.op("c10d::allreduce_", "hcom_allReduce_", 9, kind="comm")
         scene.launch("Memcpy", 3, kind="copy")
+        scene.allocate(scene.now, 2**20)
+        scene.pause("Python GC", 40)
 
 
 def make_cases(folder):
@@ -41,6 +43,8 @@ def make_cases(folder):
         options = "--model", "tiny", "--layers", 1, "--steps", 2, "--chrome", folder / f"{chip}-chrome"
         run("simulate", "model", "--chip", chip, *options, "-o", folder / chip)
     alone = [["modules", "INPUT"]] * 5 + [["inspect", "INPUT"], ["calibrate", "--baseline", sound, "INPUT"]]
+    alone += [["advise", "INPUT"]] * 2
+    memory = [["memory", "INPUT"], ["memory", "--baseline", stored / "memory_v1.json", "INPUT", "--max-ratio", 2]]
     with_match = [*alone, ["match", "INPUT"], ["match", "INPUT"]]
     gate = ["calibrate", "--baseline", stored / "baseline_v1.json", renamed]
     match = [["match", "INPUT"]]
@@ -49,10 +53,12 @@ def make_cases(folder):
         "simulated nsys": (folder / "A100", "*.sqlite", with_match),
         "ascend": (ascend(folder / "ascend", scene), "**/*.db", alone),
         "simulated ascend": (folder / "910B2", "**/*.db", with_match),
-        "kineto": (sound, "", alone),
+        "kineto": (sound, "", alone + memory * 2),
         "simulated kineto": (folder / "A100-chrome", "*.trace.json*", with_match),
         "trace_view": (folder / "910B2-chrome", "**/trace_view.json", with_match),
         "kernel table": (kernel_table(folder / "kernel_details", scene), "", alone),
+        "memory tables": (memory_tables(folder / "tables", scene), "*mem*.csv", memory),
+        "stored memory": (stored / "memory_v1.json", "", [memory[0], ["memory", "--baseline", "INPUT", sound]]),
         "baseline": (stored / "baseline_v1.json", "", [["calibrate", "--baseline", "INPUT", sound, "--max-ratio", 2]]),
         "map": (stored / "map_v1.toml", "", [[*gate, "--map", "INPUT"]]),
         "budget": (stored / "budget_v1.toml", "", [[*gate, "--budget", "INPUT"]]),

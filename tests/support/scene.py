@@ -21,6 +21,8 @@ class Range:
     end: int | None = None
     sequence: int = -1
     domain: str | None = None
+    dims: list | None = None
+    """An op's input shapes, in bf16."""
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Work:
     core: str = "AI_CORE"
     dtype: str = "DT_BF16"
     graph: bool = False
+    blocks: int = 0
 
 
 class Scene:
@@ -44,6 +47,11 @@ class Scene:
         self.now = self.device_free = 1000 * US
         self.thread = MAIN
         self.ranges, self.work, self.syncs = [], [], []
+        self.calls = []
+        """Other runtime calls: start, end, thread and name."""
+        self.allocations = []
+        """Time, thread, address and change in bytes. Only Kineto files have them."""
+        self.allocated_before = 0
         self.truth = Counter()
         """Self time by phase and path."""
         self._path, self._phase, self._op, self._nodes = [], "forward", None, []
@@ -74,10 +82,10 @@ class Scene:
         with self.module(name):
             self.op(op, kernel, us, **more)
 
-    def op(self, name, kernel, us, *, times=1, backward=None, **more):
+    def op(self, name, kernel, us, *, times=1, backward=None, dims=None, **more):
         """With `backward`, `run_backward` later runs a kernel that long for this op."""
         sequence = len(self.ranges) if backward else -1
-        with self.range("op", name, sequence=sequence) as self._op:
+        with self.range("op", name, sequence=sequence, dims=dims) as self._op:
             for _ in range(times):
                 self.launch(kernel, us, **more)
         self._op = None
@@ -101,6 +109,22 @@ class Scene:
     def synchronise(self):
         self.syncs.append((self.now, end := max(self.now + US, self.device_free), self.thread))
         self.now = end
+
+    def pause(self, label, us):
+        """A range of the framework's that launches nothing."""
+        with self.range("op", label) as span:
+            self.wait(us - 2)
+        return span
+
+    def call(self, name, us):
+        start = self.now
+        self.wait(us)
+        self.calls.append((start, self.now, self.thread, name))
+
+    def allocate(self, address, size):
+        """A negative size frees."""
+        self.wait(1)
+        self.allocations.append((self.now, self.thread, address, size))
 
     @contextmanager
     def on(self, thread, path=(), phase="forward"):

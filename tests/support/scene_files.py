@@ -63,29 +63,72 @@ def _gpu_calls(scene):
         yield work.launch, work.launch + _CALL_NS, work.thread, name, work.correlation
     for number, sync in enumerate(scene.syncs):
         yield *sync, "cudaStreamSynchronize", len(scene.work) + 1 + number
+    for number, call in enumerate(scene.calls):
+        yield *call, 10**6 + number
 
 
-def kineto(path, scene, rank=None):
+def kineto(path, scene, rank=None, **header):
     def event(category, name, start, end, thread, **arguments):
         place = {"pid": 500, "tid": thread, "ts": start / 1000, "dur": (end - start) / 1000}
         return {"ph": "X", "cat": category, "name": name, **place, "args": arguments}
 
     events = []
     for span in scene.ranges:
-        category = {"module": "python_function", "step": "user_annotation"}.get(span.kind, "cpu_op")
+        category = {"module": "python_function", "frame": "python_function", "step": "user_annotation"}.get(
+            span.kind, "cpu_op"
+        )
         name = f"nn.Module: {span.label}_0" if span.kind == "module" else span.label
         linked = {"Sequence number": span.sequence, "Fwd thread id": int(span.kind == "node")}
-        events.append(event(category, name, span.start, span.end, span.thread, **linked if span.sequence >= 0 else {}))
+        arguments = linked if span.sequence >= 0 else {}
+        if span.dims:
+            arguments |= {"Input Dims": span.dims, "Input type": ["c10::BFloat16"] * len(span.dims)}
+        events.append(event(category, name, span.start, span.end, span.thread, **arguments))
     for start, end, thread, name, correlation in _gpu_calls(scene):
         events.append(event("cuda_runtime", name, start, end, thread, correlation=correlation))
     for work in scene.work:
         category = "gpu_memcpy" if work.kind == "copy" else "kernel"
-        events.append(event(category, work.name, work.start, work.end, 7, correlation=work.correlation) | {"pid": 0})
-    header = {"schemaVersion": 1} | ({} if rank is None else {"distributedInfo": {"rank": rank}})
+        arguments = {"correlation": work.correlation} | ({"grid": [work.blocks, 1, 1]} if work.blocks else {})
+        events.append(event(category, work.name, work.start, work.end, 7, **arguments) | {"pid": 0})
+    events += _memory_events(scene)
+    header = {"schemaVersion": 1} | header | ({} if rank is None else {"distributedInfo": {"rank": rank}})
     path = path.with_suffix(".json")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(header | {"traceEvents": events}))
     return path
+
+
+def _memory_events(scene):
+    total = reserved = scene.allocated_before
+    for time, thread, address, size in scene.allocations:
+        total += size
+        reserved = max(reserved, 2 * total)
+        arguments = {"Bytes": size, "Addr": address, "Total Allocated": total, "Total Reserved": reserved}
+        place = {"pid": 500, "tid": thread, "ts": time / 1000, "args": arguments | {"Device Type": 1, "Device Id": 0}}
+        yield {"ph": "i", "cat": "cpu_instant_event", "name": "[memory]", **place}
+
+
+def memory_tables(folder, scene):
+    """The three CSV files of a text export, with its kernel table. HCCL holds 64 MiB, and the process 4 GiB."""
+    records = ["Component,Timestamp(us),Total Allocated(MB),Total Reserved(MB)", "APP,1.0\t,,4096"]
+    blocks, live = [], {}
+    for event in _memory_events(scene):
+        time, own = f"{event['ts']:.3f}\t", event["args"]
+        records.append(f"PTA,{time},{own['Total Allocated'] / 2**20},{own['Total Reserved'] / 2**20}")
+        records.append(f"PTA+GE,{time},9999,9999")
+        if own["Bytes"] > 0:
+            blocks.append(live.setdefault(own["Addr"], ["aten::empty", str(own["Bytes"] / 2**10), time, ""]))
+        elif own["Addr"] in live:
+            live.pop(own["Addr"])[-1] = time
+    tables = {
+        "memory_record": records,
+        "operator_memory": ["Name,Size(KB),Allocation Time(us),Release Time(us)", *map(",".join, blocks)],
+        "npu_module_mem": ["Component,Timestamp(us),Total Reserved(MB)", "HCCL,1.0\t,64", "APP,1.0\t,99"],
+    }
+    folder.mkdir(parents=True)
+    for name, lines in tables.items():
+        (folder / f"{name}.csv").write_text("\n".join(lines) + "\n")
+    kernel_table(folder / "kernel_details", scene)
+    return folder
 
 
 def ascend(folder, *scenes):
@@ -124,6 +167,8 @@ def _ascend_host(tables, scene):
             call(issued, work.launch + _CALL_NS, _QUEUE_THREAD, name, kind, work.correlation)
     for number, sync in enumerate(scene.syncs):
         call(*sync, "aclrtSynchronizeStream", 20000, 2 * 10**6 + number)
+    for number, other in enumerate(scene.calls):
+        call(*other, 20000, 3 * 10**6 + number)
     for span in scene.ranges:
         if span.kind == "module":
             texts = {"message": tables.text(span.label), "domainId": tables.text(span.domain or "Module")}

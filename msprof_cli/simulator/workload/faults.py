@@ -4,13 +4,22 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.comm.fabric import SlowLink
 from msprof_cli.simulator.cost.demand import demand_of
 from msprof_cli.simulator.kernel import Kernel
-from msprof_cli.simulator.workload.program import Program
+from msprof_cli.simulator.workload.program import MAIN_THREAD, Program, SpanKind
 from msprof_cli.trace.model import NO_MODULE, Mask
+
+# The range that stands for each stall: on a GPU, and on Ascend.
+_STALL_NAMES = {
+    "data_loader": ("enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__",) * 2,
+    "garbage_collection": ("Python GC",) * 2,
+    "compilation": ("_compile.compile_inner (dynamo_timed)", "aclopCompileAndExecute"),
+    "allocation": ("cudaMalloc", "aclrtMalloc"),
+}
 
 
 class SlowModule(NamedTuple):
@@ -25,6 +34,13 @@ class LateRank(NamedTuple):
     delay_ns: int
 
 
+class Stall(NamedTuple):
+    """Every host begins every step with this."""
+
+    cause: str
+    delay_ns: int
+
+
 @dataclass(frozen=True)
 class Faults:
     """A module is named by its class or by the end of its path. A fault in it is on every rank, and in its children."""
@@ -33,6 +49,7 @@ class Faults:
     late_rank: LateRank | None = None
     slow_link: SlowLink | None = None
     ai_cpu: str | None = None
+    stall: Stall | None = None
 
     def described(self, programs: list[Program]) -> list[dict[str, Any]]:
         found: list[dict[str, Any]] = []
@@ -44,7 +61,21 @@ class Faults:
             found.append({"kind": "slow_link", "ranks": sorted(link.ranks), "factor": link.factor})
         if self.ai_cpu:
             found.append({"kind": "ai_cpu", "paths": _paths_on_ai_cpu(programs)})
+        if stall := self.stall:
+            found.append({"kind": "stall", "cause": stall.cause, "delay_ns": stall.delay_ns})
         return found
+
+
+def with_stall(stall: Stall, program: Program, *, is_ascend: bool) -> Program:
+    """Put the stall's range at the start of the step, and all else that much later."""
+    spans, launches = program.spans.copy(), program.launches.copy()
+    spans["start"] += stall.delay_ns * (spans["kind"] != SpanKind.STEP)
+    spans["end"] += stall.delay_ns
+    launches[["start", "end", "dispatch", "issued"]] += stall.delay_ns
+    # It starts at 1, since only the step's own range may start at 0.
+    row = SpanKind.OP, _STALL_NAMES[stall.cause][is_ascend], 1, 1 + stall.delay_ns, MAIN_THREAD, -1, -1
+    spans = pd.concat([spans, pd.DataFrame([row], columns=spans.columns)], ignore_index=True)
+    return replace(program, spans=spans, launches=launches, sync_ns=program.sync_ns + stall.delay_ns)
 
 
 def _paths_on_ai_cpu(programs: list[Program]) -> list[str]:

@@ -1,0 +1,81 @@
+from collections import Counter
+
+import pytest
+
+from msprof_cli.trace.stalls import HOST_CAUSES
+from support import public, report
+
+WITHOUT_KERNELS = ("empty_2025.sqlite", "tensorrt_nokernel.sqlite")
+CAPTURES = [
+    f"{folder}/{path.name}"
+    for folder in ("ascend", "kineto", "nsys", "serving")
+    for path in sorted(public(folder).iterdir())
+    if path.name not in WITHOUT_KERNELS
+]
+MS = 1e6
+
+
+def idle_by_step(rows):
+    idle = Counter()
+    for row in rows:
+        idle[row["rank"], row["step"]] += row["idle_ns"]
+    return +idle
+
+
+def data_loader_leads(result):
+    first = result["tables"]["findings"][0]
+    assert first["kind"] == "data_loader" and "num_workers" in first["advice"]
+    # The device is idle for 286.9 ms while the loader runs, but 3.2 ms of that are pauses between queued kernels.
+    idle = sum(row["idle_ns"] for row in result["tables"]["gaps"] if row["cause"] == "data_loader")
+    assert idle == pytest.approx(283.7 * MS, abs=0.05 * MS)
+
+
+def launching_leads(result):
+    first = result["tables"]["findings"][0]
+    assert first["kind"] == "launch_bound" and "graph mode" in first["advice"]
+
+
+def graph_mode_would_gain_what_it_did(result):
+    launching_leads(result)
+    cured_ns = result["summary"]["wall_ns"] - result["tables"]["findings"][0]["cost_ns"]
+    assert (result["summary"]["wall_ns"], cured_ns) == pytest.approx((2.55 * MS, 0.96 * MS), rel=0.05)
+
+
+def no_host_is_blamed(result):
+    assert not {row["kind"] for row in result["tables"]["findings"]} & {*HOST_CAUSES, "forced_sync"}
+
+
+def waiting_leads(result):
+    first, *others = result["tables"]["findings"]
+    assert first["kind"] == "peer_wait" and "all_reduce" in first["message"]
+    assert first["cost_ns"] > 10 * next(row["cost_ns"] for row in others if row["kind"] == "exposed_transfer")
+
+
+def rmsnorm_leads(result):
+    first = result["tables"]["findings"][0]
+    assert first["kind"] == "unfused_rmsnorm" and first["path"].endswith("Qwen2RMSNorm")
+
+
+def nothing_is_found(result):
+    assert not result["tables"]["findings"]
+
+
+EXPECTED = {
+    "kineto/resnet50_v100_2021.json.gz": data_loader_leads,
+    "ascend/mlp_text_2026": launching_leads,
+    "kineto/mlp_eager_rtx5080.json.gz": graph_mode_would_gain_what_it_did,
+    "kineto/mlp_graph_rtx5080.json.gz": no_host_is_blamed,
+    "ascend/alexnet_db_level1": waiting_leads,
+    "kineto/qwen_h100.json.gz": rmsnorm_leads,
+    "serving/vllm_moe_decode": nothing_is_found,
+}
+
+
+@pytest.mark.parametrize("name", sorted({*CAPTURES, *EXPECTED}))
+def test_the_figures_add_up_and_known_causes_lead(name):
+    result = report("advise", public(name), "--jobs", 1)
+    assert idle_by_step(result["tables"]["gaps"]) == idle_by_step(result["tables"]["timeline"])
+    shares = [row["share"] for row in result["tables"]["findings"]]
+    assert min(shares, default=1) >= 0.01 and sum(shares) <= 1 + 1e-9
+    if name in EXPECTED:
+        EXPECTED[name](result)
