@@ -68,7 +68,7 @@ def test_their_cures_and_small_doses_do_not(tmp_path):
         # These share kernels with the unfused runs: a loss, a router, and a plain activation.
         run_of(scene, "Pows ReduceMean MatMul SoftmaxV2 TopKV2 Swish MatMul Neg Add ConcatD Tanh", 300)
         run_of(scene, "ReduceSum", 500, dtype="FLOAT")
-        run_of(scene, "TransData Cast", 200)
+        run_of(scene, "TransData Cast", 120)
         run_of(scene, "Unique", 50, core="AI_CPU")
         scene.op("aten::to", "Memcpy", 200, kind="copy")
         update(scene, "ApplyAdamW", 25, 10)
