@@ -26,6 +26,8 @@ def period_edges(inference: Inference) -> Ints | None:
     device = max(inference.devices, key=lambda own: len(own.kernels.rows))
     work, kernels = inference.work, device.kernels
     rows = kernels.rows[kernels.spelled]
+    if not len(rows):
+        return None
     is_early = work["early"].to_numpy()[rows]
     first = int(is_early.argmin())
     if device.passes and not device.passes.has_foreign_layers:

@@ -5,13 +5,9 @@ import pytest
 from msprof_cli.trace.stalls import HOST_CAUSES
 from support import public, report
 
-WITHOUT_KERNELS = ("empty_2025.sqlite", "tensorrt_nokernel.sqlite")
-CAPTURES = [
-    f"{folder}/{path.name}"
-    for folder in ("ascend", "kineto", "nsys", "serving")
-    for path in sorted(public(folder).iterdir())
-    if path.name not in WITHOUT_KERNELS
-]
+# For the other captures, tests/readers/test_real_captures.py checks that the gaps add up.
+CAPTURES = ["ascend/alexnet_text_level1", "ascend/timeline_only_2024"]
+CAPTURES += [f"serving/{path.name}" for path in public("serving").iterdir()]
 MS = 1e6
 
 

@@ -37,6 +37,8 @@ def test_totals_are_exact_and_every_table_adds_up_to_them(expected):
     for step in tables["timeline"]:
         parts = [step[f"{part}_ns"] for part in ("compute", "exposed_comm", "exposed_copy", "idle")]
         assert sum(parts) == step["wall_ns"] and min(parts) >= 0
+        gaps = [row for row in tables["gaps"] if (row["rank"], row["step"]) == (step["rank"], step["step"])]
+        assert sum(row["idle_ns"] for row in gaps) == step["idle_ns"]
 
 
 @pytest.mark.parametrize("name", [row["file"] for row in TOTALS if row not in WITH_WORK])
