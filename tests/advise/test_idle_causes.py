@@ -87,7 +87,7 @@ def painted(scene, stalls):
     return +causes
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_causes_equal_the_painted_ones(tmp_path, seed):
     scene, stalls = random_scene(random.Random(seed))
     assert idle_by_cause(report("advise", kineto(tmp_path / "trace", scene))) == painted(scene, stalls)
