@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,10 @@ import pandas as pd
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.ascend import COLLECTIVE_CORES, PIPES, collective_names, finished_work
+from msprof_cli.readers.ascend_calls import STEP_SUMMARY
 from msprof_cli.readers.ascend_folders import ASCEND, REMEDIES, TABLE_FORMAT
 from msprof_cli.readers.ascend_memory import MEMORY_FILES, text_memory
+from msprof_cli.readers.ascend_settings import METADATA_PATHS, job_metadata, stage_in
 from msprof_cli.readers.ascend_waits import SUMMARY_FILE, summary_waits
 from msprof_cli.readers.files import read_text
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
@@ -46,7 +49,6 @@ _HEADINGS |= _CLOCK | {counter: (counter.replace("_", ""),) for counter in PIPES
 _ON_REQUEST = dict.fromkeys([*SHAPE_COLUMNS, *_CLOCK], Need.WORK) | dict.fromkeys(PIPES, Need.COUNTERS)
 _NUMBERS = ["start", "duration", "step", "device", "stream", *_CLOCK, *PIPES]
 _REQUIRED = {"name": "Name", "start": "Start Time(us)", "duration": "Duration(us)"}
-_STEP_SUMMARY = "step_trace_time.csv"
 _MOSTLY = 0.98
 _MOST_MEASURED = 5000
 _LAYOUT = TableLayout(_HEADINGS, _REQUIRED, "kernel_details.csv or op_summary*.csv")
@@ -63,16 +65,13 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
         *(read_kernel_table(path, options.needs) for path in (source.path, *source.parts)), strict=True
     )
     work = finished_work(with_plain_collective_names(concat(tables)), options.needs)
-    unlisted_ns = _unlisted_ns(work, source.companion(_STEP_SUMMARY))
+    unlisted_ns = _unlisted_ns(work, source.companion(STEP_SUMMARY))
     found = max(notices, key=len) + [notice("table_shorter_than_summary", ns=unlisted_ns)] * bool(unlisted_ns)
     if waits := summary_waits(work, source.companion(SUMMARY_FILE)):
         work = work.assign(waited=waits[0])
     memory = text_memory(source) if Need.MEMORY in options.needs else None
-    return [
-        Trace(
-            source.path, TABLE_FORMAT, None, work, memory=memory, unlisted_ns=unlisted_ns, cube=cubes[0], notices=found
-        )
-    ]
+    facts: dict[str, Any] = {"unlisted_ns": unlisted_ns, "cube": cubes[0], "stage": stage_in(job_metadata(source))}
+    return [Trace(source.path, TABLE_FORMAT, None, work, memory=memory, notices=found, **facts)]
 
 
 def _unlisted_ns(work: pd.DataFrame, summary: Path | None) -> int:
@@ -160,7 +159,7 @@ KERNEL_TABLE = Format(
         "ops": _WHOLE_FOLDER,
         "launches": _WHOLE_FOLDER,
     },
-    companions=[_STEP_SUMMARY, SUMMARY_FILE, *MEMORY_FILES],
+    companions=[STEP_SUMMARY, SUMMARY_FILE, *MEMORY_FILES, *METADATA_PATHS],
     preference=1,
     has_copies=False,
 )

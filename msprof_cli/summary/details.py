@@ -54,6 +54,7 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints, flaws: F
             "calls": counts(detail, count),
             "total_ns": sums(detail, duration, count),
             "saving_ns": sums(detail, flaws.saving_ns, count),
+            "peer_wait_ns": 0,
             "min_ns": minima(detail, duration, count, np.iinfo(np.int64).max),
             "max_ns": maxima(detail, duration, count, 0),
             "op_calls": _op_calls(op_calls(work, ops.outer), detail, count),

@@ -28,7 +28,7 @@ DETAIL_FIGURES = {
     if name != "rank"
 }
 DETAIL_KEYS = ["module" if name == "path" else name for name in _DETAILS.names() if name not in DETAIL_FIGURES]
-WORK_FIGURES = ["work_calls", "flops", "traffic_bytes", "saving_ns"]
+WORK_FIGURES = ["work_calls", "flops", "traffic_bytes", "saving_ns", "peer_wait_ns"]
 NO_STEP = -1
 TABLES = (
     "ranks",

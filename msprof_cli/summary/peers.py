@@ -47,8 +47,11 @@ def with_peer_waits(summary: Summary) -> Summary:
     exposed = np.minimum(summed("exposed_wait", timeline, ["rank", "step"]), timeline["exposed_comm_ns"])
     between = np.minimum(summed("stage_wait", timeline, ["rank", "step"]), exposed)
     bubble = np.minimum(timeline["bubble_ns"] + between, timeline["exposed_comm_ns"])
+    details, keys = summary.details, [*MODULE_KEYS, "kernel"]
+    share = details["total_ns"] / details.groupby(keys)["total_ns"].transform("sum").clip(lower=1)
     return replace(
         summary,
+        details=details.assign(peer_wait_ns=(summed("wait", details, keys) * share).astype(np.int64)),
         timeline=timeline.assign(peer_wait_ns=exposed, stage_wait_ns=between, bubble_ns=bubble),
         module_steps=steps.assign(peer_wait_ns=summed("wait", steps, [*MODULE_KEYS, "step"])),
     )

@@ -306,6 +306,7 @@ class RankSummariser:
                 "step": take(self.numbers, self.step[rows]).astype(np.int32),
                 "module": self.module[rows],
                 "backward": self.backward[rows],
+                "kernel": values_of(self.work["name"].iloc[rows]),
                 "duration_ns": self.duration[rows],
                 "waited_ns": 0 if self.as_first_release else self.work["waited"].to_numpy()[rows],
                 "exposed_ns": timeline.exposed_comm_ns,

@@ -57,6 +57,7 @@ _ADDED: dict[str, dict[str, Any]] = {
         "pipe": None,
         "flaw": None,
         "saving_ns": 0,
+        "peer_wait_ns": 0,
         "work_calls": 0,
         "flops": 0.0,
         "traffic_bytes": 0.0,
@@ -235,7 +236,7 @@ def _only_ranks(summary: Summary, ranks: frozenset[int] | None, path: Path) -> S
     tables: dict[str, Any] = {name: _having(getattr(summary, name), "rank", ranks) for name in TABLES}
     if len(tables["ranks"]) == 1 < len(summary.ranks) and not _shows_own_waits(summary):
         # As when one rank of a capture is read: there is no peer to have waited for.
-        tables |= {name: tables[name].assign(peer_wait_ns=0) for name in ("module_steps", "timeline")}
+        tables |= {name: tables[name].assign(peer_wait_ns=0) for name in ("module_steps", "timeline", "details")}
         tables["timeline"]["bubble_ns"] -= tables["timeline"]["stage_wait_ns"]
         tables["timeline"]["stage_wait_ns"] = 0
     missing = [rank for rank in summary.missing_ranks if rank in ranks]

@@ -23,47 +23,37 @@ _OF_GRADIENTS = ("all_reduce", "reduce_scatter", "all_gather")
 
 
 @rule
-def _exposed(profile: StepProfile) -> Iterator[Finding]:
-    rows, wall = profile.details[profile.details["kind"] == "comm"], profile.wall
-    if not wall["exposed_comm_ns"] or rows.empty:
-        return
-    rows = rows.assign(name=[collective_of(kernel) or brief(kernel) for kernel in rows["kernel"]])
-    is_staged = bool(profile.summary.ranks["stage"].notna().any())
-    is_p2p = rows["name"].isin(P2P_OPS) & is_staged & ~rows["op"].astype(str).str.contains("all_?to_?all", case=False)
-    between = float(
-        (profile.weights.wall(profile.summary.timeline, ["stage_wait_ns"])["stage_wait_ns"] * profile.rank_share).sum()
-    )
-    waits = _waits(profile, rows[~is_p2p])
-    rows = rows.assign(what=rows["name"], wait_ns=waits.reindex(rows.index, fill_value=0))
-    left = wall["exposed_comm_ns"] - wall["peer_wait_ns"]
-    if wall["peer_wait_ns"] and waits.sum():
-        waiting = rows.assign(cost_ns=rows["wait_ns"] * (wall["peer_wait_ns"] - between) / waits.sum())[
-            rows["wait_ns"] > 0
-        ]
-        split = f"Of {duration(wall['exposed_comm_ns'])} of exposed communication, the rest is {duration(left)}."
-        found = finding("peer_wait", waiting, split, names=heaviest_names(waiting))
+def _waiting(profile: StepProfile) -> Iterator[Finding]:
+    """Waiting for another stage is the pipeline's bubble."""
+    rows, wall = _calls(profile), profile.wall
+    rows = rows[rows["peer_wait_ns"] > 0]
+    if len(rows) and (cost := wall["peer_wait_ns"] - wall["stage_wait_ns"]):
+        rows = rows.assign(cost_ns=cost * rows["peer_wait_ns"] / rows["peer_wait_ns"].sum())
+        rest = duration(wall["exposed_comm_ns"] - cost)
+        split = f"Of {duration(wall['exposed_comm_ns'])} of exposed communication, the rest is {rest}."
+        found = finding("peer_wait", rows, split, names=heaviest_names(rows))
         yield replace(found, ranks=profile.ranks_with(profile.wall_by_rank["peer_wait_ns"]))
 
-    transfer = (rows["total_ns"] - rows["wait_ns"]).clip(lower=0)
-    if not transfer.sum():
+
+@rule
+def _transfer(profile: StepProfile) -> Iterator[Finding]:
+    rows, wall = _calls(profile), profile.wall
+    transfer = (rows["total_ns"] - rows["peer_wait_ns"]).clip(lower=0)
+    if not wall["exposed_comm_ns"] or not transfer.sum():
         return
-    rows = rows.assign(cost_ns=transfer * left / transfer.sum())
-    rows["cost_ns"] += between * transfer * is_p2p / (transfer[is_p2p].sum() or 1)
-    hidden = max(1 - left / transfer.sum(), 0)
-    is_small = ~is_p2p & (transfer < _SMALL_CALL_NS * rows["calls"])
-    # Those that backward itself starts, as DDP's are, have been overlapped as far as they can be.
-    is_late = (rows["phase"] == "forward") & rows["module"].isin([NO_MODULE_ID, optimizer_module(profile)])
-    is_training = (profile.details["phase"] == "backward").any()
-    knows_waits = profile.summary.ranks["waited_ns"].any() or _has_all_ranks(profile)
+    exposed_share = (wall["exposed_comm_ns"] - wall["peer_wait_ns"]) / transfer.sum()
+    messages = transfer * _is_between_stages(profile, rows)
+    rows = rows.assign(cost_ns=transfer * exposed_share + wall["stage_wait_ns"] * messages / (messages.sum() or 1))
+    hidden = max(1 - exposed_share, 0)
+    is_small = transfer < _SMALL_CALL_NS * rows["calls"]
     claims = {
-        "pipeline_bubble": is_p2p,
+        "pipeline_bubble": messages > 0,
         "small_messages": is_small & (rows["calls"][is_small].sum() >= _MANY_CALLS),
-        "lost_overlap": rows["name"].isin(_OF_GRADIENTS) & is_late & bool(is_training and hidden < _LITTLE_OVERLAP),
+        "lost_overlap": _follows_backward(profile, rows) & (hidden < _LITTLE_OVERLAP),
         "exposed_transfer": pd.Series(True, rows.index),
     }
-    evidence = [f"Compute hides {percent(hidden)} of the communication."]
-    if not knows_waits:
-        evidence.append("Some of this may be waiting for ranks that were not captured.")
+    evidence, knows_waits = [f"Compute hides {percent(hidden)} of the communication."], _knows_waits(profile)
+    evidence += ["Some of this may be waiting for ranks that were not captured."] * (not knows_waits)
     is_free = pd.Series(True, rows.index)
     for kind, fits in claims.items():
         own = rows[fits & is_free]
@@ -71,23 +61,31 @@ def _exposed(profile: StepProfile) -> Iterator[Finding]:
         if len(own):
             about = filter(None, [imbalance(profile.summary)]) if kind == "pipeline_bubble" else evidence
             found = finding(kind, own, *about, names=heaviest_names(own), calls=f"{own['calls'].sum():.0f}")
-            yield (
-                found
-                if knows_waits or kind != "exposed_transfer"
-                else replace(found, advice=advice_for("unsplit", profile))
-            )
+            if kind == "exposed_transfer" and not knows_waits:
+                found.advice = advice_for("unsplit", profile)
+            yield found
 
 
-def _waits(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[float]":
-    """Waits are known for each module, and are shared among its calls by their time."""
-    keys = ["rank", "module", "phase"]
-    steps = profile.per_step(profile.summary.module_steps, ["peer_wait_ns"])
-    of_module = rows.join(steps.groupby(keys)["peer_wait_ns"].sum(), on=keys)["peer_wait_ns"].fillna(0)
-    return (of_module * rows["total_ns"] / rows.groupby(keys)["total_ns"].transform("sum")).fillna(0)
+def _calls(profile: StepProfile) -> pd.DataFrame:
+    rows = profile.details[profile.details["kind"] == "comm"]
+    name = pd.Series([collective_of(kernel) or brief(kernel) for kernel in rows["kernel"]], rows.index, object)
+    return rows.assign(name=name, what=name)
 
 
-def _has_all_ranks(profile: StepProfile) -> bool:
+def _is_between_stages(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[bool]":
+    is_exchange = rows["op"].astype(str).str.contains("all_?to_?all", case=False)
+    return rows["name"].isin(P2P_OPS) & ~is_exchange & bool(profile.summary.ranks["stage"].notna().any())
+
+
+def _follows_backward(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[bool]":
+    """Calls that backward itself starts, as DDP's are, have been overlapped as far as they can be."""
+    is_outside = (rows["phase"] == "forward") & rows["module"].isin([NO_MODULE_ID, optimizer_module(profile)])
+    return rows["name"].isin(_OF_GRADIENTS) & is_outside & bool((profile.details["phase"] == "backward").any())
+
+
+def _knows_waits(profile: StepProfile) -> bool:
     ranks = profile.summary.ranks
-    return bool(
-        len(ranks) >= max(ranks["world_size"].max(), 2) and (ranks["world_size"].any() or ranks["simulated"].all())
+    is_whole = len(ranks) >= max(ranks["world_size"].max(), 2) and (
+        ranks["world_size"].any() or ranks["simulated"].all()
     )
+    return bool(is_whole or ranks["waited_ns"].any())

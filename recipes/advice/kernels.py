@@ -14,7 +14,7 @@ from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.tree import NO_MODULE_ID
 
 from ..roofline import MATRIX_CATEGORIES, odd_sides
-from .profile import StepProfile, rule
+from .profile import StepProfile, compared_rule, rule
 from .wording import finding
 
 _MOST_NAMES = 3
@@ -39,7 +39,7 @@ def _named(profile: StepProfile, kind: str) -> pd.DataFrame:
     return rows.assign(name=name.map({kernel: brief(kernel) for kernel in name.unique()}))
 
 
-@rule
+@compared_rule
 def _kernels(profile: StepProfile) -> Iterator[Finding]:
     rows = _named(profile, "compute")
     rows = rows.assign(share=_peak_share(profile, rows))
@@ -111,7 +111,7 @@ def _exposed_copies(profile: StepProfile) -> Iterator[Finding]:
         yield finding("exposed_copies", rows, names=heaviest_names(rows))
 
 
-@rule
+@compared_rule
 def _throttled(profile: StepProfile) -> Iterator[Finding]:
     ranks = profile.per_step(profile.summary.ranks, ["throttled_ns"])
     if lost := ranks["throttled_ns"].sum():

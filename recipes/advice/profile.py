@@ -16,7 +16,7 @@ from msprof_cli.trace.tree import OUTSIDE_ID
 from ..roofline import Roofline
 
 PLACE_COLUMNS = ["module", "phase", "what", "cost_ns"]
-_WALL_FIGURES = ["wall_ns", *TIMELINE_PARTS, "host_bound_ns", "comm_ns", "peer_wait_ns"]
+_WALL_FIGURES = ["wall_ns", *TIMELINE_PARTS, "host_bound_ns", "comm_ns", "peer_wait_ns", "stage_wait_ns"]
 
 
 @dataclass(frozen=True)
@@ -85,3 +85,5 @@ class StepProfile:
 
 rule: Rules[StepProfile] = Rules()
 """A rule's findings have `places`, with `PLACE_COLUMNS`, whose costs add up to theirs."""
+compared_rule: Rules[StepProfile] = Rules()
+"""The rules that `calibrate` applies too, to each side."""

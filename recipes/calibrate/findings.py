@@ -14,8 +14,8 @@ from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import NO_MODULE_ID
 
 from ..advice.host import idle_places
-from ..advice.rules import symptoms
-from ..advice.wording import SMALLEST_SHARE, advice_for, cause_name, is_compared
+from ..advice.rules import compared_symptoms
+from ..advice.wording import SMALLEST_SHARE, advice_for, cause_name
 from .explanations import largest_differences, slow_shapes
 from .figures import Figures
 from .side_by_side import mean_rows
@@ -82,8 +82,8 @@ def _host_bound(figures: Figures) -> Iterator[Finding]:
 
 @rule
 def _grown_symptoms(figures: Figures) -> Iterator[Finding]:
-    before, after = ({one.kind: one for one in symptoms(profile)} for profile in figures.profiles)
-    for kind in filter(is_compared, after):
+    before, after = ({one.kind: one for one in compared_symptoms(profile)} for profile in figures.profiles)
+    for kind in after:
         places = _grown_places(figures, [side[kind].places if kind in side else None for side in (before, after)])
         yield from _from_places(figures, kind, after[kind].message, places, float(places["diff_ns"].sum()))
 

@@ -9,6 +9,7 @@ from msprof_cli.arguments import Assignment
 from msprof_cli.cli.options import INPUT, Callback, Decorator, report_options
 
 from . import types
+from .projection.command import project
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -178,3 +179,6 @@ def fit(profile: Path, chip: str) -> "Report":
     from .fit import simulate_fit
 
     return simulate_fit(profile, chip=chip)
+
+
+command.add_command(project)

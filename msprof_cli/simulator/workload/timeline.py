@@ -49,6 +49,8 @@ class Stretch:
     end: Ints
     ready: Ints
     """For an exchange, when its last rank arrived."""
+    stage_starts: Ints
+    """Of every rank of the stage, from the step's beginning."""
 
     @property
     def is_first(self) -> bool:
@@ -212,4 +214,5 @@ def simulate(job: SimulatedJob) -> Iterator[Stretch]:
             for at, rank in enumerate(streams.stage.ranks):
                 times = (begin + values[:, at] for values in (streams.start, streams.end, streams.ready))
                 waits = streams.delay[:, [at]], stall[:, [at]]
-                yield Stretch(rank, streams.stage, steps, first + at_once >= job.steps, begin, pace, *waits, *times)
+                is_last = first + at_once >= job.steps
+                yield Stretch(rank, streams.stage, steps, is_last, begin, pace, *waits, *times, streams.start)  # type: ignore[call-arg]
