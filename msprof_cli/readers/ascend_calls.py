@@ -216,7 +216,7 @@ def _step_times(path: Path | None) -> list[StepTimes]:
     rows = (
         zip(cells.whole_numbers("step", NONE).tolist(), *(own.tolist() for own in times), strict=True) if cells else ()
     )
-    return [StepTimes(step, sum(parts), *parts) for step, *parts in rows]
+    return [StepTimes(step, busy + exposed + idle, busy, exposed, idle) for step, busy, exposed, idle in rows]
 
 
 def listed_calls(path: Path, source: Source) -> Dump:

@@ -163,6 +163,8 @@ class StepTimes(NamedTuple):
     compute_ns: int
     exposed_ns: int
     idle_ns: int
+    first_work: int = NONE
+    """When the device began it."""
 
 
 @dataclass

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from msprof_cli.notices import notice
-from msprof_cli.trace.arrays import rows_where, take, values_of
+from msprof_cli.trace.arrays import minima, rows_where, take, values_of
 from msprof_cli.trace.attribution import Attribution, attribute
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, StepTimes, call_table
 from msprof_cli.trace.categories import collective_of, function_name
@@ -87,7 +87,8 @@ def _awaited(dump: Dump, waits: pd.DataFrame) -> dict[str, Ints]:
 
 def _step_times(trace: Trace, found: Attribution, numbers: Ints) -> list[StepTimes]:
     steps = split_steps(trace.work, found.step, len(found.steps)).steps
-    times = steps[["wall_ns", "compute_ns", "exposed_comm_ns", "idle_ns"]].to_numpy().tolist()
+    steps["first"] = minima(found.step, trace.work["start"].to_numpy(), len(found.steps) + 1, -NO_TIME)[steps.index]
+    times = steps[["wall_ns", "compute_ns", "exposed_comm_ns", "idle_ns", "first"]].to_numpy().tolist()
     return [
         StepTimes(step, *own) for step, own in zip(take(numbers, steps.index.to_numpy()).tolist(), times, strict=True)
     ]

@@ -74,7 +74,10 @@ def _calls(profile: StepProfile) -> pd.DataFrame:
 
 def _is_between_stages(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[bool]":
     is_exchange = rows["op"].astype(str).str.contains("all_?to_?all", case=False)
-    return rows["name"].isin(P2P_OPS) & ~is_exchange & bool(profile.summary.ranks["stage"].notna().any())
+    # NCCL's joint kernel may be an all-to-all that no op names, unless the job is known to have stages.
+    is_plain = bool(profile.vendor == "ascend" or profile.summary.ranks["stage"].notna().any())
+    is_sure = (rows["name"] != "send_recv") | is_plain
+    return rows["name"].isin(P2P_OPS) & ~is_exchange & is_sure
 
 
 def _follows_backward(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[bool]":

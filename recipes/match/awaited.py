@@ -140,7 +140,7 @@ def _judged(chains: WaitChains, rank: int, waits: Sequence[tuple[int, Culprit]],
         is_late = len(late) == steps
     else:
         late = lost[lost["share"] >= _HABIT_SHARE]
-        is_late = len(late) >= _HABIT_STEPS and 2 * len(late) > steps and rank not in job.dumps
+        is_late = len(late) >= _HABIT_STEPS and 2 * len(late) > steps
     if not is_late:
         return
     row = max((culprit.row for _, culprit in waits), key=lambda own: job["awaited_ns"][own])

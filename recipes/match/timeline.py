@@ -9,7 +9,7 @@ import pandas as pd
 from msprof_cli.findings import Finding
 from msprof_cli.report.formatting import duration
 from msprof_cli.schema import declared
-from msprof_cli.trace.calls import NONE
+from msprof_cli.trace.calls import NONE, StepTimes
 from msprof_cli.trace.pipeline import stages_of
 from msprof_cli.words import counted
 
@@ -56,7 +56,7 @@ class JobTimeline:
         calls = pd.DataFrame({name: job[name] for name in (*keys, "start", "end")} | times).groupby(keys)
         rows = calls[list(times)].sum().assign(span_ns=calls["end"].max() - calls["start"].min())
         listed = [(rank, *own) for rank, dump in job.dumps.items() for own in dump.steps]
-        device = pd.DataFrame(listed, columns=[*keys, "wall_ns", "compute_ns", "exposed_ns", "idle_ns"], dtype=np.int64)
+        device = pd.DataFrame(listed, columns=["rank", *StepTimes._fields], dtype=np.int64)
         rows = rows.join(device.groupby(keys).sum()).reset_index()
         # Calls that compute hides are no bubble.
         return rows.assign(bubble_ns=rows["bubble_ns"].clip(upper=rows["exposed_ns"]))
@@ -77,8 +77,18 @@ class JobTimeline:
         by_rank = self.steps.groupby("rank")[STAGE_TIMES].mean().astype(float).reset_index()
         return stage_rows(by_rank.assign(stage=by_rank["rank"].map(self.stages)))
 
+    def _awaited_ns(self, steps: pd.DataFrame) -> "pd.Series[float]":
+        """By step: how long a neighbour had been waiting in these ranks' first message when they began to work."""
+        job, timing = self._job, self._timing
+        assert timing is not None
+        longest = timing.exchanges.highest(timing.wait)
+        columns = {name: job[name] for name in ("rank", "step", "start")} | {"awaited": longest - timing.wait}
+        first = pd.DataFrame(columns)[job["p2p"]].drop_duplicates(["rank", "step"])
+        first = first.merge(steps.loc[steps["first_work"] > 0, ["rank", "step", "first_work"]])
+        return (first["awaited"] - (first["start"] - first["first_work"])).groupby(first["step"]).min()
+
     def late_stages(self) -> Iterator[Finding]:
-        """Waiting for another stage shows as a send or a receive. A stage that is idle instead is the one awaited."""
+        """A stage that is idle while its neighbour waits for it. One that has merely finished early is idle too."""
         rows = self.steps.assign(stage=self.steps["rank"].map(self.stages)).dropna(subset=["stage", "idle_ns"])
         if rows["stage"].nunique() < 2:
             return
@@ -86,7 +96,8 @@ class JobTimeline:
         wall = rows.groupby("step")["wall_ns"].median().loc[idle.index]
         for stage in idle.columns:
             extra = idle[stage] - idle.drop(columns=stage).max(axis=1)
-            late = extra[extra >= _LATE_SHARE * wall]
+            awaited = self._awaited_ns(rows[rows["stage"] == stage]).reindex(extra.index)
+            late = extra[(extra >= _LATE_SHARE * wall) & (awaited >= extra / 2)]
             if len(late) >= max(_FEWEST_STEPS, 0.6 * len(idle)):
                 number = int(stage)
                 ranks = sorted(rank for rank, own in self.stages.items() if own == number)

@@ -40,9 +40,9 @@ class Timing:
     def __init__(self, exchanges: Exchanges) -> None:
         self.exchanges, job = exchanges, exchanges.job
         self.duration: Array = job["end"] - job["start"]
-        self.transfer: Array = transfer_ns(
-            pd.Series(self.duration), pd.Series(job["waited"]), exchanges.of_row
-        ).to_numpy()
+        # A receive only waits, even while its data comes, so there the sender's call tells the transfer.
+        waited = pd.Series(np.where(job["p2p"] & exchanges.matched, 0, job["waited"]))
+        self.transfer: Array = transfer_ns(pd.Series(self.duration), waited, exchanges.of_row).to_numpy()
         self.wait: Array = self.duration - self.transfer
         self.lanes = number_rows(exchanges.stream, job["rank"])
         self._by_duration = np.lexsort((self.duration, exchanges.of_row))

@@ -49,6 +49,8 @@ def test_a_late_stage_is_named(tmp_path):
         simulated(tmp_path / name, f"--tp 1 --pp 2 {fault}") for name, fault in (("a", ""), ("b", "--late-rank 1"))
     )
     assert named(report("match", healthy)) == []
+    # Here the first stage finishes early, and idles until the step ends.
+    assert named(report("match", simulated(tmp_path / "c", "--tp 1 --pp 2 --mode inference"))) == []
     assert named(report("match", late)) == [("late_rank", [1])]
     assert ("slow_stage", [1]) in named(report("calibrate", "--baseline", healthy, late))
 
@@ -60,6 +62,12 @@ def test_a_late_rank_is_named_from_all_ranks_and_from_a_quarter(tmp_path):
         assert (first["ranks"], first["certain"]) == ([2], True)
     # These see only the late rank's peers come late.
     assert not any(row["certain"] for row in report("match", folder, "--ranks", "4-7")["tables"]["findings"])
+
+
+def test_a_delay_that_reaches_the_others_only_through_the_next_stage_is_traced_back(tmp_path):
+    result = report("match", simulated(tmp_path, "--tp 1 --dp 2 --pp 2 --late-rank 0"))
+    assert named(result) == [("late_rank", [0])]
+    assert all(row["transfer_ns"] > 0 for row in result["tables"]["calls"])
 
 
 @pytest.mark.parametrize(
