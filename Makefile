@@ -29,7 +29,7 @@ bench: $(VENV)/.test $(PEER)/.installed
 	$(BIN)/python -m benchmarks --peer $(PEER)/bin/msprof-analyze $(CASES)
 
 check-peer: $(VENV)/.core $(PEER)/.installed
-	$(BIN)/python tests/simulator/check_with_peer.py $(PEER)/bin/msprof-analyze
+	PYTHONPATH=. $(BIN)/python tests/simulator/check_with_peer.py $(PEER)/bin/msprof-analyze
 
 reference: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.reference > docs/reference.md

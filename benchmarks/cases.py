@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import inputs
+from .cluster_outputs import compare_outputs
 from .measure import GIB, OURS, Command, in_turn, run
 
 _REPORT = inputs.FOLDER / "report.json"
@@ -127,4 +128,17 @@ def match(settings: Settings) -> Iterator[Target]:
     yield Target("match, 1,024 ranks: right, within 30 s and 2 GiB", not done.returncode, least=1)
 
 
-CASES = {case.__name__: case for case in (small, million, ten_million, large_json, pool, dask, match)}
+def cluster(settings: Settings) -> Iterator[Target]:
+    for form, job in inputs.summarised_job().items():
+        with tempfile.TemporaryDirectory() as scratch:
+            outputs, common = (Path(scratch) / "ours", Path(scratch) / "peer"), ("cluster", "-d", job.resolve())
+            commands = {f"{form}, msprof-cli": [*OURS, *common, "-o", outputs[0]]}
+            if settings.peer:
+                commands[f"{form}, msprof-analyze"] = [settings.peer, *common, "-o", outputs[1], "--force"]
+            ours, *peer = in_turn(commands, settings.rounds)
+            for own in peer:
+                yield Target(f"64 ranks, {form}: the same values", not compare_outputs(*outputs)[1], least=1)
+                yield Target(f"64 ranks, {form}: times faster than msprof-analyze", own.seconds / ours.seconds, least=5)
+
+
+CASES = {case.__name__: case for case in (small, million, ten_million, large_json, pool, dask, match, cluster)}

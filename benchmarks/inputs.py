@@ -1,10 +1,12 @@
 """Simulated inputs, kept in .bench/ between runs, and checks of results against their truth files."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
 from .measure import OURS, run
+from .summaries import add_summaries
 
 FOLDER = Path(".bench")
 CHIPS = {"gpu": "A100", "npu": "910B2"}
@@ -33,6 +35,18 @@ def large_json(side: str) -> Path:
 
 def ranks(count: int, *options: object) -> Path:
     return _simulated(FOLDER / f"ranks-{count}", "npu", "--tp", 8, "--dp", count // 8, *options)
+
+
+def summarised_job() -> dict[str, Path]:
+    """64 ranks of a training job with the summaries that `cluster -m all` reads, in each form."""
+    folder = FOLDER / "cluster-64"
+    forms = {"database": folder / "database", "text": folder / "text"}
+    if not (finished := folder / "finished").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        layout = "--mode", "training", "--tp", 8, "--dp", 4, "--pp", 2, "--microbatches", 4, "--steps", 3
+        add_summaries(_simulated(forms["database"], "npu", *layout), forms["text"])
+        finished.touch()
+    return forms
 
 
 def check(report: Path, profile: Path, side: str | None = None) -> None:

@@ -11,11 +11,16 @@ from typing import Any, NoReturn
 import click
 
 from msprof_cli import __version__
-from msprof_cli.errors import OUR_FAULT, UNUSABLE_INPUT, MsprofError
+from msprof_cli.errors import OUR_FAULT, UNUSABLE_INPUT, MsprofError, UsageError
 
 ENTRY_POINT_GROUP = "msprof_cli.recipes"
 DEBUG_VARIABLE = "MSPROF_CLI_DEBUG"
 _SIGNAL_STATUS = 128
+# Commands of msprof-analyze, and ours that answer the same question.
+_IN_PLACE_OF = {
+    "advisor": "`msprof-cli advise DIR`",
+    "compare": "`msprof-cli calibrate --baseline BASELINE DIR`, or `msprof-cli memory --baseline BASELINE DIR` for memory",
+}
 
 
 @cache
@@ -65,6 +70,13 @@ class RecipeGroup(click.Group):
         except (Exception, SystemExit) as error:  # noqa: BLE001 - a plug-in may fail in any way
             return _broken(cmd_name, error)
         return command if isinstance(command, click.Command) else _broken(cmd_name, TypeError("not a click command"))
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if (name := args[0]) in _IN_PLACE_OF and name not in _recipes() and not ctx.resilient_parsing:
+            raise UsageError(f"There is no command {name!r} here.\nThe nearest command is {_IN_PLACE_OF[name]}.")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

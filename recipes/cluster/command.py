@@ -6,10 +6,12 @@ import click
 
 from msprof_cli import limits
 from msprof_cli.arguments import NUMBERS, TYPES
-from msprof_cli.cli.options import INPUT, limit_option
+from msprof_cli.cli.options import INPUT, limit_option, worker_options
 from msprof_cli.errors import InputError, MsprofError
 
-from .modes import CALIBRATE, MODULE_STATISTIC, UnsupportedError, check_supported
+from .modes import ALL, COMMUNICATION_MODES, MODES, UnsupportedError, check_supported
+
+_OF_CALIBRATION = {"baseline_profiling_path", "fuzzy_threshold", "dump_intermediate_results"}
 
 
 # Flags of the modes that we lack are let through, so that the message can name our nearest command.
@@ -18,7 +20,7 @@ from .modes import CALIBRATE, MODULE_STATISTIC, UnsupportedError, check_supporte
     short_help="Stand in for msprof-analyze, with its flags and files.",
     context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
 )
-@click.option("-m", "--mode", default="all", metavar="MODE", help=f"{CALIBRATE} or {MODULE_STATISTIC}.")
+@click.option("-m", "--mode", default=ALL, metavar="MODE", help=f"{', '.join(MODES)} (default: {ALL}).")
 @click.option("-d", "--profiling_path", type=INPUT, required=True, metavar="DIR", help="A folder of rank folders.")
 @click.option(
     "-o",
@@ -27,7 +29,7 @@ from .modes import CALIBRATE, MODULE_STATISTIC, UnsupportedError, check_supporte
     metavar="DIR",
     help="Results go to cluster_analysis_output/ under it (default: the input folder).",
 )
-@click.option("--export_type", default="db", metavar="db|text", help="A database (the default), or workbooks.")
+@click.option("--export_type", default="db", metavar="db|text", help="A database (the default), or text files.")
 @click.option("--rank_list", type=NUMBERS, help="Only these ranks, such as 0,1 (default: all).")
 @click.option("--step_id", type=click.IntRange(min=-1), default=-1, metavar="N", help="Only this step (-1: all).")
 @click.option("--baseline_profiling_path", type=INPUT, metavar="PATH", help="Calibration: the GPU's profile.")
@@ -42,21 +44,20 @@ from .modes import CALIBRATE, MODULE_STATISTIC, UnsupportedError, check_supporte
 @click.option("--agent", is_flag=True, help="Print one JSON object in place of the text.")
 @click.option("--force", is_flag=True, expose_value=False, help="Accepted; it changes nothing.")
 @click.option("--parallel_mode", metavar="NAME", expose_value=False, help="Accepted; it changes nothing.")
+@worker_options
 @limit_option
 @click.pass_context
 def command(context: click.Context, /, agent: bool, raised_limits: list[tuple[str, int]], **options: Any) -> None:
-    """Run two modes of `msprof-analyze cluster`, with the same flags, files, tables and columns.
+    """Run five modes of `msprof-analyze cluster`, with the same flags, files, tables and columns.
 
-    This is for scripts that exist. `calibrate` and `modules` tell more.
+    This is for scripts that exist, and for MindStudio Insight. `match`, `calibrate` and `modules` tell more.
     """
     try:
         check_supported(options["mode"], options["export_type"], context.args)
         from msprof_cli.report.formatting import printable
 
-        from .recipe import cluster
-
         with limits.overridden(dict(raised_limits)):
-            written, warnings = cluster(**options)
+            written, warnings = _run(**options)
     except MsprofError as error:
         if agent:
             cause, remedy = _cause_and_remedy(error)
@@ -68,6 +69,21 @@ def command(context: click.Context, /, agent: bool, raised_limits: list[tuple[st
         _tell_agent(0, {}, "")
     else:
         click.echo("\n".join(f"Wrote {printable(str(path))}" for path in written))
+
+
+def _run(
+    jobs: int | None, scheduler: str | None, scheduler_file: Path | None, **options: Any
+) -> tuple[list[Path], list[str]]:
+    from msprof_cli.executor import Workers
+
+    workers = Workers(jobs, scheduler, scheduler_file)
+    if options["mode"] in COMMUNICATION_MODES:
+        from .communication import communication
+
+        return communication(**{key: options[key] for key in options.keys() - _OF_CALIBRATION}, workers=workers)
+    from .recipe import cluster
+
+    return cluster(**options, workers=workers)
 
 
 def _cause_and_remedy(error: MsprofError) -> tuple[str, str]:

@@ -6,11 +6,15 @@ from importlib.resources import files
 
 from msprof_cli.errors import UsageError
 
+ALL, TIME, MATRIX = COMMUNICATION_MODES = "all", "communication_time", "communication_matrix"
 CALIBRATE = "calibrate_npu_gpu"
 MODULE_STATISTIC = "module_statistic"
+MODES = (*COMMUNICATION_MODES, CALIBRATE, MODULE_STATISTIC)
 _NAMES = tomllib.loads(files(__package__).joinpath("msprof_analyze.toml").read_text("utf-8"))
 _NEAREST: dict[str, str] = _NAMES["nearest"]
 COLUMNS: dict[str, dict[str, str]] = _NAMES["columns"]
+TABLES: dict[str, dict[str, str]] = _NAMES["tables"]
+CSV_FILES: dict[str, str] = _NAMES["csv_files"]
 
 
 class UnsupportedError(UsageError):
@@ -22,17 +26,17 @@ class UnsupportedError(UsageError):
 
 
 def check_supported(mode: str, export_type: str, other_arguments: Sequence[str]) -> None:
-    if mode not in (CALIBRATE, MODULE_STATISTIC):
+    if mode not in MODES:
         nearest = next((command for command, modes in _NEAREST.items() if mode in modes.split()), "modules DIR")
         raise UnsupportedError(
-            f"There is no mode {mode!r} here: -m takes {CALIBRATE} or {MODULE_STATISTIC}.",
+            f"There is no mode {mode!r} here: -m takes {', '.join(MODES)}.",
             f"The nearest command is `msprof-cli {nearest}`.",
         )
     if export_type not in ("db", "text"):
-        nearest = "calibrate --baseline BASELINE DIR" if mode == CALIBRATE else "modules DIR"
+        pages = {CALIBRATE: "calibrate --baseline BASELINE DIR", MODULE_STATISTIC: "modules DIR"}
         raise UnsupportedError(
             f"There is no export type {export_type!r} here: --export_type takes db or text.",
-            f"The nearest command is `msprof-cli {nearest} -o report.html`.",
+            f"The nearest command is `msprof-cli {pages.get(mode, 'match DIR')} -o report.html`.",
         )
     if other_arguments:
         raise UnsupportedError(f"`cluster` does not take {other_arguments[0]!r}.", "See `msprof-cli cluster --help`.")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from msprof_cli.errors import UsageError
+from msprof_cli.executor import Workers
 from msprof_cli.notices import Notice
 from msprof_cli.report.output import check_not_input
 from msprof_cli.report.sentences import sentences
@@ -48,6 +49,7 @@ def cluster(
     baseline_profiling_path: Path | None,
     fuzzy_threshold: float,
     dump_intermediate_results: bool,
+    workers: Workers,
 ) -> tuple[list[Path], list[str]]:
     """Write the mode's files. Returns them, and the warnings."""
     marked = SummaryOptions(rank_list, structure=MARKS)
@@ -56,7 +58,7 @@ def cluster(
         if baseline_profiling_path is None:
             raise UsageError(f"-m {CALIBRATE} needs the GPU's profile: --baseline_profiling_path FILE.")
         wanted.insert(0, (baseline_profiling_path, marked))
-    summaries, options = load_profiles(wanted, Loading()), [own for _, own in wanted]
+    summaries, options = load_profiles(wanted, Loading(workers=workers)), [own for _, own in wanted]
     if mode == CALIBRATE:
         result = _calibration(summaries, options, fuzzy_threshold, dump_intermediate_results)
     else:

@@ -1,9 +1,11 @@
-"""Check that msprof-analyze, a client that we did not write, reads the default simulated model as we do.
+"""Check that msprof-analyze, a client that we did not write, reads the default simulated model as we do, and that
+our `cluster -m all` writes what its own does.
 
-Usage: python tests/simulator/check_with_peer.py PATH/TO/msprof-analyze
+Usage: PYTHONPATH=. python tests/simulator/check_with_peer.py PATH/TO/msprof-analyze
 """
 
 import json
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -11,6 +13,12 @@ import tempfile
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
+
+from benchmarks.cluster_outputs import compare_outputs
+from benchmarks.summaries import add_summaries
+
+OURS = sys.executable, "-m", "msprof_cli"
+REAL_JOBS = Path(__file__).parents[3] / "shared/data/ascend"
 
 
 def output_of(*command):
@@ -21,7 +29,7 @@ def output_of(*command):
 
 
 def our_times(profile):
-    found = json.loads(output_of(sys.executable, "-m", "msprof_cli", "modules", profile, "--format", "json"))
+    found = json.loads(output_of(*OURS, "modules", profile, "--format", "json"))
     rows = found["tables"]["modules"]
     return +Counter({(row["rank"], row["path"]): row["self_ns"] for row in rows if not row["path"].startswith("(")})
 
@@ -38,15 +46,46 @@ def peer_times(peer, profile, output):
     return times
 
 
-def main(peer):
+def check_modules(peer):
     with tempfile.TemporaryDirectory() as scratch:
         profile = Path(scratch) / "profile"
-        output_of(sys.executable, "-m", "msprof_cli", "simulate", "model", "--chip", "910B2", "-o", profile)
+        output_of(*OURS, "simulate", "model", "--chip", "910B2", "-o", profile)
         ours, theirs = our_times(profile), peer_times(peer, profile, Path(scratch) / "peer")
     print(f"Time inside modules: {ours.total():,} ns by msprof-cli, {theirs.total():,} ns by msprof-analyze.")
     if different := sorted(key for key in ours | theirs if ours[key] != theirs[key]):
         sys.exit("\n".join(f"rank {key[0]}, {key[1]}: {ours[key]} against {theirs[key]}" for key in different))
     print(f"All {len(ours)} modules of all ranks agree to the nanosecond.")
+
+
+def jobs_in(scratch):
+    """The real jobs are copied, as msprof-analyze opens its input for writing."""
+    simulated = [scratch / "simulated_db", scratch / "simulated_text"]
+    layout = "--model", "tiny", "--mode", "training", "--tp", 2, "--dp", 3, "--pp", 2
+    output_of(*OURS, "simulate", "model", "--chip", "910B2", *layout, "-o", simulated[0])
+    add_summaries(*simulated)
+    yield from ((job, mode) for job in simulated for mode in ("all", "communication_time", "communication_matrix"))
+    if not REAL_JOBS.is_dir():
+        print("Skipped the real jobs: the public captures in ../shared/data are absent.")
+        return
+    for name in ("alexnet_db_level1", "alexnet_text_level1", "qwen3_tables"):
+        yield shutil.copytree(REAL_JOBS / name, scratch / name, copy_function=shutil.copyfile), "all"
+
+
+def check_cluster(peer):
+    with tempfile.TemporaryDirectory() as scratch:
+        for job, mode in jobs_in(Path(scratch).resolve()):
+            ours, theirs = (job.with_name(f"{job.name}-{mode}-{tool}") for tool in ("ours", "peer"))
+            output_of(*OURS, "cluster", "-m", mode, "-d", job, "-o", ours)
+            output_of(peer, "cluster", "-m", mode, "-d", job, "-o", theirs, "--force")
+            count, different = compare_outputs(ours, theirs)
+            if different:
+                sys.exit("\n".join([f"{job.name}, -m {mode}: {len(different):,} differences", *different[:20]]))
+            print(f"{job.name}, -m {mode}: all {count:,} values agree.", flush=True)
+
+
+def main(peer):
+    check_modules(peer)
+    check_cluster(peer)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,124 @@
+"""One rank's summaries in database form, as rows for the job's tables."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from msprof_cli import limits
+from msprof_cli.errors import InputError, readable
+from msprof_cli.readers.files import COPY_AGAIN
+from msprof_cli.readers.sqlite import Database, open_database
+
+from .groups import COLLECTIVE, P2P
+from .links import TOTAL, RankLinks, ratio
+from .metadata import NamedGroup, decoded, read_metadata
+from .rank_folders import ANALYSIS_DB, RankFolder
+from .selection import RankDigest, Wanted
+from .step_times import FIGURES, StepTime
+
+Rows = list[tuple[Any, ...]]
+_TIMES = ("elapse_time", "transit_time", "wait_time", "synchronization_time", "idle_time")
+_BANDWIDTHS = (
+    *("transit_size", "transit_time", "bandwidth", "large_packet_ratio"),
+    *("package_size", "count", "total_duration"),
+)
+_CALL = ("hccl_op_name", "group_name")
+_IS_P2P = " OR ".join(f"hccl_op_name LIKE '%{word}%'" for word in ("send", "receive", "recv"))
+
+
+@dataclass
+class DatabaseDigest(RankDigest):
+    times: Rows = field(default_factory=list)
+    bandwidths: Rows = field(default_factory=list)
+    hosts: Rows = field(default_factory=list)
+    devices: Rows = field(default_factory=list)
+
+
+def read_database_form(folder: RankFolder, wanted: Wanted) -> DatabaseDigest:
+    digest = DatabaseDigest(read_metadata(folder), [], [], [])
+    with open_database(folder.files[ANALYSIS_DB]) as database:
+        if steps := _source(database, wanted, "StepTraceTime", (), tuple(FIGURES)):
+            digest.steps = [StepTime(row[0], row[1:]) for row in database.rows(f"SELECT * FROM {steps}")]
+        if times := _source(database, wanted, "CommAnalyzerTime", _CALL, ("start_timestamp", *_TIMES)):
+            kind = f"CASE WHEN {_IS_P2P} THEN '{P2P}' ELSE '{COLLECTIVE}' END"
+            digest.uses = database.rows(f"SELECT DISTINCT {kind}, group_name FROM {times}")
+            digest.times = _times(database, times, folder.rank) if wanted.calls else []
+        if wanted.calls:
+            digest.bandwidths = _bandwidths(database, wanted, folder.rank)
+        if wanted.links:
+            digest.links = _links(database, wanted)
+    if folder.profile_db:
+        with open_database(folder.profile_db) as database:
+            _add_description(digest, database, folder)
+    return digest
+
+
+def _source(
+    database: Database, wanted: Wanted, table: str, texts: tuple[str, ...], numbers: tuple[str, ...]
+) -> str | None:
+    """SQL for the step and these columns of the wanted rows, once they are checked. None if there is no such table."""
+    if table not in database.tables:
+        return None
+    present = database.columns(table)
+    database.require(table, *(name for name in (*texts, *numbers) if name not in ("preparing", "op_name")))
+    is_bad = " OR ".join(f"{name} >= ''" for name in numbers if name in present)  # Text sorts after every number.
+    ((count, bad),) = database.rows(f"SELECT count(*), total({is_bad}) FROM {table}")
+    limits.enforce("rows", count, database.path)
+    if bad:
+        raise InputError(database.path, f"table {table} has text where a number belongs", COPY_AGAIN)
+    step = "CAST(step AS TEXT)" if "step" in present else "'step'"
+    values = [f"ifnull(CAST({name} AS TEXT), '')" if name in present else "NULL" for name in texts]
+    values += [name if name in present else "NULL" for name in numbers]
+    columns = ", ".join(f"{value} AS {name}" for value, name in zip(values, (*texts, *numbers), strict=True))
+    where = "1" if wanted.step is None else f"{step} IN ('{wanted.step}', 'step{wanted.step}')"
+    return f"(SELECT {step} AS step, {columns} FROM {table} WHERE {where})"
+
+
+def _times(database: Database, source: str, rank: int) -> Rows:
+    """Each call, and a total for each step and group. Only totals have ratios, as in msprof-analyze."""
+    figures, sums = ", ".join(_TIMES), ", ".join(f"total({name})" for name in _TIMES)
+    rows = database.rows(
+        f"SELECT step, ?, hccl_op_name, group_name, start_timestamp, {figures}, 0, 0 FROM {source}", rank
+    )
+    for step, group, *times in database.rows(f"SELECT step, group_name, {sums} FROM {source} GROUP BY 1, 2"):
+        _, transit, wait, synchronization, _ = times
+        ratios = ratio(synchronization, synchronization + transit), ratio(wait, wait + transit)
+        rows.append((step, rank, TOTAL, group, 0, *times, *ratios))
+    return rows
+
+
+def _bandwidths(database: Database, wanted: Wanted, rank: int) -> Rows:
+    """A call has a row for each transport and size of packet, and each of those repeats its size and time."""
+    if not (source := _source(database, wanted, "CommAnalyzerBandwidth", (*_CALL, "transport_type"), _BANDWIDTHS)):
+        return []
+    place = "step, group_name, transport_type"
+    figures = ", ".join(_BANDWIDTHS)
+    rows = database.rows(f"SELECT step, ?, hccl_op_name, group_name, transport_type, {figures} FROM {source}", rank)
+    calls = f"(SELECT DISTINCT {place}, hccl_op_name, transit_size, transit_time FROM {source})"
+    sums = database.rows(f"SELECT {place}, total(transit_size), total(transit_time) FROM {calls} GROUP BY {place}")
+    traffic = {row[:3]: row[3:] for row in sums}
+    by_packet = f"SELECT {place}, package_size, total(count), total(total_duration) FROM {source} GROUP BY 1, 2, 3, 4"
+    for step, group, transport, *packets in database.rows(by_packet):
+        size, time = traffic[step, group, transport]
+        rows.append((step, rank, TOTAL, group, transport, size, time, ratio(size, time), 0, *packets))
+    return rows
+
+
+def _links(database: Database, wanted: Wanted) -> RankLinks:
+    texts = (*_CALL, "src_rank", "dst_rank", "transport_type", "op_name")
+    if not (source := _source(database, wanted, "CommAnalyzerMatrix", texts, ("transit_size", "transit_time"))):
+        return []
+    if database.rows(f"SELECT 1 FROM {source} WHERE src_rank NOT GLOB '[0-9]*' OR dst_rank NOT GLOB '[0-9]*' LIMIT 1"):
+        raise InputError(database.path, "table CommAnalyzerMatrix has a link that is not between two ranks", COPY_AGAIN)
+    # A statistic's name tells the kinds of call apart, and the job's table has no column for the kind.
+    key = "step, '', group_name, hccl_op_name, CAST(src_rank AS INT), CAST(dst_rank AS INT)"
+    traffic = "transport_type, op_name, ifnull(transit_size, 0), ifnull(transit_time, 0)"
+    return [(row[:6], row[6:]) for row in database.rows(f"SELECT {key}, {traffic} FROM {source}")]
+
+
+def _add_description(digest: DatabaseDigest, database: Database, folder: RankFolder) -> None:
+    if groups := database.metadata("META_DATA").get("parallel_group_info"):
+        digest.metadata.parallel_group_info |= decoded(database.path, groups, dict[str, NamedGroup])
+    if {"HOST_INFO", "RANK_DEVICE_MAP"} <= database.tables:
+        digest.hosts = database.rows("SELECT CAST(hostUid AS TEXT), CAST(hostName AS TEXT) FROM HOST_INFO LIMIT 1")
+        devices = database.rows("SELECT rankId, deviceId FROM RANK_DEVICE_MAP")
+        digest.devices = [(*device, host, readable(folder.path)) for host, _ in digest.hosts for device in devices]

@@ -1,0 +1,92 @@
+"""Where each rank's steps went, and the longest of each figure in a pipeline stage."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msprof_cli.errors import InputError
+from msprof_cli.readers.tables import USE_ORIGINAL, Cells, TableLayout
+
+from .metadata import JobMetadata
+from .modes import COLUMNS
+from .rank_folders import STEP_FILE
+
+FIGURES = COLUMNS["step_times"]
+"""Each figure's column in a database, and its heading in a CSV file."""
+_HEADINGS = {"step": "Step", **FIGURES}
+_LAYOUT = TableLayout(
+    {name: (re.sub(r"[^a-z]", "", heading.lower()),) for name, heading in _HEADINGS.items()},
+    {name: _HEADINGS[name] for name in ("step", "computing", "communication", "free")},
+    STEP_FILE,
+)
+_NO_INDEXES = ("NA", "NA", "NA")
+
+
+class StepTime(NamedTuple):
+    step: str | None
+    figures: Sequence[float | None]
+
+
+class MegatronSizes(NamedTuple):
+    tp: int
+    dp: int
+
+    def indexes(self, rank: int) -> tuple[int, int, int]:
+        """DP, PP and TP. The tensor index changes fastest, then the data index."""
+        return rank // self.tp % self.dp, rank // (self.tp * self.dp), rank % self.tp
+
+
+def read_step_file(path: Path) -> list[StepTime]:
+    cells = _LAYOUT.read(path)
+    steps = [re.sub(r"[.,]0*$", "", step) for step in cells.rows["step"]]
+    figures = zip(*(_figures(cells, name) for name in FIGURES), strict=True)
+    return [StepTime(*row) for row in zip(steps, figures, strict=True)]
+
+
+def _figures(cells: Cells, column: str) -> list[float | None]:
+    texts = cells.rows[column].tolist()
+    try:
+        values = list(map(float, texts))  # This keeps the last digit, which the general reader may not.
+    except ValueError:
+        values = cells.numbers(column).tolist()
+    for text, value in zip(texts, values, strict=True):
+        if not math.isfinite(value) and text.upper() not in ("", "N/A"):
+            raise InputError(cells.path, f"{FIGURES[column]} holds {text[:40]!r}, which is no time", USE_ORIGINAL)
+    return [value if math.isfinite(value) else None for value in values]
+
+
+def distributed_args(metadata: Iterable[JobMetadata]) -> dict[str, Any]:
+    stated = next((own.distributed_args for own in metadata if own.distributed_args), {})
+    return {key: value for key, value in stated.items() if key != "rank"}
+
+
+def megatron_sizes(arguments: Mapping[str, Any], last_rank: int, warnings: list[str]) -> MegatronSizes | None:
+    if not arguments:
+        return None
+    tp, pp, dp = (arguments.get(f"{kind}_parallel_size") or 1 for kind in ("tensor_model", "pipeline_model", "data"))
+    are_sizes = all(isinstance(size, int) and size > 0 for size in (tp, pp, dp))
+    if are_sizes and last_rank < tp * pp * dp == arguments.get("world_size"):
+        return MegatronSizes(tp, dp)
+    warnings.append("There are no DP, PP and TP indexes: those sizes in distributed_args do not make up the job.")
+    return None
+
+
+def step_rows(
+    times: Mapping[int, list[StepTime]], stages: list[list[int]], sizes: MegatronSizes | None
+) -> list[list[Any]]:
+    """Step, type, index and the figures; then, given `sizes`, three indexes. A stage's index is its ranks."""
+    stage_of = {rank: tuple(stage) for stage in stages for rank in stage}
+    rows: list[list[Any]] = []
+    by_stage = defaultdict(list)
+    for rank, own in times.items():
+        for step, figures in own:
+            rows.append([step, "rank", rank, *figures, *(sizes.indexes(rank) if sizes else ())])
+            by_stage[step, stage_of.get(rank, ())].append(figures)
+    for (step, ranks), members in by_stage.items() if stages else ():
+        known = ([value for value in column if value is not None] for column in zip(*members, strict=True))
+        longest = [max(values, default=None) for values in known]
+        rows.append([step, "stage", ranks, *longest, *(_NO_INDEXES if sizes else ())])
+    return rows
