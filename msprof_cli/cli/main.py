@@ -19,7 +19,7 @@ _SIGNAL_STATUS = 128
 # Commands of msprof-analyze, and ours that answer the same question.
 _IN_PLACE_OF = {
     "advisor": "`msprof-cli advise DIR`",
-    "compare": "`msprof-cli calibrate --baseline BASELINE DIR`, or `msprof-cli memory --baseline BASELINE DIR` for memory",
+    "compare": "`msprof-cli calibrate --baseline BASELINE DIR`, or `msprof-cli memory --baseline BASELINE DIR`",
 }
 
 

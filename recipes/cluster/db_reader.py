@@ -1,5 +1,7 @@
 """One rank's summaries in database form, as rows for the job's tables."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +19,10 @@ from .step_times import FIGURES, StepTime
 
 Rows = list[tuple[Any, ...]]
 _TIMES = ("elapse_time", "transit_time", "wait_time", "synchronization_time", "idle_time")
-_BANDWIDTHS = (
-    *("transit_size", "transit_time", "bandwidth", "large_packet_ratio"),
-    *("package_size", "count", "total_duration"),
-)
+_PACKETS = ("package_size", "count", "total_duration")
+_BANDWIDTHS = ("transit_size", "transit_time", "bandwidth", "large_packet_ratio", *_PACKETS)
 _CALL = ("hccl_op_name", "group_name")
+_OPTIONAL = ("preparing", "op_name")
 _IS_P2P = " OR ".join(f"hccl_op_name LIKE '%{word}%'" for word in ("send", "receive", "recv"))
 
 
@@ -59,16 +60,16 @@ def _source(
     if table not in database.tables:
         return None
     present = database.columns(table)
-    database.require(table, *(name for name in (*texts, *numbers) if name not in ("preparing", "op_name")))
+    database.require(table, *(name for name in (*texts, *numbers) if name not in _OPTIONAL))
     is_bad = " OR ".join(f"{name} >= ''" for name in numbers if name in present)  # Text sorts after every number.
     ((count, bad),) = database.rows(f"SELECT count(*), total({is_bad}) FROM {table}")
     limits.enforce("rows", count, database.path)
     if bad:
         raise InputError(database.path, f"table {table} has text where a number belongs", COPY_AGAIN)
     step = "CAST(step AS TEXT)" if "step" in present else "'step'"
-    values = [f"ifnull(CAST({name} AS TEXT), '')" if name in present else "NULL" for name in texts]
-    values += [name if name in present else "NULL" for name in numbers]
-    columns = ", ".join(f"{value} AS {name}" for value, name in zip(values, (*texts, *numbers), strict=True))
+    values = {name: f"ifnull(CAST({name} AS TEXT), '')" for name in texts} | {name: name for name in numbers}
+    values |= {name: name if name in present else "NULL" for name in _OPTIONAL if name in values}
+    columns = ", ".join(f"{value} AS {name}" for name, value in values.items())
     where = "1" if wanted.step is None else f"{step} IN ('{wanted.step}', 'step{wanted.step}')"
     return f"(SELECT {step} AS step, {columns} FROM {table} WHERE {where})"
 
@@ -87,20 +88,30 @@ def _times(database: Database, source: str, rank: int) -> Rows:
 
 
 def _bandwidths(database: Database, wanted: Wanted, rank: int) -> Rows:
-    """A call has a row for each transport and size of packet, and each of those repeats its size and time."""
     if not (source := _source(database, wanted, "CommAnalyzerBandwidth", (*_CALL, "transport_type"), _BANDWIDTHS)):
         return []
-    place = "step, group_name, transport_type"
     figures = ", ".join(_BANDWIDTHS)
     rows = database.rows(f"SELECT step, ?, hccl_op_name, group_name, transport_type, {figures} FROM {source}", rank)
-    calls = f"(SELECT DISTINCT {place}, hccl_op_name, transit_size, transit_time FROM {source})"
-    sums = database.rows(f"SELECT {place}, total(transit_size), total(transit_time) FROM {calls} GROUP BY {place}")
-    traffic = {row[:3]: row[3:] for row in sums}
-    by_packet = f"SELECT {place}, package_size, total(count), total(total_duration) FROM {source} GROUP BY 1, 2, 3, 4"
-    for step, group, transport, *packets in database.rows(by_packet):
-        size, time = traffic[step, group, transport]
-        rows.append((step, rank, TOTAL, group, transport, size, time, ratio(size, time), 0, *packets))
+    by_transport = defaultdict(list)
+    for row in rows:
+        by_transport[row[0], row[3], row[4]].append(row)
+    for (step, group, transport), own in by_transport.items():
+        rows += [(step, rank, TOTAL, group, transport, *total) for total in _bandwidth_totals(own)]
     return rows
+
+
+def _bandwidth_totals(rows: Rows) -> Rows:
+    """One for each size of packet. A call has a row for each size too, and all of those repeat its size and time."""
+    calls, packets = {}, defaultdict(list)
+    for _, _, call, _, _, size, time, _, _, packet, count, duration in rows:
+        calls[call] = size, time
+        packets[packet].append((count, duration))
+    size, time = _sums(calls.values())
+    return [(size, time, ratio(size, time), 0, packet, *_sums(own)) for packet, own in packets.items()]
+
+
+def _sums(rows: Iterable[tuple[Any, ...]]) -> list[float]:
+    return [sum(filter(None, column)) for column in zip(*rows, strict=True)]
 
 
 def _links(database: Database, wanted: Wanted) -> RankLinks:

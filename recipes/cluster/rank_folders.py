@@ -43,10 +43,10 @@ def find_rank_folders(root: Path, ranks: frozenset[int] | None, warnings: list[s
     if not root.is_dir():
         raise InputError(root, "it is not a folder", _KEEP_WHOLE)
     captures = _captures_by_rank(root)
-    if absent := (ranks or set()) - captures.keys():
+    chosen = sorted(ranks or captures)
+    if absent := [rank for rank in chosen if rank not in captures]:
         cause = f"it has no folder of {numbered('rank', absent)}"
         raise InputError(root, cause, f"Give --rank_list some of its {numbered('rank', captures)}.")
-    chosen = sorted(ranks or captures)
     if repeated := [rank for rank in chosen if len(captures[rank]) > 1]:
         warnings.append(f"There are several captures of {numbered('rank', repeated)}. The latest of each is used.")
     folders = [_latest(root, captures[rank]) for rank in chosen]
@@ -89,9 +89,9 @@ def _captures_by_rank(root: Path) -> dict[int, list[RankFolder]]:
 
 def _latest(root: Path, captures: list[RankFolder]) -> RankFolder:
     """By the time in the folder's name."""
-    stamped = {int(found[1]): capture for capture in captures if (found := _STAMP.search(capture.path.name))}
     if len(captures) == 1:
         return captures[0]
+    stamped = {int(found[1]): capture for capture in captures if (found := _STAMP.search(capture.path.name))}
     if len(stamped) < len(captures):
         raise two_captures(root.absolute(), captures[0].rank, captures[0].path, captures[1].path)
     return stamped[max(stamped)]

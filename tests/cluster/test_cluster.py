@@ -140,7 +140,7 @@ def test_real_backward_work_adds_up_to_the_kernels(tmp_path):
     ("arguments", "advice"),
     [
         (["-m", "hccl_sum", "--top_num", "5"], "msprof-cli match"),
-        ([], "msprof-cli match"),
+        (["--export_type", "notebook"], "msprof-cli match"),
         (["-m", "compute_op_sum"], "msprof-cli modules DIR --table kernels"),
         (["-m", "module_statistic", "--export_type", "notebook"], "-o report.html"),
         (["-m", "module_statistic", "--typo"], "--typo"),
