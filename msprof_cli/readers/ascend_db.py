@@ -46,6 +46,7 @@ from msprof_cli.trace.stacking import concat
 FORMAT = "ascend-db"
 _COPY, _FILL, _IN_GRAPH, _EXECUTE, _KERNEL = 1, 2, 4, 8, 16
 _KERNEL_TYPES = ("AI_CORE", "AI_VECTOR_CORE", "AI_CPU", "MIX_AI*", "KERNEL_*")
+_NO_TASKS = table(WORK_COLUMNS, connection=np.empty(0, np.int32))
 _SCHEDULERS = "COMMUNICATION_SCHEDULE_TASK_INFO"
 _COUNTERS = "TASK_PMU_INFO"
 _DETAILS = {"op_type": "opType", "core": "taskType", "input_dtypes": "inputDataTypes"}
@@ -256,6 +257,8 @@ def _unquoted(text: str) -> str:
 
 
 def _of_tasks(tasks: Columns, rows: Ints, **more: object) -> pd.DataFrame:
+    if not len(rows):
+        return _NO_TASKS.copy(deep=False)
     columns = {name: tasks[name][rows] for name in tasks if name not in ("id", "flags")}
     return table(WORK_COLUMNS, **columns, graph=tasks["flags"][rows] & _IN_GRAPH > 0, **more)
 

@@ -60,7 +60,7 @@ def database_waits(
         lane = find(distinct.to_numpy(), tasks["connection"][rows[is_elsewhere]])
         call[is_elsewhere] = take(nest.rows, nest.innermost(lane, start[is_elsewhere]))
     columns = {"call": call, "start": start, "end": end, "task": _task_kinds(strings.names(own["task"]))}
-    sub_tasks = pd.DataFrame(own | columns)
+    sub_tasks = own | columns
     return peer_waits(calls["start"].to_numpy(), calls["end"].to_numpy(), sub_tasks)
 
 
@@ -76,9 +76,8 @@ def timeline_waits(work: pd.DataFrame, spans: pd.DataFrame, is_call: Mask) -> tu
     nest = Nest(calls, np.ones(len(calls), np.bool_))
     lane = take(lanes, np.searchsorted(lanes, plane, side="right") - 1)
     call = take(nest.rows, nest.innermost(lane, tasks["start"].to_numpy()))
-    sub_tasks = tasks[["start", "end", "size", "peer"]].assign(
-        call=call, task=_task_kinds(tasks["name"]), plane=plane, own=tasks["own_rank"]
-    )
+    sub_tasks = {name: tasks[name].to_numpy() for name in ("start", "end", "size", "peer")}
+    sub_tasks |= {"call": call, "task": _task_kinds(tasks["name"]), "plane": plane, "own": tasks["own_rank"].to_numpy()}
     waited, by_peer = peer_waits(calls["start"].to_numpy(), calls["end"].to_numpy(), sub_tasks)
     return _onto(work, calls["start"].to_numpy(), calls["end"].to_numpy(), waited), by_peer
 

@@ -7,14 +7,16 @@ import pandas as pd
 
 from msprof_cli.summary.model import DETAIL_FIGURES, DETAIL_KEYS, PHASES
 from msprof_cli.summary.unplaced import purposes
-from msprof_cli.summary.work import with_work
-from msprof_cli.trace.arrays import codes_of, counts, group, maxima, minima, sums, take, texts_of
+from msprof_cli.summary.work import work_columns
+from msprof_cli.trace.arrays import aggregated, codes_of, counts, group, maxima, minima, sums, take, texts_of
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.categories import category_of, dtype_of
 from msprof_cli.trace.flaws import Flaws
 from msprof_cli.trace.model import SHAPE_COLUMNS, Ints, Kind
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.replays import op_calls
+
+_KIND_NAMES = np.array([kind.name.lower() for kind in Kind], object)
 
 
 def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints, flaws: Flaws) -> tuple[pd.DataFrame, Ints]:
@@ -41,31 +43,28 @@ def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints, flaws: F
     row = {name: take(np.array(texts_of(text), object), codes_of(text)[first], None) for name, text in texts.items()}
     kinds = kind[first].tolist()
     dtypes = zip(row["kernel"], row["own_dtypes"], row.pop("op_dtypes"), strict=True)
-    rows = pd.DataFrame(
-        row
-        | {
-            "rank": 0,
-            "module": module[first],
-            "phase": PHASES[backward[first].astype(np.int8)],
-            "step_kind": take(kind_names, step_kind[first], None),
-            "kind": [Kind(number).name.lower() for number in kinds],
-            "category": list(map(category_of, row["kernel"], kinds, row["op_type"], row["inner_op"])),
-            "dtype": [dtype_of(kernel, own or of_op) for kernel, own, of_op in dtypes],
-            "calls": counts(detail, count),
-            "total_ns": sums(detail, duration, count),
-            "saving_ns": sums(detail, flaws.saving_ns, count),
-            "peer_wait_ns": 0,
-            "min_ns": minima(detail, duration, count, np.iinfo(np.int64).max),
-            "max_ns": maxima(detail, duration, count, 0),
-            "op_calls": _op_calls(op_calls(work, ops.outer), detail, count),
-            "inner_op_calls": _op_calls(op_calls(work, ops.inner), detail, count),
-        }
-    )
-    rows = with_work(rows, detail, op_calls(work, ops.inner))
-    rows["purpose"] = purposes(rows, ops.in_optimizer[first])
+    inner_calls = op_calls(work, ops.inner)
+    row |= {
+        "module": module[first],
+        "phase": PHASES[backward[first].astype(np.int8)],
+        "step_kind": take(kind_names, step_kind[first], None),
+        "kind": _KIND_NAMES[kind[first]],
+        "category": np.array(list(map(category_of, row["kernel"], kinds, row["op_type"], row["inner_op"])), object),
+        "dtype": np.array([dtype_of(kernel, own or of_op) for kernel, own, of_op in dtypes], object),
+        "calls": counts(detail, count),
+        "total_ns": sums(detail, duration, count),
+        "saving_ns": sums(detail, flaws.saving_ns, count),
+        "min_ns": minima(detail, duration, count, np.iinfo(np.int64).max),
+        "max_ns": maxima(detail, duration, count, 0),
+        "op_calls": _op_calls(op_calls(work, ops.outer), detail, count),
+        "inner_op_calls": _op_calls(inner_calls, detail, count),
+        **dict.fromkeys(("rank", "peer_wait_ns"), np.zeros(count, np.int64)),
+    }
+    row |= work_columns(row, detail, inner_calls)
+    row["purpose"] = purposes(row, ops.in_optimizer[first])
     # Rows can differ only in the types of later operands, which the summary does not keep.
-    same = rows.groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False)
-    return same.agg(DETAIL_FIGURES), np.asarray(same.ngroup(), np.int32)[detail]
+    merged, same = aggregated(row, DETAIL_KEYS, DETAIL_FIGURES)
+    return pd.DataFrame(merged), same[detail]
 
 
 def _op_calls(op: Ints, detail: Ints, count: int) -> Ints:

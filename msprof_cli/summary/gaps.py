@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import counts, sums, values_of
+from msprof_cli.trace.arrays import Arrays, aggregated, counts, sums, values_of
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.host import HostRecord, UserCode
 from msprof_cli.trace.idle import Idle
@@ -13,7 +13,8 @@ from msprof_cli.trace.stalls import CAUSES, Cause
 from msprof_cli.trace.timeline import Timeline
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
 
-PLACE_KEYS = ["rank", "module", "cause", "op", "call", "site"]
+_WHERE = ["op", "call", "site"]
+PLACE_KEYS = ["rank", "module", "cause", *_WHERE]
 _LABELS = np.array(CAUSES, object)
 
 
@@ -35,14 +36,12 @@ def place_rows(
     cell, size = module * len(Cause) + idle.cause, len(found.tree) * len(Cause)
     total = sums(cell, idle.ns, size)
     module, cause = np.divmod(np.flatnonzero(total), len(Cause))
-    figures = {"gaps": counts(cell, size)[total > 0], "idle_ns": total[total > 0]}
-    rows = pd.DataFrame(
-        {"rank": 0, "module": module, "cause": _LABELS[cause], "op": None, "call": None, "site": None} | figures
-    )
+    rows: Arrays = {"module": module, "cause": _LABELS[cause], **dict.fromkeys(_WHERE, np.full(len(module), None))}
+    rows |= {"gaps": counts(cell, size)[total > 0], "idle_ns": total[total > 0]}
 
     pieces = [piece for piece in idle.pieces if len(piece.gap)]
     if not pieces:
-        return rows
+        return pd.DataFrame({"rank": 0} | rows)
     ns, thread, time = (np.concatenate([getattr(piece, name) for piece in pieces]) for name in ("ns", "thread", "time"))
     lengths = [len(piece.gap) for piece in pieces]
     is_queued = np.repeat([piece.is_queued for piece in pieces], lengths)
@@ -53,10 +52,11 @@ def place_rows(
         "cause": _LABELS[np.repeat([piece.cause for piece in pieces], lengths)],
         "op": np.where(is_queued, op, values_of(host.op_at(thread, time))),
         "call": np.concatenate([np.full(len(one.gap), None) if one.call is None else one.call for one in pieces]),
-        "site": values_of(UserCode(frames).innermost(thread, time)),
+        "site": values_of(UserCode(frames).innermost(thread, time)) if len(frames) else np.full(len(ns), None),
     }
-    stalled = pd.DataFrame({"rank": 0} | columns | {"gaps": 1, "idle_ns": ns})
-    return summed_places(pd.concat([rows, stalled]))
+    columns |= {"gaps": np.ones(len(ns), np.int64), "idle_ns": ns}
+    both = {name: np.concatenate([rows[name], columns[name]]) for name in rows}
+    return pd.DataFrame({"rank": 0} | aggregated(both, PLACE_KEYS[1:], {"gaps": "sum", "idle_ns": "sum"})[0])
 
 
 def summed_places(rows: pd.DataFrame) -> pd.DataFrame:

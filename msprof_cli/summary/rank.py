@@ -17,9 +17,12 @@ from msprof_cli.summary.gaps import gap_rows, place_rows
 from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Structured, Summary, SummaryOptions
 from msprof_cli.summary.structures import AUTO, wants_inferring
 from msprof_cli.trace.arrays import (
+    Arrays,
+    aggregated,
     blocks,
     codes_of,
     filled,
+    find,
     group,
     renamed,
     rows_where,
@@ -205,12 +208,12 @@ class RankSummariser:
             "last_s": (int(self.work["end"].max()) + trace.epoch_ns) / 1e9,
         }
 
-    def _cells(self, step: Ints, module: Ints, backward: Mask, **figures: tuple[Any, Any]) -> pd.DataFrame:
+    def _cells(self, step: Ints, module: Ints, backward: Mask, **figures: tuple[Any, Any]) -> Arrays:
         """Sums by step, module and phase. Each figure is given as its values and the rows that count, or None."""
         cell, first = group(step, module, backward)
         totals = {name: sums(cell, values, len(first), counted) for name, (values, counted) in figures.items()}
         keys = {"step": take(self.numbers, step[first], NO_STEP), "module": module[first], "backward": backward[first]}
-        return pd.DataFrame(keys | totals)
+        return keys | totals
 
     def _module_steps(self, timeline: Timeline) -> pd.DataFrame:
         times = {name: (self.duration, self.kind == kind) for kind, name in zip(Kind, KIND_TIMES, strict=True)}
@@ -229,10 +232,11 @@ class RankSummariser:
 
         step = self.found.call_step
         calls = self._cells(step, self.found.called, np.zeros(len(step), np.bool_), calls=(step >= 0, None))
-        calls = calls[calls["calls"] > 0]
+        calls = {name: column[calls["calls"] > 0] for name, column in calls.items()}
 
         cells = _outer_join([work, gaps, calls], ["module", "backward", "step"], MODULE_FIGURES)
-        return cells.assign(rank=0, phase=PHASES[cells.pop("backward").to_numpy(np.int8)])
+        phase = PHASES[cells.pop("backward").astype(np.int8)]
+        return pd.DataFrame(cells | {"rank": 0, "phase": phase}, copy=False)
 
     def _category_steps(self, details: pd.DataFrame, detail: Ints) -> pd.DataFrame:
         codes, categories = pd.factorize(details["category"].to_numpy(object))
@@ -265,7 +269,7 @@ class RankSummariser:
         step = self.numbers[places]
 
         def by_step(rows: pd.DataFrame, column: str) -> Ints:
-            return rows.groupby("step")[column].sum().reindex(step, fill_value=0).to_numpy(np.int64)
+            return sums(find(step, rows["step"].to_numpy()), rows[column].to_numpy(), len(step) + 1)[:-1]
 
         return pd.DataFrame(
             {"rank": 0, "step": step, "kind": self.found.kinds[timeline.steps.index]}
@@ -316,13 +320,12 @@ class RankSummariser:
         return calls[(calls["series"] >= 0) & (calls["step"] >= 0)]
 
 
-def _outer_join(parts: list[pd.DataFrame], keys: list[str], figures: list[str]) -> pd.DataFrame:
+def _outer_join(parts: list[Arrays], keys: list[str], figures: list[str]) -> Arrays:
     """Sorted by its keys, with zeros for what no part gives."""
-    stacked = pd.concat([part[keys] for part in parts])
-    row = stacked.groupby(keys).ngroup().to_numpy()
-    first = np.unique(row, return_index=True)[1]
-    totals = {name: np.zeros(len(first), np.int64) for name in figures}
-    for part, rows in zip(parts, np.split(row, np.cumsum([len(part) for part in parts[:-1]])), strict=True):
-        for name in part.columns.drop(keys):
-            totals[name][rows] = part[name]
-    return pd.DataFrame({key: stacked[key].to_numpy()[first] for key in keys} | totals, copy=False)
+
+    def stacked(name: str) -> Ints:
+        return np.concatenate([part.get(name, np.zeros(len(part[keys[0]]), np.int64)) for part in parts])
+
+    joined = aggregated({name: stacked(name) for name in (*keys, *figures)}, keys, dict.fromkeys(figures, "sum"))[0]
+    order = np.lexsort([joined[key] for key in reversed(keys)])
+    return {name: column[order] for name, column in joined.items()}

@@ -15,11 +15,14 @@ def opaque_share(tree: Tree, details: pd.DataFrame) -> float:
     """The most that any kind of step has of its kernel time in no module, in a compiled one, or in the only one."""
     is_opaque = np.array([bool(_COMPILED.search(name)) for name in tree.names]) | (len(tree) == FIRST_MODULE_ID + 1)
     is_opaque[NO_MODULE_ID] = True
-    rows = details[(details["module"] != OUTSIDE_ID) & (details["kind"] == "compute")]
-    rows = rows[rows["purpose"] != "optimizer"]  # No module would hold it.
-    kinds, time = rows["step_kind"], rows["total_ns"]
-    shares = (time * is_opaque[rows["module"]]).groupby(kinds).sum() / time.groupby(kinds).sum()
-    return float(shares.fillna(0).to_numpy().max(initial=0))
+    module, kind, purpose = (details[name].to_numpy() for name in ("module", "kind", "purpose"))
+    # No module would hold the optimizer.
+    time = details["total_ns"].to_numpy(float) * (
+        (module != OUTSIDE_ID) & (kind == "compute") & (purpose != "optimizer")
+    )
+    step_kind = pd.factorize(details["step_kind"], use_na_sentinel=False)[0]
+    shares = np.bincount(step_kind, time * is_opaque[module]) / np.bincount(step_kind, time).clip(1)
+    return float(shares.max(initial=0))
 
 
 def may_have_layers(details: pd.DataFrame) -> bool:

@@ -1,8 +1,10 @@
 """What the work in no module is."""
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 
+from msprof_cli.trace.arrays import Arrays
 from msprof_cli.trace.categories import collective_of
 from msprof_cli.trace.model import Mask
 from msprof_cli.trace.tree import NO_MODULE_ID
@@ -10,24 +12,25 @@ from msprof_cli.trace.tree import NO_MODULE_ID
 THE_REST = "the rest"
 
 
-def purposes(details: pd.DataFrame, in_optimizer: Mask) -> "pd.Series[str]":
+def purposes(details: Arrays, in_optimizer: Mask) -> npt.NDArray[np.object_]:
     """For each row of one rank's details. Null where it has a module."""
     kind, kernel = details["kind"], details["kernel"]
     is_update = in_optimizer | (details["category"] == "optimizer")
     is_training = (is_update | (details["phase"] == "backward") | (details["category"] == "attention backward")).any()
-    reduces = np.array(
-        [collective_of(name) in ("all_reduce", "reduce_scatter") for name in kernel.where(kind == "comm", "")]
-    )
+    calls = np.where(kind == "comm", kernel, "")
+    reduces = np.array([bool(name) and collective_of(name) in ("all_reduce", "reduce_scatter") for name in calls])
     # Ascend does not say which way a copy goes, so there the op must.
-    is_input = kernel.str.contains("HtoD") | ((kernel == "MEMCPY_ASYNC") & (details["op"] == "aten::to"))
+    is_input = np.array(["HtoD" in name for name in kernel]) | (
+        (kernel == "MEMCPY_ASYNC") & (details["op"] == "aten::to")
+    )
     tests = {
         "gradient communication": reduces & is_training,
         "other communication": kind == "comm",
         "optimizer": is_update,
         "input copies": (kind == "copy") & is_input,
     }
-    purpose = np.select(list(tests.values()), list(tests), THE_REST)
-    return pd.Series(purpose, details.index, object).where(details["module"] == NO_MODULE_ID, None)
+    purpose = np.select(list(tests.values()), list(tests), THE_REST).astype(object)
+    return np.where(details["module"] == NO_MODULE_ID, purpose, np.array(None))
 
 
 def unplaced_rows(details: pd.DataFrame) -> pd.DataFrame:

@@ -5,40 +5,53 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import counts, rows_where
-from msprof_cli.trace.model import UNKNOWN_SHAPES, Ints
+from msprof_cli.trace.arrays import Arrays, counts, rows_where
+from msprof_cli.trace.model import SHAPE_COLUMNS, UNKNOWN_SHAPES, Ints
 from msprof_cli.trace.work.formulas import STREAMING, OpWork
 from msprof_cli.trace.work.of_kernels import kernel_work
 from msprof_cli.trace.work.of_ops import op_work
 
+_DESCRIBING = (
+    "kind",
+    "category",
+    "op_type",
+    "inner_op",
+    "dtype",
+    "own_dtypes",
+    "op_shapes",
+    "op_scalars",
+    *SHAPE_COLUMNS,
+)
 
-def with_work(rows: pd.DataFrame, detail: Ints, op_call: Ints) -> pd.DataFrame:
+
+def work_columns(rows: Arrays, detail: Ints, op_call: Ints) -> Arrays:
     """An op's work counts once for each call, with its main kernel. Its helpers have its shape, and no work."""
-    works = list(map(_work_of, rows.astype(object).where(rows.notna(), None).itertuples(index=False)))
-    is_main = np.array([_is_main(work, category) for work, category in zip(works, rows["category"], strict=True)])
-    by_op = is_main & rows["output_shapes"].isna().to_numpy()
+    described = zip(*(rows[name] for name in _DESCRIBING), strict=True)
+    works = [_work_of(dict(zip(_DESCRIBING, values, strict=True))) for values in described]
+    is_main = np.array(list(map(_is_main, works, rows["category"])), np.bool_)
+    by_op = is_main & pd.isna(rows["output_shapes"])
     times = np.where(by_op, 0, rows["calls"] * is_main)
     if by_op.any():
         main = rows_where(by_op[detail])
         first_detail = np.full(int(op_call.max()) + 1, -1, np.int32)
         first_detail[op_call[main[::-1]]] = detail[main[::-1]]
-        times = times + counts(first_detail, len(rows))
-    return rows.assign(
-        shape=pd.Series([work and work.shape for work in works], rows.index, object),
-        work_calls=times,
-        flops=times * np.array([work.flops if work else 0.0 for work in works]),
-        traffic_bytes=times * np.array([work.traffic_bytes if work else 0.0 for work in works]),
-    )
+        times = times + counts(first_detail, len(works))
+    return {
+        "shape": np.array([work and work.shape for work in works], object),
+        "work_calls": times,
+        "flops": times * np.array([work.flops if work else 0.0 for work in works]),
+        "traffic_bytes": times * np.array([work.traffic_bytes if work else 0.0 for work in works]),
+    }
 
 
-def _work_of(row: Any) -> OpWork | None:
-    if row.kind != "compute" or row.input_shapes == UNKNOWN_SHAPES:
+def _work_of(row: dict[str, Any]) -> OpWork | None:
+    if row["kind"] != "compute" or row["input_shapes"] == UNKNOWN_SHAPES:
         return None
-    if row.output_shapes:
-        recorded = row.input_shapes, row.output_shapes, row.own_dtypes, row.output_dtypes
-        return kernel_work(row.op_type or "", row.category, *(text or "" for text in recorded))
-    if row.op_shapes and row.inner_op and row.dtype:
-        return op_work(row.inner_op, row.category, row.op_shapes, row.op_scalars or "", row.dtype)
+    if row["output_shapes"]:
+        recorded = (row[name] or "" for name in ("input_shapes", "output_shapes", "own_dtypes", "output_dtypes"))
+        return kernel_work(row["op_type"] or "", row["category"], *recorded)
+    if row["op_shapes"] and row["inner_op"] and row["dtype"]:
+        return op_work(row["inner_op"], row["category"], row["op_shapes"], row["op_scalars"] or "", row["dtype"])
     return None
 
 

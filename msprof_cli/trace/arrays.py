@@ -1,6 +1,6 @@
 """Joins and groupings on plain arrays. A row number of -1 means "none" throughout."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,10 @@ else:
 # Ids that fill at least this share of their span are joined through a plain table, with no sort.
 _DENSE = 1 / 8
 _BLOCK_ROWS = 1 << 16
+_REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+
+Arrays = dict[str, npt.NDArray[Any]]
+"""A table as plain columns."""
 
 
 def blocks(count: int) -> Iterator[slice]:
@@ -104,6 +108,19 @@ def _group_at_once(columns: Sequence[npt.NDArray[Any]]) -> tuple[Ints, Ints]:
         span *= highest - lowest + 1
     numbers = pd.factorize(key, size_hint=1024)[0].astype(np.int32)
     return numbers, rows_where(np.diff(np.maximum.accumulate(numbers), prepend=np.int32(-1)) > 0)
+
+
+def aggregated(columns: Arrays, keys: Sequence[str], figures: Mapping[str, str]) -> tuple[Arrays, Ints]:
+    """A row for each distinct key, with the `sum`, `min` or `max` of each figure; and the row that each went to.
+
+    A group-by of pandas takes milliseconds however few the rows, which a job of many small ranks pays for each.
+    """
+    row, first = group(*(pd.factorize(columns[key])[0] for key in keys))
+    found = {key: columns[key][first] for key in keys}
+    for name, how in figures.items():
+        found[name] = np.zeros_like(columns[name][first]) if how == "sum" else columns[name][first]
+        _REDUCTIONS[how].at(found[name], row, columns[name])
+    return found, row
 
 
 def sums(groups: Ints, values: npt.NDArray[Any], count: int, counted: Mask | None = None) -> Ints:

@@ -9,7 +9,7 @@ import pandas as pd
 from msprof_cli.trace.arrays import Names, codes_of, filled, names, renamed, subset, take, texts_of, where_text
 from msprof_cli.trace.calls import frame_text, site_text
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import STALL_COLUMNS, Ints, Trace, columns_of, table
+from msprof_cli.trace.model import Ints, Trace, stall_table
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.stacking import concat
 from msprof_cli.trace.stalls import is_stall
@@ -48,9 +48,10 @@ class HostRecord:
 
     def __init__(self, trace: Trace, marks: RangeRoles) -> None:
         ranges = trace.ranges
-        stalling = subset(ranges, where_text(ranges["label"], is_stall))
-        own = table(STALL_COLUMNS, **columns_of(stalling, "start", "end", "thread"), name=stalling["label"].array)
-        self.stalls = concat([trace.stalls, own]) if len(own) else trace.stalls
+        self.stalls, is_stalling = trace.stalls, where_text(ranges["label"], is_stall)
+        if is_stalling.any():
+            own = subset(ranges, is_stalling)
+            self.stalls = concat([trace.stalls, stall_table(own.assign(name=own["label"]))])
 
         start, end = ranges["start"].to_numpy(), ranges["end"].to_numpy()
         instants = np.sort(np.concatenate([self.stalls["start"].to_numpy(), trace.syncs["start"].to_numpy()]))

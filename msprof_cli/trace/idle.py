@@ -1,7 +1,7 @@
 """One cause for each nanosecond in which the device is idle, from what the launching threads were doing."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -65,6 +65,17 @@ def idle_causes(trace: Trace, timeline: Timeline, stalls: pd.DataFrame) -> Idle:
     return Idle(pieces, cause, rest)
 
 
+class _Stalls(NamedTuple):
+    start: Ints
+    end: Ints
+    thread: Ints
+    cause: Ints
+    name: npt.NDArray[np.object_]
+
+    def at(self, rows: npt.NDArray[Any]) -> "_Stalls":
+        return self._make(column[rows] for column in self)
+
+
 class _LateGaps:
     """Gaps whose work had not been issued when they began, each up to the moment when it was."""
 
@@ -80,19 +91,20 @@ class _LateGaps:
 
     def pieces(self, stalls: pd.DataFrame, syncs: pd.DataFrame) -> Iterator[Piece]:
         """A gap is spent first in the framework, then in Ascend's task queue. Stalls take their part of both."""
-        spans = pd.concat([_with_causes(stalls), self._with_lost_lead(syncs)]).sort_values("start", kind="stable")
+        spans = _Stalls(*map(np.concatenate, zip(_with_causes(stalls), self._with_lost_lead(syncs), strict=True)))
+        spans = spans.at(np.argsort(spans.start, kind="stable"))
         is_queued = (self.issuer != self.thread) & (self.issuer >= 0) & (self.end - self.launch >= _SLOW_QUEUE_NS)
         queued_from = np.where(is_queued, np.clip(self.launch, self.start, self.end), self.end)
         in_framework, in_queue = queued_from - self.start, self.end - queued_from
         # Gaps that the same stalling threads can hold up are painted together.
         threads = [self.thread, self.before, self.issuer]
-        threads = [np.where(np.isin(own, spans["thread"]), own, ANY_THREAD) for own in threads]
+        threads = [np.where(np.isin(own, spans.thread), own, ANY_THREAD) for own in threads]
         alike, first = group(*threads)
         for number, row in enumerate(first.tolist()):
-            own = spans[spans["thread"].isin([ANY_THREAD, *(thread[row] for thread in threads)])]
+            own = spans.at(np.isin(spans.thread, [ANY_THREAD, *(thread[row] for thread in threads)]))
             rows = rows_where(alike == number)
             # Once a task is in the queue, only the queue's thread or the whole process can hold it up.
-            of_queue = own[own["thread"].isin([ANY_THREAD, threads[-1][row]])]
+            of_queue = own.at(np.isin(own.thread, [ANY_THREAD, threads[-1][row]]))
             yield from self._painted(own, rows, self.start[rows], queued_from[rows], in_framework)
             for piece in self._painted(of_queue, rows, queued_from[rows], self.end[rows], in_queue):
                 late = np.searchsorted(self.gap, piece.gap)
@@ -103,21 +115,22 @@ class _LateGaps:
         middle = self.start[rows] + (queued_from[rows] - self.start[rows]) // 2
         yield Piece(Cause.HOST_WORK, self.gap[rows], in_framework[rows], self.thread[rows], middle)
 
-    def _with_lost_lead(self, syncs: pd.DataFrame) -> pd.DataFrame:
+    def _with_lost_lead(self, syncs: pd.DataFrame) -> _Stalls:
         """A blocked host loses its lead over the device. That costs the gap that follows, up to the time blocked."""
         start, end = syncs["start"].to_numpy(), syncs["end"].to_numpy()
         gap = np.searchsorted(self.start, end, side="right") - 1
         reach = np.clip(take(self.end, gap, NO_TIME), end, 2 * end - start)
-        return syncs[["start", "thread"]].assign(end=reach, cause=Cause.BLOCKING_CALL, name=values_of(syncs["name"]))
+        cause = np.full(len(start), Cause.BLOCKING_CALL)
+        return _Stalls(start, reach, syncs["thread"].to_numpy(), cause, values_of(syncs["name"]))
 
-    def _painted(self, spans: pd.DataFrame, rows: Ints, start: Ints, end: Ints, left: Ints) -> Iterator[Piece]:
+    def _painted(self, spans: _Stalls, rows: Ints, start: Ints, end: Ints, left: Ints) -> Iterator[Piece]:
         """Each cause gets what the earlier ones leave. It is taken from `left`."""
-        begins, ends, thread, causes = (spans[name].to_numpy() for name in ("start", "end", "thread", "cause"))
-        if not len(spans) or not (end > start).any():
+        begins, ends, thread, causes, calls = spans
+        if not len(begins) or not (end > start).any():
             return
-        touched = Busy(begins, ends, np.arange(len(spans))).between(start, end) > 0
+        touched = Busy(begins, ends, np.arange(len(begins))).between(start, end) > 0
         rows, start, end = rows[touched], start[touched], end[touched]
-        covered, calls = np.zeros(len(rows), np.int64), spans["name"].to_numpy(object)
+        covered = np.zeros(len(rows), np.int64)
         for cause in np.unique(causes).tolist():
             ns = Busy(begins, ends, rows_where(causes <= cause)).between(start, end) - covered
             covered += ns
@@ -128,10 +141,10 @@ class _LateGaps:
         left[rows] -= covered
 
 
-def _with_causes(stalls: pd.DataFrame) -> pd.DataFrame:
+def _with_causes(stalls: pd.DataFrame) -> _Stalls:
     causes = [stall_cause(name) for name in texts_of(stalls["name"])]
     numbers = np.array([Cause.UNKNOWN if own is None else own for own in causes], np.int64)
     cause = take(numbers, codes_of(stalls["name"]))
     # A collection holds the interpreter's lock, whichever thread runs it.
     thread = np.where(cause == Cause.GARBAGE_COLLECTION, ANY_THREAD, stalls["thread"])
-    return stalls[["start", "end"]].assign(thread=thread, cause=cause, name=values_of(stalls["name"]))
+    return _Stalls(stalls["start"].to_numpy(), stalls["end"].to_numpy(), thread, cause, values_of(stalls["name"]))

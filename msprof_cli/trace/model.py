@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Flag, IntEnum, auto
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +149,7 @@ def table(schema: dict[str, tuple[Any, Any]], **given: Any) -> pd.DataFrame:
     return pd.DataFrame(columns | given, copy=False)
 
 
+@lru_cache(maxsize=64)
 def constant_text(text: str | None, length: int) -> "pd.Categorical[Any]":
     codes = np.broadcast_to(np.int8(-1 if text is None else 0), length)
     return pd.Categorical.from_codes(codes, pd.Index([] if text is None else [text], dtype=object), validate=False)

@@ -62,6 +62,8 @@ def concat(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
     """Stack one or more tables of numbers and names that have the same columns."""
     columns: dict[Any, GrowingColumn | NameColumn] = {}
     for table in tables:
+        if columns and table.empty:
+            continue
         for name, values in table.items():
             if name not in columns:
                 columns[name] = NameColumn() if isinstance(values.dtype, pd.CategoricalDtype) else GrowingColumn()

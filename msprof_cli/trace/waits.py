@@ -8,9 +8,9 @@ from enum import IntEnum
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import group, rows_where, sums, take
+from msprof_cli.trace.arrays import Arrays, group, rows_where, sums, take
 from msprof_cli.trace.calls import MOST_RANKS
-from msprof_cli.trace.model import PEER_WAIT_COLUMNS, Ints, columns_of, table
+from msprof_cli.trace.model import NO_PEER_WAITS, PEER_WAIT_COLUMNS, Ints, columns_of, table
 from msprof_cli.trace.timeline import Busy
 
 # A shorter wait is a handshake.
@@ -37,27 +37,28 @@ TASK_NAMES = {
 TASK_NAMES |= {"Notify Wait": SubTaskKind.WAIT, "Reduce Inline": SubTaskKind.COPY, "Reduce_TBE": SubTaskKind.COPY}
 
 
-def peer_waits(start: Ints, end: Ints, tasks: pd.DataFrame) -> tuple[Ints, pd.DataFrame]:
+def peer_waits(start: Ints, end: Ints, tasks: Arrays) -> tuple[Ints, pd.DataFrame]:
     """For calls with these times: how long each waited while no data moved, and for whom.
 
     `tasks` has call (a position among the calls), start, end, task, plane, size, own, and peer (-1 for none).
     """
+    is_remote = (tasks["peer"] != tasks["own"]) & (tasks["peer"] >= 0) & (tasks["peer"] < MOST_RANKS)
+    is_long = is_remote & (tasks["task"] == SubTaskKind.WAIT) & (tasks["end"] - tasks["start"] >= _LEAST_WAIT_NS)
     is_sound = (tasks["call"] >= 0) & (tasks["task"] != SubTaskKind.OTHER) & (tasks["start"] > 0) & (tasks["end"] > 0)
-    tasks = tasks[is_sound].assign(
-        peer=tasks["peer"].where((tasks["peer"] != tasks["own"]) & (tasks["peer"] < MOST_RANKS), -1)[is_sound]
-    )
-    tasks = tasks.iloc[np.lexsort((tasks["start"], tasks["plane"], tasks["call"]))]
-    call, task, peer = (tasks[name].to_numpy() for name in ("call", "task", "peer"))
+    rows = rows_where(is_sound & np.isin(tasks["call"], tasks["call"][is_long]))
+    if not len(rows):
+        return np.zeros(len(start), np.int64), NO_PEER_WAITS
+    rows = rows[np.lexsort([tasks[name][rows] for name in ("start", "plane", "call")])]
+    tasks = {name: column[rows] for name, column in (tasks | {"peer": np.where(is_remote, tasks["peer"], -1)}).items()}
+    call, task, peer = (tasks[name] for name in ("call", "task", "peer"))
     length = (end - start).clip(0, 2**40)
     # The calls are laid end to end, so that one union of intervals serves them all.
     offset = np.cumsum(length) - length
-    begins, ends = (
-        (tasks[edge].to_numpy() - start[call]).clip(0, length[call]) + offset[call] for edge in ("start", "end")
-    )
+    begins, ends = ((tasks[edge] - start[call]).clip(0, length[call]) + offset[call] for edge in ("start", "end"))
 
     is_wait = task == SubTaskKind.WAIT
-    stretch = group(call, tasks["plane"].to_numpy(), np.cumsum(is_wait) - is_wait)[0]
-    sent = sums(stretch, tasks["size"].to_numpy().clip(0, 2**40), len(stretch), task == SubTaskKind.RDMA)[stretch]
+    stretch = group(call, tasks["plane"], np.cumsum(is_wait) - is_wait)[0]
+    sent = sums(stretch, tasks["size"].clip(0, 2**40), len(stretch), task == SubTaskKind.RDMA)[stretch]
     begins = np.where(is_wait, begins + sent // _SLOW_RDMA, begins)
     is_waiting = is_wait & (peer >= 0) & (ends - begins >= _LEAST_WAIT_NS)
     is_moving = ~is_wait & (ends >= begins)
@@ -66,7 +67,9 @@ def peer_waits(start: Ints, end: Ints, tasks: pd.DataFrame) -> tuple[Ints, pd.Da
         return Busy(begins, ends, rows[np.argsort(begins[rows], kind="stable")]).between(offset, offset + length)
 
     waited = covered(rows_where(is_waiting | is_moving)) - covered(rows_where(is_moving))
-    remote = tasks.assign(begins=begins, ns=(ends - begins) * is_waiting)[(peer >= 0) & (waited[call] > 0)]
+    remote = pd.DataFrame(tasks).assign(begins=begins, ns=(ends - begins) * is_waiting)[
+        (peer >= 0) & (waited[call] > 0)
+    ]
     awaited = _awaited(remote) if len(remote) else pd.DataFrame(columns=["awaited_ns"], dtype=np.int64)
     calls = awaited.index.to_numpy(np.int64)
     awaited["awaited_ns"] = np.minimum(awaited["awaited_ns"], waited[calls])
