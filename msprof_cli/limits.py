@@ -22,6 +22,7 @@ LIMITS = {
     "depth": Limit(500, "levels of nested modules"),
     "modules": Limit(200_000, "distinct module paths"),
     "files": Limit(2_000_000, "files under one folder"),
+    "cache-bytes": Limit(20 << 30, "bytes kept in the --cache folder"),
 }
 
 _overrides: dict[str, int] = {}

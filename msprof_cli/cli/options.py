@@ -140,7 +140,7 @@ limit_option = click.option(
     type=Assignment(keys=list(limits.LIMITS), value=click.IntRange(min=1)),
     multiple=True,
     metavar="NAME=N",
-    help=f"Change a limit on input: {', '.join(limits.LIMITS)}.",
+    help=f"Change a limit: {', '.join(limits.LIMITS)}.",
 )
 
 chip_option = click.option(
@@ -189,5 +189,5 @@ profile_options = _stacked(
     mark_options,
     worker_options,
     click.option("--skip-bad-ranks", is_flag=True, help="Go on without ranks that cannot be read, and list them."),
-    click.option("--cache", type=click.Path(path_type=Path), metavar="DIR", help="Keep and reuse per-rank summaries."),
+    click.option("--cache", type=click.Path(path_type=Path), metavar="DIR", help="Keep what was read, for later runs."),
 )

@@ -77,6 +77,7 @@ class ReadOptions:
     reference: Source | None = None
     """The same rank of another run, whose values are to be compared."""
     tolerance: float = 0
+    cache: Path | None = None
 
 
 @dataclass

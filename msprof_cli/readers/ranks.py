@@ -9,11 +9,14 @@ from typing import Generic, TypeVar
 
 from msprof_cli.errors import InputError
 from msprof_cli.executor import Task, Workers
+from msprof_cli.readers.cache import cached, entry_for
 from msprof_cli.readers.formats import ReadOptions, Run, Source, two_captures
 from msprof_cli.readers.registry import read_source
-from msprof_cli.trace.model import Trace
+from msprof_cli.trace.model import Need, Trace
 
 ResultT = TypeVar("ResultT")
+# With these too, one entry of the cache serves `modules`, `calibrate`, `advise` and `timeline`.
+_CACHED_NEEDS = Need.COUNTERS | Need.FRAMES
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,21 @@ class Process(Generic[ResultT]):
 
 def digested(source: Source, options: ReadOptions, digest: Callable[[Trace], ResultT]) -> list[Process[ResultT]]:
     """A worker's job."""
-    traces, processes = read_source(source, options), []
+    traces, processes = _traces(source, options), []
     while traces:
         rank, place = traces[0].rank, traces[0].place
         # No name here holds the trace, so that `digest` can let its largest tables go when it is done with them.
         processes.append(Process(rank, place, digest(traces.pop(0))))
     return processes
+
+
+def _traces(source: Source, options: ReadOptions) -> list[Trace]:
+    if options.cache is None or Need.CALLS in options.needs:
+        return read_source(source, options)
+    wider = replace(options, needs=options.needs | _CACHED_NEEDS if Need.WORK in options.needs else options.needs)
+    entry = entry_for(options.cache, "columns", source, wider.needs, options.processes and sorted(options.processes))
+    traces = cached(entry, list[Trace], partial(read_source, source, wider))
+    return [replace(trace.narrowed(options.needs), path=source.path) for trace in traces]
 
 
 @dataclass

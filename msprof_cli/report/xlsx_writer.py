@@ -3,10 +3,11 @@
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
 import pandas as pd
@@ -18,14 +19,13 @@ from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.cell_range import CellRange, MultiCellRange
 
 from msprof_cli.report.blocks import Verdict
-from msprof_cli.report.formatting import is_missing, printable, shortened
-from msprof_cli.report.json_text import to_json
+from msprof_cli.report.formatting import printable
 from msprof_cli.report.model import Report
+from msprof_cli.report.xlsx_rows import cell_value, rows_xml
 from msprof_cli.schema import Unit, unit_of
 
-# Excel's limits. Its cell length counts UTF-16 units, of which a character may take two.
 SHEET_ROWS = 1_048_576
-_CELL_UNITS = 32_767
+_SHEET_CELLS = 16_000_000
 _NAME_LENGTH = 31
 _RESERVED_NAME = "history"
 
@@ -34,8 +34,6 @@ _ROWS_FOR_WIDTH = 200
 _WIDEST = 60
 _HEADING_FONT, _HEADING_FILL = Font("Calibri", 11, bold=True, color="FFFFFF"), PatternFill("solid", fgColor="2F4562")
 _KEEP_END = Alignment(horizontal="right", indent=1)  # Of a path that is too long, the last name matters most.
-# Excel reads _x0041_ as "A", and openpyxl does not guard against it.
-_LIKE_AN_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4}_)")
 
 
 def write_xlsx(report: Report, path: Path) -> None:
@@ -45,10 +43,18 @@ def write_xlsx(report: Report, path: Path) -> None:
             add_table(book, name, rows)
 
 
+class Book(Workbook):
+    """openpyxl lays out the sheets, and their rows go in as it is saved."""
+
+    def __init__(self) -> None:
+        super().__init__(write_only=True)
+        self.bodies: dict[Any, Iterable[bytes]] = {}
+
+
 @contextmanager
-def workbook(path: Path) -> Iterator[Workbook]:
+def workbook(path: Path) -> Iterator[Book]:
     """A workbook that is saved when the block ends."""
-    book, packed = Workbook(write_only=True), io.BytesIO()
+    book, packed = Book(), io.BytesIO()
     try:
         yield book
         book.save(packed)
@@ -59,16 +65,28 @@ def workbook(path: Path) -> Iterator[Workbook]:
                 sheet.close()
             with suppress(Exception):
                 sheet._writer.close()  # type: ignore[attr-defined]
-    path.write_bytes(packed.getbuffer())
+    path.write_bytes(_with_bodies(packed, {sheet.path.lstrip("/"): body for sheet, body in book.bodies.items()}))
 
 
-def add_table(book: Workbook, name: str, rows: pd.DataFrame, merged: Sequence[str] = ()) -> None:
+def _with_bodies(packed: io.BytesIO, bodies: Mapping[str, Iterable[bytes]]) -> memoryview:
+    filled = io.BytesIO()
+    with ZipFile(packed) as layout, ZipFile(filled, "w", ZIP_DEFLATED, compresslevel=2) as book:
+        for name in layout.namelist():
+            before, end_of_rows, after = layout.read(name).partition(b"</sheetData>")
+            with book.open(name, "w") as part:
+                part.writelines(itertools.chain([before], bodies.get(name, ()), [end_of_rows, after]))
+    return filled.getbuffer()
+
+
+def add_table(book: Book, name: str, rows: pd.DataFrame, merged: Sequence[str] = ()) -> None:
     """A table that is too long for one sheet goes on in further ones.
 
     A column in `merged` has one cell for neighbouring rows that agree in it and in those listed before it.
     """
-    for first in range(0, max(len(rows), 1), SHEET_ROWS - 1):
-        _add_sheet(book, name, rows.iloc[first : first + SHEET_ROWS - 1], merged)
+    # A zip member of 2 GiB would need a form that some spreadsheets refuse.
+    longest = min(SHEET_ROWS - 1, _SHEET_CELLS // max(rows.shape[1], 1))
+    for first in range(0, max(len(rows), 1), longest):
+        _add_sheet(book, name, rows.iloc[first : first + longest], merged)
 
 
 def _add_summary(book: Workbook, report: Report) -> None:
@@ -94,11 +112,9 @@ def _flattened(summary: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
-def _add_sheet(book: Workbook, name: str, rows: pd.DataFrame, merged: Sequence[str]) -> None:
+def _add_sheet(book: Book, name: str, rows: pd.DataFrame, merged: Sequence[str]) -> None:
     keys = [str(key) for key in rows.columns]
     sheet = _new_sheet(book, name, keys, _column_widths(rows))
-    formats = [_NUMBER_FORMATS.get(unit_of(key)) for key in keys]
-    paths = [place for place, key in enumerate(keys) if key.endswith("path")]
     if merged:  # Excel cannot sort merged cells, so these get no filter.
         rows, sheet.merged_cells = _merge(rows, merged)
     elif keys:
@@ -108,11 +124,14 @@ def _add_sheet(book: Workbook, name: str, rows: pd.DataFrame, merged: Sequence[s
             letter = get_column_letter(number)
             scale = ColorScaleRule("num", 0.5, "8FD19E", "num", 1, "FFFFFF", "num", 2, "F1948A")  # type: ignore[no-untyped-call, unused-ignore]
             sheet.conditional_formatting.add(f"{letter}2:{letter}{len(rows) + 1}", scale)
-    for row in zip(*(rows[key].tolist() for key in rows), strict=True):
-        cells = [_cell(sheet, value, number_format) for value, number_format in zip(row, formats, strict=True)]
-        for place in paths:
-            cells[place].alignment = _KEEP_END
-        sheet.append(cells)
+    book.bodies[sheet] = rows_xml(rows, [_style_of(sheet, key) for key in keys])
+
+
+def _style_of(sheet: Any, key: str) -> int:
+    sample = _cell(sheet, 0, _NUMBER_FORMATS.get(unit_of(key)))
+    if key.endswith("path"):
+        sample.alignment = _KEEP_END
+    return int(sample.style_id)
 
 
 def _merge(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[pd.DataFrame, MultiCellRange]:
@@ -158,19 +177,9 @@ def _sheet_name(wanted: str, existing: Iterable[str]) -> str:
 
 def _cell(sheet: Any, value: Any, number_format: str | None = None) -> Any:
     """A cell in which a number is a number, and text is never a formula."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if is_missing(value):
-        return WriteOnlyCell(sheet)
-    if isinstance(value, int | float):
-        made = WriteOnlyCell(sheet, value)  # type: ignore[arg-type, unused-ignore]
-        if number_format:
-            made.number_format = number_format
-        return made
-    if isinstance(value, list | tuple | np.ndarray):
-        value = ", ".join(map(str, value))
-    text = printable(to_json(value) if isinstance(value, dict) else str(value))
-    text = _LIKE_AN_ESCAPE.sub("_x005F_", text)
-    made = WriteOnlyCell(sheet, shortened(text, _CELL_UNITS if text.isascii() else _CELL_UNITS // 2))
-    made.data_type = "s"
+    made: Any = WriteOnlyCell(sheet, cell_value(value))  # type: ignore[arg-type, unused-ignore]
+    if isinstance(made.value, str):
+        made.data_type = "s"
+    elif number_format:
+        made.number_format = number_format
     return made

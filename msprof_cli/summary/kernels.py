@@ -8,14 +8,12 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.errors import InputError
-from msprof_cli.executor import run_tasks
 from msprof_cli.notices import Notice, folded
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions
-from msprof_cli.readers.ranks import RankPlan, digested
+from msprof_cli.readers.ranks import RankPlan
 from msprof_cli.schema import declared
 from msprof_cli.summary.details import detail_rows
-from msprof_cli.summary.load import Loading, rank_notices, readable_ranks
+from msprof_cli.summary.load import Loading, rank_notices
 from msprof_cli.summary.model import SummaryOptions
 from msprof_cli.summary.rank import chosen_steps, whole_steps
 from msprof_cli.summary.stored import is_stored
@@ -36,9 +34,7 @@ def load_kernels(path: Path, options: SummaryOptions, loading: Loading) -> tuple
     if is_stored(path):
         raise InputError(path, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
     plan = RankPlan(path, find_profile(path), options.ranks)
-    job = partial(digested, digest=partial(_rows, options=options))
-    tasks = plan.tasks(job, lambda _: ReadOptions(Need.WORK | Need.SHAPES | Need.GRAPH_IDS), loading.workers)
-    read = readable_ranks(plan, run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks))
+    read = loading.read(plan, Need.WORK | Need.SHAPES | Need.GRAPH_IDS, partial(_rows, options=options))
     rows = pd.concat([rows.assign(rank=rank) for rank, (rows, _) in read.results.items()], ignore_index=True)
     notices = folded({rank: own for rank, (_, own) in read.results.items()})
     return _WORK.select(rows), notices + rank_notices(plan, read)

@@ -1,6 +1,6 @@
 """From paths to summaries: discover, read each file in a worker, number the ranks and merge them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -9,12 +9,12 @@ from typing import TypeVar
 import pandas as pd
 
 from msprof_cli.errors import EmptyCaptureError, InputError, OutputError, readable
-from msprof_cli.executor import Workers, run_tasks
+from msprof_cli.executor import Task, Workers, run_tasks
 from msprof_cli.notices import Notice, folded, notice
+from msprof_cli.readers.cache import cached, entry_for, trim
 from msprof_cli.readers.discover import find_profile
 from msprof_cli.readers.formats import ReadOptions, Source, two_runs
 from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks, digested
-from msprof_cli.summary.cache import cached
 from msprof_cli.summary.model import Structured, Summary, SummaryOptions, merged
 from msprof_cli.summary.peers import with_peer_waits
 from msprof_cli.summary.rank import summarise
@@ -22,6 +22,7 @@ from msprof_cli.summary.stored import is_stored, read_stored
 from msprof_cli.summary.stored_options import shared_options, with_option_notices
 from msprof_cli.summary.structures import AUTO, may_have_layers, tells_more, wants_inferring
 from msprof_cli.trace.attribution import INFERRED, MARKS
+from msprof_cli.trace.model import Need, Trace
 from msprof_cli.trace.tree import ROOT
 from msprof_cli.words import spans
 
@@ -36,6 +37,19 @@ class Loading:
     workers: Workers = field(default_factory=Workers)
     skip_bad_ranks: bool = False
     cache: Path | None = None
+
+    def tasks(self, plan: RankPlan, job: Callable[[Source, ReadOptions], ResultT], needs: Need) -> list[Task[ResultT]]:
+        reading = ReadOptions(needs, cache=self.cache and self.cache.absolute())
+        return plan.tasks(job, lambda _: reading, self.workers)
+
+    def run(self, tasks: Sequence[Task[ResultT]]) -> list[ResultT | InputError]:
+        outcomes = run_tasks(tasks, self.workers, keep_going=self.skip_bad_ranks) if tasks else []
+        if self.cache and tasks:
+            trim(self.cache)
+        return outcomes
+
+    def read(self, plan: RankPlan, needs: Need, digest: Callable[[Trace], ResultT]) -> ReadRanks[ResultT]:
+        return readable_ranks(plan, self.run(self.tasks(plan, partial(digested, digest=digest), needs)))
 
 
 class Profiles:
@@ -90,12 +104,10 @@ class Profiles:
         return [self._structured[n][structure].folded(own.depth) for n, own in enumerate(self._options)]
 
     def _read(self, wanted: Mapping[int, SummaryOptions]) -> None:
-        workers, cache = self._loading.workers, self._loading.cache and self._loading.cache.absolute()
         tasks = []
         for n, options in wanted.items():
-            job = partial(_summarise_source, wanted=options, cache=cache)
-            tasks += self._plans[n].tasks(job, partial(_reading, options), workers)
-        outcomes = iter(run_tasks(tasks, workers, keep_going=self._loading.skip_bad_ranks) if tasks else ())
+            tasks += self._loading.tasks(self._plans[n], partial(_summarise_source, wanted=options), options.needs)
+        outcomes = iter(self._loading.run(tasks))
         for n, options in wanted.items():
             plan = self._plans[n]
             read = readable_ranks(plan, [next(outcomes) for _ in plan.sources])
@@ -109,16 +121,16 @@ def load_profiles(wanted: Sequence[tuple[Path, SummaryOptions]], loading: Loadin
     return Profiles(wanted, loading).chosen()
 
 
-def _reading(options: SummaryOptions, _source: Source) -> ReadOptions:
-    return ReadOptions(options.needs)
-
-
 def _summarise_source(
-    source: Source, reading: ReadOptions, wanted: SummaryOptions, cache: Path | None
+    source: Source, reading: ReadOptions, wanted: SummaryOptions
 ) -> list[Process[Structured]] | InputError:
     compute = partial(digested, source, reading, partial(summarise, options=wanted))
     try:
-        return cached(cache, source, reading, wanted, compute) if cache else compute()
+        if reading.cache is None:
+            return compute()
+        chosen = [numbers and sorted(numbers) for numbers in (reading.processes, wanted.steps)]
+        entry = entry_for(reading.cache, "summary", source, chosen, replace(wanted, ranks=None, steps=None, depth=None))
+        return cached(entry, list[Process[Structured]], compute)
     except EmptyCaptureError as error:  # An empty rank is reported as missing, and does not stop the others.
         return error
 

@@ -73,7 +73,7 @@ class _Stalls(NamedTuple):
     name: npt.NDArray[np.object_]
 
     def at(self, rows: npt.NDArray[Any]) -> "_Stalls":
-        return self._make(column[rows] for column in self)
+        return _Stalls(self.start[rows], self.end[rows], self.thread[rows], self.cause[rows], self.name[rows])
 
 
 class _LateGaps:
@@ -91,7 +91,7 @@ class _LateGaps:
 
     def pieces(self, stalls: pd.DataFrame, syncs: pd.DataFrame) -> Iterator[Piece]:
         """A gap is spent first in the framework, then in Ascend's task queue. Stalls take their part of both."""
-        spans = _Stalls(*map(np.concatenate, zip(_with_causes(stalls), self._with_lost_lead(syncs), strict=True)))
+        spans = _Stalls._make(map(np.concatenate, zip(_with_causes(stalls), self._with_lost_lead(syncs), strict=True)))
         spans = spans.at(np.argsort(spans.start, kind="stable"))
         is_queued = (self.issuer != self.thread) & (self.issuer >= 0) & (self.end - self.launch >= _SLOW_QUEUE_NS)
         queued_from = np.where(is_queued, np.clip(self.launch, self.start, self.end), self.end)

@@ -1,6 +1,6 @@
 """One rank of a capture, in the same form for every vendor: columns, integer nanoseconds, names as categories."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Flag, IntEnum, auto
 from functools import lru_cache
 from pathlib import Path
@@ -212,6 +212,14 @@ class Trace:
     notices: list[Notice] = field(default_factory=list)
     unclosed_end: int = NO_TIME
     """The end given to ranges that were never closed."""
+
+    def narrowed(self, needs: Need) -> "Trace":
+        """Without its counters and frames, unless those are needed."""
+        work = self.work
+        if Need.COUNTERS not in needs:
+            kept = columns_of(work, *work.columns.drop(["pipe", "blocks"]))
+            work = table(WORK_COLUMNS, **kept)
+        return replace(self, work=work, frames=self.frames if Need.FRAMES in needs else _NO_RANGES)
 
 
 def columns_of(rows: pd.DataFrame, *names: str) -> dict[str, Any]:

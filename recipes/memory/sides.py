@@ -10,14 +10,12 @@ import msgspec
 import pandas as pd
 
 from msprof_cli.errors import InputError
-from msprof_cli.executor import run_tasks
 from msprof_cli.notices import Notice, folded, notice
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions
-from msprof_cli.readers.ranks import RankPlan, digested
+from msprof_cli.readers.ranks import RankPlan
 from msprof_cli.readers.values import read_json
 from msprof_cli.schema import declared
-from msprof_cli.summary.load import Loading, missing_ranks, rank_notices, readable_ranks
+from msprof_cli.summary.load import Loading, missing_ranks, rank_notices
 from msprof_cli.summary.memory import BEFORE, RankMemory, rank_memory
 from msprof_cli.summary.model import SummaryOptions
 from msprof_cli.summary.stored import is_stored
@@ -62,9 +60,7 @@ def read_side(path: Path, options: SummaryOptions, loading: Loading) -> MemorySi
     if is_stored(path):
         return _stored_side(path, options)
     plan = RankPlan(path, find_profile(path), options.ranks)
-    job = partial(digested, digest=partial(rank_memory, options=options))
-    tasks = plan.tasks(job, lambda _: ReadOptions(Need.MEMORY), loading.workers)
-    read = readable_ranks(plan, run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks))
+    read = loading.read(plan, Need.MEMORY, partial(rank_memory, options=options))
     ranks = {rank: own for rank, own in read.results.items() if own}
     if not ranks:
         remedy = next(iter(read.sources.values())).format.remedies.get("memory", "Capture with profile_memory=True.")

@@ -8,11 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from msprof_cli.executor import run_tasks
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions
-from msprof_cli.readers.ranks import RankPlan, digested
-from msprof_cli.summary.load import Loading, readable_ranks
+from msprof_cli.readers.ranks import RankPlan
+from msprof_cli.summary.load import Loading
 from msprof_cli.summary.model import Summary, SummaryOptions
 from msprof_cli.summary.spans import Spans, shifted, spans_of
 from msprof_cli.trace.model import Need
@@ -50,9 +48,7 @@ def read_spans(path: Path, summary: Summary, options: SummaryOptions, loading: L
     """The capture is read a second time, since only its summary can say which steps are typical."""
     plan = RankPlan(path, find_profile(path), options.ranks)
     options = replace(options, structure=summary.structure, marks=summary.marks or options.marks)
-    job = partial(digested, digest=partial(spans_of, options=options))
-    tasks = plan.tasks(job, lambda _: ReadOptions(Need.WORK), loading.workers)
-    return readable_ranks(plan, run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks)).results
+    return loading.read(plan, Need.WORK, partial(spans_of, options=options)).results
 
 
 def aligned(sides: Sequence[RankSpans], pairs: Sequence[tuple[int | None, ...]]) -> tuple[list[RankSpans], set[int]]:

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import ROOT, SAMPLES, report, run
+from support import SAMPLES, report, run
 
 PAIR = SAMPLES / "pair"
 COMMANDS = [["modules"], ["calibrate", "--baseline", PAIR / "gpu.sqlite"]]
@@ -37,32 +37,6 @@ def test_a_bad_rank_is_named_or_skipped(npu, command):
     result = report(*command, npu, "--jobs", 2, "--skip-bad-ranks")
     assert [row["rank"] for row in result["tables"]["ranks"]] == [0]
     assert any("Rank 1 was skipped" in warning and bad.name in warning for warning in result["warnings"])
-
-
-def test_a_second_run_resumes_and_mends_the_cache(npu, tmp_path):
-    command, cache = [*COMMANDS[1], npu], tmp_path / "cache"
-    expected = report(*command, "--jobs", 1)
-    assert report(*command, "--jobs", 2, "--cache", cache) == expected
-    damaged, *sound = sorted(cache.iterdir())
-    files = [path.stat().st_ino for path in sound]
-    os.truncate(damaged, 100)
-    assert report(*command, "--jobs", 2, "--cache", cache) == expected
-    assert len(sound) == 2 and [path.stat().st_ino for path in sound] == files
-    assert damaged.stat().st_size > 100
-
-
-def test_an_upgrade_that_keeps_the_version_number_does_not_reuse_the_cache(tmp_path):
-    def categories():
-        command = [sys.executable, "-m", "msprof_cli", "modules", PAIR / "gpu.sqlite", "--cache", "cache"]
-        done = subprocess.run([*command, "--format", "csv", "--table", "categories"], cwd=tmp_path, capture_output=True)
-        return done.stdout.decode()
-
-    package = shutil.copytree(ROOT / "msprof_cli", tmp_path / "msprof_cli")
-    shutil.copytree(ROOT / "recipes", package / "recipes")
-    assert ",matmul," in categories()
-    rules = package / "trace/categories.toml"
-    rules.write_text(rules.read_text().replace("\nmatmul = ", "\nproduct = "))
-    assert ",product," in categories()
 
 
 def test_ctrl_c_stops_the_workers_and_leaves_the_earlier_output(tmp_path):

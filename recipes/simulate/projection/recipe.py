@@ -8,17 +8,15 @@ from typing import Any, Unpack
 import pandas as pd
 
 from msprof_cli.errors import InputError, OutputError, UsageError
-from msprof_cli.executor import run_tasks
 from msprof_cli.notices import notice
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions
-from msprof_cli.readers.ranks import RankPlan, ReadRanks, digested
+from msprof_cli.readers.ranks import RankPlan, ReadRanks
 from msprof_cli.report.model import Report
 from msprof_cli.report.output import write
 from msprof_cli.schema import declared
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.summary.coverage import notices_about
-from msprof_cli.summary.load import merged_ranks, readable_ranks
+from msprof_cli.summary.load import merged_ranks
 from msprof_cli.summary.model import KIND_TIMES, Structured, Summary
 from msprof_cli.summary.request import ProfileOptions, request_from
 from msprof_cli.summary.stored import PROJECTION_FILE, is_stored
@@ -57,8 +55,7 @@ def simulate_project(
         raise InputError(profile, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
     plan = RankPlan(profile, find_profile(profile), wanted.ranks)
     digest = partial(project_rank, options=wanted, chip=target.path.absolute(), from_chip=source and source.absolute())
-    tasks = plan.tasks(partial(digested, digest=digest), lambda _: ReadOptions(Need.WORK | Need.CALLS), loading.workers)
-    read = readable_ranks(plan, run_tasks(tasks, loading.workers, keep_going=loading.skip_bad_ranks))
+    read = loading.read(plan, Need.WORK | Need.CALLS, digest)
     variants = {name: _merged(plan, read, name, wanted.depth) for name in ("measured", *VARIANTS)}
     if not variants["measured"][MARKS].details["traffic_bytes"].any():
         raise InputError(profile, "it has no shapes, so the work of its kernels is unknown", _WITH_SHAPES)
