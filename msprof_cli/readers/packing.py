@@ -11,7 +11,7 @@ import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
-from msprof_cli.trace.arrays import codes_of, texts_of
+from msprof_cli.trace.arrays import coded, codes_of, texts_of
 
 ValueT = TypeVar("ValueT")
 DAMAGE = (OSError, EOFError, BadZipFile, KeyError, ValueError, RuntimeError, OverflowError, msgspec.DecodeError)
@@ -94,8 +94,7 @@ def _unpacked_table(table: _PackedTable, archive: ZipFile) -> pd.DataFrame:
 
     def values(name: str, column: _PackedColumn) -> Any:
         if column.texts is not None:
-            texts = pd.Index(column.texts, dtype=object)
-            return pd.Categorical.from_codes(numbers(name, column), texts, validate=False)
+            return coded(numbers(name, column), tuple(column.texts))
         if column.listed is not None and len(column.listed) == table.length:
             return pd.Series(column.listed, dtype=column.dtype)
         return numbers(name, column)

@@ -122,6 +122,10 @@ class RankSummariser:
         rows, shared = overlaps(self.work)
         return sums(self.step[rows], shared, len(self.numbers) + 1)[:-1]
 
+    @cached_property
+    def stage_sign(self) -> str | None:
+        return None if self.as_first_release else stage_sign(self.work, self.found)
+
     def _doubts(self) -> list[Notice]:
         found, total = self.found.completeness, int(self.duration.sum(where=self.step >= 0)) or 1
         left_out = (self.asked_for & ~self.chosen) | (found.is_incomplete & ~self.has_work)
@@ -146,18 +150,19 @@ class RankSummariser:
         del detail
         module_steps = self._module_steps(self.timeline)
         syncs = self._syncs()
+        rows, collectives = self.collectives
         crossing = counted_notices(crossing_ranges=found.calls.nest.count_crossing())
         return Summary(
             found.tree,
             pd.DataFrame([self._facts()]),
-            module_steps,
+            pd.DataFrame(module_steps, copy=False),
             category_steps,
             self._timeline(self.timeline, module_steps, syncs),
             details,
-            syncs.drop(columns="step").groupby(["rank", "module", "name"], as_index=False).sum(),
+            pd.DataFrame({"rank": 0} | _outer_join([syncs], ["module", "name"], ["total_ns", "calls"])),
             gap_rows(self.idle, self.timeline, self.numbers),
             place_rows(self.idle, self.timeline, found, self.host, self.trace.frames),
-            self._collectives(self.timeline),
+            pd.DataFrame({"rank": 0, "module": self.module[rows], "backward": self.backward[rows]} | collectives),
             self.trace.notices + found.marks.notices + crossing + self._doubts(),
         )
 
@@ -200,7 +205,7 @@ class RankSummariser:
             "blocked_share": share(self.work["issued"].to_numpy() >= self.work["end"].to_numpy()),
             "settings": list(trace.settings),
             "stage": None if self.as_first_release else trace.stage,
-            "stage_sign": None if self.as_first_release else stage_sign(self.work, found),
+            "stage_sign": self.stage_sign,
             "process": trace.process,
             "simulated": trace.simulated,
             "world_size": trace.world_size or 0,
@@ -215,7 +220,7 @@ class RankSummariser:
         keys = {"step": take(self.numbers, step[first], NO_STEP), "module": module[first], "backward": backward[first]}
         return keys | totals
 
-    def _module_steps(self, timeline: Timeline) -> pd.DataFrame:
+    def _module_steps(self, timeline: Timeline) -> Arrays:
         times = {name: (self.duration, self.kind == kind) for kind, name in zip(Kind, KIND_TIMES, strict=True)}
         work = self._cells(self.step, self.module, self.backward, kernels=(self.kind != Kind.COPY, None), **times)
 
@@ -236,7 +241,7 @@ class RankSummariser:
 
         cells = _outer_join([work, gaps, calls], ["module", "backward", "step"], MODULE_FIGURES)
         phase = PHASES[cells.pop("backward").astype(np.int8)]
-        return pd.DataFrame(cells | {"rank": 0, "phase": phase}, copy=False)
+        return cells | {"rank": np.zeros(len(phase), np.int64), "phase": phase}
 
     def _category_steps(self, details: pd.DataFrame, detail: Ints) -> pd.DataFrame:
         codes, categories = pd.factorize(details["category"].to_numpy(object))
@@ -250,7 +255,7 @@ class RankSummariser:
         }
         return pd.DataFrame({"rank": 0} | columns)
 
-    def _syncs(self) -> pd.DataFrame:
+    def _syncs(self) -> Arrays:
         syncs = self.trace.syncs
         start, end, thread = (syncs[name].to_numpy() for name in ("start", "end", "thread"))
         # The profiler itself waits for the device once the last step is over.
@@ -261,15 +266,16 @@ class RankSummariser:
             "module": self.found.module_at(thread, start),
             "name": values_of(syncs["name"], ""),
             "total_ns": end - start,
+            "calls": np.ones(len(step), np.int64),
         }
-        return pd.DataFrame({"rank": 0} | columns | {"calls": 1})[step >= 0]
+        return {name: column[step >= 0] for name, column in columns.items()}
 
-    def _timeline(self, timeline: Timeline, module_steps: pd.DataFrame, syncs: pd.DataFrame) -> pd.DataFrame:
+    def _timeline(self, timeline: Timeline, module_steps: Arrays, syncs: Arrays) -> pd.DataFrame:
         places, found = timeline.steps.index.to_numpy(), self.found.completeness
         step = self.numbers[places]
 
-        def by_step(rows: pd.DataFrame, column: str) -> Ints:
-            return sums(find(step, rows["step"].to_numpy()), rows[column].to_numpy(), len(step) + 1)[:-1]
+        def by_step(rows: Arrays, column: str) -> Ints:
+            return sums(find(step, rows["step"]), rows[column], len(step) + 1)[:-1]
 
         return pd.DataFrame(
             {"rank": 0, "step": step, "kind": self.found.kinds[timeline.steps.index]}
@@ -279,7 +285,7 @@ class RankSummariser:
                 "host_wait_ns": by_step(syncs, "total_ns"),
                 "comm_ns": by_step(module_steps, "comm_ns"),
                 "peer_wait_ns": 0,
-                "bubble_ns": self._exposed_messages(timeline),
+                "bubble_ns": self.exposed_messages,
                 "stage_wait_ns": 0,
                 # What the step before lost would pass for this one's idle time.
                 "has_lead": timeline.steps["has_lead"].to_numpy() & ~take(found.is_incomplete, places - 1, False),
@@ -288,12 +294,16 @@ class RankSummariser:
             }
         )
 
-    def _exposed_messages(self, timeline: Timeline) -> Ints:
+    @cached_property
+    def exposed_messages(self) -> Ints:
+        timeline = self.timeline
         step, exposed = self.step[self.kind == Kind.COMM], timeline.exposed_comm_ns
         by_step = sums(step, exposed, len(self.numbers) + 1, is_message(self.work, self.found))
         return np.minimum(by_step[timeline.steps.index], timeline.steps["exposed_comm_ns"].to_numpy())
 
-    def _collectives(self, timeline: Timeline) -> pd.DataFrame:
+    @cached_property
+    def collectives(self) -> tuple[Ints, Arrays]:
+        """The rows of those that ranks can be compared by, in order of their starts, and what each is."""
         rows = rows_where(self.kind == Kind.COMM)
         stated = renamed(self.work["collective"], lambda text: collective_of(text) and text)
         called = filled(stated[rows], self.work["name"].iloc[rows])
@@ -303,21 +313,17 @@ class RankSummariser:
         kinds = [(collective_of(kernels[name[row]]), groups[communicator[row]]) for row in first]
         # The key must mean the same in every worker. Sends and receives have no common instance to compare.
         keys = [-1 if kind[0] in P2P_OPS else zlib.crc32(repr(kind).encode(errors="replace")) for kind in kinds]
-        calls = pd.DataFrame(
-            {
-                "rank": 0,
-                "series": np.array(keys, np.int64)[series],
-                "step": take(self.numbers, self.step[rows]).astype(np.int32),
-                "module": self.module[rows],
-                "backward": self.backward[rows],
-                "kernel": values_of(self.work["name"].iloc[rows]),
-                "duration_ns": self.duration[rows],
-                "waited_ns": 0 if self.as_first_release else self.work["waited"].to_numpy()[rows],
-                "exposed_ns": timeline.exposed_comm_ns,
-            }
-        )
-        calls = calls.iloc[np.argsort(self.work["start"].to_numpy()[rows], kind="stable")]
-        return calls[(calls["series"] >= 0) & (calls["step"] >= 0)]
+        calls: Arrays = {
+            "series": np.array(keys, np.int64)[series],
+            "step": take(self.numbers, self.step[rows]).astype(np.int32),
+            "kernel": values_of(self.work["name"].iloc[rows]),
+            "duration_ns": self.duration[rows],
+            "waited_ns": self.work["waited"].to_numpy()[rows] * (not self.as_first_release),
+            "exposed_ns": self.timeline.exposed_comm_ns,
+        }
+        order = np.argsort(self.work["start"].to_numpy()[rows], kind="stable")
+        order = order[(calls["series"][order] >= 0) & (calls["step"][order] >= 0)]
+        return rows[order], {name: column[order] for name, column in calls.items()}
 
 
 def _outer_join(parts: list[Arrays], keys: list[str], figures: list[str]) -> Arrays:

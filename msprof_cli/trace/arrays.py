@@ -1,6 +1,7 @@
 """Joins and groupings on plain arrays. A row number of -1 means "none" throughout."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ else:
 # Ids that fill at least this share of their span are joined through a plain table, with no sort.
 _DENSE = 1 / 8
 _BLOCK_ROWS = 1 << 16
+_SHARED_TEXTS = 500
 _REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 Arrays = dict[str, npt.NDArray[Any]]
@@ -106,8 +108,11 @@ def _group_at_once(columns: Sequence[npt.NDArray[Any]]) -> tuple[Ints, Ints]:
         key += column
         key -= lowest
         span *= highest - lowest + 1
-    numbers = pd.factorize(key, size_hint=1024)[0].astype(np.int32)
-    return numbers, rows_where(np.diff(np.maximum.accumulate(numbers), prepend=np.int32(-1)) > 0)
+    if span == 1:
+        return np.zeros(len(key), np.int32), np.zeros(min(len(key), 1), np.int32)
+    numbers, distinct = pd.factorize(key, size_hint=1024)
+    first = np.maximum.accumulate(numbers).searchsorted(np.arange(len(distinct)))
+    return numbers.astype(np.int32), first.astype(np.int32)
 
 
 def aggregated(columns: Arrays, keys: Sequence[str], figures: Mapping[str, str]) -> tuple[Arrays, Ints]:
@@ -159,9 +164,18 @@ def names(texts: Sequence[str | None], rows: Ints | None = None) -> Names:
     numbers: dict[str, int] = {}
     listed = [-1 if text is None else numbers.setdefault(text, len(numbers)) for text in texts]
     codes = np.array(listed, code_type(len(numbers)))
-    return pd.Categorical.from_codes(
-        codes if rows is None else take(codes, rows), pd.Index(list(numbers), dtype=object), validate=False
-    )
+    return coded(codes if rows is None else take(codes, rows), tuple(numbers))
+
+
+def coded(codes: Ints, texts: tuple[str, ...]) -> Names:
+    dtype = _categories(texts) if len(texts) <= _SHARED_TEXTS else _categories.__wrapped__(texts)
+    return pd.Categorical.from_codes(codes, dtype=dtype, validate=False)
+
+
+@lru_cache(maxsize=256)
+def _categories(texts: tuple[str, ...]) -> pd.CategoricalDtype:
+    """The ranks of a job have the same few names, and pandas is slow to check them."""
+    return pd.CategoricalDtype(pd.Index(texts, dtype=object))
 
 
 def codes_of(column: "pd.Series[Any] | Names") -> Ints:
@@ -169,7 +183,7 @@ def codes_of(column: "pd.Series[Any] | Names") -> Ints:
 
 
 def texts_of(column: "pd.Series[Any] | Names") -> list[str]:
-    return list(_categorical(column).categories)
+    return list(_categorical(column).categories.tolist())
 
 
 def values_of(column: "pd.Series[Any] | Names", missing: str | None = None) -> npt.NDArray[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from msprof_cli.trace.arrays import Names, code_type, codes_of, take, texts_of
+from msprof_cli.trace.arrays import Names, code_type, coded, codes_of, take, texts_of
 
 
 class GrowingColumn:
@@ -47,8 +47,7 @@ class NameColumn:
         self._codes.append(take(np.array(numbers, code_type(len(self._numbers))), codes_of(values)))
 
     def finished(self) -> Names:
-        texts = pd.Index(list(self._numbers), dtype=object)
-        return pd.Categorical.from_codes(self._codes.finished(), texts, validate=False)
+        return coded(self._codes.finished(), tuple(self._numbers))
 
 
 def joined_names(parts: Iterable["pd.Series[Any] | Names"]) -> Names:
