@@ -33,7 +33,9 @@ from support.columns import columns
 from support.reference import reference
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md")), *sorted(SAMPLES.rglob("README.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(DOCS.glob("*.md")), *sorted(SAMPLES.rglob("README.md"))]
+GENERATED = {"reference.md", "columns.md"}
+MOST_WORDS = 13_500
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELL_SYNTAX = re.compile(r"[|&;<>$`*?]|^(?!msprof-cli )")
 PUBLIC_FILES = {"diagnosis.md": ["kineto/qwen_h100.json.gz", "kineto/qwen_mi300.json.gz"]}
@@ -49,15 +51,10 @@ FENCES_NOT_RUN = {
     "capture.md": {
         "from torch.profiler import": IN_A_JOB,
         "from torch_npu import": IN_A_JOB,
-        "with annotate(model):": IN_A_JOB,
         "with annotate(model) as marks:": IN_A_JOB,
     },
-    "match.md": {
-        "Ranks 9, 14 never joined": "it needs public dumps; test_the_hang_in_the_manual_is_a_real_one checks it",
-        "PrecisionDebugger": IN_A_JOB,
-        "with torch.profiler.profile(": IN_A_JOB,
-    },
-    "plugins.md": {"[project]": "it is part of another package's pyproject.toml"},
+    "match.md": {"PrecisionDebugger": IN_A_JOB},
+    "quickstart.zh.md": {"from torch.profiler import": IN_A_JOB, "from torch_npu import": IN_A_JOB},
     "simulate.md": {'base = "910B2"': "no command on the page reads it; tests/simulator/test_inputs.py loads it"},
 }
 
@@ -148,9 +145,15 @@ def test_the_examples_work(page, tmp_path, monkeypatch):
 
 
 def test_the_hang_in_the_manual_is_a_real_one():
-    shown = fence_holding(DOCS / "match.md", "Ranks 9, 14 never joined").splitlines()
     printed = run("match", public("nccl_hangs/lock_gil_1st"), "--jobs", 1).stdout
-    check_output(["...", *shown, "..."], printed)
+    for quoted in ("all_to_all #45265 on [8-15]", "Then:"):
+        assert f"`{quoted}`" in text_of(DOCS / "match.md")
+        assert quoted in printed
+
+
+@pytest.mark.parametrize("recipe", ["from torch.profiler import", "from torch_npu import"])
+def test_the_chinese_quick_start_captures_as_the_manual_does(recipe):
+    assert fence_holding(DOCS / "quickstart.zh.md", recipe) == fence_holding(DOCS / "capture.md", recipe)
 
 
 def anchors(page):
@@ -171,7 +174,15 @@ def test_the_readme_shows_the_demo_and_lists_every_page():
     readme = text_of(ROOT / "README.md")
     demo = re.search(r"^demo:.*\n\t\$\(BIN\)/(.*)", text_of(ROOT / "Makefile"), re.MULTILINE)[1]
     assert f"```console\n$ {demo}\n" in readme
-    assert set(re.findall(r"^\| \[[\w-]+\]\(docs/(.*?)\)", readme, re.MULTILINE)) == {p.name for p in DOCS.glob("*.md")}
+    listed = re.findall(r"\]\(docs/(.*?)\)", sections(readme, 2)[1]["Manual"])
+    assert sorted(listed) == sorted(page.name for page in DOCS.glob("*.md"))
+
+
+def test_the_manual_stays_short():
+    """Words are counted as by `wc -w`. To make room, give each fact one home."""
+    pages = [ROOT / "README.md", *(page for page in DOCS.glob("*.md") if page.name not in GENERATED)]
+    words = {page.name: len(text_of(page).split()) for page in pages}
+    assert sum(words.values()) <= MOST_WORDS, words
 
 
 def test_the_reference_is_current():

@@ -218,7 +218,7 @@ def test_folders_that_cannot_be_used(tmp_path):
 def test_the_error_for_each_other_mode_names_the_command_in_the_manual(tmp_path):
     section = (ROOT / "docs/cluster.md").read_text().split("## The other modes")[1].split("\n## ")[0]
     seen = 0
-    for theirs, ours in re.findall(r"^\| (`.*`) \|.*\| `(.*)` \|$", section, re.MULTILINE):
+    for theirs, ours in re.findall(r"^\| (`.*`) \| `(.*)` \|$", section, re.MULTILINE):
         for words in map(str.split, re.findall(r"`(.*?)`", theirs)):
             command = ["cluster", *words] if words[0] == "-m" else words
             assert f"`msprof-cli {ours}`" in run(*command, "-d", tmp_path, status=2).stderr
