@@ -8,7 +8,7 @@ Each page's examples run in order, in a folder with a copy of samples/:
 - An `sql` fence must give rows from results.db.
 
 `LANGUAGES_NOT_RUN` and `FENCES_NOT_RUN` list the exceptions, with reasons. Only their syntax is checked.
-Any other fence fails.
+Any other fence fails. A Chinese page's fence that an English page has too is checked only there, to save time.
 """
 
 import os
@@ -33,6 +33,7 @@ from support.columns import columns
 from support.reference import reference
 
 DOCS = ROOT / "docs"
+CHINESE = [ROOT / "README.zh.md", DOCS / "quickstart.zh.md"]
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(DOCS.glob("*.md")), *sorted(SAMPLES.rglob("README.md"))]
 GENERATED = {"reference.md", "columns.md"}
 MOST_WORDS = 13_500
@@ -54,7 +55,6 @@ FENCES_NOT_RUN = {
         "with annotate(model) as marks:": IN_A_JOB,
     },
     "match.md": {"PrecisionDebugger": IN_A_JOB},
-    "quickstart.zh.md": {"from torch.profiler import": IN_A_JOB, "from torch_npu import": IN_A_JOB},
     "simulate.md": {'base = "910B2"': "no command on the page reads it; tests/simulator/test_inputs.py loads it"},
 }
 
@@ -136,6 +136,8 @@ def test_the_examples_work(page, tmp_path, monkeypatch):
         shutil.copy(public(name), tmp_path)
     monkeypatch.chdir(tmp_path)
     left_out = [fence_holding(page, text) for text in FENCES_NOT_RUN.get(page.name, ())]
+    if page in CHINESE:
+        left_out += [body for other in PAGES if other not in CHINESE for _, body in fences(other)]
     for language, body in fences(page):
         if language in SYNTAX_CHECKS:
             SYNTAX_CHECKS[language](body)
@@ -149,11 +151,6 @@ def test_the_hang_in_the_manual_is_a_real_one():
     for quoted in ("all_to_all #45265 on [8-15]", "Then:"):
         assert f"`{quoted}`" in text_of(DOCS / "match.md")
         assert quoted in printed
-
-
-@pytest.mark.parametrize("recipe", ["from torch.profiler import", "from torch_npu import"])
-def test_the_chinese_quick_start_captures_as_the_manual_does(recipe):
-    assert fence_holding(DOCS / "quickstart.zh.md", recipe) == fence_holding(DOCS / "capture.md", recipe)
 
 
 def anchors(page):
