@@ -20,6 +20,14 @@ def transfer_ns(duration: "pd.Series[Any]", waited: "pd.Series[Any]", exchange: 
     return duration.groupby(exchange).transform("min").clip(upper=(duration - waited).clip(lower=0))
 
 
+def knows_waits(summary: Summary) -> bool:
+    """Whether it has every rank of its job, or sub-tasks that show the waiting for the others."""
+    ranks = summary.ranks
+    knows_world = ranks["world_size"].any() or ranks["simulated"].all()
+    is_whole = knows_world and len(ranks) >= max(ranks["world_size"].max(), 2)
+    return bool(is_whole or ranks["waited_ns"].any())
+
+
 def with_peer_waits(summary: Summary) -> Summary:
     """Fill in `peer_wait_ns`. Only durations are compared, so the hosts' clocks need not agree."""
     calls = summary.collectives

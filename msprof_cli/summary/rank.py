@@ -230,9 +230,10 @@ class RankSummariser:
         late = np.empty(len(after), np.bool_)
         for block in blocks(len(after)):
             late[block] = issued[after[block]] > start[after[block]] - timeline.gap_ns[block]
+        host_bound = timeline.gap_ns if self.as_first_release else self.idle.without_held(timeline.gap_ns)
         module = self.module[after]
         module[module == OUTSIDE_ID] = NO_MODULE_ID
-        idle = {"idle_ns": (timeline.gap_ns, None), "host_bound_ns": (timeline.gap_ns, late)}
+        idle = {"idle_ns": (timeline.gap_ns, None), "host_bound_ns": (host_bound, late)}
         gaps = self._cells(timeline.gap_step, module, self.backward[after], **idle)
 
         step = self.found.call_step

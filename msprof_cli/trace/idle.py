@@ -37,6 +37,14 @@ class Idle(NamedTuple):
     ns: Ints
     """For each gap, how much that is."""
 
+    def without_held(self, gap_ns: Ints) -> Ints:
+        """Each gap, less the time for which the device held up work that had been issued late."""
+        for piece in self.pieces:
+            if piece.cause == Cause.BETWEEN_KERNELS and len(piece.gap):
+                gap_ns = gap_ns.copy()
+                gap_ns[piece.gap] -= piece.ns
+        return gap_ns
+
 
 def idle_causes(trace: Trace, timeline: Timeline, stalls: pd.DataFrame) -> Idle:
     work, syncs, after = trace.work, trace.syncs, timeline.gap_work

@@ -7,6 +7,7 @@ import pandas as pd
 
 from msprof_cli.findings import Finding
 from msprof_cli.report.formatting import duration, percent
+from msprof_cli.summary.peers import knows_waits
 from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.categories import collective_of
 from msprof_cli.trace.tree import NO_MODULE_ID
@@ -52,8 +53,8 @@ def _transfer(profile: StepProfile) -> Iterator[Finding]:
         "lost_overlap": _follows_backward(profile, rows) & (hidden < _LITTLE_OVERLAP),
         "exposed_transfer": pd.Series(True, rows.index),
     }
-    evidence, knows_waits = [f"Compute hides {percent(hidden)} of the communication."], _knows_waits(profile)
-    evidence += ["Some of this may be waiting for ranks that were not captured."] * (not knows_waits)
+    evidence, is_split = [f"Compute hides {percent(hidden)} of the communication."], knows_waits(profile.summary)
+    evidence += ["Some of this may be waiting for ranks that were not captured."] * (not is_split)
     is_free = pd.Series(True, rows.index)
     for kind, fits in claims.items():
         own = rows[fits & is_free]
@@ -61,7 +62,7 @@ def _transfer(profile: StepProfile) -> Iterator[Finding]:
         if len(own):
             about = filter(None, [imbalance(profile.summary)]) if kind == "pipeline_bubble" else evidence
             found = finding(kind, own, *about, names=heaviest_names(own), calls=f"{own['calls'].sum():.0f}")
-            if kind == "exposed_transfer" and not knows_waits:
+            if kind == "exposed_transfer" and not is_split:
                 found.advice = advice_for("unsplit", profile)
             yield found
 
@@ -84,11 +85,3 @@ def _follows_backward(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[bo
     """Calls that backward itself starts, as DDP's are, have been overlapped as far as they can be."""
     is_outside = (rows["phase"] == "forward") & rows["module"].isin([NO_MODULE_ID, optimizer_module(profile)])
     return rows["name"].isin(_OF_GRADIENTS) & is_outside & bool((profile.details["phase"] == "backward").any())
-
-
-def _knows_waits(profile: StepProfile) -> bool:
-    ranks = profile.summary.ranks
-    is_whole = len(ranks) >= max(ranks["world_size"].max(), 2) and (
-        ranks["world_size"].any() or ranks["simulated"].all()
-    )
-    return bool(is_whole or ranks["waited_ns"].any())

@@ -39,13 +39,27 @@ def _idle_causes(profile: StepProfile) -> Iterator[Finding]:
 
 
 def _idle_finding(profile: StepProfile, cause: Cause) -> Finding:
+    if cause == Cause.BETWEEN_KERNELS and (pauses := long_pauses(profile)):
+        return pauses
     places = idle_places(profile, cause.label)
-    idle = places["idle_ns"]
-    long_ns = idle[idle > _USUAL_PAUSE_NS * places["gaps"]].sum()
-    if cause == Cause.BETWEEN_KERNELS and long_ns > idle.sum() / 2:
-        # Fusing would not shorten pauses as long as these.
-        return replace(finding("long_pauses", places), kind=cause.label, advice=advice_for("long_pauses", profile))
     return finding(cause.label, places, *_about(profile, cause, places), *_settings(profile, cause))
+
+
+def long_pauses(profile: StepProfile) -> Finding | None:
+    """The pauses between queued kernels, if they are so long that fusing would not shorten them."""
+    places = idle_places(profile, Cause.BETWEEN_KERNELS.label)
+    idle = places["idle_ns"]
+    if idle[idle > _USUAL_PAUSE_NS * places["gaps"]].sum() <= idle.sum() / 2:
+        return None
+    found = replace(finding("long_pauses", places), kind=Cause.BETWEEN_KERNELS.label)
+    return replace(found, advice=advice_for("long_pauses", profile), certain=False)
+
+
+def in_one_step(profile: StepProfile, cause: str) -> Iterator[str]:
+    rows, steps = profile.summary.gaps, profile.summary.timeline["step"].nunique()
+    by_step = rows[rows["cause"] == cause].groupby("step")["idle_ns"].sum()
+    if steps > 2 and by_step.max() > 0.8 * by_step.sum():
+        yield f"Nearly all of it is in step {by_step.idxmax()}. If that is warm-up, leave it out with --steps."
 
 
 @rule
@@ -71,10 +85,8 @@ def _about(profile: StepProfile, cause: Cause, places: pd.DataFrame) -> Iterator
         gap = places["idle_ns"].sum() / count
         gaps = counted(max(round(count), 1), "gap")
         yield f"{gaps} of {duration(gap)} on average, where a kernel takes {duration(kernel)}."
-    rows, steps = profile.summary.gaps, profile.summary.timeline["step"].nunique()
-    by_step = rows[rows["cause"] == cause.label].groupby("step")["idle_ns"].sum()
-    if steps > 2 and by_step.max() > 0.8 * by_step.sum():
-        yield f"Nearly all of it is in step {by_step.idxmax()}. If that is warm-up, leave it out with --steps."
+    yield from in_one_step(profile, cause.label)
+    steps = profile.summary.timeline["step"].nunique()
     in_ops = places["idle_ns"][places["op"].astype(str).str.contains("::")].sum()
     if cause == Cause.HOST_WORK and steps <= 2 and in_ops > places["idle_ns"].sum() / 2:
         yield "Such a stay in one op may be its first call, which loads or tunes kernels. Capture after warm-up."

@@ -39,7 +39,10 @@ def advise(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[P
     (summary,) = load_profiles([(Path(profile), replace(wanted, needs=needs))], loading)
     evidence = StepProfile.of(summary, roofline_of(summary.ranks, chip))
     step = evidence.wall["wall_ns"]
-    found = [one for one in symptoms(evidence) if (one.cost_ns or 0) >= least_share(one.kind) * step > 0]
+    found = symptoms(evidence)
+    # A pause that may not be real must not make everything else look small.
+    sure_ns = max(step - sum(one.cost_ns or 0 for one in found if not one.certain), step / 100)
+    found = [one for one in found if (one.cost_ns or 0) >= least_share(one.kind) * sure_ns > 0]
     labels = unique_labels(summary.tree.names, summary.tree.parents)
     rows = sorted((_row(one, evidence, labels) for one in found), key=lambda row: -row["cost_ns"])
     tables = {

@@ -8,6 +8,7 @@ from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.registry import format_named
 from msprof_cli.summary.coverage import notices_about
 from msprof_cli.summary.model import SummaryOptions
+from msprof_cli.summary.peers import knows_waits
 from msprof_cli.summary.structures import wants_inferring
 from msprof_cli.trace.attribution import MARKS
 from msprof_cli.trace.tree import ROOT
@@ -35,6 +36,12 @@ def caveats(figures: Figures, options: Sequence[SummaryOptions]) -> Iterator[Not
         formats = map(format_named, side.summary.ranks["format"].unique())
         if copies and all(known and not known.has_copies for known in formats):
             yield notice("no_copies", lacking=side.name, other=other.name, ns=copies, unit=comparison.basis.unit)
+        if (
+            side.summary.ranks["waited_ns"].any()
+            and figures.mean[f"{other.name}_comm_ns"]
+            and not knows_waits(other.summary)
+        ):
+            yield notice("waits_on_one_side", knowing=side.name, other=other.name)
     if comparison.basis == WHOLE_CAPTURE:
         yield notice("whole_capture")
     if comparison.is_by_step and options[0].kind == options[1].kind:

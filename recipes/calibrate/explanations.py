@@ -99,7 +99,8 @@ def other_work(figures: Figures) -> str | None:
     if not before.sum() or not after.sum():
         return None
     if min(abs(after.sum() / before.sum() - 1), abs(whole[1] / whole[0] - 1)) > 0.05:
-        facts.append(f"the candidate's matmuls have {after.sum() / before.sum():.2f}x the FLOPs")
+        ratio = after.sum() / before.sum()
+        facts.append(f"the candidate's matmuls have {ratio:{'.2f' if ratio >= 0.1 else '.2g'}}x the FLOPs")
         matmuls = figures.shapes[figures.shapes["category"] == "matmul"].dropna(
             subset=["baseline_shape", "candidate_shape"]
         )

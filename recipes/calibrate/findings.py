@@ -13,7 +13,7 @@ from msprof_cli.schema import declared
 from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import NO_MODULE_ID
 
-from ..advice.host import idle_places
+from ..advice.host import idle_places, in_one_step, long_pauses
 from ..advice.rules import compared_symptoms
 from ..advice.wording import SMALLEST_SHARE, advice_for, cause_name
 from .explanations import largest_differences, slow_shapes
@@ -77,7 +77,18 @@ def _host_bound(figures: Figures) -> Iterator[Finding]:
         if cause != Cause.LAUNCH_BOUND.label:
             places = _grown_places(figures, [idle_places(profile, cause) for profile in figures.profiles])
     for found in _from_places(figures, "host_bound", message, places, figures.excess("host_bound_ns")):
-        yield replace(found, advice=advice_for(cause, figures.profiles[1]))
+        evidence = [*found.evidence, *in_one_step(figures.profiles[1], cause)]
+        yield replace(found, evidence=evidence, advice=advice_for(cause, figures.profiles[1]))
+
+
+@rule
+def _long_pauses(figures: Figures) -> Iterator[Finding]:
+    cause = Cause.BETWEEN_KERNELS.label
+    growth = float(figures.idle["diff_ns"][figures.idle["cause"] == cause].sum()) if figures.knows_idle_causes else 0
+    if growth >= SMALLEST_SHARE * figures.mean["candidate_wall_ns"] and (pauses := long_pauses(figures.profiles[1])):
+        places = _grown_places(figures, [idle_places(profile, cause) for profile in figures.profiles])
+        for found in _from_places(figures, cause, pauses.message, places, growth):
+            yield replace(found, advice=pauses.advice)
 
 
 @rule

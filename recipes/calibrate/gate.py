@@ -51,6 +51,7 @@ class Gate:
         self.checks: list[Check] = []
         self._judged: list[Judgement] = []
         self._slow_ranks: set[int] = set()
+        self._slow_wall: float | None = None
         self._before, self._after = (StepSamples(figures.comparison, side) for side in figures.comparison.sides)
 
         self._check_ranks(options.ranks_were_chosen)
@@ -80,6 +81,9 @@ class Gate:
             yield notice("one_step" if steps < 2 else "few_steps", count=steps, enough=_FEW_STEPS)
         if unsure := [one.name for one in self._judged if one.is_unsure]:
             yield notice("noisy_steps", checks=unsure)
+        is_limited = any(one.name == "wall time" for one in self._judged)
+        if self._slow_wall and not is_limited:
+            yield notice("wall_over_limit", ratio=self._slow_wall)
         if self._limits_memory:
             yield notice("memory_limit_unused")
         if self._slow_ranks:
@@ -128,6 +132,7 @@ class Gate:
         if least_matched is not None:
             message = f"{percent(matched)} of the time inside modules is matched; --min-matched is "
             message += f"{percent(least_matched)}. Modules hold {covered}."
+            message += "" if min(shares) else " Leave that option out for a capture with no modules."
             self.checks.append(
                 Check("matched share", "pass" if matched >= least_matched - ROUNDING else "error", message)
             )
@@ -138,6 +143,9 @@ class Gate:
 
     def _check_step(self, metric: Metric, limit: float, floor: float, *, per_rank: bool) -> None:
         self._add(Judgement(f"{metric} time", self._before.step(metric), self._after.step(metric), limit, floor))
+        if metric == "device" and self.checks[-1].status == "pass":
+            wall = Judgement("wall time", self._before.step("wall"), self._after.step("wall"), limit, floor)
+            self._slow_wall = wall.row()["ratio"] if wall.status == "fail" else self._slow_wall
         ranks = self.figures.ranks.set_index("rank")
         if len(ranks) < 2 or not (per_rank or self.checks[-1].status == "pass"):
             return

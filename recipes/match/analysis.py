@@ -6,6 +6,7 @@ import numpy as np
 
 from msprof_cli.findings import Finding, Rules
 from msprof_cli.notices import Notice, counted_notices, notice
+from msprof_cli.readers.ascend_folders import ASCEND
 from msprof_cli.readers.msprobe_folders import MSPROBE
 from msprof_cli.trace.calls import NONE
 
@@ -94,6 +95,11 @@ def _unknowns(analysis: Analysis) -> Iterator[Notice]:
     job, exchanges = analysis.job, analysis.exchanges
     if absent := set(job.absent) - job.left_out - job.unreadable:
         yield notice("ranks_without_dumps", dumps=job.family.label, ranks=sorted(absent))
+    knows_world = any(dump.world_size or dump.members or dump.simulated for dump in job.dumps.values())
+    has_sub_tasks = analysis.links is not None and len(analysis.links)
+    if job.family == ASCEND and len(job) and not (knows_world or has_sub_tasks):
+        remedy = "Capture every rank, or at Level1, which records whom each call waited for."
+        yield notice("world_unknown", count=job.world_size, remedy=remedy)
     steps = {step for dump in job.dumps.values() for step in dump.records}
     if partial := [rank for rank, dump in job.dumps.items() if steps - dump.records.keys()]:
         lacking = {step for rank in partial for step in steps - job.dumps[rank].records.keys()}

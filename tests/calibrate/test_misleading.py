@@ -1,0 +1,28 @@
+"""Real captures on which a plain reading of the figures would mislead."""
+
+from support import public, report
+
+
+def codes(result):
+    return {one["code"] for one in result["notices"]}
+
+
+def test_a_pause_after_the_launch_is_not_the_hosts():
+    # In the file, a kernel is launched 43 us after the one before it starts, and itself starts 463.3 ms later.
+    sides = public("serving/vllm_moe_decode/replay.json.gz"), public("serving/sglang_qwen3_decode/replay.json.gz")
+    result = report("calibrate", "--baseline", *sides, "-j1")
+    first = result["tables"]["findings"][0]
+    assert (first["kind"], round(first["cost_ns"] / 1e6)) == ("between_kernels", 463)
+    assert result["tables"]["ranks"][0]["candidate_host_bound_ns"] < 2e6
+
+
+def test_a_gate_on_device_time_warns_of_wall_time():
+    sides = public("kineto/mlp_graph_rtx5080.json.gz"), public("kineto/mlp_eager_rtx5080.json.gz")
+    assert "wall_over_limit" in codes(report("calibrate", "--baseline", *sides, "--max-ratio", 1.05, "-j1"))
+    assert "wall_over_limit" not in codes(report("calibrate", "--baseline", *sides, "--max-ratio", 3, "-j1"))
+
+
+def test_level_0_does_not_show_waiting_for_ranks_that_were_not_captured():
+    low, high = public("ascend/alexnet_db_level0"), public("ascend/alexnet_db_level1")
+    assert "waits_on_one_side" in codes(report("calibrate", "--baseline", low, high, "-j1"))
+    assert "world_unknown" in codes(report("match", low, "-j1"))
