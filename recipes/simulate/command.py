@@ -18,7 +18,9 @@ _CHIPS = (
     "910B1, 910B2, 910B3, 910B4, A3, 310P3, 950PR, V100, A100, A100-40GB, A800, H100, H800, H20, H200, B200, MI300X, "
     "RTX3070Ti, RTX3080, RTX5080, QuadroRTX6000"
 )
-_PRESETS = "tiny, llama3-8b, llama3-70b, qwen3-0.6b, qwen3-8b, qwen3-30b-a3b, mixtral-8x7b"
+_PRESETS = (
+    "tiny, llama3-8b, llama3-70b, qwen3-0.6b, qwen3-8b, qwen3-30b-a3b, mixtral-8x7b, deepseek-v2-lite, deepseek-v3"
+)
 
 chip_option = click.option("--chip", required=True, metavar="CHIP", help=f"{_CHIPS}, or a chip file.")
 
@@ -69,7 +71,13 @@ def command() -> None:
 @_count("--tp", most=1024, text="Tensor-parallel size (default: 2).")
 @_count("--dp", most=4096, text="Data-parallel size (default: 1).")
 @_count("--pp", most=1024, text="Pipeline stages (default: 1).")
+@_count("--ep", most=4096, text="Expert-parallel size, which divides tp x dp (default: 1).")
+@click.option("--routing-skew", type=types.SKEW, help="Give each expert group's last rank this times the mean load.")
+@_choice("--schedule", "gpipe 1f1b", "The pipeline's schedule in training (default: gpipe).")
+@click.option("--recompute", is_flag=True, help="Run each layer forward again in the backward pass, to save memory.")
+@click.option("--graph", is_flag=True, help="Capture the step once, and replay it as an ACL or CUDA graph.")
 @_choice("--dtype", "bf16 fp16 fp32", "Default: bf16, or fp16 on a chip without it.")
+@_choice("--quant", "w8a8", "Give the layers' matmuls int8 weights and activations.")
 @click.option("--noise", type=types.NOISE, help="Relative spread of steps, and of kernels in them (default: 0.01).")
 @_count("--seed", least=0, most=2**64 - 1, text="The same seed gives the same content (default: 0).")
 @click.option("--slow-module", type=types.SLOW_MODULE, help="Plant a module whose kernels are slower (default: 5x).")

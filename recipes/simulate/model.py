@@ -19,13 +19,17 @@ from msprof_cli.simulator.workload.faults import (
     LateRank,
     SlowModule,
     Stall,
+    UnevenRouting,
     fall_back_to_ai_cpu,
     paths_inside,
     with_stall,
 )
+from msprof_cli.simulator.workload.footprint import Footprint, footprint
 from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.layout import Layout
-from msprof_cli.simulator.workload.transformer import Workload, record_stages
+from msprof_cli.simulator.workload.program import Program, graph_replay
+from msprof_cli.simulator.workload.settings import Workload
+from msprof_cli.simulator.workload.transformer import record_stages
 from msprof_cli.simulator.workload.truth import Truth
 
 from .basis import figures_table, simulated_summary
@@ -45,7 +49,13 @@ def simulate_model(
     tp: int = 2,
     dp: int = 1,
     pp: int = 1,
+    ep: int = 1,
+    routing_skew: float = 1,
+    schedule: str = "gpipe",
+    recompute: bool = False,
+    graph: bool = False,
     dtype: str | None = None,
+    quant: str | None = None,
     noise: float = 0.01,
     seed: int = 0,
     slow_module: tuple[str, float] | None = None,
@@ -64,34 +74,44 @@ def simulate_model(
         raise UsageError("--sides names the folders of a pair, so it needs --baseline CHIP.")
     destination = Destination(folder, chrome, overwrite, sides)
     chips = [load_chip(name) for name in (baseline, chip) if name]
-    architecture, notices = load_architecture(model)
+    architecture, notices = load_architecture(model, quantized=bool(quant))
     architecture = architecture._replace(layers=layers or architecture.layers)
     dtype = dtype or ("bf16" if all("hardware.matrix_tflops_bf16" in each.figures for each in chips) else "fp16")
-    workload = Workload(architecture, Layout(tp, dp, pp), mode, batch, sequence, microbatches, dtype)
+    layout, methods = Layout(tp, dp, pp, ep), (bool(quant), schedule, recompute, routing_skew)
+    workload = Workload(architecture, layout, mode, batch, sequence, microbatches, dtype, *methods)
     faults = Faults(
         SlowModule(*slow_module) if slow_module else None,
         LateRank(*late_rank) if late_rank else None,
         SlowLink(*slow_link) if slow_link else None,
         ai_cpu,
         Stall(*stall) if stall else None,
+        UnevenRouting(range(ep - 1, layout.ranks, ep), routing_skew) if routing_skew > 1 else None,
     )
     _check_faults(faults, chips[-1], workload.layout)
-    planted = [Faults(), faults] if baseline else [faults]
-    jobs = [_job(each, workload, its_faults, notices) for each, its_faults in zip(chips, planted, strict=True)]
+    sound = [(replace(workload, routing_skew=1), Faults())] if baseline else []
+    plans = [*sound, (workload, faults)]
+    jobs = [_job(each, *plan, graph=graph) for each, plan in zip(chips, plans, strict=True)]
+    memories = [_memory(each, footprint(plan[0]), notices) for each, plan in zip(chips, plans, strict=True)]
     jobs = [replace(job, steps=steps, noise=noise, seed=seed) for job in jobs]
     truths = run_jobs(jobs, destination)
     job, ranks = jobs[-1], truths[-1].ranks()
     step_ns = [round(truth.ranks()["host_ns"].max() / steps) for truth in truths]
     summary = {
         **simulated_summary(job.chip, destination),
+        **memories[-1],
         "model": str(model),
         "mode": mode,
         "dtype": dtype,
+        "quant": quant,
+        "graph": graph,
+        "schedule": schedule if workload.training else None,
+        "recompute": recompute,
         "layers": architecture.layers,
         "ranks": job.layout.ranks,
         "tp": tp,
         "dp": dp,
         "pp": pp,
+        "ep": ep,
         "steps": steps,
         "kernels": int(ranks["kernels"].sum()),
         "step_ns": step_ns[-1],
@@ -114,17 +134,33 @@ def _check_faults(faults: Faults, chip: Chip, layout: Layout) -> None:
         raise UsageError(f"--ai-cpu needs an Ascend chip; {chip.name} has no AI CPU.")
 
 
-def _job(chip: Chip, workload: Workload, faults: Faults, notices: list[Notice]) -> SimulatedJob:
-    programs, state_bytes = record_stages(chip, workload)
-    if "hardware.memory_gib" in chip.figures and state_bytes > (capacity := chip["hardware.memory_gib"] * 2**30):
-        notices.append(notice("out_of_memory", chip=chip.name, has_bytes=capacity, needs_bytes=float(state_bytes)))
+def _memory(chip: Chip, needs: Footprint, notices: list[Notice]) -> dict[str, object]:
+    """The summary's fields on memory, and a notice if the job does not fit."""
+    capacity = round(chip["hardware.memory_gib"] * 2**30) if "hardware.memory_gib" in chip.figures else None
+    fits = None if capacity is None else sum(needs) <= capacity
+    if fits is False:
+        notices.append(notice("out_of_memory", chip=chip.name, has_bytes=capacity, needs_bytes=sum(needs)))
+    return {"fits": fits, "capacity_bytes": capacity, "memory_bytes": sum(needs), **needs._asdict()}
+
+
+def _job(chip: Chip, workload: Workload, faults: Faults, *, graph: bool) -> SimulatedJob:
+    # A replay skips the model's host code, so a stall goes into the step around it.
+    in_model = replace(faults, stall=None) if graph else faults
+    programs = _with_faults(record_stages(chip, workload), in_model, chip)
+    busy = _with_faults(record_stages(chip, workload, busy=True), in_model, chip) if faults.uneven_routing else []
+    replay = _with_faults([graph_replay(chip)], Faults(stall=faults.stall), chip)[0] if graph else None
+    fabric = Fabric(chip, slow_link=faults.slow_link)
+    return SimulatedJob(fabric, programs, workload.layout, faults=faults, busy_programs=busy, replay=replay)
+
+
+def _with_faults(programs: list[Program], faults: Faults, chip: Chip) -> list[Program]:
     if faults.slow_module:
         paths_inside(faults.slow_module.name, programs)  # Refuses a module that the model lacks.
     if faults.ai_cpu:
         programs = fall_back_to_ai_cpu(faults.ai_cpu, programs)
     if faults.stall:
         programs = [with_stall(faults.stall, program, is_ascend=chip.is_ascend) for program in programs]
-    return SimulatedJob(Fabric(chip, slow_link=faults.slow_link), programs, workload.layout, faults=faults)
+    return programs
 
 
 def _modules(truth: Truth, job: SimulatedJob) -> pd.DataFrame:

@@ -115,4 +115,5 @@ SLOW_LINK = Parsed("a-b[=factor]", _slow_link, f"two ranks such as 0-1 or 0-1=5,
 LATE_RANK = Parsed("rank[=delay]", _late_rank, "a rank such as 1 or 1=20ms, with a delay in us, ms or s of up to 600 s")
 STALL = Parsed("cause[=delay]", _stall, f"one of {', '.join(_STALLS)}, with a delay such as =20ms of up to 600 s")
 SIDES = Parsed("a,b", _sides, "two different folder names, such as gpu,npu")
+SKEW = Parsed("factor", lambda text: _within(float(text.lower().removesuffix("x")), 1, 4096), "a factor from 1 to 4096")
 NOISE = Parsed("share", lambda text: _within(float(text), 0, 0.5), "a number from 0 to 0.5")

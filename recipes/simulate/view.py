@@ -1,5 +1,8 @@
 """The simulator's reports, laid out for people."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from msprof_cli.report.blocks import Block, Facts, Plot, Table, Text, Verdict
 from msprof_cli.report.formatting import duration, format_value, size
 from msprof_cli.report.model import Report
@@ -7,21 +10,56 @@ from msprof_cli.words import counted
 
 from .basis import closing_notes, headed, shown
 
+_MEMORY_PARTS = {
+    "weights_bytes": "weights",
+    "gradients_bytes": "gradients",
+    "optimizer_bytes": "optimizer state",
+    "kv_cache_bytes": "KV cache",
+    "activations_bytes": "activations",
+}
+# By the largest part.
+_REMEDIES = {
+    "kv_cache_bytes": "Lower --batch or --sequence, or raise --pp.",
+    "activations_bytes": "Lower --batch or --sequence. In training, try --recompute and --schedule 1f1b.",
+}
+
+
+def _memory_parts(summary: Mapping[str, Any]) -> str:
+    keys = sorted(_MEMORY_PARTS, key=lambda key: -summary[key])
+    return ", ".join(f"{_MEMORY_PARTS[key]} {size(summary[key])}" for key in keys if summary[key])
+
+
+def _model_verdict(summary: Mapping[str, Any]) -> list[Block]:
+    speed = f"{duration(summary['step_ns'])} a step on {summary['chip']}, {summary['tokens_per_s']:,.0f} tokens/s"
+    if summary["fits"] is not False:
+        return [Verdict(f"Simulated: {speed}.")]
+    sizes = f"a device needs {size(summary['memory_bytes'])} and has {size(summary['capacity_bytes'])}"
+    remedy = _REMEDIES.get(max(_MEMORY_PARTS, key=summary.__getitem__), "Raise --tp or --pp.")
+    return [
+        Verdict(f"Does not fit on {summary['chip']}: {sizes} ({_memory_parts(summary)}).", "bad"),
+        Text(f"{remedy} With memory enough, it would take {speed}."),
+    ]
+
 
 def model_view(report: Report) -> list[Block]:
     summary = report.summary
+    model = [summary["model"], counted(summary["layers"], "layer"), summary["dtype"], summary["quant"], summary["mode"]]
+    model += ["graph replay" * summary["graph"], "1F1B" * (summary["schedule"] == "1f1b")]
+    model += ["recomputation" * summary["recompute"]]
+    splits = ", ".join(f"{key} {summary[key]}" for key in ("tp", "dp", "pp", "ep") if key != "ep" or summary[key] > 1)
     facts = [
-        ("Model", f"{summary['model']}, {counted(summary['layers'], 'layer')}, {summary['dtype']}, {summary['mode']}"),
-        ("Ranks", f"{summary['ranks']} (tp {summary['tp']}, dp {summary['dp']}, pp {summary['pp']})"),
+        ("Model", ", ".join(filter(None, model))),
+        ("Ranks", f"{summary['ranks']} ({splits})"),
         ("Capture", f"{counted(summary['steps'], 'step')}, {counted(summary['kernels'], 'kernel')}"),
     ]
+    if summary["fits"] is not False:
+        facts.append(("Memory", f"{size(summary['memory_bytes'])} a device ({_memory_parts(summary)})"))
     if summary["baseline_chip"]:
         facts.append(("Baseline", f"{duration(summary['baseline_step_ns'])} a step on {summary['baseline_chip']}"))
     if summary["faults"]:
         facts.append(("Planted", ", ".join(summary["faults"])))
-    speed = f"{duration(summary['step_ns'])} a step on {summary['chip']}, {summary['tokens_per_s']:,.0f} tokens/s"
     return [
-        Verdict(f"Simulated: {speed}."),
+        *_model_verdict(summary),
         Facts(facts),
         shown("Device time a step, mean over ranks", report, "modules", "path", "phase", "self_ns", "self_share"),
         shown("Ranks, over the capture", report, "ranks"),

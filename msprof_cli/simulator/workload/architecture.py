@@ -30,6 +30,15 @@ class Architecture(NamedTuple):
     shared_intermediate: int = 0
     dense_layers: int = 0
     """The first layers of an MoE model may have a plain MLP."""
+    kv_rank: int = 0
+    """Latent attention compresses keys and values to this width. `head_size` is then that of a value."""
+    query_rank: int = 0
+    key_size: int = 0
+    """The part of a latent head's key that is not rotated."""
+    rope_size: int = 0
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.experts > 0 and layer >= self.dense_layers
 
 
 PRESETS = {name: Architecture(**sizes) for name, sizes in load("presets").items()}
@@ -47,13 +56,13 @@ def config_path(model: str | Path) -> Path | None:
     raise UsageError(f"There is no model {str(model)!r}. Give one of {', '.join(PRESETS)}, or a config.json.")
 
 
-def load_architecture(model: str | Path) -> tuple[Architecture, list[Notice]]:
+def load_architecture(model: str | Path, *, quantized: bool = False) -> tuple[Architecture, list[Notice]]:
     """The architecture, and notices of what it leaves out."""
     path = config_path(model)
     if path is None:
         return PRESETS[str(model).strip().lower()], []
     config = _Config(path)
-    return config.architecture(), config.notices()
+    return config.architecture(), config.notices(quantized=quantized)
 
 
 class _Config:
@@ -117,13 +126,22 @@ class _Config:
             raise InputError(self.path, "num_key_value_heads does not divide num_attention_heads", _REMEDY)
         if found.active_experts > experts:
             raise InputError(self.path, f"num_experts_per_tok is more than its {experts} experts", _REMEDY)
-        return found
+        return self.with_latent_attention(found) if "kv_lora_rank" in self.values else found
 
-    def notices(self) -> list[Notice]:
+    def with_latent_attention(self, plain: Architecture) -> Architecture:
+        """The defaults are DeepSeek's. Some configs give the rotated part as `head_dim`."""
+        return plain._replace(
+            head_size=self.size("v_head_dim", default=128),
+            kv_rank=self.size("kv_lora_rank"),
+            query_rank=self.size("q_lora_rank", default=0),
+            key_size=self.size("qk_nope_head_dim", default=128),
+            rope_size=self.size("qk_rope_head_dim", default=64),
+        )
+
+    def notices(self, *, quantized: bool) -> list[Notice]:
         left_out = {
             "all but the language model": self.inner,
-            "latent attention": "kv_lora_rank" in self.values,
-            "quantisation": "quantization_config" in self.values,
+            "quantisation": "quantization_config" in self.values and not quantized,
             "sliding windows": "sliding_window" in self.values and self.values.get("use_sliding_window", True),
             "the encoder": self.values.get("is_encoder_decoder"),
         }

@@ -3,7 +3,7 @@
 from msprof_cli.simulator.kernel import Kernel, Tensor
 from msprof_cli.simulator.workload.program import FrameworkCall, Gradient
 
-Step = tuple[FrameworkCall, Gradient]
+Step = tuple[FrameworkCall, Gradient | None]
 
 
 def call(op: str, op_type: str, inputs: list[Tensor], outputs: list[Tensor], leaf: str = "") -> FrameworkCall:
@@ -29,6 +29,24 @@ def grouped_linear(x: Tensor, width: int, experts: int) -> Step:
         for a, b, c in ((x, weights, y), (y, weights, x), (x, y, weights))
     )
     return forward, Gradient("GroupedMmBackward0", gradients)
+
+
+def int8_linear(x: Tensor, width: int, experts: int = 0) -> list[Step]:
+    """Quantise each token, then multiply. The matmul scales its own result back to the type of `x`."""
+    rows, depth = x.shape
+    stack = (experts,) if experts else ()
+    small, token_scales = Tensor(x.shape, "int8"), Tensor((rows,), "fp32")
+    inputs = [small, Tensor((*stack, depth, width), "int8"), Tensor((*stack, width), "fp32"), token_scales]
+    names = ("aten::_scaled_grouped_mm", "GroupedMatmul") if experts else ("aten::_scaled_mm", "QuantBatchMatmulV3")
+    quantising = call("fused::dynamic_quant", "DynamicQuant", [x], [small, token_scales])
+    return [(quantising, None), (call(*names, inputs, [resized(x, rows, width)]), None)]
+
+
+def linear_by_head(x: Tensor, width: int, heads: int) -> Step:
+    """`x` is the input of one head, and each head has weights of its own."""
+    rows, depth = x.shape
+    inputs = [resized(x, heads, rows, depth), resized(x, heads, depth, width)]
+    return call("aten::bmm", "BatchMatMulV2", inputs, [resized(x, heads, rows, width)], "BatchMatMul"), None
 
 
 def embedding(x: Tensor, vocabulary: int) -> Step:
@@ -57,14 +75,14 @@ def rotary(x: Tensor, head_size: int) -> Step:
     return forward, Gradient("RotaryEmbeddingBackward0", [gradient])
 
 
-def attention(query: Tensor, key: Tensor, heads: int) -> Step:
+def attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Step:
     """Tensors are (position, batch, width)."""
     queries, batch, _ = query.shape
     statistics = Tensor((batch, heads, queries, 8), "fp32")
     causal_mask = Tensor((min(queries, 2048),) * 2, "bool")
-    inputs = [query, key, key, causal_mask] if queries > 1 else [query, key, key]
+    inputs = [query, key, value, causal_mask] if queries > 1 else [query, key, value]
     op = "aten::scaled_dot_product_attention"
-    gradient = call(f"{op}_backward", "FlashAttentionScoreGrad", [*inputs, query, query, statistics], [query, key, key])
+    gradient = call(f"{op}_backward", "FlashAttentionScoreGrad", [*inputs, query, query, statistics], inputs[:3])
     forward = call(op, "FlashAttentionScore", inputs, [statistics, statistics, query])
     return forward, Gradient("ScaledDotProductFlashAttentionBackward0", [gradient])
 

@@ -41,6 +41,13 @@ class Stall(NamedTuple):
     delay_ns: int
 
 
+class UnevenRouting(NamedTuple):
+    """The experts of these ranks get `factor` times the mean number of tokens."""
+
+    ranks: range
+    factor: float
+
+
 @dataclass(frozen=True)
 class Faults:
     """A module is named by its class or by the end of its path. A fault in it is on every rank, and in its children."""
@@ -50,6 +57,7 @@ class Faults:
     slow_link: SlowLink | None = None
     ai_cpu: str | None = None
     stall: Stall | None = None
+    uneven_routing: UnevenRouting | None = None
 
     def described(self, programs: list[Program]) -> list[dict[str, Any]]:
         found: list[dict[str, Any]] = []
@@ -63,6 +71,8 @@ class Faults:
             found.append({"kind": "ai_cpu", "paths": _paths_on_ai_cpu(programs)})
         if stall := self.stall:
             found.append({"kind": "stall", "cause": stall.cause, "delay_ns": stall.delay_ns})
+        if uneven := self.uneven_routing:
+            found.append({"kind": "uneven_routing", "ranks": list(uneven.ranks), "factor": uneven.factor})
         return found
 
 

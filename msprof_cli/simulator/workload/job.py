@@ -18,7 +18,7 @@ from msprof_cli.trace.model import Ints
 
 # Made-up figures for the planted fault: the AI CPU has no cost model.
 AI_CPU_FIXED_NS, AI_CPU_SLOWDOWN = 50_000, 10
-STREAMS = {"compute": 2, "tp": 4, "dp": 5, "next": 6, "previous": 7}
+STREAMS = {"launch": 1, "compute": 2, "tp": 4, "dp": 5, "next": 6, "previous": 7, "ep": 8, "edp": 9}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class SimulatedJob:
     noise: float = 0
     seed: int = 0
     faults: Faults = field(default_factory=Faults)
+    busy_programs: list[Program] = field(default_factory=list)
+    """For the ranks that uneven routing overloads: the same launches, with other shapes."""
+    replay: Program | None = None
+    """In graph mode, the host's step. The programs then run on the host only once, to be captured."""
 
     @property
     def chip(self) -> Chip:
@@ -38,7 +42,7 @@ class SimulatedJob:
 
     @cached_property
     def stages(self) -> list["PipelineStage"]:
-        stages = [PipelineStage(self, program, self.layout.ranks_of(at)) for at, program in enumerate(self.programs)]
+        stages = [PipelineStage(self, at) for at in range(len(self.programs))]
         link = self.fabric.slow_link
         if link and not any(route.is_slowed for stage in stages for route in stage.routes.values()):
             raise UsageError(
@@ -55,8 +59,13 @@ class SimulatedJob:
 class PipelineStage:
     """What is the same in every step for the ranks of one stage."""
 
-    def __init__(self, job: SimulatedJob, program: Program, ranks: range) -> None:
+    def __init__(self, job: SimulatedJob, index: int) -> None:
+        program, ranks = job.programs[index], job.layout.ranks_of(index)
         self.job, self.program, self.ranks = job, program, ranks
+        self.host = job.replay or program
+        self.variants = [program, *job.busy_programs[index : index + 1]]
+        busy = job.faults.uneven_routing.ranks if job.faults.uneven_routing else range(0)
+        self.variant_of = {rank: int(rank in busy) for rank in ranks}
         # Each launch, and each exchange, is known by its position among the program's distinct works.
         self.work: Ints = program.launches["work"].to_numpy(np.int64)
         self.exchanges = {at: work for at, work in enumerate(program.works) if isinstance(work, Exchange)}
@@ -70,18 +79,19 @@ class PipelineStage:
             for members in {job.layout.members(exchange.group, rank) for rank in ranks}
         }
         self.exchange_ns = {at: np.array([self.route(at, rank).duration_ns for rank in ranks]) for at in self.exchanges}
-        self.kernel_ns = self._kernel_costs()
+        # A row for each variant.
+        self.kernel_ns: Floats = np.array([self._kernel_costs(variant) for variant in self.variants])
 
     def route(self, position: int, rank: int) -> Route:
         return self.routes[position, self.job.layout.members(self.exchanges[position].group, rank)]
 
-    def _kernel_costs(self) -> Floats:
-        costs = np.zeros(len(self.program.works))
-        for at, work in enumerate(self.program.works):
+    def _kernel_costs(self, program: Program) -> Floats:
+        costs = np.zeros(len(program.works))
+        for at, work in enumerate(program.works):
             if isinstance(work, Kernel):
                 cost = kernel_ns(self.job.chip, work)
                 costs[at] = AI_CPU_FIXED_NS + AI_CPU_SLOWDOWN * cost if work.on_ai_cpu else cost
-        costs = costs[self.work]
+        costs = costs[program.launches["work"].to_numpy(np.int64)]
         if slow := self.job.faults.slow_module:
-            costs[launches_inside(slow.name, self.program)] *= slow.factor
+            costs[launches_inside(slow.name, program)] *= slow.factor
         return costs

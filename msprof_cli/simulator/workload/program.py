@@ -1,7 +1,7 @@
 """One step of one pipeline stage, as the host runs it: nested ranges, and the device work that they launch."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
@@ -100,6 +100,7 @@ class _Taped(NamedTuple):
     gradient: Gradient
     sequence: int
     path: str
+    recompute: Callable[[], None] | None = None
 
 
 class Recorder:
@@ -148,17 +149,38 @@ class Recorder:
         """Run `call` from a gradient hook, once the backward pass has come back to this point."""
         self._tape.append(_Taped(Gradient("torch::autograd::AccumulateGrad", [call]), -1, NO_MODULE))
 
+    def checkpoint(self, forward: Callable[[], None]) -> None:
+        """As Megatron's checkpoint: `forward` leaves a single node, which runs it again and then goes back over it."""
+        modules, instances = list(self._modules), self._instances.copy()
+
+        def recompute() -> None:
+            self._modules, self._instances = modules, instances
+            forward()
+            self._modules = []
+            self._run_nodes(self.take_tape())
+
+        sequence, self._sequences, self._training = self._sequences, self._sequences + 1, False
+        with self.span("CheckpointFunction", sequence=sequence):
+            forward()
+        self._training = True
+        self._tape.append(_Taped(Gradient("CheckpointFunctionBackward", []), sequence, NO_MODULE, recompute))
+
     def take_tape(self) -> list[_Taped]:
         tape, self._tape = self._tape, []
         return tape
 
     def backward(self, tape: Sequence[_Taped]) -> None:
         self._thread, self._phase = AUTOGRAD_THREAD, "backward"
-        for (node, calls), sequence, path in reversed(tape):
+        self._run_nodes(tape)
+        self._thread, self._phase = MAIN_THREAD, "forward"
+
+    def _run_nodes(self, tape: Sequence[_Taped]) -> None:
+        for (node, calls), sequence, path, recompute in reversed(tape):
             with self.span(f"autograd::engine::evaluate_function: {node}"), self.span(node, SpanKind.NODE, sequence):
+                if recompute:
+                    recompute()
                 for call in calls:
                     self._call(call, path)
-        self._thread, self._phase = MAIN_THREAD, "forward"
 
     def _call(self, call: FrameworkCall, path: str, sequence: int = -1) -> None:
         leaf = call.leaf if self._ascend else ""
@@ -182,6 +204,12 @@ class Recorder:
         position = self._works.setdefault(work, len(self._works))
         self._launches.append((position, span, self._phase, path, start, self._clock, dispatch, self._issued))
 
+    def launch_graph(self) -> None:
+        """Both vendors launch a graph from the calling thread. It has no work of its own."""
+        start = self._clock + self._op_ns
+        self._clock = start + self._launch_ns
+        self._launches.append((-1, 0, self._phase, NO_MODULE, start, self._clock, start, self._clock))
+
     def finish(self) -> Program:
         with self.span("synchronize", SpanKind.SYNC):
             sync_ns = self._clock
@@ -190,6 +218,13 @@ class Recorder:
         launches = pd.DataFrame(self._launches, columns=_LAUNCH_COLUMNS)
         launches["thread"] = spans["thread"].to_numpy()[launches["span"].to_numpy(int)]
         return Program(spans, launches, list(self._works), sync_ns, self._sequences)
+
+
+def graph_replay(chip: Chip) -> Program:
+    """A step that launches one graph and waits for it."""
+    host = Recorder(chip)
+    host.launch_graph()
+    return host.finish()
 
 
 def benchmark(chip: Chip, calls: Sequence[FrameworkCall]) -> Program:

@@ -5,7 +5,7 @@ are worked out at once: arrays are (step, rank of the stage, launch).
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -16,7 +16,8 @@ import pandas as pd
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.cost.correction import Floats
 from msprof_cli.simulator.workload.job import PipelineStage, SimulatedJob
-from msprof_cli.simulator.workload.layout import Communicator
+from msprof_cli.simulator.workload.layout import NEIGHBOURS, Communicator
+from msprof_cli.simulator.workload.program import Program
 from msprof_cli.trace.model import Ints
 
 Times = tuple[Ints, Ints]
@@ -51,6 +52,33 @@ class Stretch:
     """For an exchange, when its last rank arrived."""
     stage_starts: Ints
     """Of every rank of the stage, from the step's beginning."""
+    is_capture: bool = False
+    """No step, but the host's one run of the program in graph mode. The device does nothing then."""
+
+    @property
+    def is_replay(self) -> bool:
+        return self.stage.job.replay is not None and not self.is_capture
+
+    @property
+    def program(self) -> Program:
+        """The one that has this rank's kernels."""
+        return self.stage.variants[self.stage.variant_of[self.rank]]
+
+    @property
+    def host(self) -> Program:
+        """The one that the host runs."""
+        return self.stage.host if self.is_replay else self.program
+
+    @cached_property
+    def capture(self) -> "Stretch":
+        zero = np.zeros((1, 1), np.int64)
+        timing = {"steps": zero, "begin": zero + FIRST_STEP_NS, "pace": zero + 1.0, "delay": zero, "stall": zero}
+        return replace(self, is_capture=True, **timing)  # type: ignore[arg-type]
+
+    @property
+    def on_host(self) -> list["Stretch"]:
+        """What the host does: these steps, and before the first replay the graph's capture."""
+        return [self.capture, self] if self.is_replay and self.is_first else [self]
 
     @property
     def is_first(self) -> bool:
@@ -66,12 +94,12 @@ class Stretch:
 
     @property
     def finish(self) -> Ints:
-        return self.host_times([self.stage.program.length_ns])
+        return self.host_times([self.host.length_ns])
 
     @cached_property
     def call_ids(self) -> Ints:
         """An id for each launch, and a last one for the synchronisation."""
-        return self.all_numbered(len(self.stage.work) + 1)
+        return self.all_numbered(len(self.host.launches) + 1)
 
     def driver_times(self, offsets: npt.ArrayLike) -> Ints:
         """When a thread that never waits for the device passes these points of the program."""
@@ -79,7 +107,7 @@ class Stretch:
         return self.begin + (points * self.pace).astype(np.int64) + self.delay * (points > 0)
 
     def host_times(self, offsets: npt.ArrayLike) -> Ints:
-        return self.driver_times(offsets) + self.stall * (np.asarray(offsets) > self.stage.program.sync_ns)
+        return self.driver_times(offsets) + self.stall * (np.asarray(offsets) > self.host.sync_ns)
 
     def span_times(self, spans: pd.DataFrame) -> Times:
         return self.host_times(spans["start"]), self.host_times(spans["end"])
@@ -91,8 +119,9 @@ class Stretch:
         return self.numbered(np.arange(per_step), per_step)
 
     def numbered(self, positions: npt.ArrayLike, per_step: int) -> Ints:
-        """Ids that run on from step to step."""
-        return self.steps * per_step + np.asarray(positions, np.int64)
+        """Ids that run on from step to step. Those of replays follow all that the capture can have used."""
+        first = 2 * (len(self.program.spans) + len(self.stage.work)) if self.is_replay else 0
+        return first + self.steps * per_step + np.asarray(positions, np.int64)
 
 
 class _Streams:
@@ -105,8 +134,10 @@ class _Streams:
         self.delay = (np.abs(random.standard_normal(shape[:2])) * job.noise * _START_SPREAD_NS).astype(np.int64)
         if (late := job.faults.late_rank) and late.rank in stage.ranks:
             self.delay[:, stage.ranks.index(late.rank)] += late.delay_ns
-        self._issued = (stage.program.launches["issued"].to_numpy(np.int64) * pace).astype(np.int64)
-        durations = stage.kernel_ns * pace[:, None] * _jitter(random, job.noise, shape)
+        # The one launch of a graph issues all of its work.
+        issued = np.broadcast_to(stage.host.launches["issued"].to_numpy(np.int64), len(stage.work))
+        self._issued = (issued * pace).astype(np.int64)
+        durations = stage.kernel_ns[list(stage.variant_of.values())] * pace[:, None] * _jitter(random, job.noise, shape)
         self._durations = np.maximum(1, np.rint(durations)).astype(np.int64)
         self.start, self.end, self.ready = (np.zeros(shape, np.int64) for _ in range(3))
         self._free = {stream: np.zeros(shape[:2], np.int64) for stream in ("compute", *stage.groups)}
@@ -122,12 +153,12 @@ class _Streams:
             free = np.maximum(self._free["compute"], self._free[group])
             issued = self._issued[:, at, None] + self.delay
             self.start[..., at] = np.maximum(free, issued) + _BETWEEN_KERNELS_NS
-            if group not in ("tp", "dp"):
+            if group in NEIGHBOURS:
                 self.waits_for = group
                 return
             # A collective is ready once the last rank of its group has arrived.
-            grid = self.arrival.reshape(-1, self.stage.job.layout.dp, self.stage.job.layout.tp)
-            last = grid.max(axis=2 if group == "tp" else 1, keepdims=True)
+            grid = self.arrival.reshape(-1, *self.stage.job.layout.grid(group))
+            last = grid.max(axis=1, keepdims=True)
             self.complete(np.broadcast_to(last, grid.shape).reshape(self.arrival.shape))
         self._run_kernels(len(self.stage.work))
         self.waits_for = None
@@ -160,11 +191,11 @@ class _Streams:
 
     def stall(self) -> Ints:
         """How long the host waits for the device at the end of the step."""
-        waiting_from = (self.stage.program.sync_ns * self._pace).astype(np.int64) + self.delay
+        waiting_from = (self.stage.host.sync_ns * self._pace).astype(np.int64) + self.delay
         return np.maximum(0, self.end.max(axis=-1, initial=0) - waiting_from)  # type: ignore[no-any-return]
 
     def step_ns(self) -> Ints:
-        host_ns = (self.stage.program.length_ns * self._pace).astype(np.int64)
+        host_ns = (self.stage.host.length_ns * self._pace).astype(np.int64)
         return (host_ns + self.delay + self.stall()).max(axis=1)  # type: ignore[no-any-return]
 
 
@@ -188,7 +219,8 @@ def _check_length(job: SimulatedJob) -> None:
     if job.steps * sum(len(stage.work) * len(stage.ranks) for stage in job.stages) > _MOST_LAUNCHES:
         raise UsageError(f"This job has more than the limit of {_MOST_LAUNCHES:,} kernels. Use fewer --steps.")
     serial_ns = sum(
-        stage.kernel_ns.sum() + sum(float(ns.max()) * (stage.work == at).sum() for at, ns in stage.exchange_ns.items())
+        stage.kernel_ns.max(axis=0).sum()
+        + sum(float(ns.max()) * (stage.work == at).sum() for at, ns in stage.exchange_ns.items())
         for stage in job.stages
     )
     if serial_ns * job.steps > _LONGEST_NS:
@@ -199,6 +231,8 @@ def simulate(job: SimulatedJob) -> Iterator[Stretch]:
     """Every rank's first steps, then every rank's next steps, and so on."""
     _check_length(job)
     random, clock = np.random.default_rng(job.seed), FIRST_STEP_NS
+    if job.replay:
+        clock += max(program.length_ns for program in job.programs) + _BETWEEN_STEPS_NS
     launches = max(1, *(len(stage.work) for stage in job.stages))
     at_once = max(1, min(_LAUNCHES_A_RANK, _LAUNCHES_IN_ALL // job.layout.ranks) // launches)
     for first in range(0, job.steps, at_once):

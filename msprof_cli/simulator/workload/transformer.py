@@ -1,210 +1,87 @@
 """One step of a Llama-style transformer, cut up as Megatron and vLLM cut it."""
 
-from dataclasses import dataclass
+from functools import partial
 
-from msprof_cli.errors import UsageError
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.fabric import Exchange
-from msprof_cli.simulator.kernel import DTYPES, Tensor
 from msprof_cli.simulator.workload import calls
-from msprof_cli.simulator.workload.architecture import Architecture
-from msprof_cli.simulator.workload.layout import MOST_RANKS, Layout
-from msprof_cli.simulator.workload.program import FrameworkCall, Program, Recorder, communicate
-
-MODES = ("inference", "decode", "training")
-# One step of every rank is held in memory, and any number of steps can follow.
-_MOST_LAYER_CALLS, _MOST_LAYER_CALLS_ON_ALL_RANKS = 8192, 400_000
-# Weights, gradients, and the optimiser's fp32 copy and two moments.
-_TRAINING_BYTES_A_PARAMETER = 16
+from msprof_cli.simulator.workload.layers import LayerRecorder
+from msprof_cli.simulator.workload.program import Program, Recorder, communicate
+from msprof_cli.simulator.workload.schedule import Pass, passes
+from msprof_cli.simulator.workload.settings import Workload
+from msprof_cli.simulator.workload.shares import Parameters, Share
 
 
-@dataclass(frozen=True)
-class Workload:
-    architecture: Architecture
-    layout: Layout
-    mode: str
-    batch: int
-    sequence: int
-    microbatches: int
-    dtype: str
-
-    def __post_init__(self) -> None:
-        model, tp, pp = self.architecture, self.layout.tp, self.layout.pp
-        layer_calls = model.layers * self.microbatches
-        if self.mode not in MODES:
-            raise UsageError(f"The mode must be one of {', '.join(MODES)}.")
-        if model.heads % tp:
-            raise UsageError(f"--tp {tp} does not divide the model's {model.heads} attention heads.")
-        if pp > model.layers:
-            raise UsageError(f"--pp {pp} is more than the model's {model.layers} layers.")
-        if self.layout.ranks > MOST_RANKS:
-            raise UsageError(f"{self.layout.ranks:,} ranks are more than the limit of {MOST_RANKS:,}.")
-        if layer_calls > _MOST_LAYER_CALLS or layer_calls * self.layout.stage_size > _MOST_LAYER_CALLS_ON_ALL_RANKS:
-            raise UsageError(
-                f"One step is too large: layers x microbatches may be up to {_MOST_LAYER_CALLS:,}, and up to "
-                f"{_MOST_LAYER_CALLS_ON_ALL_RANKS:,} times tp x dp. Use more --steps for a longer capture."
-            )
-
-    @property
-    def training(self) -> bool:
-        return self.mode == "training"
-
-    @property
-    def new_tokens(self) -> int:
-        """In each sequence."""
-        return 1 if self.mode == "decode" else self.sequence
+def record_stages(chip: Chip, workload: Workload, *, busy: bool = False) -> list[Program]:
+    """The program of each pipeline stage. With `busy`, for the ranks that uneven routing overloads."""
+    return [_StageRecorder(chip, Share(workload, busy), at).step() for at in range(workload.layout.pp)]
 
 
-def record_stages(chip: Chip, workload: Workload) -> tuple[list[Program], int]:
-    """The program of each pipeline stage, and the most bytes of weights and optimiser state on one device."""
-    stages = [_StageRecorder(chip, workload, at) for at in range(workload.layout.pp)]
-    programs = [stage.step() for stage in stages]
-    width = _TRAINING_BYTES_A_PARAMETER if workload.training else DTYPES[workload.dtype].width
-    return programs, width * max(sum(stage.buckets) for stage in stages)
-
-
-class _StageRecorder:
-    def __init__(self, chip: Chip, workload: Workload, index: int) -> None:
-        self.workload, self.model = workload, workload.architecture
-        self.tp, self.dp, pp = workload.layout
-        self.host = Recorder(chip, training=workload.training)
-        self.first, self.last = index == 0, index == pp - 1
-        self.layers = range(index * self.model.layers // pp, (index + 1) * self.model.layers // pp)
-        self.x = Tensor((workload.batch * workload.new_tokens, self.model.hidden), workload.dtype)
-        self.buckets: list[int] = []
-        """The parameters of the embedding, of each layer and of the head."""
+class _StageRecorder(LayerRecorder):
+    def __init__(self, chip: Chip, share: Share, index: int) -> None:
+        super().__init__(Recorder(chip, training=share.workload.training), share)
+        self.index, self.first, self.last = index, index == 0, index == self.layout.pp - 1
+        self.reducing: set[str] = set()
+        """The groups that already have a bucket of gradients."""
 
     def step(self) -> Program:
-        """All microbatches go forward, then all go backward (GPipe)."""
-        tapes = []
-        for microbatch in range(self.workload.microbatches):
-            self.hand_over("recv", "previous")
-            self.forward(reduce_gradients=self.workload.training and self.dp > 1 and microbatch == 0)
-            self.hand_over("send", "next")
-            tapes.append(self.host.take_tape())
+        order, tapes = passes(self.workload, self.index), {}
+        for before, now in zip([None, *order], order, strict=False):
+            self.hand_over(before, now)
+            if now.forward:
+                self.forward(reduce_gradients=self.workload.training and now.microbatch == order[-1].microbatch)
+                tapes[now.microbatch] = self.host.take_tape()
+            else:
+                self.host.backward(tapes.pop(now.microbatch))
+        self.hand_over(order[-1], None)
         if self.workload.training:
-            for tape in reversed(tapes):
-                self.hand_over("recv", "next")
-                self.host.backward(tape)
-                self.hand_over("send", "previous")
             with self.host.span("Optimizer.step#AdamW.step"):
-                for parameters in self.buckets:
-                    self.host.run(calls.adam(parameters))
+                for parameters in self.share.buckets(self.index):
+                    self.host.run(calls.adam(sum(parameters)))
         return self.host.finish()
 
-    def hand_over(self, op: str, neighbour: str) -> None:
-        if not (self.first if neighbour == "previous" else self.last):
-            self.host.run(communicate(Exchange(op, neighbour, self.x.elements, self.x.dtype)))
+    def hand_over(self, done: Pass | None, coming: Pass | None) -> None:
+        """Send the result of one pass, and receive the input of the next."""
+        moves = [("send", "next" if done.forward else "previous")] if done else []
+        moves += [("recv", "previous" if coming.forward else "next")] if coming else []
+        # Two stages that swap an activation for a gradient must not both send first.
+        if moves == [("send", "previous"), ("recv", "previous")]:
+            moves.reverse()
+        for op, neighbour in moves:
+            if not (self.first if neighbour == "previous" else self.last):
+                self.host.run(communicate(Exchange(op, neighbour, self.x.elements, self.x.dtype)))
 
     def forward(self, *, reduce_gradients: bool) -> None:
-        self.buckets = []
-
-        def bucket(parameters: int) -> None:
-            # Gradients are reduced beside the rest of the backward pass. Only the last bucket has to be waited for.
+        def bucket(parameters: Parameters) -> None:
             if reduce_gradients:
-                exchange = Exchange("all_reduce", "dp", parameters, self.x.dtype, blocks_compute=not self.buckets)
-                self.host.after_backward(communicate(exchange))
-            self.buckets.append(parameters)
+                self.reduce_after_backward(parameters)
 
-        vocabulary = self.shard(self.model.vocabulary)
+        vocabulary = self.share.shard(self.model.vocabulary)
         with self.host.module(f"{self.model.family}ForCausalLM"):
             with self.host.module(f"{self.model.family}Model"):
                 if self.first:
-                    bucket(vocabulary * self.model.hidden)
+                    bucket(self.share.embedding)
                     self.leaf("VocabParallelEmbedding", calls.embedding(self.x, vocabulary), reduces=True)
-                for layer in self.layers:
-                    sparse = self.model.experts > 0 and layer >= self.model.dense_layers
-                    bucket(self.layer_parameters(sparse=sparse))
-                    self.decoder_layer(sparse=sparse)
+                for index in self.workload.layers_of(self.index):
+                    bucket(self.share.layer(index))
+                    if self.workload.recompute:
+                        self.host.checkpoint(partial(self.decoder_layer, index))
+                    else:
+                        self.decoder_layer(index)
                 if self.last:
-                    bucket((vocabulary + 1) * self.model.hidden)
+                    bucket(self.share.head)
                     self.leaf("RMSNorm", calls.rms_norm(self.x))
             if self.last:
                 self.head(vocabulary)
 
-    def shard(self, width: int) -> int:
-        return -(-width // self.tp)
-
-    def heads_width(self, heads: int) -> int:
-        return self.shard(heads) * self.model.head_size
-
-    def layer_parameters(self, *, sparse: bool) -> int:
-        model = self.model
-        attention = 2 * self.heads_width(model.heads) + 2 * self.heads_width(model.kv_heads)
-        router_and_experts = model.experts * (1 + 3 * self.shard(model.expert_intermediate))
-        moe = router_and_experts + 3 * self.shard(model.shared_intermediate)
-        mlp = moe if sparse else 3 * self.shard(model.intermediate)
-        return model.hidden * (2 + attention + mlp)  # The 2 is the layer's norms.
-
-    def all_reduce(self) -> list[FrameworkCall]:
-        return [communicate(Exchange("all_reduce", "tp", self.x.elements, self.x.dtype))] if self.tp > 1 else []
-
-    def leaf(self, name: str, *steps: calls.Step, reduces: bool = False) -> None:
-        with self.host.module(name):
-            for step in steps:
-                self.host.run(*step)
-            for call in self.all_reduce() if reduces else []:
-                self.host.run(call)
-
-    def reducing_gradient(self, step: calls.Step) -> calls.Step:
-        """Where a whole input feeds split weights, the ranks must add up its gradient."""
-        call, gradient = step
-        return call, gradient._replace(calls=[*gradient.calls, *self.all_reduce()])
-
-    def rows(self, width: int) -> Tensor:
-        return calls.resized(self.x, self.x.shape[0], width)
-
-    def decoder_layer(self, *, sparse: bool) -> None:
-        with self.host.module(f"{self.model.family}DecoderLayer"):
-            self.leaf("RMSNorm", calls.rms_norm(self.x))
-            self.attention()
-            self.host.run(*calls.add(self.x))
-            self.leaf("RMSNorm", calls.rms_norm(self.x))
-            if sparse:
-                self.experts()
-            else:
-                self.mlp(self.model.intermediate)
-            self.host.run(*calls.add(self.x))
-
-    def attention(self) -> None:
-        workload, model = self.workload, self.model
-        queries, keys = self.heads_width(model.heads), self.heads_width(model.kv_heads)
-        query = calls.resized(self.x, workload.new_tokens, workload.batch, queries)
-        key = calls.resized(self.x, workload.sequence, workload.batch, keys)
-        with self.host.module(f"{model.family}Attention"):
-            self.leaf("QKVParallelLinear", self.reducing_gradient(calls.linear(self.x, queries + 2 * keys)))
-            rotations = (calls.rotary(self.rows(width), model.head_size) for width in (queries, keys))
-            self.leaf("RotaryEmbedding", *rotations)
-            self.leaf("Attention", calls.attention(query, key, self.shard(model.heads)))
-            self.leaf("RowParallelLinear", calls.linear(self.rows(queries), model.hidden), reduces=True)
-
-    def mlp(self, intermediate: int) -> None:
-        inner = self.rows(self.shard(intermediate))
-        with self.host.module(f"{self.model.family}MLP"):
-            self.leaf("MergedColumnParallelLinear", self.reducing_gradient(calls.linear(self.x, 2 * inner.shape[1])))
-            self.leaf("SiluAndMul", calls.swiglu(inner))
-            self.leaf("RowParallelLinear", calls.linear(inner, self.model.hidden), reduces=True)
-
-    def experts(self) -> None:
-        """Tokens spread evenly over the experts, and each expert is split over the tensor-parallel ranks."""
-        model = self.model
-        routed = calls.resized(self.x, self.x.shape[0] * model.active_experts, model.hidden)
-        inner = calls.resized(self.x, routed.shape[0], self.shard(model.expert_intermediate))
-        there, back = calls.routing(self.x, routed)
-        with self.host.module(f"{model.family}SparseMoeBlock"):
-            self.leaf("ReplicatedLinear", calls.linear(self.x, model.experts))
-            self.leaf(
-                "FusedMoE",
-                calls.top_k(self.rows(model.experts), model.active_experts),
-                self.reducing_gradient(there),
-                calls.grouped_linear(routed, 2 * inner.shape[1], model.experts),
-                calls.swiglu(inner),
-                calls.grouped_linear(inner, model.hidden, model.experts),
-                back,
-                reduces=True,
-            )
-            if model.shared_intermediate:
-                self.mlp(model.shared_intermediate)
+    def reduce_after_backward(self, parameters: Parameters) -> None:
+        """Gradients are reduced beside the rest of the backward pass. Only a group's last bucket is waited for."""
+        spread = parameters.routed if self.layout.ep > 1 else 0
+        for group, elements in (("dp", sum(parameters) - spread), ("edp", spread)):
+            if elements and self.layout.grid(group).width > 1:
+                exchange = Exchange("all_reduce", group, elements, self.x.dtype, group not in self.reducing)
+                self.host.after_backward(communicate(exchange))
+                self.reducing.add(group)
 
     def head(self, vocabulary: int) -> None:
         if self.workload.training:
@@ -212,10 +89,10 @@ class _StageRecorder:
             self.leaf("CrossEntropyLoss", calls.cross_entropy(self.rows(vocabulary)))
             return
         last_tokens = calls.resized(self.x, self.workload.batch, self.model.hidden)
-        logits = calls.resized(self.x, self.workload.batch, vocabulary * self.tp)
+        logits = calls.resized(self.x, self.workload.batch, vocabulary * self.layout.tp)
         with self.host.module("ParallelLMHead"):
             self.host.run(*calls.linear(last_tokens, vocabulary))
-            if self.tp > 1:
-                self.host.run(communicate(Exchange("all_gather", "tp", logits.elements, logits.dtype)))
+            for call in self.across_tp("all_gather", logits):
+                self.host.run(call)
         with self.host.module("Sampler"):
             self.host.run(calls.arg_max(logits))

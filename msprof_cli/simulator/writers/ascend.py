@@ -24,23 +24,26 @@ class AscendWriter:
         # Every rank has these strings. The ids of its own groups, calls and steps follow them.
         self._strings, self._framework = StringPool(), StringPool(_FIRST_FRAMEWORK_STRING)
         self._rows = {
-            stage: (HostRows(stage.program, self._strings, self._framework), DeviceRows(stage, self._strings))
+            (stage, at): (HostRows(program, self._strings, self._framework), DeviceRows(stage, program, self._strings))
             for stage in job.stages
+            for at, program in enumerate(stage.variants)
         }
+        self._replays = job.replay and HostRows(job.replay, self._strings, self._framework, replays=True)
 
     def write(self, stretch: Stretch) -> None:
         path = output_folder(self._folder, stretch, "db") / f"ascend_pytorch_profiler_{stretch.rank}.db"
         groups = StringPool(self._strings.next_id)
         group_ids = groups.of(map(group_name, stretch.communicators))
         step_ids = self._framework.next_id + stretch.steps
-        host, device = self._rows[stretch.stage]
+        host, device = self._rows[stretch.stage, stretch.stage.variant_of[stretch.rank]]
         with appending(path, "ascend_tables") as tables:
             if stretch.is_first:
                 self._write_description(tables, stretch)
                 for pool in (self._strings, groups, self._framework):
                     pool.write(tables, "STRING_IDS")
             tables.insert("STRING_IDS", id=step_ids, value=joined(step_ids.shape, "ProfilerStep#", stretch.steps))
-            host.write(tables, stretch, step_ids)
+            for part in stretch.on_host:
+                (self._replays if self._replays and part.is_replay else host).write(tables, part, step_ids)
             device.write(tables, stretch, group_ids, groups.next_id)
             if stretch.is_last:
                 end = stretch.finish.max() + _AFTER_LAST_STEP_NS

@@ -8,12 +8,22 @@ import numpy as np
 from msprof_cli.simulator.comm.fabric import Route
 from msprof_cli.simulator.comm.link import SubTask
 from msprof_cli.simulator.kernel import Kernel, dtypes_text, shapes_text
-from msprof_cli.simulator.workload.job import PipelineStage
+from msprof_cli.simulator.workload.job import STREAMS, PipelineStage
+from msprof_cli.simulator.workload.program import Program
 from msprof_cli.simulator.workload.timeline import Stretch, Times
 from msprof_cli.simulator.writers.ascend_calls import HcclCalls, element_count, hccl_type
-from msprof_cli.simulator.writers.ascend_host import time_columns
+from msprof_cli.simulator.writers.ascend_host import replay_tasks, time_columns
 from msprof_cli.simulator.writers.database import StringPool, Tables
-from msprof_cli.simulator.writers.names import ENUMS, NAMES, UNKNOWN, ascend_names, core_of, process_id
+from msprof_cli.simulator.writers.names import (
+    ENUMS,
+    GRAPH_ID,
+    NAMES,
+    UNKNOWN,
+    ascend_connections,
+    ascend_names,
+    core_of,
+    process_id,
+)
 from msprof_cli.trace.model import Ints
 
 _WRAPPER_MARGIN_NS = 200
@@ -34,15 +44,16 @@ def _columns(rows: Mapping[Any, dict[str, int]], keys: Iterable[Any]) -> dict[st
 
 
 class DeviceRows:
-    def __init__(self, stage: PipelineStage, strings: StringPool) -> None:
+    def __init__(self, stage: PipelineStage, program: Program, strings: StringPool) -> None:
         self._stage, self._strings = stage, strings
         self._kernels = np.flatnonzero(~stage.is_exchange)
-        self._names = strings.of(ascend_names(stage.program))
-        rows = {at: self._kernel_row(work) for at, work in enumerate(stage.program.works) if isinstance(work, Kernel)}
-        self._info = _columns(rows, stage.work[self._kernels])
+        self._names = strings.of(ascend_names(program))
+        rows = {at: self._kernel_row(work) for at, work in enumerate(program.works) if isinstance(work, Kernel)}
+        self._info = _columns(rows, program.launches["work"].iloc[self._kernels])
         # The strings are written before any step, so those that collectives will need get their ids now.
         algorithms = (route.algorithm for route in stage.routes.values())
         strings.of(["AI_CORE", *_SUB_TASK_TYPES, *_SUB_TASK_TYPES.values(), *algorithms])
+        strings.of(["MODEL_EXECUTE", "NOTIFY_WAIT"] if stage.job.replay else [])
 
     def _kernel_row(self, kernel: Kernel) -> dict[str, int]:
         """COMPUTE_TASK_INFO's columns, and as `type` the taskType of TASK."""
@@ -61,7 +72,11 @@ class DeviceRows:
         """`group_names` has the string id of each of the stage's groups, and each call's name gets an id of its own."""
         calls, launches = HcclCalls(stretch), len(self._stage.work)
         # In each step, task ids go to the launches, then to a wrapper for each, then to the sub-tasks.
-        ids = stretch.all_numbered(2 * launches + len(calls.tasks))
+        count = 2 * launches + len(calls.tasks)
+        ids = stretch.all_numbered(count)
+        if stretch.is_replay:
+            ids = np.broadcast_to(np.arange(count), ids.shape)
+            self._write_replays(tables, stretch, count)
         launch_ids, wrapper_ids, task_ids = np.hsplit(ids, [launches, 2 * launches])
         if len(self._kernels):
             self._write_kernels(tables, stretch, launch_ids, wrapper_ids)
@@ -74,7 +89,7 @@ class DeviceRows:
         tables.insert(
             "COMMUNICATION_OP",
             opName=names,
-            connectionId=stretch.call_ids[:, at],
+            connectionId=ascend_connections(stretch)[:, at],
             groupName=groups,
             opId=op_ids + 1,
             opType=self._names[at],
@@ -94,7 +109,7 @@ class DeviceRows:
     def _write_tasks(
         self, tables: Tables, stretch: Stretch, at: Ints, times: Times, ids: Ints, types: Any, contexts: Any
     ) -> None:
-        connections = stretch.call_ids[:, at]
+        connections = ascend_connections(stretch)[:, at]
         tables.insert(
             "TASK",
             deviceId=stretch.device,
@@ -105,7 +120,27 @@ class DeviceRows:
             contextId=contexts,
             streamId=self._stage.stream[at],
             taskId=connections % _TASK_IDS,
+            modelId=GRAPH_ID if stretch.is_replay else UNKNOWN,
             **time_columns(times),
+        )
+
+    def _write_replays(self, tables: Tables, stretch: Stretch, first_id: int) -> None:
+        """The graph's own tasks have the same ids in every replay, but those of its launch are new."""
+        tasks = replay_tasks(stretch)
+        start, end = np.concatenate(list(tasks.values()), axis=-1)
+        ids = first_id + stretch.all_numbered(len(tasks))
+        tables.insert(
+            "TASK",
+            deviceId=stretch.device,
+            connectionId=stretch.call_ids[:, :1],
+            globalTaskId=ids,
+            globalPid=process_id(stretch.rank),
+            taskType=self._strings.of(tasks),
+            contextId=UNKNOWN,
+            streamId=STREAMS["launch"],
+            taskId=ids % _TASK_IDS,
+            modelId=UNKNOWN,
+            **time_columns((start, end)),
         )
 
     def _write_wrappers(self, tables: Tables, stretch: Stretch, at: Ints, ids: Ints, types: Ints | int) -> None:
@@ -120,7 +155,9 @@ class DeviceRows:
         contexts = np.where(mixed, 0, UNKNOWN)
         self._write_tasks(tables, stretch, at, stretch.work_times(at), ids[:, at], types, contexts)
         self._write_wrappers(tables, stretch, at[mixed], wrapper_ids[:, at[mixed]], types[mixed])
-        tables.insert("COMPUTE_TASK_INFO", name=self._names[at], globalTaskId=ids[:, at], **info)
+        # One row describes a kernel in all replays.
+        described = ids[: int(stretch.is_first)] if stretch.is_replay else ids
+        tables.insert("COMPUTE_TASK_INFO", name=self._names[at], globalTaskId=described[:, at], **info)
 
     def _call_row(self, route: Route) -> dict[str, int]:
         data_type, algorithm = _hccl_id("DATA_TYPE", hccl_type(route.exchange)), self._strings[route.algorithm]

@@ -11,7 +11,8 @@ from msprof_cli.simulator.writers.database import StringPool, Tables
 from msprof_cli.simulator.writers.names import ENUMS, EPOCH_NS, process_id, thread_ids
 from msprof_cli.trace.model import Ints
 
-_INSIDE_DEQUEUE_NS = 200
+REPLAY_CALL = "aclmdlRIExecuteAsync"
+_INSIDE_DEQUEUE_NS, _EXECUTE_NS = 200, 500
 _FIRST_LINK_ID, _FIRST_MSTX_ID = 5 * 2**28, 4_000_000_001
 _API_TYPES = ENUMS["ENUM_API_TYPE"]
 
@@ -22,7 +23,7 @@ def time_columns(times: Times) -> dict[str, Ints]:
 
 def queue_ends(stretch: Stretch) -> Iterator[tuple[str, Any, Times]]:
     """The name, threads and times of the launches as they enter the task queue, and as they leave it."""
-    launches = stretch.stage.program.launches
+    launches = stretch.host.launches
     entering = stretch.driver_times(launches["start"]), stretch.driver_times(launches["end"])
     yield "Enqueue", launches["thread"], entering
     leaving = stretch.driver_times(launches["dispatch"]), stretch.driver_times(launches["issued"])
@@ -31,9 +32,16 @@ def queue_ends(stretch: Stretch) -> Iterator[tuple[str, Any, Times]]:
 
 def cann_launch_times(stretch: Stretch) -> Times:
     """CANN's launch lies just inside the dequeue."""
-    launches = stretch.stage.program.launches
+    launches = stretch.host.launches
     start, end = launches["dispatch"] + _INSIDE_DEQUEUE_NS, launches["issued"] - _INSIDE_DEQUEUE_NS
     return stretch.driver_times(start), stretch.driver_times(end)
+
+
+def replay_tasks(stretch: Stretch) -> dict[str, Times]:
+    """The tasks of a graph's launch: one starts the graph, and the next waits for its end."""
+    issued = stretch.driver_times(stretch.host.launches["issued"])
+    started = issued + _EXECUTE_NS
+    return {"MODEL_EXECUTE": (issued, started), "NOTIFY_WAIT": (started, stretch.end.max(axis=1, keepdims=True))}
 
 
 def _global_tids(stretch: Stretch, threads: Any) -> Ints:
@@ -41,12 +49,15 @@ def _global_tids(stretch: Stretch, threads: Any) -> Ints:
 
 
 class HostRows:
-    def __init__(self, program: Program, strings: StringPool, framework: StringPool) -> None:
+    def __init__(self, program: Program, strings: StringPool, framework: StringPool, *, replays: bool = False) -> None:
         self._program, self._launches = program, len(program.launches)
         self._ops, self._modules = program.spans_of(SpanKind.OP, SpanKind.NODE), program.spans_of(SpanKind.MODULE)
         self._op_names, self._module_names = framework.of(self._ops["name"]), strings.of(self._modules["name"])
-        self._queue_names = [framework.of(f"{end}@{leaf}" for leaf in program.leaves) for end in ("Enqueue", "Dequeue")]
-        self._launch, self._synchronize, self._domain = strings.of(["launch", "aclrtSynchronizeDevice", "Module"])
+        queued = [] if replays else program.leaves
+        self._queue_names = [framework.of(f"{end}@{leaf}" for leaf in queued) for end in ("Enqueue", "Dequeue")]
+        self._launch, self._synchronize, self._domain = strings.of(
+            [REPLAY_CALL if replays else "launch", "aclrtSynchronizeDevice", "Module"]
+        )
 
     def write(self, tables: Tables, stretch: Stretch, step_names: Ints) -> None:
         spans, launches = len(self._program.spans), self._launches
@@ -54,11 +65,15 @@ class HostRows:
         span_lists, queue_lists = np.hsplit(stretch.all_numbered(spans + 2 * launches), [spans])
         # A link joins the two ends of the queue, or a forward op and its autograd node.
         links = _FIRST_LINK_ID + stretch.all_numbered(launches + self._program.sequences)
-        self._write_steps(tables, stretch, step_names)
+        if not stretch.is_capture:
+            self._write_steps(tables, stretch, step_names)
         self._write_ops(tables, stretch, span_lists[:, self._ops.index], links[:, launches:])
         self._write_modules(tables, stretch)
-        self._write_queue(tables, stretch, queue_lists, links[:, :launches])
-        self._write_launches(tables, stretch, span_lists[:, self._program.launches["span"]])
+        if not stretch.is_replay:
+            self._write_queue(tables, stretch, queue_lists, links[:, :launches])
+            owners = span_lists[:, self._program.launches["span"]]
+            tables.insert("CONNECTION_IDS", id=owners, connectionId=stretch.call_ids[:, :-1])
+        self._write_calls(tables, stretch)
 
     def _write_steps(self, tables: Tables, stretch: Stretch, names: Ints) -> None:
         times = time_columns(stretch.span_times(self._program.spans_of(SpanKind.STEP)))
@@ -83,7 +98,7 @@ class HostRows:
         tables.insert("CONNECTION_IDS", id=lists[:, numbered], connectionId=links[:, sequence[numbered]])
 
     def _write_modules(self, tables: Tables, stretch: Stretch) -> None:
-        thread = _global_tids(stretch, MAIN_THREAD)
+        thread = _global_tids(stretch, self._modules["thread"])
         tables.insert(
             "MSTX_EVENTS",
             message=self._module_names,
@@ -106,15 +121,15 @@ class HostRows:
             )
             tables.insert("CONNECTION_IDS", id=lists[:, side::2], connectionId=links)
 
-    def _write_launches(self, tables: Tables, stretch: Stretch, lists: Ints) -> None:
-        tables.insert("CONNECTION_IDS", id=lists, connectionId=stretch.call_ids[:, :-1])
+    def _write_calls(self, tables: Tables, stretch: Stretch) -> None:
         sync_times = stretch.span_times(self._program.spans_of(SpanKind.SYNC))
         start, end = np.concatenate([cann_launch_times(stretch), sync_times], axis=-1)
         is_sync = np.arange(self._launches + 1) == self._launches
+        is_direct = is_sync | stretch.is_replay
         tables.insert(
             "CANN_API",
-            type=np.where(is_sync, _API_TYPES["acl"], _API_TYPES["node"]),
-            globalTid=_global_tids(stretch, np.where(is_sync, MAIN_THREAD, QUEUE_THREAD)),
+            type=np.where(is_direct, _API_TYPES["acl"], _API_TYPES["node"]),
+            globalTid=_global_tids(stretch, np.where(is_direct, MAIN_THREAD, QUEUE_THREAD)),
             connectionId=stretch.call_ids,
             name=np.where(is_sync, self._synchronize, self._launch),
             **time_columns((start, end)),

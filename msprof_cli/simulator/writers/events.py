@@ -40,7 +40,7 @@ class ChromeWriter:
     """If set, times count from 1970 and are strings, since a double would lose their decimals."""
 
     def __init__(self, stretch: Stretch) -> None:
-        self.stretch, self.stage, self.program = stretch, stretch.stage, stretch.stage.program
+        self.stretch, self.stage, self.program = stretch, stretch.stage, stretch.program
         self.pid = process_id(stretch.rank)
 
     def append(self, path: Path, header: str, batches: Iterable[pa.Array], footer: str) -> None:
@@ -74,8 +74,9 @@ class ChromeWriter:
 
     def framework(self, step_category: str, dims: Mapping[int, object] | None = None) -> Iterator[pa.Array]:
         """PyTorch's own events: steps, modules, ops and autograd's links."""
-        stretch, spans_of = self.stretch, self.program.spans_of
-        yield self.host_spans(spans_of(SpanKind.STEP), step_category, ("ProfilerStep#", stretch.steps))
+        stretch, spans_of = self.stretch, self.stretch.host.spans_of
+        if not stretch.is_capture:
+            yield self.host_spans(spans_of(SpanKind.STEP), step_category, ("ProfilerStep#", stretch.steps))
         modules = spans_of(SpanKind.MODULE)
         name = "nn.Module: ", modules["name"].tolist(), "_", modules["instance"].to_numpy()
         yield self.host_spans(modules, "python_function", name)

@@ -10,13 +10,16 @@ from msprof_cli.simulator.cost.demand import demand_of
 from msprof_cli.simulator.data import load
 from msprof_cli.simulator.kernel import DTYPES, Kernel
 from msprof_cli.simulator.workload.layout import Communicator
-from msprof_cli.simulator.workload.program import COLLECTIVE_NAMES, Program, Work
+from msprof_cli.simulator.workload.program import COLLECTIVE_NAMES, MAIN_THREAD, Program, Work
+from msprof_cli.simulator.workload.timeline import Stretch, Times
 from msprof_cli.trace.model import Ints
 
 # 2026-01-01 00:00:00 UTC. A fixed date keeps the same seed giving the same content.
 EPOCH_NS = 1_767_225_600 * 10**9
 _FIRST_PID, _THREAD_SPACING = 4000, 100_000
+_CAPTURE_CALL_NS = 200
 UNKNOWN = 0xFFFFFFFF  # Ascend's value for an id that does not apply.
+GRAPH_ID = 48  # Any number would do.
 NAMES = load("vendor_names")
 ENUMS: dict[str, dict[str, int]] = {
     name: table["ids"] for name, table in load("ascend_tables").items() if "ids" in table
@@ -38,7 +41,7 @@ def core_of(kernel: Kernel) -> str:
         return "AI_CPU"
     if demand is None or demand.family == "vector":
         return "AI_VECTOR_CORE"
-    return "AI_CORE" if kernel.op_type.startswith("MatMul") else "MIX_AIC"
+    return "AI_CORE" if kernel.op_type.startswith(("MatMul", "BatchMatMul")) else "MIX_AIC"
 
 
 def _cuda_name(work: Work) -> str:
@@ -50,6 +53,31 @@ def _cuda_name(work: Work) -> str:
 
 def cuda_names(program: Program) -> list[str]:
     return [_cuda_name(work) for work in program.launched]
+
+
+def cuda_calls(stretch: Stretch) -> tuple[list[str], Ints, Times, Ints]:
+    """The name, thread, times and correlation id of each call to the CUDA runtime."""
+    calls, ids = stretch.host.api_calls, 1 + stretch.call_ids
+    launch = "cudaGraphLaunch" if stretch.is_replay else "cudaLaunchKernel"
+    names = [launch] * (len(calls) - 1) + ["cudaDeviceSynchronize"]
+    threads, start, end = (calls[column].to_numpy(np.int64) for column in ("thread", "start", "end"))
+    if stretch.is_capture:
+        names += ["cudaStreamBeginCapture", "cudaStreamEndCapture"]
+        edges = np.array([0, start[-1] - _CAPTURE_CALL_NS])
+        threads, ids = np.append(threads, [MAIN_THREAD] * 2), np.hstack([ids, ids[:, -1:] + [1, 2]])
+        start, end = np.append(start, edges), np.append(end, edges + _CAPTURE_CALL_NS // 2)
+    return names, threads, (stretch.host_times(start), stretch.host_times(end)), ids
+
+
+def cuda_correlations(stretch: Stretch) -> Ints:
+    """For each kernel. Those of a replay share the id of its launch."""
+    return np.broadcast_to(1 + stretch.call_ids[:, :-1], stretch.start.shape)
+
+
+def ascend_connections(stretch: Stretch) -> Ints:
+    """For each kernel or collective. In every replay it keeps the id of the launch that was captured."""
+    launched = stretch.capture if stretch.is_replay else stretch
+    return np.broadcast_to(launched.call_ids[:, :-1], stretch.start.shape)
 
 
 def ascend_name(work: Work, leaf: str = "") -> str:

@@ -1,5 +1,6 @@
 """An Nsight Systems SQLite export with a process for each rank, recorded with NVTX module ranges and `emit_nvtx`."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,14 @@ from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.program import AUTOGRAD_THREAD, MAIN_THREAD, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch
 from msprof_cli.simulator.writers.database import SIMULATED, StringPool, Tables, appending
-from msprof_cli.simulator.writers.names import cuda_names, input_dims, process_id, thread_ids
+from msprof_cli.simulator.writers.names import (
+    cuda_calls,
+    cuda_correlations,
+    cuda_names,
+    input_dims,
+    process_id,
+    thread_ids,
+)
 from msprof_cli.simulator.writers.text import joined
 from msprof_cli.trace.model import Ints, Mask
 
@@ -19,6 +27,10 @@ NSYS_FILE = "gpu.sqlite"
 _SCHEMA = "nsys_tables"
 _MACHINE_BIT = 1 << 48
 _CUDA_STREAM_OFFSET = 5
+_CALL_VERSIONS = {"cudaLaunchKernel": 7000, "cudaDeviceSynchronize": 3020}
+_GRAPH_CALL_VERSIONS = dict.fromkeys(("cudaGraphLaunch", "cudaStreamBeginCapture", "cudaStreamEndCapture"), 10000)
+# A node's id has that of its graph in the high half. Instantiating a graph clones it.
+_CAPTURED_NODES, _CLONED_NODES = 1 << 32, 2 << 32
 
 
 def _global_pid(rank: int) -> int:
@@ -35,7 +47,8 @@ class NsysWriter:
         self._strings = StringPool()
         self._cores = int(job.chip["hardware.matrix_cores"])
         self._kernel_names = {stage: self._strings.of(cuda_names(stage.program)) for stage in job.stages}
-        self._launch, self._synchronize = self._strings.of(["cudaLaunchKernel_v7000", "cudaDeviceSynchronize_v3020"])
+        versions = _CALL_VERSIONS | (_GRAPH_CALL_VERSIONS if job.replay else {})
+        self._call_names = {name: self._strings[f"{name}_v{version}"] for name, version in versions.items()}
         with appending(self._path, _SCHEMA) as tables:
             self._write_description(tables)
 
@@ -56,15 +69,19 @@ class NsysWriter:
 
     def write(self, stretch: Stretch) -> None:
         with appending(self._path, _SCHEMA) as tables:
-            self._write_ranges(tables, stretch)
-            self._write_launches(tables, stretch)
+            for part in stretch.on_host:
+                self._write_ranges(tables, part)
+                self._write_calls(tables, part)
+                if part.is_capture:
+                    self._write_nodes(tables, part)
+            self._write_kernels(tables, stretch)
 
     def _write_ranges(self, tables: Tables, stretch: Stretch) -> None:
-        program = stretch.stage.program
-        spans = program.spans[program.spans["kind"] != SpanKind.SYNC]
+        program, unseen = stretch.host, [SpanKind.SYNC, SpanKind.STEP] if stretch.is_capture else [SpanKind.SYNC]
+        spans = program.spans[~program.spans["kind"].isin(unseen)]
         kind, sequence = spans["kind"].to_numpy(), spans["sequence"].to_numpy()
         start, end = stretch.span_times(spans)
-        dims = input_dims(program)
+        dims = {} if stretch.is_replay else input_dims(program)
 
         def suffix(applies: Mask, label: str, numbers: Ints) -> pa.Array:
             return pc.if_else(np.tile(applies, len(start)), joined(start.shape, label, numbers), "")
@@ -80,28 +97,40 @@ class NsysWriter:
         tids = _global_tid(stretch.rank, spans["thread"])
         tables.insert("NVTX_EVENTS", start=start, end=end, text=text, globalTid=tids)
 
-    def _write_launches(self, tables: Tables, stretch: Stretch) -> None:
-        stage, rank = stretch.stage, stretch.rank
-        calls = stage.program.api_calls
-        ids = 1 + stretch.call_ids
+    def _write_calls(self, tables: Tables, stretch: Stretch) -> None:
+        names, threads, (start, end), ids = cuda_calls(stretch)
         tables.insert(
             "CUPTI_ACTIVITY_KIND_RUNTIME",
-            start=stretch.host_times(calls["start"]),
-            end=stretch.host_times(calls["end"]),
-            globalTid=_global_tid(rank, calls["thread"]),
+            start=start,
+            end=end,
+            globalTid=_global_tid(stretch.rank, threads),
             correlationId=ids,
-            nameId=np.append(np.full(len(stage.work), self._launch), self._synchronize),
+            nameId=np.array([self._call_names[name] for name in names]),
         )
+
+    def _write_nodes(self, tables: Tables, capture: Stretch) -> None:
+        launches = capture.host.launches
+        made, nodes = capture.host_times(launches["start"]), np.arange(len(launches))
+        insert = partial(tables.insert, "CUDA_GRAPH_NODE_EVENTS")
+        tids, cloned = _global_tid(capture.rank, launches["thread"]), capture.finish
+        insert(start=made, end=made, globalTid=tids, graphNodeId=_CAPTURED_NODES + nodes)
+        clones = {"graphNodeId": _CLONED_NODES + nodes, "originalGraphNodeId": _CAPTURED_NODES + nodes}
+        insert(start=cloned, end=cloned, globalTid=_global_tid(capture.rank, MAIN_THREAD), **clones)
+
+    def _write_kernels(self, tables: Tables, stretch: Stretch) -> None:
+        stage, rank, ids = stretch.stage, stretch.rank, cuda_correlations(stretch)
+        nodes = {"graphNodeId": _CLONED_NODES + np.arange(len(stage.work))} if stretch.is_replay else {}
         tables.insert(
             "CUPTI_ACTIVITY_KIND_KERNEL",
             start=stretch.start,
             end=stretch.end,
             deviceId=rank,
             streamId=stage.stream + _CUDA_STREAM_OFFSET,
-            correlationId=ids[:, :-1],
+            correlationId=ids,
             globalPid=_global_pid(rank),
             demangledName=self._kernel_names[stage],
             shortName=self._kernel_names[stage],
             gridX=self._cores,
-            gridId=ids[:, :-1],
+            gridId=ids,
+            **nodes,
         )

@@ -17,7 +17,7 @@ def metadata_of(stretch: Stretch) -> dict[str, Any]:
         "pipeline_model_parallel_size": layout.pp,
         "data_parallel_size": layout.dp,
         "context_parallel_size": 1,
-        "expert_model_parallel_size": 1,
+        "expert_model_parallel_size": layout.ep,
         "sequence_parallel": False,
         "rank": rank,
         "world_size": layout.ranks,

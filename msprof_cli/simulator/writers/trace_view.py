@@ -14,9 +14,17 @@ from msprof_cli.simulator.workload.job import STREAMS
 from msprof_cli.simulator.workload.program import QUEUE_THREAD, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch
 from msprof_cli.simulator.writers.ascend_calls import HcclCalls, element_count, hccl_type
-from msprof_cli.simulator.writers.ascend_host import cann_launch_times, queue_ends
+from msprof_cli.simulator.writers.ascend_host import REPLAY_CALL, cann_launch_times, queue_ends, replay_tasks
 from msprof_cli.simulator.writers.events import ChromeWriter, json_members, track_names
-from msprof_cli.simulator.writers.names import EPOCH_NS, UNKNOWN, ascend_names, core_of, thread_ids
+from msprof_cli.simulator.writers.names import (
+    EPOCH_NS,
+    GRAPH_ID,
+    UNKNOWN,
+    ascend_connections,
+    ascend_names,
+    core_of,
+    thread_ids,
+)
 from msprof_cli.simulator.writers.rank_folder import output_folder
 from msprof_cli.trace.model import Ints
 
@@ -40,7 +48,8 @@ class TraceViewWriter(ChromeWriter):
 
     def write(self, folder: Path) -> None:
         path = output_folder(folder, self.stretch, "text") / "trace_view.json"
-        events = chain(self.framework("cpu_op"), self._launches(), self._kernels(), self._collectives())
+        hosts = (TraceViewWriter(part) if part.is_capture else self for part in self.stretch.on_host)
+        events = chain(*(host.host_events() for host in hosts), self._kernels(), self._collectives())
         self.append(path, "[\n", events, self._footer())
 
     def _footer(self) -> str:
@@ -50,6 +59,24 @@ class TraceViewWriter(ChromeWriter):
         threads |= {(hccl, at * _LANES_A_GROUP): f"Group {at} Communication" for at in range(len(self.stage.groups))}
         threads |= {(hccl, lane): f"Plane {lane % _LANES_A_GROUP - 1}" for lane in set(self._task_lanes.tolist())}
         return track_names(processes, threads) + "\n]\n"
+
+    def host_events(self) -> Iterator[pa.Array]:
+        stretch = self.stretch
+        yield from self.framework("cpu_op")
+        yield from self._replays() if stretch.is_replay else self._launches()
+        start, end = stretch.span_times(stretch.host.spans_of(SpanKind.SYNC))
+        arguments, cann = ('"connection_id":', self._ids[:, -1:]), self._pids["CANN"]
+        yield self.spans(("AscendCL@aclrtSynchronizeDevice",), self.pid, (start, end), *arguments, pid=cann)
+        if stretch.is_first and not stretch.is_capture:
+            first_step = stretch.begin[:1], end[:1]
+            yield self.spans(("Simulated",), 0, first_step, pid=self._pids["Simulated by msprof-cli"])
+
+    def _replays(self) -> Iterator[pa.Array]:
+        link, called = ('"connection_id":', self._ids[:, :1]), cann_launch_times(self.stretch)
+        yield self.spans((f"AscendCL@{REPLAY_CALL}",), self.pid, called, *link, pid=self._pids["CANN"])
+        for name, times in replay_tasks(self.stretch).items():
+            task = f'"Model Id":{UNKNOWN},"Task Type":"{name}",'
+            yield self.spans((name,), STREAMS["launch"], times, task, *link, pid=self._pids["Ascend Hardware"])
 
     def _launches(self) -> Iterator[pa.Array]:
         """The way of each launch: into the task queue, out of it on the queue's thread, and through CANN."""
@@ -62,18 +89,15 @@ class TraceViewWriter(ChromeWriter):
         cann = self._pids["CANN"]
         tid, times = thread_ids(stretch.rank, QUEUE_THREAD), cann_launch_times(stretch)
         yield self.spans(("Node@launch",), tid, times, '"level":"node","connection_id":', ids, pid=cann)
-        start, end = stretch.span_times(self.program.spans_of(SpanKind.SYNC))
-        arguments = '"connection_id":', self._ids[:, -1:]
-        yield self.spans(("AscendCL@aclrtSynchronizeDevice",), self.pid, (start, end), *arguments, pid=cann)
-        if stretch.is_first:
-            first_step = stretch.begin[:1], end[:1]
-            yield self.spans(("Simulated",), 0, first_step, pid=self._pids["Simulated by msprof-cli"])
 
     def _device_work(self, at: Ints, names: object, track: str, lanes: Ints, *arguments: object) -> Iterator[pa.Array]:
         """The work of the launches `at`, and an arrow to each from its innermost op."""
         stretch, pid = self.stretch, self._pids[track]
         start, end = stretch.work_times(at)
-        yield self.spans((names,), lanes, (start, end), *arguments, ',"connection_id":', self._ids[:, at], pid=pid)
+        link = ',"connection_id":', 1 + ascend_connections(stretch)[:, at]
+        yield self.spans((names,), lanes, (start, end), *arguments, *link, pid=pid)
+        if stretch.is_replay:
+            return
         ops = self.program.spans.iloc[self.program.launches["span"].iloc[at]]
         called, tids = stretch.host_times(ops["start"]), thread_ids(stretch.rank, ops["thread"])
         ids = EPOCH_NS + start  # As in real files.
@@ -84,8 +108,9 @@ class TraceViewWriter(ChromeWriter):
         at = np.flatnonzero(~self.stage.is_exchange)
         names, streams = ascend_names(self.program)[at].tolist(), self.stage.stream[at]
         cores = np.array([core_of(work) if isinstance(work, Kernel) else "" for work in self.program.works])
-        task_types = cores[self.stage.work[at]].tolist()
-        arguments = f'"Model Id":{UNKNOWN},"Task Type":"', task_types, '","Physic Stream Id":', streams
+        task_types = cores[self.program.launches["work"].iloc[at]].tolist()
+        model = GRAPH_ID if self.stretch.is_replay else UNKNOWN
+        arguments = f'"Model Id":{model},"Task Type":"', task_types, '","Physic Stream Id":', streams
         return self._device_work(at, names, "Ascend Hardware", streams, *arguments)
 
     def _collectives(self) -> Iterator[pa.Array]:
