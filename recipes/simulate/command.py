@@ -76,6 +76,7 @@ def command() -> None:
 @_choice("--schedule", "gpipe 1f1b", "The pipeline's schedule in training (default: gpipe).")
 @click.option("--recompute", is_flag=True, help="Run each layer forward again in the backward pass, to save memory.")
 @click.option("--graph", is_flag=True, help="Capture the step once, and replay it as an ACL or CUDA graph.")
+@click.option("--no-marks", is_flag=True, help="Record no modules, and with --graph only the replays.")
 @_choice("--dtype", "bf16 fp16 fp32", "Default: bf16, or fp16 on a chip without it.")
 @_choice("--quant", "w8a8", "Give the layers' matmuls int8 weights and activations.")
 @click.option("--noise", type=types.NOISE, help="Relative spread of steps, and of kernels in them (default: 0.01).")

@@ -54,6 +54,7 @@ def simulate_model(
     schedule: str = "gpipe",
     recompute: bool = False,
     graph: bool = False,
+    no_marks: bool = False,
     dtype: str | None = None,
     quant: str | None = None,
     noise: float = 0.01,
@@ -77,8 +78,22 @@ def simulate_model(
     architecture, notices = load_architecture(model, quantized=bool(quant))
     architecture = architecture._replace(layers=layers or architecture.layers)
     dtype = dtype or ("bf16" if all("hardware.matrix_tflops_bf16" in each.figures for each in chips) else "fp16")
-    layout, methods = Layout(tp, dp, pp, ep), (bool(quant), schedule, recompute, routing_skew)
-    workload = Workload(architecture, layout, mode, batch, sequence, microbatches, dtype, *methods)
+    layout = Layout(tp, dp, pp, ep)
+    workload = Workload(
+        architecture,
+        layout,
+        mode,
+        batch,
+        sequence,
+        microbatches,
+        dtype,
+        quantized=bool(quant),
+        schedule=schedule,
+        recompute=recompute,
+        routing_skew=routing_skew,
+        graph=graph,
+        marks=not no_marks,
+    )
     faults = Faults(
         SlowModule(*slow_module) if slow_module else None,
         LateRank(*late_rank) if late_rank else None,
@@ -90,7 +105,7 @@ def simulate_model(
     _check_faults(faults, chips[-1], workload.layout)
     sound = [(replace(workload, routing_skew=1), Faults())] if baseline else []
     plans = [*sound, (workload, faults)]
-    jobs = [_job(each, *plan, graph=graph) for each, plan in zip(chips, plans, strict=True)]
+    jobs = [_job(each, *plan) for each, plan in zip(chips, plans, strict=True)]
     memories = [_memory(each, footprint(plan[0]), notices) for each, plan in zip(chips, plans, strict=True)]
     jobs = [replace(job, steps=steps, noise=noise, seed=seed) for job in jobs]
     truths = run_jobs(jobs, destination)
@@ -143,14 +158,14 @@ def _memory(chip: Chip, needs: Footprint, notices: list[Notice]) -> dict[str, ob
     return {"fits": fits, "capacity_bytes": capacity, "memory_bytes": sum(needs), **needs._asdict()}
 
 
-def _job(chip: Chip, workload: Workload, faults: Faults, *, graph: bool) -> SimulatedJob:
+def _job(chip: Chip, workload: Workload, faults: Faults) -> SimulatedJob:
     # A replay skips the model's host code, so a stall goes into the step around it.
-    in_model = replace(faults, stall=None) if graph else faults
+    in_model = replace(faults, stall=None) if workload.graph else faults
     programs = _with_faults(record_stages(chip, workload), in_model, chip)
     busy = _with_faults(record_stages(chip, workload, busy=True), in_model, chip) if faults.uneven_routing else []
-    replay = _with_faults([graph_replay(chip)], Faults(stall=faults.stall), chip)[0] if graph else None
+    replay = _with_faults([graph_replay(chip)], Faults(stall=faults.stall), chip)[0] if workload.graph else None
     fabric = Fabric(chip, slow_link=faults.slow_link)
-    return SimulatedJob(fabric, programs, workload.layout, faults=faults, busy_programs=busy, replay=replay)
+    return SimulatedJob(fabric, programs, workload.layout, faults=faults, busy_programs=busy, replay=replay, records_capture=workload.graph and workload.marks)
 
 
 def _with_faults(programs: list[Program], faults: Faults, chip: Chip) -> list[Program]:

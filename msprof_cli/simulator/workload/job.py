@@ -35,6 +35,8 @@ class SimulatedJob:
     """For the ranks that uneven routing overloads: the same launches, with other shapes."""
     replay: Program | None = None
     """In graph mode, the host's step. The programs then run on the host only once, to be captured."""
+    records_capture: bool = False
+    """Whether the profile begins with that run."""
 
     @property
     def chip(self) -> Chip:

@@ -106,8 +106,8 @@ class _Taped(NamedTuple):
 class Recorder:
     """Builds a `Program` from code that reads like the model's own."""
 
-    def __init__(self, chip: Chip, *, training: bool = False) -> None:
-        self._ascend, self._training = chip.is_ascend, training
+    def __init__(self, chip: Chip, *, training: bool = False, marks: bool = True) -> None:
+        self._ascend, self._training, self._marks = chip.is_ascend, training, marks
         self._op_ns, self._launch_ns = chip.ns("host.op_us"), chip.ns("host.launch_us")
         self._clock = self._issued = self._sequences = 0
         self._thread, self._phase = MAIN_THREAD, "forward"
@@ -134,7 +134,7 @@ class Recorder:
         self._modules.append(name)
         self._instances[name] += 1
         self._clock += _MODULE_NS
-        with self.span(name, SpanKind.MODULE, instance=self._instances[name] - 1):
+        with self.span(name, SpanKind.MODULE, instance=self._instances[name] - 1) if self._marks else nullcontext():
             yield
         self._modules.pop()
 

@@ -26,6 +26,9 @@ class Workload:
     recompute: bool = False
     routing_skew: float = 1
     """The tokens of the last rank in each expert group, over the group's mean."""
+    graph: bool = False
+    marks: bool = True
+    """Whether the profile shows modules. Without them it also lacks a graph's capture, as if that came before it."""
 
     def __post_init__(self) -> None:
         self._check_mode()

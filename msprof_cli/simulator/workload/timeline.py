@@ -78,7 +78,7 @@ class Stretch:
     @property
     def on_host(self) -> list["Stretch"]:
         """What the host does: these steps, and before the first replay the graph's capture."""
-        return [self.capture, self] if self.is_replay and self.is_first else [self]
+        return [self.capture, self] if self.stage.job.records_capture and self.is_first else [self]
 
     @property
     def is_first(self) -> bool:
@@ -231,7 +231,7 @@ def simulate(job: SimulatedJob) -> Iterator[Stretch]:
     """Every rank's first steps, then every rank's next steps, and so on."""
     _check_length(job)
     random, clock = np.random.default_rng(job.seed), FIRST_STEP_NS
-    if job.replay:
+    if job.records_capture:
         clock += max(program.length_ns for program in job.programs) + _BETWEEN_STEPS_NS
     launches = max(1, *(len(stage.work) for stage in job.stages))
     at_once = max(1, min(_LAUNCHES_A_RANK, _LAUNCHES_IN_ALL // job.layout.ranks) // launches)

@@ -19,7 +19,7 @@ def record_stages(chip: Chip, workload: Workload, *, busy: bool = False) -> list
 
 class _StageRecorder(LayerRecorder):
     def __init__(self, chip: Chip, share: Share, index: int) -> None:
-        super().__init__(Recorder(chip, training=share.workload.training), share)
+        super().__init__(Recorder(chip, training=share.workload.training, marks=share.workload.marks), share)
         self.index, self.first, self.last = index, index == 0, index == self.layout.pp - 1
         self.reducing: set[str] = set()
         """The groups that already have a bucket of gradients."""
