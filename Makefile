@@ -10,8 +10,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint fuzz bench check-peer reference
 
+PAGE := build/demo.html
 demo: $(VENV)/.core
 	$(BIN)/msprof-cli calibrate --baseline samples/demo/gpu samples/demo/npu
+	@mkdir -p $(dir $(PAGE))
+	@printf '\n\nNext, decoding. The GPU replays a graph and has no marks; the NPU launches each op.\n'
+	$(BIN)/msprof-cli calibrate --baseline samples/decode/gpu samples/decode/npu --top 5 -o $(PAGE)
+	@printf '\nOpen that comparison in a browser: %s\n' '$(abspath $(PAGE))'
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal

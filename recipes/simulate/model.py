@@ -29,6 +29,7 @@ from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.layout import Layout
 from msprof_cli.simulator.workload.program import Program, graph_replay
 from msprof_cli.simulator.workload.settings import Workload
+from msprof_cli.simulator.workload.timeline import step_range
 from msprof_cli.simulator.workload.transformer import record_stages
 from msprof_cli.simulator.workload.truth import Truth
 
@@ -110,7 +111,8 @@ def simulate_model(
     jobs = [replace(job, steps=steps, noise=noise, seed=seed) for job in jobs]
     truths = run_jobs(jobs, destination)
     job, ranks = jobs[-1], truths[-1].ranks()
-    step_ns = [round(truth.ranks()["host_ns"].max() / steps) for truth in truths]
+    times = [_step_times(*run) for run in zip(jobs, truths, strict=True)]
+    of_baseline = {"chip": chips[0].name, "fits": memories[0]["fits"], **times[0]}
     summary = {
         **simulated_summary(job.chip, destination),
         **memories[-1],
@@ -129,10 +131,9 @@ def simulate_model(
         "ep": ep,
         "steps": steps,
         "kernels": int(ranks["kernels"].sum()),
-        "step_ns": step_ns[-1],
-        "tokens_per_s": dp * batch * microbatches * workload.new_tokens * 1e9 / step_ns[-1],
-        "baseline_chip": chips[0].name if baseline else None,
-        "baseline_step_ns": step_ns[0] if baseline else None,
+        **times[-1],
+        "tokens_per_s": dp * batch * microbatches * workload.new_tokens * 1e9 / times[-1]["step_ns"],
+        **{f"baseline_{key}": value if baseline else None for key, value in of_baseline.items()},
         "faults": [fault["kind"] for fault in faults.described(job.programs)],
     }
     tables = {"modules": _modules(truths[-1], job), "ranks": ranks, "figures": figures_table(*chips)}
@@ -158,6 +159,12 @@ def _memory(chip: Chip, needs: Footprint, notices: list[Notice]) -> dict[str, ob
     return {"fits": fits, "capacity_bytes": capacity, "memory_bytes": sum(needs), **needs._asdict()}
 
 
+def _step_times(job: SimulatedJob, truth: Truth) -> dict[str, int]:
+    step_ns = truth.ranks()["host_ns"].max() / job.steps
+    low, high = step_range(job)
+    return {"step_ns": round(step_ns), "step_low_ns": round(low * step_ns), "step_high_ns": round(high * step_ns)}
+
+
 def _job(chip: Chip, workload: Workload, faults: Faults) -> SimulatedJob:
     # A replay skips the model's host code, so a stall goes into the step around it.
     in_model = replace(faults, stall=None) if workload.graph else faults
@@ -165,7 +172,15 @@ def _job(chip: Chip, workload: Workload, faults: Faults) -> SimulatedJob:
     busy = _with_faults(record_stages(chip, workload, busy=True), in_model, chip) if faults.uneven_routing else []
     replay = _with_faults([graph_replay(chip)], Faults(stall=faults.stall), chip)[0] if workload.graph else None
     fabric = Fabric(chip, slow_link=faults.slow_link)
-    return SimulatedJob(fabric, programs, workload.layout, faults=faults, busy_programs=busy, replay=replay, records_capture=workload.graph and workload.marks)
+    return SimulatedJob(
+        fabric,
+        programs,
+        workload.layout,
+        faults=faults,
+        busy_programs=busy,
+        replay=replay,
+        records_capture=workload.graph and workload.marks,
+    )
 
 
 def _with_faults(programs: list[Program], faults: Faults, chip: Chip) -> list[Program]:

@@ -17,11 +17,6 @@ _MEMORY_PARTS = {
     "kv_cache_bytes": "KV cache",
     "activations_bytes": "activations",
 }
-# By the largest part.
-_REMEDIES = {
-    "kv_cache_bytes": "Lower --batch or --sequence, or raise --pp.",
-    "activations_bytes": "Lower --batch or --sequence. In training, try --recompute and --schedule 1f1b.",
-}
 
 
 def _memory_parts(summary: Mapping[str, Any]) -> str:
@@ -29,15 +24,33 @@ def _memory_parts(summary: Mapping[str, Any]) -> str:
     return ", ".join(f"{_MEMORY_PARTS[key]} {size(summary[key])}" for key in keys if summary[key])
 
 
+def _remedy(summary: Mapping[str, Any]) -> str:
+    """What shrinks the largest part."""
+    largest = max(_MEMORY_PARTS, key=summary.__getitem__)
+    if largest not in ("kv_cache_bytes", "activations_bytes"):
+        can_quantize = summary["mode"] != "training" and not summary["quant"]
+        return f"Split the model further with --tp, --pp or, for experts, --ep{', or use --quant w8a8' * can_quantize}."
+    untried = {
+        "--recompute": summary["mode"] == "training" and not summary["recompute"],
+        "--schedule 1f1b": summary["schedule"] == "gpipe",
+    }
+    options = " and ".join(option for option, applies in untried.items() if applies)
+    return f"Lower --batch or --sequence, or {f'try {options}' if options else 'raise --tp or --pp'}."
+
+
+def _ranged_step(summary: Mapping[str, Any], side: str = "") -> str:
+    low, likely, high = (duration(summary[f"{side}step{end}_ns"]) for end in ("_low", "", "_high"))
+    return f"{likely} a step on {summary[f'{side}chip']} (80% range: {low} to {high})"
+
+
 def _model_verdict(summary: Mapping[str, Any]) -> list[Block]:
-    speed = f"{duration(summary['step_ns'])} a step on {summary['chip']}, {summary['tokens_per_s']:,.0f} tokens/s"
+    speed = f"{_ranged_step(summary)}, {summary['tokens_per_s']:,.0f} tokens/s"
     if summary["fits"] is not False:
         return [Verdict(f"Simulated: {speed}.")]
     sizes = f"a device needs {size(summary['memory_bytes'])} and has {size(summary['capacity_bytes'])}"
-    remedy = _REMEDIES.get(max(_MEMORY_PARTS, key=summary.__getitem__), "Raise --tp or --pp.")
     return [
         Verdict(f"Does not fit on {summary['chip']}: {sizes} ({_memory_parts(summary)}).", "bad"),
-        Text(f"{remedy} With memory enough, it would take {speed}."),
+        Text(f"{_remedy(summary)} With enough memory, it would take {speed}."),
     ]
 
 
@@ -55,7 +68,8 @@ def model_view(report: Report) -> list[Block]:
     if summary["fits"] is not False:
         facts.append(("Memory", f"{size(summary['memory_bytes'])} a device ({_memory_parts(summary)})"))
     if summary["baseline_chip"]:
-        facts.append(("Baseline", f"{duration(summary['baseline_step_ns'])} a step on {summary['baseline_chip']}"))
+        unfit = "Does not fit; with enough memory, " if summary["baseline_fits"] is False else ""
+        facts.append(("Baseline", unfit + _ranged_step(summary, "baseline_")))
     if summary["faults"]:
         facts.append(("Planted", ", ".join(summary["faults"])))
     return [

@@ -127,9 +127,9 @@ def test_a_bad_config_is_refused(tmp_path, change, cause):
 
 
 def test_what_a_config_has_beyond_the_model_is_reported(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"text_config": QWEN3_MOE | {"kv_lora_rank": 512}}))
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": QWEN3_MOE | {"sliding_window": 4096}}))
     found = report("simulate", "model", "--chip", "A3", "--layers", 1, "--model", tmp_path)
-    assert "latent attention" in found["warnings"][0]
+    assert "sliding windows" in found["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from msprof_cli.simulator.workload import timeline
 from support import ROOT, SAMPLES, public, report, run
-from support.simulator import simulate_model
+from support.simulator import assert_reads_as_its_truth, simulate_model
 
 TRAINING = "--mode", "training", "--tp", 2, "--dp", 2, "--pp", 2, "--microbatches", 2, "--steps", 2
 
@@ -34,19 +34,6 @@ def content(folder):
         for table in columns(path):
             rows = query(path, f"SELECT * FROM {table}")
             found[path.relative_to(folder), table] = [row for row in rows if row[0] != "SIMULATED"]
-    return found
-
-
-def assert_reads_as_its_truth(folder):
-    truth = json.loads((folder / "truth.json").read_text())
-    found = report("modules", folder, "--jobs", 1)
-    keys = "rank", "kernels", "compute_ns", "comm_ns"
-    assert [[rank[key] for key in keys] for rank in found["tables"]["ranks"]] == [
-        [rank[key] for key in keys] for rank in truth["ranks"]
-    ]
-    ours = {(row["rank"], f"{row['phase']}:{row['path']}"): row["self_ns"] for row in found["tables"]["modules"]}
-    expected = {(rank["rank"], owner): ns for rank in truth["ranks"] for owner, ns in rank["self_ns"].items()}
-    assert {owner: ns for owner, ns in ours.items() if ns} == expected
     return found
 
 

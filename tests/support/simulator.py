@@ -59,6 +59,19 @@ def simulate_model(folder, *options, chip="910B2", model="tiny"):
     return json.loads((folder / "truth.json").read_text())
 
 
+def assert_reads_as_its_truth(folder):
+    truth = json.loads((folder / "truth.json").read_text())
+    found = report("modules", folder, "--jobs", 1)
+    keys = "rank", "kernels", "compute_ns", "comm_ns"
+    assert [[rank[key] for key in keys] for rank in found["tables"]["ranks"]] == [
+        [rank[key] for key in keys] for rank in truth["ranks"]
+    ]
+    ours = {(row["rank"], f"{row['phase']}:{row['path']}"): row["self_ns"] for row in found["tables"]["modules"]}
+    expected = {(rank["rank"], owner): ns for rank in truth["ranks"] for owner, ns in rank["self_ns"].items()}
+    assert {owner: ns for owner, ns in ours.items() if ns} == expected
+    return found
+
+
 def write_kernels(path, kernels):
     """A kernel_details.csv from rows of (type, core, us, input shapes, output shapes), all in bf16."""
     with path.open("w", newline="") as file:

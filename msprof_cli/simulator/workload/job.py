@@ -1,7 +1,9 @@
 """A job: the program of each stage, on a fabric, with the cost of every launch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from msprof_cli.errors import UsageError
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.fabric import Exchange, Fabric, Route
 from msprof_cli.simulator.cost.correction import Floats
+from msprof_cli.simulator.cost.estimates import Estimate, kernel_estimate, route_estimate
 from msprof_cli.simulator.cost.roofline import kernel_ns
 from msprof_cli.simulator.kernel import Kernel
 from msprof_cli.simulator.workload.faults import Faults, launches_inside
@@ -19,6 +22,18 @@ from msprof_cli.trace.model import Ints
 # Made-up figures for the planted fault: the AI CPU has no cost model.
 AI_CPU_FIXED_NS, AI_CPU_SLOWDOWN = 50_000, 10
 STREAMS = {"launch": 1, "compute": 2, "tp": 4, "dp": 5, "next": 6, "previous": 7, "ep": 8, "edp": 9}
+# Where the host's costs are assumed, their range is taken to be half to double.
+_ASSUMED_HOST_FACTOR = 2
+
+
+class Costs(NamedTuple):
+    """How long the work of one stage takes."""
+
+    kernel_ns: Floats
+    """Of each launch, with a row for each variant of the program."""
+    exchange_ns: dict[int, Floats]
+    """Of each distinct exchange, on each rank."""
+    host_factor: float = 1
 
 
 @dataclass(frozen=True)
@@ -80,18 +95,38 @@ class PipelineStage:
             for at, exchange in self.exchanges.items()
             for members in {job.layout.members(exchange.group, rank) for rank in ranks}
         }
-        self.exchange_ns = {at: np.array([self.route(at, rank).duration_ns for rank in ranks]) for at in self.exchanges}
-        # A row for each variant.
-        self.kernel_ns: Floats = np.array([self._kernel_costs(variant) for variant in self.variants])
+        self.costs = self._costs(lambda kernel: kernel_ns(job.chip, kernel), lambda route: route.duration_ns)
 
     def route(self, position: int, rank: int) -> Route:
         return self.routes[position, self.job.layout.members(self.exchanges[position].group, rank)]
 
-    def _kernel_costs(self, program: Program) -> Floats:
+    def extreme_costs(self, *, high: bool) -> Costs:
+        """Every cost at one end of its range."""
+        chip = self.job.chip
+
+        def end(estimate: Estimate) -> float:
+            return estimate.high_ns if high else estimate.low_ns
+
+        costs = self._costs(
+            lambda kernel: end(kernel_estimate(chip, kernel)), lambda route: end(route_estimate(chip, route))
+        )
+        if not any(chip.figures[name].is_assumed for name in ("host.op_us", "host.launch_us")):
+            return costs
+        return costs._replace(host_factor=_ASSUMED_HOST_FACTOR if high else 1 / _ASSUMED_HOST_FACTOR)
+
+    def _costs(self, of_kernel: Callable[[Kernel], float], of_route: Callable[[Route], float]) -> Costs:
+        route_ns = {key: of_route(route) for key, route in self.routes.items()}
+        members = {group: [self.job.layout.members(group, rank) for rank in self.ranks] for group in self.groups}
+        return Costs(
+            np.array([self._kernel_costs(variant, of_kernel) for variant in self.variants]),
+            {at: np.array([route_ns[at, own] for own in members[each.group]]) for at, each in self.exchanges.items()},
+        )
+
+    def _kernel_costs(self, program: Program, of_kernel: Callable[[Kernel], float]) -> Floats:
         costs = np.zeros(len(program.works))
         for at, work in enumerate(program.works):
             if isinstance(work, Kernel):
-                cost = kernel_ns(self.job.chip, work)
+                cost = of_kernel(work)
                 costs[at] = AI_CPU_FIXED_NS + AI_CPU_SLOWDOWN * cost if work.on_ai_cpu else cost
         costs = costs[program.launches["work"].to_numpy(np.int64)]
         if slow := self.job.faults.slow_module:

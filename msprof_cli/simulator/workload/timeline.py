@@ -15,7 +15,7 @@ import pandas as pd
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.cost.correction import Floats
-from msprof_cli.simulator.workload.job import PipelineStage, SimulatedJob
+from msprof_cli.simulator.workload.job import Costs, PipelineStage, SimulatedJob
 from msprof_cli.simulator.workload.layout import NEIGHBOURS, Communicator
 from msprof_cli.simulator.workload.program import Program
 from msprof_cli.trace.model import Ints
@@ -127,8 +127,8 @@ class Stretch:
 class _Streams:
     """The devices of one stage, moving through the program until they must meet another stage."""
 
-    def __init__(self, stage: PipelineStage, pace: Floats, random: np.random.Generator) -> None:
-        self.stage, self._pace = stage, pace
+    def __init__(self, stage: PipelineStage, costs: Costs, pace: Floats, random: np.random.Generator) -> None:
+        self.stage, self._costs, self._pace = stage, costs, pace
         job = stage.job
         shape = (len(pace), len(stage.ranks), len(stage.work))
         self.delay = (np.abs(random.standard_normal(shape[:2])) * job.noise * _START_SPREAD_NS).astype(np.int64)
@@ -136,14 +136,20 @@ class _Streams:
             self.delay[:, stage.ranks.index(late.rank)] += late.delay_ns
         # The one launch of a graph issues all of its work.
         issued = np.broadcast_to(stage.host.launches["issued"].to_numpy(np.int64), len(stage.work))
-        self._issued = (issued * pace).astype(np.int64)
-        durations = stage.kernel_ns[list(stage.variant_of.values())] * pace[:, None] * _jitter(random, job.noise, shape)
+        self._issued = self._on_host(issued)
+        durations = costs.kernel_ns[list(stage.variant_of.values())] * pace[:, None] * _jitter(random, job.noise, shape)
         self._durations = np.maximum(1, np.rint(durations)).astype(np.int64)
         self.start, self.end, self.ready = (np.zeros(shape, np.int64) for _ in range(3))
         self._free = {stream: np.zeros(shape[:2], np.int64) for stream in ("compute", *stage.groups)}
         self._exchanges = iter(np.flatnonzero(stage.is_exchange).tolist())
         self._at = 0
         self.waits_for: str | None = None
+
+    def _on_host(self, offsets: Ints | int) -> Ints:
+        """When the host passes these points of the program. A planted stall comes first, and its length is known."""
+        stall = self.stage.job.faults.stall
+        known = stall.delay_ns if stall else 0
+        return ((known + (offsets - known) * self._costs.host_factor) * self._pace).astype(np.int64)
 
     def advance(self) -> None:
         """Run to the next call to a neighbouring stage, or to the end."""
@@ -170,7 +176,7 @@ class _Streams:
     def complete(self, ready: Ints) -> None:
         position = int(self.stage.work[self._at])
         exchange = self.stage.exchanges[position]
-        end = ready + (self.stage.exchange_ns[position] * self._pace).astype(np.int64)
+        end = ready + (self._costs.exchange_ns[position] * self._pace).astype(np.int64)
         self.ready[..., self._at] = ready
         self.end[..., self._at] = self._free[exchange.group] = end
         if exchange.blocks_compute:
@@ -191,11 +197,11 @@ class _Streams:
 
     def stall(self) -> Ints:
         """How long the host waits for the device at the end of the step."""
-        waiting_from = (self.stage.host.sync_ns * self._pace).astype(np.int64) + self.delay
+        waiting_from = self._on_host(self.stage.host.sync_ns) + self.delay
         return np.maximum(0, self.end.max(axis=-1, initial=0) - waiting_from)  # type: ignore[no-any-return]
 
     def step_ns(self) -> Ints:
-        host_ns = (self.stage.host.length_ns * self._pace).astype(np.int64)
+        host_ns = self._on_host(self.stage.host.length_ns)
         return (host_ns + self.delay + self.stall()).max(axis=1)  # type: ignore[no-any-return]
 
 
@@ -219,12 +225,26 @@ def _check_length(job: SimulatedJob) -> None:
     if job.steps * sum(len(stage.work) * len(stage.ranks) for stage in job.stages) > _MOST_LAUNCHES:
         raise UsageError(f"This job has more than the limit of {_MOST_LAUNCHES:,} kernels. Use fewer --steps.")
     serial_ns = sum(
-        stage.kernel_ns.max(axis=0).sum()
-        + sum(float(ns.max()) * (stage.work == at).sum() for at, ns in stage.exchange_ns.items())
+        stage.costs.kernel_ns.max(axis=0).sum()
+        + sum(float(ns.max()) * (stage.work == at).sum() for at, ns in stage.costs.exchange_ns.items())
         for stage in job.stages
     )
     if serial_ns * job.steps > _LONGEST_NS:
         raise UsageError("This job would run for years, beyond what a profile's clock holds. Make it smaller.")
+
+
+def step_range(job: SimulatedJob) -> tuple[float, float]:
+    """The factors that give the ends of a step's range, as if all of its costs erred the same way."""
+
+    def step_ns(costs: list[Costs]) -> int:
+        pace, random = np.ones((1, 1)), np.random.default_rng(job.seed)
+        stages = [_Streams(stage, own, pace, random) for stage, own in zip(job.stages, costs, strict=True)]
+        _run_together(stages)
+        return max(int(stage.step_ns()[0]) for stage in stages)
+
+    likely = step_ns([stage.costs for stage in job.stages])
+    low, high = (step_ns([stage.extreme_costs(high=high) for stage in job.stages]) for high in (False, True))
+    return low / likely, high / likely
 
 
 def simulate(job: SimulatedJob) -> Iterator[Stretch]:
@@ -238,7 +258,7 @@ def simulate(job: SimulatedJob) -> Iterator[Stretch]:
     for first in range(0, job.steps, at_once):
         steps = np.arange(first, min(first + at_once, job.steps))[:, None]
         pace = _jitter(random, job.noise, steps.shape)
-        stages = [_Streams(stage, pace, random) for stage in job.stages]
+        stages = [_Streams(stage, stage.costs, pace, random) for stage in job.stages]
         _run_together(stages)
         lengths = np.max([stage.step_ns() for stage in stages], axis=0) + _BETWEEN_STEPS_NS
         begin = (clock + lengths.cumsum() - lengths)[:, None]
