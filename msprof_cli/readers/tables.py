@@ -71,14 +71,14 @@ class TableLayout:
                 raise InputError(path, "it is cut short in its last row", COPY_AGAIN)
             for _ in range(header.line):
                 text.readline()
-            options = {"dtype": str, "na_filter": False, "index_col": False}
+            options = {"dtype": str, "na_filter": False, "index_col": False, "skip_blank_lines": False}
             rows = pd.read_csv(text, sep=header.separator, usecols=list(present), **options)  # type: ignore[call-overload]
         except (ValueError, csv.Error) as error:
             raise InputError(path, f"it is not a readable table ({str(error).strip()})", COPY_AGAIN) from error
         rows.columns = pd.Index([present[position] for position in sorted(present)])
         rows = rows.reindex(columns=wanted, fill_value="").fillna("")
         rows = rows.apply(lambda column: column.astype(str).str.strip())
-        # The index is each row's line in the file, unless blank lines were skipped.
+        # The index is each row's line in the file.
         rows.index += header.line + 2
         return Cells(path, rows[(rows[list(self.required)] != "").any(axis=1)], header.separator, self.required)
 

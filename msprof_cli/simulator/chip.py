@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msprof_cli.errors import InputError
 from msprof_cli.simulator.cost.correction import Correction
+from msprof_cli.simulator.cost.spread import Spread
 from msprof_cli.simulator.data import load
 
 FAMILIES = ("A2", "A3", "310P", "950", "GPU")
@@ -17,11 +18,24 @@ class Bounds(NamedTuple):
     least: float
     most: float
     whole: bool = False
+    step: float = 1e-3
 
 
-SECTIONS: dict[str, dict[str, str]] = load("chip_figures")["sections"]
+def _sections() -> dict[str, dict[str, Any]]:
+    """Each key has the name of its range, or that and its default."""
+    sections = dict(load("chip_figures")["sections"])
+    for group in load("vector_kernels"):
+        sections["vector"] = sections["vector"] | {f"{group}_us": ["extra_us", 0], f"{group}_factor": ["factor", 1]}
+    return {name: keys or sections[PARENTS[name]] for name, keys in sections.items()}
+
+
+PARENTS: dict[str, str] = load("chip_figures")["parents"]
+SECTIONS = _sections()
+KERNEL_FAMILIES = ("matmul", "attention", "vector", *PARENTS)
 _RANGES = {name: Bounds(**entry) for name, entry in load("chip_figures")["ranges"].items()}
-BOUNDS = {f"{section}.{key}": _RANGES[name] for section, keys in SECTIONS.items() for key, name in keys.items()}
+_ENTRIES = {f"{section}.{key}": entry for section, keys in SECTIONS.items() for key, entry in keys.items()}
+BOUNDS = {name: _RANGES[entry if isinstance(entry, str) else entry[0]] for name, entry in _ENTRIES.items()}
+DEFAULTS = {name: float(entry[1]) for name, entry in _ENTRIES.items() if not isinstance(entry, str)}
 
 
 class MissingFigureError(InputError):
@@ -50,6 +64,7 @@ class Chip:
     figures: Mapping[str, Figure]
     path: Path = field(compare=False)
     corrections: Mapping[str, Correction] = field(default_factory=dict)
+    spreads: Mapping[str, Spread] = field(default_factory=dict)
     used: set[str] = field(default_factory=set, compare=False)
     """The figures that have been asked for, so that a report can say what it rests on."""
 
@@ -58,10 +73,16 @@ class Chip:
         return self.family != "GPU"
 
     def __getitem__(self, figure: str) -> float:
-        if figure not in self.figures:
+        """The chip's own value; failing that, the one in the parent section, or the default."""
+        if figure in self.figures:
+            self.used.add(figure)
+            return self.figures[figure].value
+        section, key = figure.split(".")
+        if (inherited := f"{PARENTS.get(section)}.{key}") in BOUNDS:
+            return self[inherited]
+        if figure not in DEFAULTS:
             raise MissingFigureError(self.name, figure)
-        self.used.add(figure)
-        return self.figures[figure].value
+        return DEFAULTS[figure]
 
     def ns(self, figure: str) -> int:
         """A figure given in microseconds."""

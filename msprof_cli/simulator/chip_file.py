@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ import numpy as np
 
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.readers.files import read_toml
-from msprof_cli.simulator.chip import BOUNDS, FAMILIES, SECTIONS, Chip, Figure
+from msprof_cli.simulator.chip import BOUNDS, DEFAULTS, FAMILIES, KERNEL_FAMILIES, PARENTS, SECTIONS, Chip, Figure
 from msprof_cli.simulator.cost.correction import Correction, Floats
+from msprof_cli.simulator.cost.spread import Spread
 
-VERSION = 1
+VERSION = 2
 _FOLDER = Path(__file__).with_name("chips")
 _ALIASES = {"910c": "a3", "910_93": "a3"}
 _MOST_SCALES, _MOST_POINTS = 32, 5000
+_TOP_KEYS = "version", "name", "family", "base", "borrows", "sources", "correction", "spread"
+_SPREADS = (*KERNEL_FAMILIES, "all_reduce", "transport")
 _REMEDY = "Correct the chip file; docs/simulate.md describes its format."
 
 
@@ -69,7 +73,7 @@ class _ChipFile:
     def chip(self) -> Chip:
         raw = read_toml(self.path)
         self.check_version(self.table(raw, "the file").get("version"))
-        top = self.table(raw, "the file", ["version", "name", "family", "base", "sources", "correction", *SECTIONS])
+        top = self.table(raw, "the file", [*_TOP_KEYS, *SECTIONS])
         base = self.base(top["base"]) if "base" in top else Chip("", "", {}, self.path)
         family = self.text(top["family"], "family").upper() if "family" in top else base.family
         if family not in FAMILIES:
@@ -81,12 +85,17 @@ class _ChipFile:
             for key, entry in self.table(top.get(section, {}), f"[{section}]", keys).items()
         }
         corrections = self.table(top.get("correction", {}), "[correction]")
+        spreads = self.table(top.get("spread", {}), "[spread]", _SPREADS)
+        if "borrows" in top:
+            base = _borrowing(base, self.base(top["borrows"]))
+        base = _without(base, _replaced_sections(figures))
         return Chip(
             self.text(top.get("name", self.path.stem), "name"),
             family,
             {**base.figures, **figures},
             self.path,
             {kind: self.correction(kind, entry) for kind, entry in corrections.items()},
+            {**base.spreads, **{name: self.spread(name, entry) for name, entry in spreads.items()}},
         )
 
     def check_version(self, version: object) -> None:
@@ -105,7 +114,7 @@ class _ChipFile:
     def figure(self, name: str, entry: object, sources: dict[str, Any]) -> Figure:
         parts = self.table(entry, name, ["value", "source"]) if isinstance(entry, dict) else {"value": entry}
         value = parts.get("value")
-        least, most, whole = BOUNDS[name]
+        least, most, whole, _ = BOUNDS[name]
         if not isinstance(value, int | float) or isinstance(value, bool):
             raise self.fault(f"{name} must be a number, without quotes or a unit, but is {value!r}")
         if not least <= value <= most or (whole and value % 1):
@@ -126,6 +135,39 @@ class _ChipFile:
             f"correction {kind!r} needs up to {_MOST_SCALES} scales and {_MOST_POINTS:,} points as `simulate fit` "
             "writes them: rows of four numbers, the first three positive"
         )
+
+    def spread(self, name: str, entry: object) -> Spread:
+        parts = self.table(entry, f"spread {name!r}", Spread._fields)
+        try:
+            widths = np.array([parts["width"], parts["short_us"]], float)
+            ends = np.array([parts["least"], parts["most"]], float)
+            is_sound = widths.shape == (2,) and ((widths >= 0) & (widths < 1e6)).all() and _is_sound(ends, 2)
+            if is_sound and (ends > 0).all() and isinstance(parts["types"], list):
+                (width, short_us), (least, most) = widths.tolist(), ends.tolist()
+                return Spread(width, short_us, tuple(map(str, parts["types"])), tuple(least), tuple(most))
+        except (KeyError, TypeError, ValueError, OverflowError):
+            pass
+        raise self.fault(f"spread {name!r} needs {', '.join(Spread._fields)} as `simulate fit` writes them")
+
+
+def _borrowing(chip: Chip, lender: Chip) -> Chip:
+    """With the lender's figures for kernels, as assumptions."""
+    lent = {name: figure.value for name, figure in lender.figures.items() if name.split(".")[0] in KERNEL_FAMILIES}
+    return _without(chip, KERNEL_FAMILIES).with_figures(lent, f"Assumed equal to the {lender.name}'s")
+
+
+def _replaced_sections(figures: Collection[str]) -> set[str]:
+    """A section that a file gives in full stands alone, with those under it: a base's later figures cannot move it."""
+    lacking = {name.split(".")[0] for name in BOUNDS if name not in figures and name not in DEFAULTS}
+    full = SECTIONS.keys() - lacking
+    under = {**PARENTS, "all_reduce": "collective"}
+    return full | {section for section, parent in under.items() if parent in full}
+
+
+def _without(chip: Chip, sections: Collection[str]) -> Chip:
+    figures = {name: figure for name, figure in chip.figures.items() if name.split(".")[0] not in sections}
+    spreads = {name: spread for name, spread in chip.spreads.items() if name not in sections}
+    return replace(chip, figures=figures, spreads=spreads)
 
 
 def _is_sound(rows: Floats, most: int) -> bool:
@@ -148,6 +190,8 @@ def render_chip(chip: Chip) -> str:
         present = {key: chip.figures[f"{section}.{key}"] for key in keys if f"{section}.{key}" in chip.figures}
         lines += ["", f"[{section}]"] if present else []
         lines += [f'{key} = {{ value = {f.value:.7g}, source = "{sources[f.source]}" }}' for key, f in present.items()]
+    for name, spread in chip.spreads.items():
+        lines += ["", f"[spread.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in spread._asdict().items())]
     for kind, correction in chip.corrections.items():
         lines += ["", f"[correction.{_quoted(kind)}]"]
         for key, rows in (("scales", correction.scales), ("points", correction.points)):

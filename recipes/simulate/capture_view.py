@@ -7,7 +7,7 @@ from msprof_cli.words import counted
 
 from .basis import closing_notes, headed, shown
 
-_ERRORS = "kernels", "measured_ns", "mean_abs_error", "median_abs_error", "p90_abs_error", "total_error"
+_ERRORS = "kernels", "measured_ns", "mean_abs_error", "p90_abs_error", "total_error", "in_range_share"
 
 
 def _plot_and_unmodelled(report: Report) -> list[Block]:
@@ -41,6 +41,7 @@ def check_view(report: Report) -> list[Block]:
         ("Median error", percent(summary["median_abs_error"])),
         ("90th percentile", percent(summary["p90_abs_error"])),
         ("Error of the sum", percent(summary["total_error"], signed=True)),
+        ("Inside the 80% range", percent(summary["in_range_share"])),
     ]
     return [
         Verdict(

@@ -18,12 +18,11 @@ def simulate_check(profile: Path, *, chip: str | Path) -> Report:
     reference, measured = load_chip(chip), read_measured(profile)
     costed = measured.costed(reference, ai_cpu=False)
     shapes, unmodelled = shapes_table(costed), unmodelled_table(costed)
-    errors = measured.errors(costed)
-    known = ~np.isnan(errors)
+    outcomes = _outcomes(measured, costed)
     summary = {
         "chip": reference.name,
         "simulated": measured.simulated,
-        **_statistics(errors[known], measured.duration_ns[known]),
+        **_statistics(outcomes),
         "unmodelled_kernels": int(unmodelled["calls"].sum()),
         "unmodelled_share": float(unmodelled["time_share"].sum()),
     }
@@ -38,7 +37,14 @@ def simulate_check(profile: Path, *, chip: str | Path) -> Report:
     return Report("simulate check", summary, tables, notices=measured.notices, inputs=inputs, view=check_view)
 
 
-def _statistics(errors: np.ndarray, durations: np.ndarray) -> dict[str, float]:
+def _outcomes(measured: Measured, costed: pd.DataFrame) -> pd.DataFrame:
+    """A row for each kernel that has a model, indexed by its row of `costed`."""
+    columns = {"error": measured.errors(costed), "ns": measured.duration_ns, "in_range": measured.in_range(costed)}
+    return pd.DataFrame(columns, index=measured.shape_of).dropna()
+
+
+def _statistics(outcomes: pd.DataFrame) -> dict[str, float]:
+    errors, durations = outcomes["error"].to_numpy(), outcomes["ns"].to_numpy()
     median, p90 = np.quantile(np.abs(errors), [0.5, 0.9])
     return {
         "kernels": len(errors),
@@ -47,15 +53,12 @@ def _statistics(errors: np.ndarray, durations: np.ndarray) -> dict[str, float]:
         "p90_abs_error": float(p90),
         "total_error": float(np.average(errors, weights=durations)),
         "measured_ns": int(durations.sum()),
+        "in_range_share": float(outcomes["in_range"].mean()),
     }
 
 
 def errors_by(column: str, measured: Measured, costed: pd.DataFrame) -> pd.DataFrame:
-    errors = measured.errors(costed)
-    codes, names = pd.factorize(costed[column].where(costed["predicted_ns"].notna()))
-    codes = codes[measured.shape_of]
-    rows = [
-        {column: name, **_statistics(errors[codes == code], measured.duration_ns[codes == code])}
-        for code, name in enumerate(names)
-    ]
+    outcomes = _outcomes(measured, costed)
+    names = costed[column].to_numpy()[outcomes.index]
+    rows = [{column: name, **_statistics(own)} for name, own in outcomes.groupby(names, sort=False)]
     return pd.DataFrame(rows).sort_values("measured_ns", ascending=False, ignore_index=True)

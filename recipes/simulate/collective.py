@@ -6,9 +6,11 @@ from pathlib import Path
 from msprof_cli.errors import UsageError
 from msprof_cli.notices import notice
 from msprof_cli.report.model import Report
+from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.algorithms import COLLECTIVES, bus_factor
 from msprof_cli.simulator.comm.fabric import Exchange, Fabric, Route
+from msprof_cli.simulator.cost.estimates import route_estimate
 from msprof_cli.simulator.kernel import DTYPES
 from msprof_cli.simulator.profile import Destination, run_jobs
 from msprof_cli.simulator.workload.job import SimulatedJob
@@ -44,7 +46,7 @@ def simulate_collective(
     unit = 1 if op in ("all_reduce", "broadcast") else ranks
     counts = sorted({max(1, size // DTYPES[dtype].width // unit) * unit for size in sizes})
     routes = [fabric.route(Exchange(op, "tp", count, dtype), members) for count in counts]
-    table = table_of("simulate collective", "sizes", [_size_row(route) for route in routes])
+    table = table_of("simulate collective", "sizes", [_size_row(device, route) for route in routes])
     if destination.folders:
         if ranks > MOST_RANKS:
             raise UsageError(f"A profile may have up to {MOST_RANKS:,} ranks.")
@@ -65,11 +67,11 @@ def simulate_collective(
     return Report("simulate collective", summary, tables, notices=notices, inputs=[device.path], view=collective_view)
 
 
-def _size_row(route: Route) -> tuple[float, ...]:
+def _size_row(chip: Chip, route: Route) -> tuple[float, ...]:
     exchange = route.exchange
     bandwidth = exchange.size_bytes / route.duration_ns
     bus_bandwidth = bandwidth * bus_factor(exchange.op, len(route.members))
-    return exchange.size_bytes, exchange.elements, route.duration_ns, bandwidth, bus_bandwidth
+    return exchange.size_bytes, exchange.elements, *route_estimate(chip, route).rounded(), bandwidth, bus_bandwidth
 
 
 def _collective_named(name: str) -> str:

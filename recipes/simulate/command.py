@@ -44,7 +44,7 @@ def profile_outputs(function: Callback) -> Callback:
 
 def on_capture(function: Callback) -> Callback:
     """The argument and chip of a command that reads a capture, and the argument's help."""
-    about = "PROFILE is an Ascend capture with shapes (Level1 or above), or its kernel_details.csv."
+    about = "PROFILE is an Ascend capture with shapes (Level1 or above), its kernel_details.csv, or a table of times."
     function.__doc__ = f"{function.__doc__}\n\n{about}"
     return click.argument("profile", type=INPUT)(chip_option(function))
 

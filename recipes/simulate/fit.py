@@ -39,11 +39,7 @@ def simulate_fit(profile: Path, *, chip: str | Path) -> Report:
         after_error=errors_by("family", measured, after).set_index("family")["mean_abs_error"],
         unseen_error=pd.Series({family: np.abs(errors).mean() for family, errors in left_out.items()}),
     )
-    changed = [
-        (name, start.figures[name].value, figure.value)
-        for name, figure in fitted.figures.items()
-        if name.split(".")[0] in left_out
-    ]
+    changed = [(name, start[name], fitted[name]) for name in fitted.figures if name.split(".")[0] in left_out]
     summary = {
         "chip": start.name,
         "simulated": measured.simulated,

@@ -1,7 +1,8 @@
-"""The compute kernels of a real capture, grouped by shape, beside what a chip should take for them."""
+"""The kernels of a real capture or a table of times, grouped by shape, beside what a chip should take for them."""
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +17,14 @@ from msprof_cli.readers.formats import ReadOptions
 from msprof_cli.readers.registry import read_source
 from msprof_cli.simulator.chip import Chip, MissingFigureError
 from msprof_cli.simulator.cost.correction import Floats
-from msprof_cli.simulator.cost.demand import RULES, Demand, demand_of
-from msprof_cli.simulator.cost.roofline import LONGEST_KERNEL_NS, Demands, predict_ns
+from msprof_cli.simulator.cost.demand import RULES, demand_of
+from msprof_cli.simulator.cost.estimates import ranged_ns
+from msprof_cli.simulator.cost.roofline import LONGEST_KERNEL_NS
+from msprof_cli.simulator.cost.work import Demand, Demands
 from msprof_cli.simulator.kernel import MOST_ELEMENTS, Kernel, Tensor, dtype_named
-from msprof_cli.trace.model import Ints, Kind, Need, Trace
+from msprof_cli.trace.model import Ints, Kind, Mask, Need, Trace
+
+from .timings import is_timings, read_timings
 
 _KEY = ["op_type", "core", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"]
 _SIDES = re.compile(r"(\d{1,14}(,\d{1,14}){0,15})?")
@@ -43,23 +48,25 @@ class Measured:
 
     def groups(self, wanted: "pd.Series[bool]") -> list[tuple[list[int], Demands]]:
         """The wanted rows of `shapes` that can be costed together."""
-        groups: dict[tuple[str, str], dict[int, Demand]] = defaultdict(dict)
+        groups: dict[tuple[str, ...], dict[int, Demand]] = defaultdict(dict)
         for row, (demand, is_wanted) in enumerate(zip(self.demands, wanted, strict=True)):
             if is_wanted and isinstance(demand, Demand):
-                groups[demand.kind, demand.dtype][row] = demand
+                groups[demand.family, demand.kind, demand.dtype][row] = demand
         return [(list(rows), Demands.of(list(rows.values()))) for rows in groups.values()]
 
     def costed(self, chip: Chip, *, ai_cpu: bool) -> pd.DataFrame:
-        """`shapes`, with family and predicted_ns, or the reason why not. With `ai_cpu`, the AI CPU's kernels are
-        costed as if they had run on the AI cores."""
+        """`shapes`, with family, predicted_ns and its range, or the reason why not. With `ai_cpu`, the AI CPU's
+        kernels are costed as if they had run on the AI cores."""
         reasons = np.array([demand if isinstance(demand, str) else None for demand in self.demands], object)
         wanted = ai_cpu | (self.shapes["core"].str.upper() != "AI_CPU")
         reasons[~wanted.to_numpy()] = "it ran on the AI CPU"
-        predicted, families = np.full(len(reasons), np.nan), np.full(len(reasons), None, object)
+        predicted, low, high = np.full((3, len(reasons)), np.nan)
+        families = np.full(len(reasons), None, object)
         lacks_figure = np.zeros(len(reasons), np.bool_)
         for rows, work in self.groups(wanted):
             try:
-                predicted[rows], families[rows] = predict_ns(chip, work), work.family
+                predicted[rows], low[rows], high[rows] = ranged_ns(chip, work)
+                families[rows] = work.family
             except MissingFigureError as error:
                 reasons[rows] = f"{chip.name} lacks {error.figure}"
                 lacks_figure[rows] = True
@@ -69,14 +76,39 @@ class Measured:
             common = pd.Series(reasons).value_counts().index[0]
             remedy = _ANOTHER_CHIP if common in reasons[lacks_figure] else _WITH_SHAPES
             raise InputError(self.source, f"none of its kernels can be costed (mostly: {common})", remedy)
-        return self.shapes.assign(family=families, predicted_ns=predicted, reason=reasons)
+        return self.shapes.assign(family=families, predicted_ns=predicted, low_ns=low, high_ns=high, reason=reasons)
 
     def errors(self, costed: pd.DataFrame) -> Floats:
         """predicted / measured - 1 for each kernel; NaN where there is no prediction."""
         return costed["predicted_ns"].to_numpy(float)[self.shape_of] / self.duration_ns - 1  # type: ignore[no-any-return]
 
+    def in_range(self, costed: pd.DataFrame) -> Mask:
+        low, high = (costed[end].to_numpy(float)[self.shape_of] for end in ("low_ns", "high_ns"))
+        return (low <= self.duration_ns) & (self.duration_ns <= high)
+
 
 def read_measured(profile: Path) -> Measured:
+    return _read_table(profile) if is_timings(profile) else _read_capture(profile)
+
+
+def _shapes(keys: Sequence[tuple[str | None, ...]], shape_of: Ints, duration_ns: Ints) -> pd.DataFrame:
+    times = pd.Series(duration_ns).groupby(shape_of).agg(calls="size", total_ns="sum", median_ns="median")
+    return pd.DataFrame(keys, columns=_KEY, dtype="string").fillna({"core": ""}).join(times)
+
+
+def _read_table(path: Path) -> Measured:
+    timings = read_timings(path)
+    keys = [(timing.op, "", timing.sizes, timing.demand.dtype, "", "") for timing in timings]
+    demands: dict[tuple[str, ...], Demand | str] = {
+        key: timing.demand for key, timing in zip(keys, timings, strict=True)
+    }
+    rows = {key: row for row, key in enumerate(demands)}
+    shape_of, duration_ns = np.array([rows[key] for key in keys]), np.array([timing.ns for timing in timings])
+    shapes = _shapes(list(demands), shape_of, duration_ns)
+    return Measured(shapes, list(demands.values()), shape_of, duration_ns, path, [path], False, [])
+
+
+def _read_capture(profile: Path) -> Measured:
     known: dict[tuple[str | None, ...], int] = {}
     rows, durations, notices, simulated = [], [], [], False
     run = find_profile(profile)
@@ -95,9 +127,7 @@ def read_measured(profile: Path) -> Measured:
     if simulated:
         notices.append(notice("simulated_times"))
     shape_of, duration_ns = np.concatenate(rows), np.concatenate(durations)
-    times = pd.Series(duration_ns).groupby(shape_of).agg(calls="size", total_ns="sum", median_ns="median")
-    shapes = pd.DataFrame(list(known), columns=_KEY, dtype="string").join(times)
-    shapes["core"] = shapes["core"].fillna("")
+    shapes = _shapes(list(known), shape_of, duration_ns)
     demands = [_demand(key[0] or "", *key[2:]) for key in known]
     return Measured(shapes, demands, shape_of, duration_ns, profile, run.files(), simulated, notices)
 
@@ -116,6 +146,8 @@ def _kernels(trace: Trace, known: dict[tuple[str | None, ...], int]) -> tuple[In
 
 def _demand(op_type: str, *texts: str | None) -> Demand | str:
     input_shapes, input_dtypes, output_shapes, output_dtypes = texts
+    if output_shapes is None and input_shapes and op_type.startswith("ApplyAdam"):
+        output_shapes = ";".join(input_shapes.split(";")[:3])  # It updates the weights and both moments in place.
     if input_shapes is None or output_shapes is None or input_dtypes is None:
         return "no shapes or types were recorded"
     if op_type.lower() not in RULES:
@@ -153,7 +185,7 @@ def shapes_table(costed: pd.DataFrame) -> pd.DataFrame:
         {
             **{column: rows[column] for column in ("family", *_KEY[:-1], "calls")},
             "measured_ns": rows["median_ns"].round().astype("int64"),
-            "predicted_ns": rows["predicted_ns"].round().astype("int64"),
+            **{column: rows[column].round().astype("int64") for column in ("predicted_ns", "low_ns", "high_ns")},
             "ratio": rows["median_ns"] / rows["predicted_ns"],
             "total_ns": rows["total_ns"],
             "diff_ns": (rows["total_ns"] - rows["calls"] * rows["predicted_ns"]).round().astype("int64"),

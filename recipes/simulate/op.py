@@ -8,7 +8,7 @@ from msprof_cli.errors import UsageError
 from msprof_cli.report.model import Report
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.fabric import Fabric
-from msprof_cli.simulator.cost.roofline import kernel_ns
+from msprof_cli.simulator.cost.estimates import kernel_estimate
 from msprof_cli.simulator.kernel import DTYPES, Kernel, dtype_named, shapes_text
 from msprof_cli.simulator.ops.interface import OpRequest
 from msprof_cli.simulator.ops.registry import find_op
@@ -18,6 +18,8 @@ from msprof_cli.simulator.workload.program import benchmark
 
 from .basis import figures_table, simulated_summary, table_of
 from .view import op_view
+
+_TIMES = "duration_ns", "low_ns", "high_ns"
 
 
 def simulate_op(
@@ -39,9 +41,11 @@ def simulate_op(
     request = OpRequest(device, shapes or op.SHAPES, own_dtype, _settings(name, op.SETTINGS, settings))
     outcome = op.simulate(request)
     launched = [work for work in outcome.call.work if isinstance(work, Kernel)]
-    costs = {kernel: round(kernel_ns(device, kernel)) for kernel in set(launched)}
-    rows = [(k.op_type, len(k.inputs), shapes_text(k.outputs), k.outputs[0].dtype, k.cores, costs[k]) for k in launched]
-    kernels = table_of("simulate op", "kernels", rows).astype({"cores": "Int64", "duration_ns": "int64"})
+    costs = {kernel: kernel_estimate(device, kernel).rounded() for kernel in set(launched)}
+    rows = [
+        (k.op_type, len(k.inputs), shapes_text(k.outputs), k.outputs[0].dtype, k.cores, *costs[k]) for k in launched
+    ]
+    kernels = table_of("simulate op", "kernels", rows).astype({"cores": "Int64", **dict.fromkeys(_TIMES, "int64")})
     if destination.folders:
         if not launched:
             raise UsageError("This call launches no kernel, so there is no profile to write.")
@@ -51,7 +55,7 @@ def simulate_op(
         "op": name,
         "dtype": own_dtype,
         "kernels": len(kernels),
-        "duration_ns": int(kernels["duration_ns"].sum()),
+        **{column: int(kernels[column].sum()) for column in _TIMES},
         "timing": "calibrated" if outcome.calibrated else "uncalibrated",
         "result": outcome.facts,
     }

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from msprof_cli.errors import UsageError
 from msprof_cli.report.model import Report
+from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.fabric import Exchange, Fabric, Route
 from msprof_cli.simulator.comm.ibverbs import BatchEntry, DeviceTransport, HostTransport
 from msprof_cli.simulator.comm.memory import IoRanges, Region
 from msprof_cli.simulator.comm.requests import MOST_QUEUE_PAIRS, QueuePairs
+from msprof_cli.simulator.cost.estimates import route_estimate
 from msprof_cli.simulator.profile import Destination, run_jobs
 from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.layout import Layout
@@ -51,7 +53,7 @@ def simulate_transport(
     fabric = Fabric(device, devices_per_server=1 if link == "roce" else 2, queue_pairs=queue_pairs)
     sends = [Exchange("send", "next", size, "int8", entries=max(1, total // size)) for size in sizes]
     routes = [fabric.route(send, (0, 1)) for send in sends]
-    table = table_of(_RECIPE, "sizes", [_size_row(route) for route in routes])
+    table = table_of(_RECIPE, "sizes", [_size_row(device, route) for route in routes])
     if table["requests"].sum() > _MOST_REQUESTS:
         raise UsageError(f"That makes more than {_MOST_REQUESTS:,} requests. Lower --total, or raise --sizes.")
     if destination.folders:
@@ -86,10 +88,10 @@ def _request_rows(queue_pairs: QueuePairs, size: int) -> list[tuple[object, ...]
     return [(size, request.operation, request.qp, request.length) for request in transport.posted]
 
 
-def _size_row(route: Route) -> tuple[float, ...]:
+def _size_row(chip: Chip, route: Route) -> tuple[float, ...]:
     size, blocks = route.exchange.size_bytes, route.exchange.entries
     requests = blocks * len(route.legs[0].link.requests(size))
-    return size, blocks, requests, route.duration_ns, size * blocks / route.duration_ns
+    return size, blocks, requests, *route_estimate(chip, route).rounded(), size * blocks / route.duration_ns
 
 
 def _task_rows(route: Route) -> Iterator[tuple[object, ...]]:

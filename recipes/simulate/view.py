@@ -35,6 +35,7 @@ def op_view(report: Report) -> list[Block]:
         (key.removesuffix("_bytes").replace("_", " ").capitalize(), format_value(key, value))
         for key, value in summary["result"].items()
     ]
+    facts.insert(0, ("80% range", f"{duration(summary['low_ns'])} to {duration(summary['high_ns'])}"))
     unchecked = Text("The time is uncalibrated: no measurement of this op on such a chip was available.", "muted")
     return [
         Verdict(

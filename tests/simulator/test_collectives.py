@@ -2,15 +2,8 @@ import numpy as np
 import pytest
 
 from support import report, run
+from support.simulator import ALL_REDUCE_SIZES, PUBLISHED_ALL_REDUCES
 
-# AllReduce in us, probably on an A3, from hudingyi688/aiconfigurator-npu@c8a56e0.
-SIZES = "4K,64K,1M,4M,16M,64M,512M"
-PUBLISHED = {
-    2: (3.06, 4.71, 24.16, 146.20, 184.44, 590.63, 4778.77),
-    4: (4.33, 5.96, 25.36, 84.93, 244.38, 538.07, 4256.43),
-    8: (5.16, 8.37, 23.04, 71.22, 341.87, 661.75, 4812.04),
-    16: (14.37, 18.94, 29.74, 72.84, 295.96, 833.08, 5318.33),
-}
 # With these figures a step costs A ns, and the whole buffer NB ns to send and NG ns to reduce.
 PLAIN_CHIP = """
 version = 1
@@ -68,8 +61,10 @@ def test_bandwidths_are_those_of_nccl_tests(row_of, op, factor):
 
 def test_the_documented_error_against_the_allreduce_table():
     errors = []
-    for ranks, times in PUBLISHED.items():
-        rows = report("simulate", "collective", "--chip", "A3", "--ranks", ranks, "--sizes", SIZES)["tables"]["sizes"]
+    for ranks, times in PUBLISHED_ALL_REDUCES.items():
+        rows = report(
+            "simulate", "collective", "--chip", "A3", "--ranks", ranks, "--sizes", ",".join(map(str, ALL_REDUCE_SIZES))
+        )["tables"]["sizes"]
         errors += [abs(row["duration_ns"] / 1000 / time - 1) for row, time in zip(rows, times, strict=True)]
     assert np.mean(errors) == pytest.approx(0.346, abs=0.001)
 

@@ -80,8 +80,8 @@ def test_a_chip_file_as_windows_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "version = 1"),
-        ("version = 2", "Upgrade"),
+        ("", "version = 2"),
+        ("version = 3", "Upgrade"),
         ("My chip\nversion = 1", "not valid TOML"),
         ("version = 1", "`base`"),
         ('version = 1\nbase = "910B9"', "910B2"),

@@ -8,17 +8,11 @@ from msprof_cli.simulator.comm.ibverbs import BatchEntry, DeviceTransport, HcclR
 from msprof_cli.simulator.comm.memory import IoRanges, Region
 from msprof_cli.simulator.comm.requests import QueuePairs
 from support import report, run
+from support.simulator import PUBLISHED_BANDWIDTHS
 
 SUCCESS, PTR, INTERNAL, NOT_SUPPORT = 0, 2, 4, 5
 GIB = 1 << 30
 LOCAL, REMOTE = Region(0x20000, 4096, 11, 0xC20000), Region(0x10000, 4096, 22, 0xC10000)
-# GB/s for blocks of 16 KiB to 2 MiB, from hicann/hixl@9ed283b, benchmarks/performance_en.md.
-PUBLISHED = {
-    ("910B2", "roce"): (18.306, 22.746, 23.404, 23.520, 23.565, 23.597, 23.596, 23.731),
-    ("910B2", "hccs"): (8.903, 12.778, 15.780, 17.787, 19.018, 19.680, 20.031, 20.284),
-    ("A3", "roce"): (18.216, 22.999, 23.540, 23.607, 23.753, 23.785, 23.771, 23.854),
-    ("A3", "hccs"): (18.018, 36.710, 70.133, 122.422, 156.034, 161.101, 161.185, 164.610),
-}
 
 
 def started(**fields):
@@ -201,7 +195,7 @@ def test_the_parts_of_any_transfer_tile_it():
 
 def test_the_documented_error_against_the_vendors_bandwidths():
     errors = []
-    for (chip, link), published in PUBLISHED.items():
+    for (chip, link), published in PUBLISHED_BANDWIDTHS.items():
         sizes = report("simulate", "transport", "--chip", chip, "--link", link)["tables"]["sizes"]
         errors += [abs(row["gb_per_s"] / rate - 1) for row, rate in zip(sizes, published, strict=True)]
     assert (np.mean(errors), max(errors)) == pytest.approx((0.013, 0.188), abs=0.001)

@@ -7,7 +7,7 @@ import numpy as np
 
 from msprof_cli.simulator.cost.demand import demand_of
 from msprof_cli.simulator.cost.fitting import Sample, fit_figures
-from msprof_cli.simulator.cost.roofline import Demands
+from msprof_cli.simulator.cost.work import Demands
 from msprof_cli.simulator.kernel import Kernel, Tensor
 from support import ROOT, report
 
@@ -23,6 +23,21 @@ PUBLISHED_MATMULS = [
     }.items()
     for side, time in zip((256, 1024, 4096, 8192), times, strict=True)
 ]
+# GB/s for blocks of 16 KiB to 2 MiB, from hicann/hixl@9ed283b, benchmarks/performance_en.md.
+PUBLISHED_BANDWIDTHS = {
+    ("910B2", "roce"): (18.306, 22.746, 23.404, 23.520, 23.565, 23.597, 23.596, 23.731),
+    ("910B2", "hccs"): (8.903, 12.778, 15.780, 17.787, 19.018, 19.680, 20.031, 20.284),
+    ("A3", "roce"): (18.216, 22.999, 23.540, 23.607, 23.753, 23.785, 23.771, 23.854),
+    ("A3", "hccs"): (18.018, 36.710, 70.133, 122.422, 156.034, 161.101, 161.185, 164.610),
+}
+# AllReduce in us, probably on an A3, from hudingyi688/aiconfigurator-npu@c8a56e0.
+ALL_REDUCE_SIZES = [kib << 10 for kib in (4, 64, 1024, 4096, 16384, 65536, 524288)]
+PUBLISHED_ALL_REDUCES = {
+    2: (3.06, 4.71, 24.16, 146.20, 184.44, 590.63, 4778.77),
+    4: (4.33, 5.96, 25.36, 84.93, 244.38, 538.07, 4256.43),
+    8: (5.16, 8.37, 23.04, 71.22, 341.87, 661.75, 4812.04),
+    16: (14.37, 18.94, 29.74, 72.84, 295.96, 833.08, 5318.33),
+}
 # The shipped figures have seen the times that they are tested on, so a fair test starts again from round ones.
 ROUND_FIGURES = {
     "matmul.fixed_us": 5,

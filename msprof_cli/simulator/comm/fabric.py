@@ -53,6 +53,8 @@ class Leg(NamedTuple):
     stride: int
     link_bytes: int
     duration_ns: int
+    is_fitted: bool = False
+    """Its time is from the chip's measured AllReduce, and not from HCCL's formula."""
 
     def peers(self, index: int) -> list[int]:
         """A mesh sends to all at once. Traffic of the other algorithms is shown on the link to the next rank."""
@@ -154,8 +156,20 @@ class Fabric:
         if algorithm == "mesh":
             # Behind a switch, the peers share one lane.
             link = link.slowed(max(1, (inner - 1) / self.chip["server.lanes"]))
+            if exchange.op == "all_reduce" and outer == 1 and "all_reduce.small_us" in self.chip.figures:
+                return self._fitted_all_reduce(link, exchange.size_bytes, inner)
         size = exchange.size_bytes / (outer if pairwise else 1)
         return self._leg(algorithm, link, effort(exchange.op, algorithm, inner), size, width=inner, stride=1)
+
+    def _fitted_all_reduce(self, link: DeviceLink, size: int, ranks: int) -> Leg:
+        """The quicker of two ways: one that starts at once and moves data slowly, and one that is the opposite."""
+        chip, sent = self.chip, max(1, round(effort("all_reduce", "mesh", ranks).sent * size))
+        link = link.slowed(chip["server.efficiency"] / chip["all_reduce.link_efficiency"])
+        at_peak_ns, wire_ns = size / chip["server.gb_per_s"], link.transfer_ns(sent)
+        small_us = chip["all_reduce.small_us"] + ranks * chip["all_reduce.small_us_per_rank"]
+        small_ns = 1000 * small_us + at_peak_ns / chip["all_reduce.small_efficiency"]
+        large_ns = 1000 * chip["all_reduce.large_us"] + max(wire_ns, at_peak_ns / chip["all_reduce.large_efficiency"])
+        return Leg("mesh", link, ranks, 1, sent, max(wire_ns, round(min(small_ns, large_ns))), is_fitted=True)
 
     def _outer_leg(self, exchange: Exchange, inner: int, outer: int) -> Leg:
         algorithm = self.algorithm or ("pairwise" if exchange.op == "all_to_all" else "nhr")

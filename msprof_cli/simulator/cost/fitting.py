@@ -1,20 +1,24 @@
 """Fitting a chip to measured times: first its efficiencies, then a correction for what they leave."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, optimize
 
-from msprof_cli.simulator.chip import BOUNDS, SECTIONS, Chip
+from msprof_cli.simulator.chip import BOUNDS, KERNEL_FAMILIES, SECTIONS, Chip
 from msprof_cli.simulator.cost.correction import Correction, Floats, likeness
-from msprof_cli.simulator.cost.roofline import Demands, roofline_ns
+from msprof_cli.simulator.cost.roofline import roofline_ns
+from msprof_cli.simulator.cost.spread import Spread
+from msprof_cli.simulator.cost.work import Demands, precision_of
+from msprof_cli.simulator.data import load
 
 # The expected spread of a log time about the roofline, and of a log figure about its starting value.
 # The second holds the figures near the chip's own when there are only a few shapes.
 _TIME_SPREAD, _FIGURE_SPREAD = 0.1, 0.5
-_SMALLEST_FIGURE = 1e-3
+# Fewer errors than this cannot tell how wide a range must be.
+_FEWEST_FOR_A_SPREAD = 10
 # How far a measured shape tells about others, in doublings of M, N and K: a row for each scale of variation.
 _REACHES = np.array(
     [
@@ -40,22 +44,39 @@ def _log_errors(chip: Chip, samples: Sequence[Sample]) -> Floats:
     return np.concatenate([np.log(roofline_ns(chip, work) / measured) for work, measured in samples])
 
 
+def telling_figures(chip: Chip, samples: Sequence[Sample]) -> list[str]:
+    """The family's figures, less those of the vector groups that have no sample."""
+    family, groups = samples[0].work.family, {sample.work.group for sample in samples}
+    idle = {f"{group}_{unit}" for group in load("vector_kernels").keys() - groups for unit in ("us", "factor")}
+    if "hardware.vector_cores" not in chip.figures and family == "vector":
+        idle.add("wake_us")
+    if "hardware.l2_mib" not in chip.figures:
+        idle.add("cache_share")
+    return [f"{family}.{key}" for key in SECTIONS[family] if key not in idle]
+
+
 def fit_figures(chip: Chip, samples: Sequence[Sample], source: str) -> Chip:
-    """The samples are of one family. The loss grows only linearly with large errors, so that odd shapes do not rule."""
-    family = samples[0].work.family
-    names = [f"{family}.{key}" for key in SECTIONS[family]]
-    least, most = np.log(np.maximum([BOUNDS[name][:2] for name in names], _SMALLEST_FIGURE)).T
-    start = np.log(np.maximum([chip[name] for name in names], _SMALLEST_FIGURE))
+    """The samples are of one family."""
+    return adjusted(chip, telling_figures(chip, samples), lambda trial: _log_errors(trial, samples), source)
+
+
+def adjusted(chip: Chip, names: Sequence[str], errors_of: Callable[[Chip], Floats], source: str) -> Chip:
+    """The loss grows only linearly with large errors, so that odd shapes do not rule."""
+    least, most, _, step = np.array([BOUNDS[name] for name in names], float).T
+    start, lowest, highest = (
+        np.log(values + step) for values in (np.array([chip[name] for name in names]), least, most)
+    )
 
     def with_logs(logs: Floats) -> Chip:
-        return chip.with_figures(dict(zip(names, np.exp(logs).tolist(), strict=True)), source)
+        values = np.clip(np.exp(logs) - step, least, most)
+        return chip.with_figures(dict(zip(names, values.tolist(), strict=True)), source)
 
     def misfit(logs: Floats) -> Floats:
-        return np.append(_log_errors(with_logs(logs), samples) / _TIME_SPREAD, (logs - start) / _FIGURE_SPREAD)
+        return np.append(errors_of(with_logs(logs)) / _TIME_SPREAD, (logs - start) / _FIGURE_SPREAD)
 
     # The solver must start strictly inside its bounds.
-    inside = np.clip(start, least + 1e-3, most - 1e-3)
-    return with_logs(optimize.least_squares(misfit, inside, bounds=(least, most), loss="soft_l1").x)
+    inside = np.clip(start, lowest + 1e-3, highest - 1e-3)
+    return with_logs(optimize.least_squares(misfit, inside, bounds=(lowest, highest), loss="soft_l1", ftol=1e-5).x)
 
 
 def _layers(sizes: Floats) -> Floats:
@@ -80,29 +101,42 @@ def _variances(sizes: Floats, residuals: Floats) -> Floats:
 
 
 def fit_correction(sizes: Floats, residuals: Floats) -> tuple[Correction, Floats]:
-    """`residuals` are log(measured / roofline). Also gives each point's error, had the correction not seen it."""
+    """`residuals` are log(measured / roofline). Also gives each point's log error, had the correction not seen it."""
     kept = np.random.default_rng(0).permutation(len(sizes))[:_MOST_POINTS]
     few, kept = kept[:_MOST_POINTS_FOR_VARIANCES], np.sort(kept)
     variances = _variances(sizes[few], residuals[few])
     inverse = np.linalg.inv(np.tensordot(variances, _layers(sizes[kept]), 1))
     weights = inverse @ residuals[kept]
     correction = Correction(np.column_stack([_REACHES, variances[:-1]]), np.column_stack([sizes[kept], weights]))
-    return correction, np.exp(-weights / np.diag(inverse)) - 1
+    left_out = np.log(correction.factors(sizes)) - residuals
+    left_out[kept] = -weights / np.diag(inverse)
+    return correction, left_out
+
+
+def spread_of(samples: Sequence[Sample], log_errors: Floats) -> Spread:
+    times = np.concatenate([sample.measured_ns for sample in samples]) * np.exp(log_errors)
+    places = np.concatenate([sample.work.places for sample in samples])
+    return Spread.of(log_errors, times, places, (precision_of(sample.work.dtype) for sample in samples))
 
 
 def fit_chip(chip: Chip, samples: Sequence[Sample], source: str) -> tuple[Chip, dict[str, Floats]]:
     """The fitted chip, and the leave-one-out errors of each family. Families with no samples stay as they are."""
-    corrections, left_out = dict(chip.corrections), {}
-    for family in dict.fromkeys(sample.work.family for sample in samples):
-        own = [sample for sample in samples if sample.work.family == family]
+    # A parent section comes before those that take figures from it.
+    families = {name: own for name in KERNEL_FAMILIES if (own := [s for s in samples if s.work.family == name])}
+    for own in families.values():
         chip = fit_figures(chip, own, source)
-        errors = []
-        # An earlier correction was relative to the earlier figures.
-        corrections = {kind: old for kind, old in corrections.items() if not kind.startswith(f"{family} ")}
-        for kind in dict.fromkeys(sample.work.kind for sample in own):
-            alike = [sample for sample in own if sample.work.kind == kind]
-            sizes = np.concatenate([sample.work.sizes for sample in alike])
-            corrections[kind], kind_errors = fit_correction(sizes, -_log_errors(chip, alike))
-            errors.append(kind_errors)
-        left_out[family] = np.concatenate(errors)
-    return replace(chip, corrections=corrections), left_out
+    # An earlier correction was relative to the earlier figures. A kind's first word names its model.
+    refitted = {sample.work.kind.split()[0] for sample in samples}
+    corrections = {kind: old for kind, old in chip.corrections.items() if kind.partition(" ")[0] not in refitted}
+    errors: dict[tuple[str, str, str], Floats] = {}
+    for kind in dict.fromkeys(sample.work.kind for sample in samples):
+        alike = [sample for sample in samples if sample.work.kind == kind]
+        sizes = np.concatenate([sample.work.sizes for sample in alike])
+        corrections[kind], kind_errors = fit_correction(sizes, -_log_errors(chip, alike))
+        parts = np.split(kind_errors, np.cumsum([len(sample.measured_ns) for sample in alike])[:-1])
+        errors |= {sample.work.key: part for sample, part in zip(alike, parts, strict=True)}
+    left_out = {name: np.concatenate([errors[sample.work.key] for sample in own]) for name, own in families.items()}
+    enough = [name for name in families if len(left_out[name]) >= _FEWEST_FOR_A_SPREAD]
+    spreads = {**chip.spreads, **{name: spread_of(families[name], left_out[name]) for name in enough}}
+    fitted = replace(chip, corrections=corrections, spreads=spreads)
+    return fitted, {name: np.expm1(logs) for name, logs in left_out.items()}

@@ -66,6 +66,24 @@ def streaming(shapes: Sequence[Sides], traffic_bytes: float) -> OpWork | None:
     return OpWork(STREAMING, spelled(largest), elements(largest), traffic_bytes) if largest and traffic_bytes else None
 
 
+def stored_convolution(op_type: str, stored: list[Sides], traffic_bytes: float) -> OpWork | None:
+    """From the three tensors of an Ascend convolution or one of its gradients. Tiled channels count with their padding.
+
+    An image is (N, C, H, W) or (N, C / c, H, W, c), and a tiled filter is (C / c x window, filters / 16, 16, c).
+    """
+    if len(stored) != 3 or any(len(shape) not in (4, 5) or 0 in shape for shape in stored):
+        return None
+    order = (2, 0, 1) if op_type.endswith("Input") else (0, 2, 1) if op_type.endswith("Filter") else (0, 1, 2)
+    image, weight, result = (stored[at] for at in order)
+    if len(image) == 5:
+        filters, window = math.prod(weight[1:3]), max(1, weight[0] // image[1])
+        image, weight = (image[0], image[1] * image[4], *image[2:4]), (filters, weight[0] * weight[3] // window, window)
+    elif weight[0] != result[1]:
+        return None
+    flops = 2 * elements((result[0], *result[2:4])) * elements(weight)
+    return OpWork(CONVOLUTION, spelled(image, weight), flops, traffic_bytes)
+
+
 def untiled(shape: Sides) -> Sides:
     """The FRACTAL_NZ format stores a matrix as (columns / 16, rows / 16, 16, 16), or 32 columns wide in 8 bits."""
     if len(shape) < 4 or shape[-2] != TILE or shape[-1] not in (TILE // 2, TILE, 2 * TILE):
