@@ -129,6 +129,7 @@ def simulate_model(
         "dp": dp,
         "pp": pp,
         "ep": ep,
+        "microbatches": microbatches,
         "steps": steps,
         "kernels": int(ranks["kernels"].sum()),
         **times[-1],

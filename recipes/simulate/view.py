@@ -32,7 +32,7 @@ def _remedy(summary: Mapping[str, Any]) -> str:
         return f"Split the model further with --tp, --pp or, for experts, --ep{', or use --quant w8a8' * can_quantize}."
     untried = {
         "--recompute": summary["mode"] == "training" and not summary["recompute"],
-        "--schedule 1f1b": summary["schedule"] == "gpipe",
+        "--schedule 1f1b": summary["schedule"] == "gpipe" and summary["microbatches"] > summary["pp"],
     }
     options = " and ".join(option for option, applies in untried.items() if applies)
     return f"Lower --batch or --sequence, or {f'try {options}' if options else 'raise --tp or --pp'}."

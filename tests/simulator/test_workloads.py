@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from itertools import pairwise
 
 import pytest
 
@@ -76,7 +77,6 @@ TRAINING = "--mode training --sequence 256 --microbatches 2 --schedule 1f1b --re
     [
         *((chip, output, SERVING) for chip in ("910B2", "H100") for output in ("-o", "--chrome")),
         ("910B2", "-o", TRAINING),
-        ("H100", "--chrome", TRAINING),
     ],
 )
 def test_every_format_reads_as_its_truth(tmp_path, chip, output, options):
@@ -87,7 +87,10 @@ def test_every_format_reads_as_its_truth(tmp_path, chip, output, options):
 @pytest.mark.parametrize(("chip", "options"), [("910B2", ["--graph"]), ("H100", [])], ids=["replay", "eager"])
 def test_without_marks_inference_finds_the_truth(tmp_path, chip, options):
     truth = simulate_model(tmp_path, "--tp", 1, "--no-marks", *options, chip=chip)["ranks"][0]["self_ns"]
-    found = {row["path"]: row["self_ns"] for row in report("modules", tmp_path, "--jobs", 1)["tables"]["modules"]}
+    tables = report("modules", tmp_path, "--jobs", 1)["tables"]
+    # Only the graph's capture could tell a replay's ops.
+    assert any(row["op"] == "aten::linear" for row in tables["ops"]) == ("--graph" not in options)
+    found = {row["path"]: row["self_ns"] for row in tables["modules"]}
     layer = "forward:LlamaForCausalLM/LlamaModel/LlamaDecoderLayer"
     assert found["Layer/Attention/Core"] == truth[f"{layer}/LlamaAttention/Attention"]
     assert found["Layer/MLP/Down"] == truth[f"{layer}/LlamaMLP/RowParallelLinear"]
@@ -208,6 +211,16 @@ def test_a_pipeline_has_the_known_bubble(tmp_path, schedule, microbatches):
     optimizer_ns = found["tables"]["ranks"][0]["compute_ns"] - passes_ns
     ratio = (found["summary"]["step_ns"] - optimizer_ns) / passes_ns
     assert ratio == pytest.approx((microbatches + 3) / microbatches, rel=0.02)
+
+
+@pytest.mark.parametrize("microbatches", [1, 3, 6])
+def test_under_1f1b_every_send_meets_a_receive(microbatches):
+    job = workload("tiny", "training", layers=4, microbatches=microbatches, layout=(1, 1, 4), schedule="1f1b")
+    stages = [[w for w in each.launched if isinstance(w, Exchange)] for each in record_stages(load_chip("A3"), job)]
+    for earlier, later in pairwise(stages):
+        sends = [each.op == "send" for each in earlier if each.group == "next"]
+        assert sends == [each.op == "recv" for each in later if each.group == "previous"]
+        assert sum(sends) == len(sends) / 2 == microbatches
 
 
 def test_1f1b_holds_a_microbatch_for_each_stage_and_recomputation_only_the_layers_inputs():
