@@ -246,7 +246,7 @@ def ends(options, chip="910B2"):
     return [summary[f"step_{end}_ns"] / summary["step_ns"] for end in ("low", "high")]
 
 
-def test_the_range_follows_what_the_step_waits_for():
+def test_the_range_follows_what_the_step_waits_for(tmp_path):
     measured = ends("--tp 1 --layers 2 --batch 2")
     assert 0.6 < measured[0] < 0.97 and 1.03 < measured[1] < 1.6
     assert ends("--tp 1 --layers 2 --batch 2", "H20")[1] > measured[1] + 0.1  # Its efficiencies are assumed.
@@ -254,6 +254,10 @@ def test_the_range_follows_what_the_step_waits_for():
     host_bound = "--model tiny --mode decode --tp 1 --seq 16"
     assert ends(host_bound) == pytest.approx([0.5, 2], rel=0.03)
     assert ends(f"{host_bound} --stall data_loader=1s") == pytest.approx([1, 1], rel=0.01)
+    (chip := tmp_path / "own.toml").write_text(
+        'version = 1\nname = "own"\nbase = "910B2"\n[host]\nop_us = 30\nlaunch_us = 9'
+    )
+    assert ends(host_bound, chip) == pytest.approx([0.8, 1.25], rel=0.03)
 
 
 @pytest.mark.parametrize(

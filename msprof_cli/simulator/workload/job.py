@@ -22,8 +22,8 @@ from msprof_cli.trace.model import Ints
 # Made-up figures for the planted fault: the AI CPU has no cost model.
 AI_CPU_FIXED_NS, AI_CPU_SLOWDOWN = 50_000, 10
 STREAMS = {"launch": 1, "compute": 2, "tp": 4, "dp": 5, "next": 6, "previous": 7, "ep": 8, "edp": 9}
-# Where the host's costs are assumed, their range is taken to be half to double.
-_ASSUMED_HOST_FACTOR = 2
+# Judgements of the range of the host's costs. Even a measured figure stands for ops that differ.
+_ASSUMED_HOST_FACTOR, _STATED_HOST_FACTOR = 2, 1.25
 
 
 class Costs(NamedTuple):
@@ -110,9 +110,9 @@ class PipelineStage:
         costs = self._costs(
             lambda kernel: end(kernel_estimate(chip, kernel)), lambda route: end(route_estimate(chip, route))
         )
-        if not any(chip.figures[name].is_assumed for name in ("host.op_us", "host.launch_us")):
-            return costs
-        return costs._replace(host_factor=_ASSUMED_HOST_FACTOR if high else 1 / _ASSUMED_HOST_FACTOR)
+        is_assumed = any(chip.figures[name].is_assumed for name in ("host.op_us", "host.launch_us"))
+        factor = _ASSUMED_HOST_FACTOR if is_assumed else _STATED_HOST_FACTOR
+        return costs._replace(host_factor=factor if high else 1 / factor)
 
     def _costs(self, of_kernel: Callable[[Kernel], float], of_route: Callable[[Route], float]) -> Costs:
         route_ns = {key: of_route(route) for key, route in self.routes.items()}
