@@ -13,17 +13,21 @@ _BYTES_A_FILE = 512 << 10
 _TINY_BYTES = 4 << 20
 # A worker needs this much, and up to twice the size of its file.
 _WORKER_BYTES = 200 << 20
+# A database's scans keep two cores busy. For a huge one, a second worker on those would mostly double the memory.
+_HUGE_BYTES = 2 << 30
+_DATABASES = (".db", ".sqlite")
 
 
 def default_jobs(paths: Sequence[Path], root: Path = Path("/")) -> int:
     """As many workers as there are cores for, if the largest files fit in memory together."""
-    sizes = sorted(map(_unzipped_size, paths), reverse=True)
-    if sum(sizes) + _BYTES_A_FILE * len(sizes) < _TINY_BYTES or multiprocessing.current_process().daemon:
+    sized = sorted(((path, _unzipped_size(path)) for path in paths), key=lambda pair: -pair[1])
+    if sum(size + _BYTES_A_FILE for _, size in sized) < _TINY_BYTES or multiprocessing.current_process().daemon:
         return 1
-    room, jobs = _free_memory(root), 0
-    for size in sizes[: _cores(root)]:
+    room, cores, jobs = _free_memory(root), _cores(root), 0
+    for path, size in sized[:cores]:
         room -= _WORKER_BYTES + 2 * size
-        jobs += room >= 0
+        cores -= 2 if size >= _HUGE_BYTES and path.suffix in _DATABASES else 1
+        jobs += room >= 0 and cores >= 0
     return max(jobs, 1)
 
 

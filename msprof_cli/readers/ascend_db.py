@@ -105,8 +105,9 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
         del connections, op_list, connection
         work["thread"], work["launch"] = host.launch_sites(ops, owner, call_thread, call_start)
         work["issued"] = np.where(work["issued"] == NO_TIME, work["launch"], work["issued"])
-        ranges = concat([ops, marks_on_calling_threads(marks, work, call_thread, call_start), host.read_steps(ops)])
+        parts = [ops, marks_on_calling_threads(marks, work, call_thread, call_start), host.read_steps(ops)]
         del ops, marks, owner, call_thread, call_start
+        ranges = concat(parts.pop(0) for _ in range(len(parts)))
         if not has_sub_tasks(database) and (analysed := summary_waits(work, source.companion(ANALYSIS_FILE))):
             work["waited"] = analysed[0]
         metadata = database.metadata("META_DATA")

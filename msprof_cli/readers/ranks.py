@@ -15,6 +15,7 @@ from msprof_cli.readers.registry import read_source
 from msprof_cli.trace.model import Need, Trace
 
 ResultT = TypeVar("ResultT")
+WantedT = TypeVar("WantedT")
 # With these too, one entry of the cache serves `modules`, `calibrate`, `advise` and `timeline`.
 _CACHED_NEEDS = Need.COUNTERS | Need.FRAMES
 
@@ -28,13 +29,15 @@ class Process(Generic[ResultT]):
     result: ResultT
 
 
-def digested(source: Source, options: ReadOptions, digest: Callable[[Trace], ResultT]) -> list[Process[ResultT]]:
+def digested(
+    source: Source, options: ReadOptions, digest: Callable[[Trace, WantedT], ResultT], wanted: WantedT
+) -> list[Process[ResultT]]:
     """A worker's job."""
     traces, processes = _traces(source, options), []
     while traces:
         rank, place = traces[0].rank, traces[0].place
-        # No name here holds the trace, so that `digest` can let its largest tables go when it is done with them.
-        processes.append(Process(rank, place, digest(traces.pop(0))))
+        # Nothing here holds the trace, as a partial's arguments would, so `digest` can let its largest tables go.
+        processes.append(Process(rank, place, digest(traces.pop(0), wanted)))
     return processes
 
 

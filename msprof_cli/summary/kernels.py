@@ -1,6 +1,5 @@
 """Every piece of device work as a row, for programs and notebooks."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ def load_kernels(path: Path, options: SummaryOptions, loading: Loading) -> tuple
     if is_stored(path):
         raise InputError(path, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
     plan = RankPlan(path, find_profile(path), options.ranks)
-    read = loading.read(plan, Need.WORK | Need.SHAPES | Need.GRAPH_IDS, partial(_rows, options=options))
+    read = loading.read(plan, Need.WORK | Need.SHAPES | Need.GRAPH_IDS, _rows, options)
     rows = pd.concat([rows.assign(rank=rank) for rank, (rows, _) in read.results.items()], ignore_index=True)
     notices = folded({rank: own for rank, (_, own) in read.results.items()})
     return _WORK.select(rows), notices + rank_notices(plan, read)

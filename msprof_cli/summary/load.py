@@ -48,8 +48,10 @@ class Loading:
             trim(self.cache)
         return outcomes
 
-    def read(self, plan: RankPlan, needs: Need, digest: Callable[[Trace], ResultT]) -> ReadRanks[ResultT]:
-        return readable_ranks(plan, self.run(self.tasks(plan, partial(digested, digest=digest), needs)))
+    def read(
+        self, plan: RankPlan, needs: Need, digest: Callable[[Trace, SummaryOptions], ResultT], wanted: SummaryOptions
+    ) -> ReadRanks[ResultT]:
+        return readable_ranks(plan, self.run(self.tasks(plan, partial(digested, digest=digest, wanted=wanted), needs)))
 
 
 class Profiles:
@@ -124,7 +126,7 @@ def load_profiles(wanted: Sequence[tuple[Path, SummaryOptions]], loading: Loadin
 def _summarise_source(
     source: Source, reading: ReadOptions, wanted: SummaryOptions
 ) -> list[Process[Structured]] | InputError:
-    compute = partial(digested, source, reading, partial(summarise, options=wanted))
+    compute = partial(digested, source, reading, summarise, wanted)
     try:
         if reading.cache is None:
             return compute()

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.notices import counted_notices
-from msprof_cli.trace.arrays import codes_of, names, rows_where, subset, texts_of
+from msprof_cli.trace.arrays import blocks, codes_of, names, rows_where, subset, texts_of
 from msprof_cli.trace.model import NO_TIME, WORK_COLUMNS, Kind, Mask, Trace, columns_of, table
 from msprof_cli.trace.stacking import concat
 
@@ -77,5 +77,9 @@ def _doubled(work: pd.DataFrame) -> Mask:
 
 def _has_sound_times(rows: pd.DataFrame) -> Mask:
     start, end = rows["start"].to_numpy(), rows["end"].to_numpy()
-    sound: Mask = (start > NO_TIME) & (end < _LATEST) & (start <= end) & (end - start < _LONGEST_NS)
+    sound = np.empty(len(start), np.bool_)
+    for block in blocks(len(start)):
+        length = end[block] - start[block]
+        sound[block] = (start[block] > NO_TIME) & (end[block] < _LATEST) & (start[block] <= end[block])
+        sound[block] &= length < _LONGEST_NS
     return sound

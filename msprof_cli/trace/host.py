@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import Names, codes_of, filled, names, renamed, subset, take, texts_of, where_text
+from msprof_cli.trace.arrays import Names, blocks, codes_of, filled, names, renamed, subset, take, texts_of, where_text
 from msprof_cli.trace.calls import frame_text, site_text
 from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import Ints, Trace, stall_table
@@ -55,9 +55,11 @@ class HostRecord:
 
         start, end = ranges["start"].to_numpy(), ranges["end"].to_numpy()
         instants = np.sort(np.concatenate([self.stalls["start"].to_numpy(), trace.syncs["start"].to_numpy()]))
-        following = take(np.append(instants, np.iinfo(np.int64).max), np.searchsorted(instants, start))
-        is_kept = (following < end) | (end - start >= LONG_PAUSE_NS // 2)
-        is_kept &= marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE)
+        instants = np.append(instants, np.iinfo(np.int64).max)
+        is_kept = marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE)
+        for block in blocks(len(start)):
+            following = take(instants, np.searchsorted(instants[:-1], start[block]))
+            is_kept[block] &= (following < end[block]) | (end[block] - start[block] >= LONG_PAUSE_NS // 2)
         self._ranges, self._role = subset(ranges[["start", "end", "thread", "label"]], is_kept), marks.role[is_kept]
 
     def op_at(self, thread: Ints, time: Ints) -> Names:

@@ -47,7 +47,7 @@ def _read_dumps(source: Source, options: ReadOptions) -> list[Process[Dump]]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return digested(source, options, placed_calls)
+        return digested(source, options, lambda trace, _: placed_calls(trace), None)
     finally:
         if collecting:
             gc.enable()

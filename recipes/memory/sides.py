@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,7 +59,7 @@ def read_side(path: Path, options: SummaryOptions, loading: Loading) -> MemorySi
     if is_stored(path):
         return _stored_side(path, options)
     plan = RankPlan(path, find_profile(path), options.ranks)
-    read = loading.read(plan, Need.MEMORY, partial(rank_memory, options=options))
+    read = loading.read(plan, Need.MEMORY, rank_memory, options)
     ranks = {rank: own for rank, own in read.results.items() if own}
     if not ranks:
         remedy = next(iter(read.sources.values())).format.remedies.get("memory", "Capture with profile_memory=True.")

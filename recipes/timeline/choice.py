@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
@@ -48,7 +47,7 @@ def read_spans(path: Path, summary: Summary, options: SummaryOptions, loading: L
     """The capture is read a second time, since only its summary can say which steps are typical."""
     plan = RankPlan(path, find_profile(path), options.ranks)
     options = replace(options, structure=summary.structure, marks=summary.marks or options.marks)
-    return loading.read(plan, Need.WORK, partial(spans_of, options=options)).results
+    return loading.read(plan, Need.WORK, spans_of, options).results
 
 
 def aligned(sides: Sequence[RankSpans], pairs: Sequence[tuple[int | None, ...]]) -> tuple[list[RankSpans], set[int]]:

@@ -161,3 +161,11 @@ def test_the_pool_fits_the_cores_and_the_memory(tmp_path, monkeypatch, groups, f
     with (tmp_path / "rank.db").open("wb") as sparse:
         sparse.truncate(GIB)
     assert default_jobs([tmp_path / "rank.db"] * 20, tmp_path) == expected
+
+
+@pytest.mark.parametrize(("name", "expected"), [("rank.db", 4), ("rank.json", 8)])
+def test_a_huge_database_gets_two_cores(tmp_path, monkeypatch, name, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _pid: range(8), raising=False)
+    with (tmp_path / name).open("wb") as sparse:
+        sparse.truncate(3 * GIB)
+    assert default_jobs([tmp_path / name] * 20, tmp_path) == expected

@@ -1,11 +1,16 @@
 """A new format is one module and one line, and reading never changes a trace."""
 
+import weakref
+
 import pytest
 
 from msprof_cli.readers import discover, registry
 from msprof_cli.readers.formats import Family, Format, ReadOptions
+from msprof_cli.summary import details
+from msprof_cli.summary import rank as summary_rank
 from msprof_cli.summary.model import SummaryOptions
 from msprof_cli.summary.rank import summarise
+from msprof_cli.trace import attribution
 from msprof_cli.trace.arrays import names
 from msprof_cli.trace.model import WORK_COLUMNS, Trace, table
 from support import SAMPLES, report
@@ -44,6 +49,23 @@ def test_summarising_leaves_the_trace_whole(profile):
     before = {name: getattr(trace, name).copy(deep=True) for name in ("work", "ranges", "links", "syncs")}
     summarise(trace, SummaryOptions(steps=frozenset([1])))
     assert len(trace.ranges) and all(getattr(trace, name).equals(rows) for name, rows in before.items())
+
+
+def test_a_ranks_host_ranges_are_freed_before_it_is_summarised(monkeypatch):
+    ranges, alive = [], []
+
+    def attribute(trace, *arguments, **options):
+        ranges.append(weakref.ref(trace.ranges))
+        return attribution.attribute(trace, *arguments, **options)
+
+    def detail_rows(*arguments):
+        alive.append(ranges[-1]() is not None)
+        return details.detail_rows(*arguments)
+
+    monkeypatch.setattr(summary_rank, "attribute", attribute)
+    monkeypatch.setattr(summary_rank, "detail_rows", detail_rows)
+    report("advise", SAMPLES / "pair/npu", "-j1")
+    assert alive == [False, False]
 
 
 @pytest.mark.parametrize(

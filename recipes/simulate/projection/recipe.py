@@ -54,8 +54,8 @@ def simulate_project(
     if is_stored(profile):
         raise InputError(profile, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
     plan = RankPlan(profile, find_profile(profile), wanted.ranks)
-    digest = partial(project_rank, options=wanted, chip=target.path.absolute(), from_chip=source and source.absolute())
-    read = loading.read(plan, Need.WORK | Need.CALLS, digest)
+    digest = partial(project_rank, chip=target.path.absolute(), from_chip=source and source.absolute())
+    read = loading.read(plan, Need.WORK | Need.CALLS, digest, wanted)
     variants = {name: _merged(plan, read, name, wanted.depth) for name in ("measured", *VARIANTS)}
     if not variants["measured"][MARKS].details["traffic_bytes"].any():
         raise InputError(profile, "it has no shapes, so the work of its kernels is unknown", _WITH_SHAPES)
