@@ -25,8 +25,8 @@ def simulate_fit(profile: Path, *, chip: str | Path) -> Report:
     """Write the report to a .toml file to keep the fitted chip."""
     start, measured = load_chip(chip), read_measured(profile)
     before = measured.costed(start, ai_cpu=False)
-    times = before["median_ns"].to_numpy(float)
-    samples = [Sample(work, times[rows]) for rows, work in measured.groups(before["predicted_ns"].notna())]
+    times, calls = before[["median_ns", "calls"]].to_numpy(float).T
+    samples = [Sample(work, times[rows], calls[rows]) for rows, work in measured.groups(before["predicted_ns"].notna())]
     origin = f"{'the simulated profile ' if measured.simulated else ''}{profile.absolute().name}"
     fitted, left_out = fit_chip(start, samples, f"Fitted to {origin}")
     fitted = replace(fitted, name=start.name.removesuffix(_FITTED) + _FITTED)

@@ -22,8 +22,9 @@ from msprof_cli.simulator.cost.work import Demand, Demands, precision_of
 
 TABLE = "timings_910b.csv", "910B2"
 QWEN3, ALEXNET = ("ascend/qwen3_tables/rank_0_ascend_pt", "910B4"), ("ascend/alexnet_db_level1", "910B2")
+MLP = "ascend/mlp_text_2026", "910B3"
 OF_TABLE = "a fifth of the 910B's times in hudingyi688/aiconfigurator-npu@90d7765"
-OF_CAPTURES = "captures in Ascend/msinsight@4e16fca"
+OF_CAPTURES = "public captures from Ascend/msinsight@4e16fca and hicann/oam-tools"
 # Round figures to start from, so that no fold has seen its held-out rows.
 MATMUL = {"fixed_us": 3, "compute_efficiency": 0.9, "memory_efficiency": 0.7, "cache_share": 0.3, "ramp_k": 50}
 MATMUL |= {"flops_per_cache_byte": 50, "ns_per_k": 1, "overlap": 6, "row_rereads": 0.5, "few_rows_ns_per_k": 1}
@@ -38,7 +39,7 @@ STARTS = {
     "vector": {"fixed_us": 1, "memory_efficiency": 0.7, "cache_share": 0.5, "wake_us": 3, "fp32_coldness": 0.3},
 }
 STARTS["vector"] |= {"layout_us": 10, "reduction_us": 5, "pooling_us": 20, "pooling_factor": 3, "int64_us": 1}
-SOURCES = {"convolution": [ALEXNET], "vector": [QWEN3, ALEXNET], "attention": [TABLE, QWEN3]}
+SOURCES = {"convolution": [ALEXNET], "vector": [QWEN3, ALEXNET, MLP], "attention": [TABLE, QWEN3]}
 FOLDS = 5
 # A shape of the smaller capture would otherwise count for little beside one that ran 28 times.
 LEAST_CALLS = 4
@@ -48,6 +49,7 @@ class Shape(NamedTuple):
     chip: str
     demand: Demand
     times: np.ndarray
+    is_table_row: bool
 
 
 class Batch:
@@ -67,7 +69,8 @@ class Batch:
     def samples(self):
         ends = np.cumsum([len(work.flops) for _, work in self.groups])[:-1]
         medians = np.split(np.array([np.median(shape.times) for shape in self.shapes]), ends)
-        return [Sample(work, own) for (_, work), own in zip(self.groups, medians, strict=True)]
+        calls = np.split(np.array(self.calls, float), ends)
+        return [Sample(work, *own) for (_, work), *own in zip(self.groups, medians, calls, strict=True)]
 
     def predicted(self, model):
         kernels = {name: figure for name, figure in model.figures.items() if not name.startswith("hardware")}
@@ -86,7 +89,7 @@ def shapes_of(data, family):
             if isinstance(demand, Demand) and demand.family == family:
                 times = measured.duration_ns[measured.shape_of == row].astype(float)
                 # Attention has only two shapes in a capture: enough for its one figure, and no more.
-                yield Shape(chip, demand, times[:3] if family == "attention" else times)
+                yield Shape(chip, demand, times[:3] if family == "attention" else times, path == TABLE[0])
 
 
 def fitted(start, batch, source="Trial"):
@@ -99,16 +102,15 @@ def fitted(start, batch, source="Trial"):
 
 
 def held_out(start, shapes):
-    """Each fold's log errors, with the figures of the other folds; and, for a table, after `fit` as well."""
+    """Each fold, its times by the figures of the other folds, and a chip after `fit` on those folds' table rows."""
     folds = np.random.default_rng(0).permutation(len(shapes)) % FOLDS
     for fold in range(FOLDS):
         seen, unseen = (
             Batch([s for s, f in zip(shapes, folds, strict=True) if (f == fold) == side]) for side in (0, 1)
         )
         model = fitted(start, seen)
-        own = Batch([shape for shape in seen.shapes if shape.chip == "910B2"])
-        tuned = fit_chip(model, own.samples(), "Trial")[0]
-        yield unseen, unseen.predicted(model), unseen.predicted(tuned), tuned
+        rows = [shape for shape in seen.shapes if shape.is_table_row]
+        yield unseen, unseen.predicted(model), fit_chip(model, Batch(rows).samples(), "Trial")[0] if rows else None
 
 
 def spread_of(folds):
@@ -124,15 +126,17 @@ def covered(spread, batch, predicted):
     return abs(np.log(predicted / batch.times)) <= np.log(factors)
 
 
+def described(outcomes):
+    """Each outcome is a batch, its predicted times and their spread."""
+    errors = np.concatenate([predicted / batch.times - 1 for batch, predicted, _ in outcomes])
+    inside = np.concatenate([covered(spread, batch, predicted) for batch, predicted, spread in outcomes])
+    return f"{len(errors)} times, error {abs(errors).mean():.1%}, {inside.mean():.0%} in range"
+
+
 def report(family, folds):
-    times, shipped, tuned = (np.concatenate(part) for part in zip(*((f[0].times, *f[1:3]) for f in folds), strict=True))
-    inside = [covered(spread_of(folds[:at] + folds[at + 1 :]), *fold[:2]) for at, fold in enumerate(folds)]
-    inside_tuned = [covered(chip.spreads.get(family), batch, ns) for batch, _, ns, chip in folds]
-    print(
-        f"{family}: {len(times)} held-out times, error {abs(shipped / times - 1).mean():.1%}, "
-        f"{np.concatenate(inside).mean():.0%} in range; after fit {abs(tuned / times - 1).mean():.1%}, "
-        f"{np.concatenate(inside_tuned).mean():.0%} in range"
-    )
+    shipped = [(*fold[:2], spread_of(folds[:at] + folds[at + 1 :])) for at, fold in enumerate(folds)]
+    tuned = [(batch, batch.predicted(chip), chip.spreads.get(family)) for batch, _, chip in folds if chip]
+    print(f"{family}: {described(shipped)}", *([f"after fit: {described(tuned)}"] if tuned else []), sep="; ")
 
 
 def main(data, *families):

@@ -103,7 +103,7 @@ def matmul(*shapes):
 
 def sample_of(rows):
     demands = [matmul((m, k), (n, k), (m, n)) for m, n, k, _ in rows]
-    return Sample(Demands.of(demands), np.array([1000 * row[3] for row in rows]))
+    return Sample(Demands.of(demands), np.array([1000 * row[3] for row in rows]), np.ones(len(rows)))
 
 
 def figures_fitted_to(rows, chip):

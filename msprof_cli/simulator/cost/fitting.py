@@ -25,6 +25,7 @@ _REACHES = np.array(
         *([3, 3, 3], [1.5, 1.5, 1.5], [0.6, 0.6, 0.6]),  # Trends, from broad to local.
         *([0.5, 3, 3], [3, 0.5, 3], [3, 3, 0.5]),  # Quirks of one size.
         *([2, 0.3, 0.3], [0.3, 2, 0.3], [0.3, 0.3, 2]),  # Quirks of one matrix, such as how it is tiled.
+        [0.02, 0.02, 0.02],  # Quirks of one shape, such as what the kernel before it leaves in L2.
     ]
 )
 _USUAL_LOG_VARIANCE, _LOG_VARIANCE_SPREAD = np.log(0.04**2), 2
@@ -34,14 +35,15 @@ _MOST_POINTS, _MOST_POINTS_FOR_VARIANCES = 1500, 600
 
 
 class Sample(NamedTuple):
-    """Distinct shapes of one kind, and the time of each."""
+    """Distinct shapes of one kind, each with its median time and how often it ran."""
 
     work: Demands
     measured_ns: Floats
+    calls: Floats
 
 
 def _log_errors(chip: Chip, samples: Sequence[Sample]) -> Floats:
-    return np.concatenate([np.log(roofline_ns(chip, work) / measured) for work, measured in samples])
+    return np.concatenate([np.log(roofline_ns(chip, work) / measured) for work, measured, _ in samples])
 
 
 def telling_figures(chip: Chip, samples: Sequence[Sample]) -> list[str]:
@@ -76,17 +78,19 @@ def adjusted(chip: Chip, names: Sequence[str], errors_of: Callable[[Chip], Float
 
     # The solver must start strictly inside its bounds.
     inside = np.clip(start, lowest + 1e-3, highest - 1e-3)
-    return with_logs(optimize.least_squares(misfit, inside, bounds=(lowest, highest), loss="soft_l1", ftol=1e-5).x)
+    best = with_logs(optimize.least_squares(misfit, inside, bounds=(lowest, highest), loss="soft_l1", ftol=1e-5).x)
+    # It also stops just short of them, which would leave a figure of 0 as 1e-14.
+    return best.with_figures({name: round(best[name], 4) for name in names}, source)
 
 
-def _layers(sizes: Floats) -> Floats:
-    """The covariance at each scale, and that of the measurement's own noise."""
-    return np.array([*(likeness(sizes, sizes, reach) for reach in _REACHES), np.eye(len(sizes))])
+def _layers(sizes: Floats, calls: Floats) -> Floats:
+    """The covariance at each scale, and that of the measurement's own noise, which repeats average out."""
+    return np.array([*(likeness(sizes, sizes, reach) for reach in _REACHES), np.diag(1 / calls)])
 
 
-def _variances(sizes: Floats, residuals: Floats) -> Floats:
+def _variances(sizes: Floats, calls: Floats, residuals: Floats) -> Floats:
     """How much of the residual lies at each scale: the most likely split, given the data."""
-    layers = _layers(sizes)
+    layers = _layers(sizes, calls)
 
     def unlikelihood(logs: Floats) -> tuple[float, Floats]:
         factor = linalg.cho_factor(np.tensordot(np.exp(logs), layers, 1))
@@ -100,12 +104,12 @@ def _variances(sizes: Floats, residuals: Floats) -> Floats:
     return np.exp(optimize.minimize(unlikelihood, start, jac=True, method="L-BFGS-B", bounds=bounds).x)
 
 
-def fit_correction(sizes: Floats, residuals: Floats) -> tuple[Correction, Floats]:
+def fit_correction(sizes: Floats, calls: Floats, residuals: Floats) -> tuple[Correction, Floats]:
     """`residuals` are log(measured / roofline). Also gives each point's log error, had the correction not seen it."""
     kept = np.random.default_rng(0).permutation(len(sizes))[:_MOST_POINTS]
     few, kept = kept[:_MOST_POINTS_FOR_VARIANCES], np.sort(kept)
-    variances = _variances(sizes[few], residuals[few])
-    inverse = np.linalg.inv(np.tensordot(variances, _layers(sizes[kept]), 1))
+    variances = _variances(sizes[few], calls[few], residuals[few])
+    inverse = np.linalg.inv(np.tensordot(variances, _layers(sizes[kept], calls[kept]), 1))
     weights = inverse @ residuals[kept]
     correction = Correction(np.column_stack([_REACHES, variances[:-1]]), np.column_stack([sizes[kept], weights]))
     left_out = np.log(correction.factors(sizes)) - residuals
@@ -132,7 +136,8 @@ def fit_chip(chip: Chip, samples: Sequence[Sample], source: str) -> tuple[Chip, 
     for kind in dict.fromkeys(sample.work.kind for sample in samples):
         alike = [sample for sample in samples if sample.work.kind == kind]
         sizes = np.concatenate([sample.work.sizes for sample in alike])
-        corrections[kind], kind_errors = fit_correction(sizes, -_log_errors(chip, alike))
+        calls = np.concatenate([sample.calls for sample in alike])
+        corrections[kind], kind_errors = fit_correction(sizes, calls, -_log_errors(chip, alike))
         parts = np.split(kind_errors, np.cumsum([len(sample.measured_ns) for sample in alike])[:-1])
         errors |= {sample.work.key: part for sample, part in zip(alike, parts, strict=True)}
     left_out = {name: np.concatenate([errors[sample.work.key] for sample in own]) for name, own in families.items()}
