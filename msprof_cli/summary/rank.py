@@ -17,9 +17,12 @@ from msprof_cli.summary.gaps import gap_rows, place_rows
 from msprof_cli.summary.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES, Structured, Summary, SummaryOptions
 from msprof_cli.summary.structures import AUTO, wants_inferring
 from msprof_cli.trace.arrays import (
+    Arrays,
+    aggregated,
     blocks,
     codes_of,
     filled,
+    find,
     group,
     renamed,
     rows_where,
@@ -119,6 +122,10 @@ class RankSummariser:
         rows, shared = overlaps(self.work)
         return sums(self.step[rows], shared, len(self.numbers) + 1)[:-1]
 
+    @cached_property
+    def stage_sign(self) -> str | None:
+        return None if self.as_first_release else stage_sign(self.work, self.found)
+
     def _doubts(self) -> list[Notice]:
         found, total = self.found.completeness, int(self.duration.sum(where=self.step >= 0)) or 1
         left_out = (self.asked_for & ~self.chosen) | (found.is_incomplete & ~self.has_work)
@@ -143,18 +150,19 @@ class RankSummariser:
         del detail
         module_steps = self._module_steps(self.timeline)
         syncs = self._syncs()
+        rows, collectives = self.collectives
         crossing = counted_notices(crossing_ranges=found.calls.nest.count_crossing())
         return Summary(
             found.tree,
             pd.DataFrame([self._facts()]),
-            module_steps,
+            pd.DataFrame(module_steps, copy=False),
             category_steps,
             self._timeline(self.timeline, module_steps, syncs),
             details,
-            syncs.drop(columns="step").groupby(["rank", "module", "name"], as_index=False).sum(),
+            pd.DataFrame({"rank": 0} | _outer_join([syncs], ["module", "name"], ["total_ns", "calls"])),
             gap_rows(self.idle, self.timeline, self.numbers),
             place_rows(self.idle, self.timeline, found, self.host, self.trace.frames),
-            self._collectives(self.timeline),
+            pd.DataFrame({"rank": 0, "module": self.module[rows], "backward": self.backward[rows]} | collectives),
             self.trace.notices + found.marks.notices + crossing + self._doubts(),
         )
 
@@ -197,7 +205,7 @@ class RankSummariser:
             "blocked_share": share(self.work["issued"].to_numpy() >= self.work["end"].to_numpy()),
             "settings": list(trace.settings),
             "stage": None if self.as_first_release else trace.stage,
-            "stage_sign": None if self.as_first_release else stage_sign(self.work, found),
+            "stage_sign": self.stage_sign,
             "process": trace.process,
             "simulated": trace.simulated,
             "world_size": trace.world_size or 0,
@@ -205,14 +213,14 @@ class RankSummariser:
             "last_s": (int(self.work["end"].max()) + trace.epoch_ns) / 1e9,
         }
 
-    def _cells(self, step: Ints, module: Ints, backward: Mask, **figures: tuple[Any, Any]) -> pd.DataFrame:
+    def _cells(self, step: Ints, module: Ints, backward: Mask, **figures: tuple[Any, Any]) -> Arrays:
         """Sums by step, module and phase. Each figure is given as its values and the rows that count, or None."""
         cell, first = group(step, module, backward)
         totals = {name: sums(cell, values, len(first), counted) for name, (values, counted) in figures.items()}
         keys = {"step": take(self.numbers, step[first], NO_STEP), "module": module[first], "backward": backward[first]}
-        return pd.DataFrame(keys | totals)
+        return keys | totals
 
-    def _module_steps(self, timeline: Timeline) -> pd.DataFrame:
+    def _module_steps(self, timeline: Timeline) -> Arrays:
         times = {name: (self.duration, self.kind == kind) for kind, name in zip(Kind, KIND_TIMES, strict=True)}
         work = self._cells(self.step, self.module, self.backward, kernels=(self.kind != Kind.COPY, None), **times)
 
@@ -222,17 +230,19 @@ class RankSummariser:
         late = np.empty(len(after), np.bool_)
         for block in blocks(len(after)):
             late[block] = issued[after[block]] > start[after[block]] - timeline.gap_ns[block]
+        host_bound = timeline.gap_ns if self.as_first_release else self.idle.without_held(timeline.gap_ns)
         module = self.module[after]
         module[module == OUTSIDE_ID] = NO_MODULE_ID
-        idle = {"idle_ns": (timeline.gap_ns, None), "host_bound_ns": (timeline.gap_ns, late)}
+        idle = {"idle_ns": (timeline.gap_ns, None), "host_bound_ns": (host_bound, late)}
         gaps = self._cells(timeline.gap_step, module, self.backward[after], **idle)
 
         step = self.found.call_step
         calls = self._cells(step, self.found.called, np.zeros(len(step), np.bool_), calls=(step >= 0, None))
-        calls = calls[calls["calls"] > 0]
+        calls = {name: column[calls["calls"] > 0] for name, column in calls.items()}
 
         cells = _outer_join([work, gaps, calls], ["module", "backward", "step"], MODULE_FIGURES)
-        return cells.assign(rank=0, phase=PHASES[cells.pop("backward").to_numpy(np.int8)])
+        phase = PHASES[cells.pop("backward").astype(np.int8)]
+        return cells | {"rank": np.zeros(len(phase), np.int64), "phase": phase}
 
     def _category_steps(self, details: pd.DataFrame, detail: Ints) -> pd.DataFrame:
         codes, categories = pd.factorize(details["category"].to_numpy(object))
@@ -246,7 +256,7 @@ class RankSummariser:
         }
         return pd.DataFrame({"rank": 0} | columns)
 
-    def _syncs(self) -> pd.DataFrame:
+    def _syncs(self) -> Arrays:
         syncs = self.trace.syncs
         start, end, thread = (syncs[name].to_numpy() for name in ("start", "end", "thread"))
         # The profiler itself waits for the device once the last step is over.
@@ -257,15 +267,16 @@ class RankSummariser:
             "module": self.found.module_at(thread, start),
             "name": values_of(syncs["name"], ""),
             "total_ns": end - start,
+            "calls": np.ones(len(step), np.int64),
         }
-        return pd.DataFrame({"rank": 0} | columns | {"calls": 1})[step >= 0]
+        return {name: column[step >= 0] for name, column in columns.items()}
 
-    def _timeline(self, timeline: Timeline, module_steps: pd.DataFrame, syncs: pd.DataFrame) -> pd.DataFrame:
+    def _timeline(self, timeline: Timeline, module_steps: Arrays, syncs: Arrays) -> pd.DataFrame:
         places, found = timeline.steps.index.to_numpy(), self.found.completeness
         step = self.numbers[places]
 
-        def by_step(rows: pd.DataFrame, column: str) -> Ints:
-            return rows.groupby("step")[column].sum().reindex(step, fill_value=0).to_numpy(np.int64)
+        def by_step(rows: Arrays, column: str) -> Ints:
+            return sums(find(step, rows["step"]), rows[column], len(step) + 1)[:-1]
 
         return pd.DataFrame(
             {"rank": 0, "step": step, "kind": self.found.kinds[timeline.steps.index]}
@@ -275,7 +286,7 @@ class RankSummariser:
                 "host_wait_ns": by_step(syncs, "total_ns"),
                 "comm_ns": by_step(module_steps, "comm_ns"),
                 "peer_wait_ns": 0,
-                "bubble_ns": self._exposed_messages(timeline),
+                "bubble_ns": self.exposed_messages,
                 "stage_wait_ns": 0,
                 # What the step before lost would pass for this one's idle time.
                 "has_lead": timeline.steps["has_lead"].to_numpy() & ~take(found.is_incomplete, places - 1, False),
@@ -284,12 +295,16 @@ class RankSummariser:
             }
         )
 
-    def _exposed_messages(self, timeline: Timeline) -> Ints:
+    @cached_property
+    def exposed_messages(self) -> Ints:
+        timeline = self.timeline
         step, exposed = self.step[self.kind == Kind.COMM], timeline.exposed_comm_ns
         by_step = sums(step, exposed, len(self.numbers) + 1, is_message(self.work, self.found))
         return np.minimum(by_step[timeline.steps.index], timeline.steps["exposed_comm_ns"].to_numpy())
 
-    def _collectives(self, timeline: Timeline) -> pd.DataFrame:
+    @cached_property
+    def collectives(self) -> tuple[Ints, Arrays]:
+        """The rows of those that ranks can be compared by, in order of their starts, and what each is."""
         rows = rows_where(self.kind == Kind.COMM)
         stated = renamed(self.work["collective"], lambda text: collective_of(text) and text)
         called = filled(stated[rows], self.work["name"].iloc[rows])
@@ -299,30 +314,25 @@ class RankSummariser:
         kinds = [(collective_of(kernels[name[row]]), groups[communicator[row]]) for row in first]
         # The key must mean the same in every worker. Sends and receives have no common instance to compare.
         keys = [-1 if kind[0] in P2P_OPS else zlib.crc32(repr(kind).encode(errors="replace")) for kind in kinds]
-        calls = pd.DataFrame(
-            {
-                "rank": 0,
-                "series": np.array(keys, np.int64)[series],
-                "step": take(self.numbers, self.step[rows]).astype(np.int32),
-                "module": self.module[rows],
-                "backward": self.backward[rows],
-                "kernel": values_of(self.work["name"].iloc[rows]),
-                "duration_ns": self.duration[rows],
-                "waited_ns": 0 if self.as_first_release else self.work["waited"].to_numpy()[rows],
-                "exposed_ns": timeline.exposed_comm_ns,
-            }
-        )
-        calls = calls.iloc[np.argsort(self.work["start"].to_numpy()[rows], kind="stable")]
-        return calls[(calls["series"] >= 0) & (calls["step"] >= 0)]
+        calls: Arrays = {
+            "series": np.array(keys, np.int64)[series],
+            "step": take(self.numbers, self.step[rows]).astype(np.int32),
+            "kernel": values_of(self.work["name"].iloc[rows]),
+            "duration_ns": self.duration[rows],
+            "waited_ns": self.work["waited"].to_numpy()[rows] * (not self.as_first_release),
+            "exposed_ns": self.timeline.exposed_comm_ns,
+        }
+        order = np.argsort(self.work["start"].to_numpy()[rows], kind="stable")
+        order = order[(calls["series"][order] >= 0) & (calls["step"][order] >= 0)]
+        return rows[order], {name: column[order] for name, column in calls.items()}
 
 
-def _outer_join(parts: list[pd.DataFrame], keys: list[str], figures: list[str]) -> pd.DataFrame:
+def _outer_join(parts: list[Arrays], keys: list[str], figures: list[str]) -> Arrays:
     """Sorted by its keys, with zeros for what no part gives."""
-    stacked = pd.concat([part[keys] for part in parts])
-    row = stacked.groupby(keys).ngroup().to_numpy()
-    first = np.unique(row, return_index=True)[1]
-    totals = {name: np.zeros(len(first), np.int64) for name in figures}
-    for part, rows in zip(parts, np.split(row, np.cumsum([len(part) for part in parts[:-1]])), strict=True):
-        for name in part.columns.drop(keys):
-            totals[name][rows] = part[name]
-    return pd.DataFrame({key: stacked[key].to_numpy()[first] for key in keys} | totals, copy=False)
+
+    def stacked(name: str) -> Ints:
+        return np.concatenate([part.get(name, np.zeros(len(part[keys[0]]), np.int64)) for part in parts])
+
+    joined = aggregated({name: stacked(name) for name in (*keys, *figures)}, keys, dict.fromkeys(figures, "sum"))[0]
+    order = np.lexsort([joined[key] for key in reversed(keys)])
+    return {name: column[order] for name, column in joined.items()}
