@@ -93,7 +93,7 @@ def read_measured(profile: Path) -> Measured:
 
 def _shapes(keys: Sequence[tuple[str | None, ...]], shape_of: Ints, duration_ns: Ints) -> pd.DataFrame:
     times = pd.Series(duration_ns).groupby(shape_of).agg(calls="size", total_ns="sum", median_ns="median")
-    return pd.DataFrame(keys, columns=_KEY, dtype="string").fillna({"core": ""}).join(times)
+    return pd.DataFrame(keys, columns=_KEY, dtype="string").fillna({"core": "", "output_shapes": ""}).join(times)
 
 
 def _read_table(path: Path) -> Measured:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import decode, read_head
-from msprof_cli.readers.tables import TableLayout
+from msprof_cli.readers.tables import Cells, TableLayout
 from msprof_cli.simulator.cost.roofline import LONGEST_KERNEL_NS
 from msprof_cli.simulator.cost.work import AttentionShape, Demand, attention_demand, matmul_demand, moe_demand
 from msprof_cli.simulator.kernel import DTYPES, dtype_named
@@ -46,6 +47,7 @@ def read_timings(path: Path) -> list[Timing]:
     cells = _LAYOUT.read(path)
     if cells.rows.empty:
         raise InputError(path, "it has no row of times", "Add a row for each measurement, under the header.")
+    cells = _without_thousands_marks(cells)
     numbers = {column: cells.numbers(column).tolist() for column in (*_SIZE_COLUMNS, "time_us")}
     timings = []
     for at, (line, texts) in enumerate(cells.rows.to_dict("index").items()):
@@ -54,6 +56,16 @@ def read_timings(path: Path) -> list[Timing]:
         except ValueError as error:
             raise InputError(path, f"in line {line}, {error}", _REMEDY) from error
     return timings
+
+
+def _without_thousands_marks(cells: Cells) -> Cells:
+    """Sizes are whole, so 4,096 or 4.096 shows that the mark groups thousands. 128.000 shows nothing."""
+    sizes = cells.rows[_SIZE_COLUMNS]
+    grouped = sizes.apply(lambda column: column.str.fullmatch(r"[1-9]\d{0,2}([,.]\d{3})+"))
+    if all(text.endswith("000") for text in sizes.to_numpy()[grouped.to_numpy(bool)]):
+        return cells
+    plain = sizes.mask(grouped, sizes.replace("[,.]", "", regex=True))
+    return replace(cells, rows=cells.rows.assign(**{column: plain[column] for column in _SIZE_COLUMNS}))
 
 
 def _timing(texts: Mapping[str, str], numbers: Mapping[str, float]) -> Timing:

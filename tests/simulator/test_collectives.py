@@ -59,14 +59,16 @@ def test_bandwidths_are_those_of_nccl_tests(row_of, op, factor):
     assert row["bus_gb_per_s"] == pytest.approx(factor * row["algorithm_gb_per_s"], rel=1e-4)
 
 
-def test_the_documented_error_against_the_allreduce_table():
-    errors = []
+def test_the_shipped_all_reduce_suits_the_published_table():
+    errors, inside = [], []
     for ranks, times in PUBLISHED_ALL_REDUCES.items():
         rows = report(
             "simulate", "collective", "--chip", "A3", "--ranks", ranks, "--sizes", ",".join(map(str, ALL_REDUCE_SIZES))
         )["tables"]["sizes"]
         errors += [abs(row["duration_ns"] / 1000 / time - 1) for row, time in zip(rows, times, strict=True)]
-    assert np.mean(errors) == pytest.approx(0.346, abs=0.001)
+        inside += [row["low_ns"] <= 1000 * time <= row["high_ns"] for row, time in zip(rows, times, strict=True)]
+    assert np.mean(errors) < 0.16
+    assert 0.75 < np.mean(inside) < 0.9
 
 
 def test_the_profile_pairs_up_across_servers(tmp_path):

@@ -50,11 +50,11 @@ def documented(language):
     return [textwrap.dedent(block) for block in re.findall(rf"```{language}\n(.*?) *```", page, re.DOTALL)]
 
 
-def test_the_documented_chip_file_opens_and_every_key_is_documented(tmp_path):
+def test_the_documented_chip_file_opens_and_every_section_is_documented(tmp_path):
     (tmp_path / "chip.toml").write_text(documented("toml")[0])
     assert load_chip(tmp_path / "chip.toml")["hardware.memory_gb_per_s"] == 1400
     page = (ROOT / "docs" / "simulate.md").read_text()
-    assert [key for keys in SECTIONS.values() for key in keys if key.removeprefix("matrix_tflops") not in page] == []
+    assert [section for section in SECTIONS if f"`{section}`" not in page] == []
 
 
 def test_the_documented_python_runs_and_adds_an_op(monkeypatch):

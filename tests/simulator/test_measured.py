@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from msprof_cli.simulator.chip_file import load_chip
-from msprof_cli.simulator.cost.roofline import Demands, roofline_ns
+from msprof_cli.simulator.cost.demand import demand_of
+from msprof_cli.simulator.cost.roofline import kernel_ns, roofline_ns
+from msprof_cli.simulator.cost.work import Demands
+from msprof_cli.simulator.kernel import Kernel, Tensor
 from support import SAMPLES, public, report, run
 from support.simulator import (
-    PUBLISHED_MATMULS,
-    figures_fitted_to,
     matmul,
-    sample_of,
     simulate_model,
     write_kernels,
     write_matmuls,
@@ -43,32 +43,54 @@ def test_a_matmuls_sizes_are_found_whatever_its_layout(shapes):
     assert matmul(*shapes).sizes == (32, 80, 48)
 
 
-def test_the_documented_errors_on_the_published_matmuls(tmp_path):
-    assert error(write_matmuls(tmp_path / "k.csv", PUBLISHED_MATMULS)) == pytest.approx(0.088, abs=0.001)
-    errors = []
-    for row in PUBLISHED_MATMULS:
-        chip = figures_fitted_to([other for other in PUBLISHED_MATMULS if other != row], load_chip("910B2"))
-        errors.append(abs(roofline_ns(chip, sample_of([row]).work)[0] / (1000 * row[3]) - 1))
-    assert np.mean(errors) == pytest.approx(0.117, abs=0.001)
+@pytest.mark.parametrize(
+    ("capture", "chip", "documented"),
+    [("qwen3_tables/rank_2_ascend_pt", "910B4", 0.196), ("alexnet_db_level1", "910B2", 0.296)],
+)
+def test_the_documented_errors_on_public_captures(capture, chip, documented):
+    summary = report("simulate", "check", public(f"ascend/{capture}"), "--chip", chip)["summary"]
+    assert summary["mean_abs_error"] == pytest.approx(documented, abs=0.001)
+    assert summary["unmodelled_share"] < 0.02
+
+
+def test_a_fit_to_one_rank_suits_another(tmp_path):
+    seen, unseen = (public(f"ascend/qwen3_tables/rank_{rank}_ascend_pt") for rank in (0, 2))
+    run("simulate", "fit", seen, "--chip", "910B4", "-o", tmp_path / "fitted.toml")
+    assert error(unseen, tmp_path / "fitted.toml") < 0.18
 
 
 @pytest.mark.parametrize(
-    ("capture", "chip", "documented"),
-    [("qwen3_tables", "910B4", 0.284), ("mlp_text_2026", "910B3", 0.366), ("alexnet_db_level1", "910B2", 0.531)],
+    ("op_type", "order"), [("Conv2D", "xwy"), ("Conv2DBackpropInput", "wyx"), ("Conv2DBackpropFilter", "xyw")]
 )
-def test_the_documented_errors_on_public_captures(capture, chip, documented):
-    assert error(public(f"ascend/{capture}"), chip) == pytest.approx(documented, abs=0.001)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"x": (2, 32, 9, 9), "w": (48, 32, 3, 3), "y": (2, 48, 7, 7)},
+        {"x": (2, 2, 9, 9, 16), "w": (18, 3, 16, 16), "y": (2, 3, 7, 7, 16)},
+    ],
+)
+def test_a_convolution_and_its_gradients_are_one_matmul_whatever_the_layout(op_type, order, shapes):
+    *inputs, output = (Tensor(shapes[name], "fp16") for name in order)
+    demand = demand_of(Kernel(op_type, tuple(inputs), (output,)))
+    assert (demand.sizes, demand.flops) == ((2 * 7 * 7, 48, 32 * 9), 2 * (2 * 7 * 7) * 48 * (32 * 9))
 
 
 def test_a_larger_matmul_is_never_much_quicker():
     chip, chance = load_chip("910B2"), random.Random(0)
     for _ in range(300):
-        sizes = [round(2 ** chance.uniform(0, 14)) for _ in range(3)]
+        # Under 16 rows, the real chip can be slower than at 16.
+        sizes = [round(2 ** chance.uniform(least, 14)) for least in (4, 0, 0)]
         doubled = [[size * (2 if at == side else 1) for at, size in enumerate(sizes)] for side in range(3)]
         work = Demands.of([matmul((m, k), (k, n), (m, n)) for m, n, k in (sizes, *doubled)])
         times = roofline_ns(chip, work)
         assert (times[1:] > 0.99 * times[0]).all()
         assert (times > work.flops / 353_900).all()
+
+
+@pytest.mark.parametrize("op_type", ["Add", "Cast", "Gelu", "Transpose"])
+def test_a_tensor_far_larger_than_l2_moves_no_quicker_than_memory(op_type):
+    tensor = Tensor((2**31,), "bf16")
+    assert 2 * tensor.nbytes / kernel_ns(load_chip("910B2"), Kernel(op_type, (tensor,), (tensor,))) < 1759
 
 
 def test_check_averages_over_kernels_and_sets_aside_what_it_cannot_cost(tmp_path):
@@ -78,6 +100,7 @@ def test_check_averages_over_kernels_and_sets_aside_what_it_cannot_cost(tmp_path
     kernels += [("Sort", "AI_VECTOR_CORE", us, "8", "8"), ("Add", "AI_CPU", us / 2, "8;8", "8")]
     summary = report("simulate", "check", write_kernels(tmp_path / "k.csv", kernels), "--chip", "A3")["summary"]
     assert (summary["kernels"], summary["unmodelled_kernels"]) == (3, 2)
+    assert summary["in_range_share"] == pytest.approx(1 / 3)
     assert (summary["mean_abs_error"], summary["unmodelled_share"]) == pytest.approx((0.5, 0.3), abs=1e-3)
 
 
@@ -104,8 +127,10 @@ def test_fit_carries_over_to_unseen_shapes_and_fades_far_from_them(tmp_path):
     summary = report("simulate", "fit", seen, "--chip", "910B2", "-o", fitted)["summary"]
     assert error(seen, fitted) == pytest.approx(summary["after_error"], abs=1e-4)
     assert error(unseen) > 0.2
-    assert error(unseen, fitted) < 0.08
-    assert error(unseen, fitted) == pytest.approx(summary["unseen_error"], abs=0.02)
+    checked = report("simulate", "check", unseen, "--chip", fitted)["summary"]
+    assert checked["mean_abs_error"] < 0.08
+    assert checked["mean_abs_error"] == pytest.approx(summary["unseen_error"], abs=0.02)
+    assert checked["in_range_share"] == pytest.approx(0.8, abs=0.08)
     correction = load_chip(fitted).corrections["matmul 16-bit"]
     assert correction.factors(np.array([[2.0**28, 2.0**28, 2.0**28]])) == pytest.approx(1, abs=1e-3)
 

@@ -117,10 +117,12 @@ def fit_correction(sizes: Floats, calls: Floats, residuals: Floats) -> tuple[Cor
     return correction, left_out
 
 
-def spread_of(samples: Sequence[Sample], log_errors: Floats) -> Spread:
+def _spread(chip: Chip, samples: Sequence[Sample], log_errors: Floats) -> Spread:
+    # The figures have seen every shape, so errors on new ones are larger: by this much in least squares.
+    optimism = np.sqrt(1 + 2 * len(telling_figures(chip, samples)) / len(log_errors))
     times = np.concatenate([sample.measured_ns for sample in samples]) * np.exp(log_errors)
     places = np.concatenate([sample.work.places for sample in samples])
-    return Spread.of(log_errors, times, places, (precision_of(sample.work.dtype) for sample in samples))
+    return Spread.of(optimism * log_errors, times, places, (precision_of(sample.work.dtype) for sample in samples))
 
 
 def fit_chip(chip: Chip, samples: Sequence[Sample], source: str) -> tuple[Chip, dict[str, Floats]]:
@@ -142,6 +144,6 @@ def fit_chip(chip: Chip, samples: Sequence[Sample], source: str) -> tuple[Chip, 
         errors |= {sample.work.key: part for sample, part in zip(alike, parts, strict=True)}
     left_out = {name: np.concatenate([errors[sample.work.key] for sample in own]) for name, own in families.items()}
     enough = [name for name in families if len(left_out[name]) >= _FEWEST_FOR_A_SPREAD]
-    spreads = {**chip.spreads, **{name: spread_of(families[name], left_out[name]) for name in enough}}
+    spreads = {**chip.spreads, **{name: _spread(chip, families[name], left_out[name]) for name in enough}}
     fitted = replace(chip, corrections=corrections, spreads=spreads)
     return fitted, {name: np.expm1(logs) for name, logs in left_out.items()}

@@ -103,7 +103,11 @@ def _vector_ns(chip: Chip, own: FamilyFigures, work: Demands) -> Floats:
     # A 16-bit tensor is mostly an activation that was just written; a wider one is often a parameter's state.
     warmth = 1 - own("fp32_coldness") * (work.dtype == "fp32")
     uncached = work.moved_bytes - warmth * (work.moved_bytes - _uncached_bytes(chip, own, work.moved_bytes))
-    time = uncached / _memory_rate(chip, own) * own(f"{work.group}_factor")
+    factor = own(f"{work.group}_factor")
+    weighted = uncached * factor
+    if factor < 1 and "hardware.l2_mib" in chip.figures:  # Such a gain comes from L2, so it is no more than L2 holds.
+        weighted = np.maximum(weighted, uncached - chip["hardware.l2_mib"] * _MIB)
+    time: Floats = weighted / _memory_rate(chip, own)
     if work.flops.any():
         time = np.hypot(time, work.flops / (chip["hardware.vector_tflops_fp32"] * _FLOPS_PER_NS))
     if own("wake_us"):  # A small kernel runs on one core, and starts much sooner than one that needs them all.

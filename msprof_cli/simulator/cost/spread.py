@@ -11,9 +11,9 @@ import numpy as np
 from msprof_cli.simulator.cost.correction import Floats
 
 COVERAGE = 0.8
-# For a family that was never measured on the chip. Figures from another chip miss by about this much.
+# These three are judgements. The first is for a family or type that was never measured on the chip.
 UNMEASURED_WIDTH = 0.5
-# These two are judgements. Each adds to the measured width as an independent error would.
+# Each of these adds to the measured width as an independent error would.
 _ASSUMED_WIDTH, _WIDTH_A_DOUBLING = 0.2, 0.12
 _MOST_DOUBLINGS = 5
 _WIDEST = 3
