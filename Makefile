@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PEER := .bench/peer
+RELEASE := .bench/release
 
 # The tests start hundreds of processes. Without cached bytecode each would compile pandas again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,9 +30,10 @@ lint: $(VENV)/.test $(VENV)/.lint
 MUTATIONS ?= 12000
 fuzz: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.fuzz $(MUTATIONS)
+	MUTATIONS=300 $(BIN)/python -m pytest tests/simulator/test_mutated_inputs.py
 
-bench: $(VENV)/.test $(PEER)/.installed
-	$(BIN)/python -m benchmarks --peer $(PEER)/bin/msprof-analyze $(CASES)
+bench: $(VENV)/.test $(PEER)/.installed $(RELEASE)
+	$(BIN)/python -m benchmarks --peer $(PEER)/bin/msprof-analyze --release $(RELEASE) $(CASES)
 
 check-peer: $(VENV)/.core $(PEER)/.installed
 	PYTHONPATH=. $(BIN)/python tests/simulator/check_with_peer.py $(PEER)/bin/msprof-analyze
@@ -55,3 +57,6 @@ $(PEER)/.installed:
 	$(PYTHON) -m venv $(PEER)
 	$(PEER)/bin/python -m pip install --quiet --disable-pip-version-check msprof-analyze==26.2.0
 	@touch $@
+
+$(RELEASE): | $(BIN)/python
+	$(INSTALL) --no-deps --target $@ git+file://$(CURDIR)@dd0062a

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 from typing import NamedTuple
 
 from . import inputs
 from .cluster_outputs import compare_outputs
-from .measure import GIB, OURS, Command, in_turn, run
+from .measure import GIB, OURS, Command, in_turn, released, run
 
 _REPORT = inputs.FOLDER / "report.json"
 
@@ -29,6 +30,7 @@ class Target(NamedTuple):
 @dataclass(frozen=True)
 class Settings:
     peer: Path | None
+    release: Path | None
     rounds: int
 
 
@@ -58,7 +60,7 @@ def small(settings: Settings) -> Iterator[Target]:
         ours, _, *peer = in_turn(commands, settings.rounds)
         if peer and not any(Path(scratch).rglob("*.db")):
             sys.exit("msprof-analyze wrote no result.")
-    yield from (Target("0.1M: times faster than msprof-analyze", own.seconds / ours.seconds, least=15) for own in peer)
+    yield from (Target("0.1M: times faster than msprof-analyze", own.seconds / ours.seconds, least=22) for own in peer)
 
 
 def million(settings: Settings) -> Iterator[Target]:
@@ -71,12 +73,66 @@ def million(settings: Settings) -> Iterator[Target]:
     yield Target("1M: peak GiB", ours.peak / GIB, most=1)
 
 
+def cache(settings: Settings) -> Iterator[Target]:
+    pair = inputs.pair(1_000_000)
+    with tempfile.TemporaryDirectory() as scratch:
+        caching = [*_calibrate(pair), "--cache", scratch]
+        plain, _ = in_turn({"no cache": _calibrate(pair), "filling it": caching}, 1)
+        # Each round asks for other steps, so that it finds the columns but no summary.
+        later = [run([*caching, "--steps", f"{first}-2400", "--depth", 3]) for first in range(2, 2 + settings.rounds)]
+        print(f"  from it: {(typical := median_low(later))}")
+        run([*caching, "--steps", "0-2500", "-o", _REPORT])
+    inputs.check(_REPORT, pair / "gpu", "baseline")
+    inputs.check(_REPORT, pair / "npu", "candidate")
+    yield Target("1M: other steps from the cache, over a run without it", typical.seconds / plain.seconds, most=0.3)
+
+
+def advise(settings: Settings) -> Iterator[Target]:
+    profile = next((inputs.pair(100_000) / "npu").glob("*_ascend_pt")).resolve()
+    large = inputs.pair(1_000_000) / "npu"
+    commands = {f"1M, {name}": [*OURS, name, large] for name in ("advise", "modules")}
+    advised, summed = in_turn(commands, settings.rounds)
+    yield Target("1M: advise over modules", advised.seconds / summed.seconds, most=1.5)
+    with tempfile.TemporaryDirectory() as scratch:
+        commands = {"0.1M, advise": [*OURS, "advise", profile]}
+        if settings.peer:
+            commands["0.1M, msprof-analyze"] = [
+                settings.peer,
+                "advisor",
+                "all",
+                "-d",
+                profile,
+                "-o",
+                scratch,
+                "--force",
+            ]
+        ours, *peer = in_turn(commands, min(settings.rounds, 2))
+        if peer and not any(Path(scratch).rglob("*.html")):
+            sys.exit("msprof-analyze wrote no result.")
+    yield from (Target("0.1M: times faster than advisor all", own.seconds / ours.seconds, least=10) for own in peer)
+
+
+def small_ranks(settings: Settings) -> Iterator[Target]:
+    folder = inputs.ranks(1024, "--model", "tiny")
+    programs = {"ours": OURS} | ({"dd0062a": released(settings.release)} if settings.release else {})
+    with tempfile.TemporaryDirectory() as scratch:
+        reading, writing = {}, {}
+        for name, program in programs.items():
+            stored = Path(scratch) / f"{name}.json"
+            reading[name] = [*program, "modules", folder, "--jobs", 1, "-o", stored]
+            writing[f"{name}, workbook"] = [*program, "modules", stored, "-o", stored.with_suffix(".xlsx")]
+        (read, *read_before), (wrote, *wrote_before) = in_turn(reading, 1), in_turn(writing, 1)
+        inputs.check(Path(scratch) / "ours.json", folder)
+    yield from (Target("1,024 ranks: over dd0062a", read.seconds / own.seconds, most=0.33) for own in read_before)
+    yield from (Target("Their workbook: over dd0062a", wrote.seconds / own.seconds, most=0.25) for own in wrote_before)
+
+
 def ten_million(settings: Settings) -> Iterator[Target]:
     _check_pair(pair := inputs.pair(10_000_000))
     commands = {"10M": _calibrate(pair), "1M": _calibrate(inputs.pair(1_000_000))}
-    large, tenth = in_turn(commands, min(settings.rounds, 2))
+    large, tenth = in_turn(commands, 1)
     yield Target("10M: time over ours for 1M", large.seconds / tenth.seconds, most=12)
-    yield Target("10M: peak GiB", large.peak / GIB, most=4)
+    yield Target("10M: peak GiB", large.peak / GIB, most=2)
 
 
 def large_json(settings: Settings) -> Iterator[Target]:
@@ -141,4 +197,5 @@ def cluster(settings: Settings) -> Iterator[Target]:
                 yield Target(f"64 ranks, {form}: times faster than msprof-analyze", own.seconds / ours.seconds, least=5)
 
 
-CASES = {case.__name__: case for case in (small, million, ten_million, large_json, pool, dask, match, cluster)}
+_CASES = small, million, cache, advise, small_ranks, ten_million, large_json, pool, dask, match, cluster
+CASES = {case.__name__: case for case in _CASES}

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
 from .measure import OURS, run
@@ -12,6 +14,7 @@ FOLDER = Path(".bench")
 CHIPS = {"gpu": "A100", "npu": "910B2"}
 _MODEL = ("--tp", 1, "--layers", 33)
 _KERNELS_A_STEP = 400
+_STRINGS_A_MILLION = 146_000
 _STEPS_IN_1_GB = {"gpu": 3450, "npu": 1570}
 
 
@@ -26,7 +29,17 @@ def pair(kernels: int) -> Path:
     """A folder with `gpu` and `npu`: one rank a side, with that many kernels."""
     for side in CHIPS:
         _simulated(FOLDER / f"pair-{kernels}" / side, side, *_MODEL, "--steps", kernels // _KERNELS_A_STEP)
+    _add_strings(next((FOLDER / f"pair-{kernels}").rglob("*.db")), kernels * _STRINGS_A_MILLION // 1_000_000)
     return FOLDER / f"pair-{kernels}"
+
+
+def _add_strings(path: Path, wanted: int) -> None:
+    """Real databases have many names and stacks that we never use, but must search through."""
+    with closing(sqlite3.connect(path)) as database, database:
+        count, last = database.execute("SELECT count(*), max(id) FROM STRING_IDS").fetchone()
+        numbers = range(last + 1, last + 1 + wanted - count)
+        rows = ((n, f"site-packages/torch/nn/modules/module.py({n}): _call_impl") for n in numbers)
+        database.executemany("INSERT INTO STRING_IDS VALUES (?, ?)", rows)
 
 
 def large_json(side: str) -> Path:

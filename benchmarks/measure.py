@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -28,6 +29,11 @@ class Cost(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.cpu_seconds:.2f} CPU s, {self.peak / GIB:.2f} GiB"
+
+
+def released(site: Path) -> Command:
+    """The release that is installed in that folder."""
+    return "env", f"PYTHONPATH={site}", sys.executable, "-P", "-m", "msprof_cli"
 
 
 def _children_cpu_seconds() -> float:

@@ -12,10 +12,15 @@ from msprof_cli.cli.main import main
 from msprof_cli.simulator.chip_file import load_chip, render_chip
 from support.simulator import PUBLISHED_MATMULS, QWEN3_MOE, STORED_CHIP, write_matmuls
 
-MUTATIONS = int(os.environ.get("MUTATIONS", "25"))
+MUTATIONS = int(os.environ.get("MUTATIONS", "15"))
 NUMBERS = ["0", "1", "3", "-1", "0.001", "0.5", "1000000", "16777216", "1e308", "9" * 30, "nan"]
 OTHERS = ['""', '"x"', "[]", "[[]]", "{}", "true", "null", "", "\0", "中", "[" * 5000]
 MODEL = "model --layers 2 --steps 1"
+TIMES = """op,dtype,m,n,k,batch,query_length,kv_length,heads,kv_heads,head_size,experts,top_k,time_us
+matmul,int8,16,2048,512,,,,,,,,,20
+attention,bf16,,,,2,1,256,8,2,64,,,50
+moe,bf16,1,128,256,,,,,,,16,2,90
+"""
 CASES = {
     "stored.toml": ["op matmul --chip"],
     "whole.toml": [
@@ -26,6 +31,7 @@ CASES = {
     ],
     "config.json": [f"{MODEL} --chip A3 --model", f"{MODEL} --mode training --chip H100 --model"],
     "kernel_details.csv": ["check --chip A3", "replay --chip A3", "fit --chip A3"],
+    "times.csv": ["check --chip A3", "fit --chip A3"],
 }
 
 
@@ -53,6 +59,7 @@ def test_no_mutated_input_is_our_fault(tmp_path, name):
         "whole.toml": render_chip(load_chip("A3")),
         "config.json": json.dumps(QWEN3_MOE, indent=1),
         "kernel_details.csv": write_matmuls(path, PUBLISHED_MATMULS[:3]).read_text(),
+        "times.csv": TIMES,
     }[name]
     for _ in range(MUTATIONS):
         path.write_text(mutated(text, chance), encoding="utf-8")

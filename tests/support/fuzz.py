@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from msprof_cli.cli.main import main
 from support import ROOT, SAMPLES, run
+from support.graphs import capture, replay, written
 from support.mutations import mutate
 from support.scene import flat, repeated
 from support.scene_files import ascend, kernel_table, kineto, memory_tables, nsys
@@ -43,12 +44,20 @@ def make_cases(folder):
         options = "--model", "tiny", "--layers", 1, "--steps", 2, "--chrome", folder / f"{chip}-chrome"
         run("simulate", "model", "--chip", chip, *options, "-o", folder / chip)
     alone = [["modules", "INPUT"]] * 5 + [["inspect", "INPUT"], ["calibrate", "--baseline", sound, "INPUT"]]
-    alone += [["advise", "INPUT"]] * 2
+    alone += [["advise", "INPUT"]] * 2 + [["timeline", "INPUT", "-o", folder / "timeline.json"]]
     memory = [["memory", "INPUT"], ["memory", "--baseline", stored / "memory_v1.json", "INPUT", "--max-ratio", 2]]
-    with_match = [*alone, ["match", "INPUT"], ["match", "INPUT"]]
+    with_match = [*alone, *[["match", "INPUT"], ["simulate", "project", "INPUT", "--chip", "A3"]] * 2]
     gate = ["calibrate", "--baseline", stored / "baseline_v1.json", renamed]
     match = [["match", "INPUT"]]
+    written(folder / "graphs/capture_traces/bs_4.json", capture(100, 4))
+    written(folder / "graphs/replay.json", [*replay(1000, "step[DECODE bs=3]"), *replay(1100, "step[DECODE bs=4]")])
+    archives = {kind: Path(shutil.make_archive(folder / "packed", kind, folder / "graphs")) for kind in ("zip", "tar")}
+    run("modules", sound, "--cache", folder / "cache")
+    cached = [[command, sound, "--cache", "INPUT"] for command in ("modules", "advise")]
     return {
+        "graph captures": (folder / "graphs", "**/*.json", alone),
+        **{kind: (path, "", alone) for kind, path in archives.items()},
+        "cache": (folder / "cache", "*", cached),
         "nsys": (nsys(folder / "nsys", scene), "", alone),
         "simulated nsys": (folder / "A100", "*.sqlite", with_match),
         "ascend": (ascend(folder / "ascend", scene), "**/*.db", alone),
@@ -76,12 +85,14 @@ def try_one(case, seed, scratch):
     (shutil.copytree if pattern else shutil.copyfile)(source, damaged)
     mutate(rng.choice(sorted(damaged.glob(pattern))) if pattern else damaged, rng)
     command = [str(damaged if word == "INPUT" else word) for word in rng.choice(commands)]
-    command += ["--jobs", "1", "--format", rng.choice(["json", "json", "json", "table"])]
+    command += ["--jobs", "1"]
+    if command[0] != "timeline":
+        command += ["--format", rng.choice(["json", "json", "json", "table"])]
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         result = CliRunner().invoke(main, command, env={"MSPROF_CLI_DEBUG": "1"}, catch_exceptions=False)
     context = f"msprof-cli {' '.join(command)}\n{result.stderr[-1500:]}"
-    assert result.exit_code in (0, 1, 3), context
+    assert result.exit_code in ((0,) if "--cache" in command else (0, 1, 3)), context
     if result.exit_code == 0 and (command[0], command[-1]) == ("modules", "json"):
         tables = json.loads(result.stdout)["tables"]
         total = sum(rank[f"{kind}_ns"] for rank in tables["ranks"] for kind in ("compute", "comm", "copy"))

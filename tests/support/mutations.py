@@ -11,11 +11,12 @@ _NUMBERS = [0, 1, -1, 7, 2**31, -(2**31), 2**40, 2**62, 2**63 - 1, -(2**63), 0.5
 _VALUES = [*_NUMBERS, None, "", "x", "12", "中\0", "(no module)", "a/b", "nn.Module: ", "ProfilerStep#1"]
 _JSON_VALUES = [*_VALUES, 10**30, True, [], {}, [[]], [None], {"a": 1}, float("nan"), "\ud800"]
 _WORDS = [*map(str, _NUMBERS), "", "x", "N/A", "nan", "1,5", "1E+15", '"', "[", "[]", "{}", "true", "\0", "9" * 40]
+_PACKED = (".zip", ".tar", ".columns", ".summary")
 
 
 def mutate(path, rng):
     data = path.read_bytes()
-    if rng.random() < 0.2:
+    if rng.random() < 0.2 or path.suffix in _PACKED:
         path.write_bytes(_bytes(data, rng))
     elif data.startswith(b"SQLite"):
         _database(path, rng)

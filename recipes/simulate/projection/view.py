@@ -35,9 +35,8 @@ def view(report: Report) -> list[Block]:
         facts.append(("Waiting", f"{waiting}. A collective that is modelled has none of that."))
     rows = rows.assign(name=rows["name"].where(rows["phase"] == "forward", rows["name"] + " (bwd)"))
     columns = [Column("name", "module", keep_end=True), *headed(report, "modules")]
-    caveat = (
-        "This supposes the same ops, fused as they are here. No projection onto Ascend was checked against a real port."
-    )
+    caveat = "This supposes the same ops, fused as they are here. Between GPUs, projections have come out too fast, "
+    caveat += "so plan with the range's upper half. No projection onto Ascend was checked against a real port."
     return [
         Verdict(verdict),
         Facts(facts),
