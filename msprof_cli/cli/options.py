@@ -44,7 +44,7 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
             output_format: str,
             outputs: Sequence[Path],
             table: str | None,
-            top: int,
+            top: int | None,
             db: str | None,
             labels: Sequence[tuple[str, str]],
             raised_limits: Sequence[tuple[str, int]],
@@ -98,9 +98,9 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
             click.option(
                 "--top",
                 type=TYPES["top"],
-                default=output.DEFAULT_TOP,
                 metavar="N",
-                help=f"Rows a table in the terminal and Markdown; 0 for all (default: {output.DEFAULT_TOP}).",
+                help="Show every table, with N rows each, in the terminal and Markdown; 0 for all rows "
+                f"(default: up to {output.DEFAULT_TOP}).",
             ),
             click.option("--db", metavar="URL", help="Append the run to this SQL database (a SQLAlchemy URL)."),
             click.option("--label", "labels", type=Assignment(), multiple=True, help="Label the run in a database."),
@@ -116,7 +116,7 @@ def _recipe_name() -> str:
     return context.command_path.removeprefix(context.find_root().command_path).strip()
 
 
-def show(report: "Report", output_format: str, table: str | None, top: int) -> None:
+def show(report: "Report", output_format: str, table: str | None, top: int | None) -> None:
     from msprof_cli.report.formatting import printable
 
     if isinstance(sys.stdout, io.TextIOWrapper):

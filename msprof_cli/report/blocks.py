@@ -1,7 +1,7 @@
 """The pieces from which a recipe lays out its report. All text is plain: each writer escapes it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import pandas as pd
@@ -31,6 +31,10 @@ class Facts:
     """Short labelled values."""
 
     items: Sequence[tuple[str, str]]
+    brief: int | None = None
+    """As for a `Table`."""
+    leads: bool = False
+    """They are part of the answer, and a page sets them right under the verdict."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Items:
 
     title: str
     items: Sequence[Item]
+    brief: int | None = None
+    """As for a `Table`."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class Column:
     signed: bool = False
     bar: bool = False
     keep_end: bool = False
+    whole: str | None = None
+    """The column with the names of which these are short forms. A page shows them on request."""
 
 
 def declared_columns(recipe: str, table: str, *names: str) -> list[Column]:
@@ -87,6 +95,8 @@ class Table:
     """Unset it where a chart or a `TreeTable` shows the same rows better. A muted `Text` after it goes with it."""
     narrowest: int = 8
     """How far a terminal may cut its text columns, before it rather prints the columns in several bands."""
+    brief: int | None = None
+    """How many rows a terminal shows unless `--top` is given. With 0 it leaves the block out."""
 
 
 # The blocks below appear in HTML only.
@@ -143,11 +153,30 @@ class HeatMap:
 class Lanes:
     """Events on lanes, with columns lane, position, label, link, tone and detail. A shared link joins events.
 
-    An event is `bad` if it is at fault, `plain` if all went well, and else `muted`.
+    An event's tone is `bad` if it is at fault, `waiting`, `odd` if something is wrong with it, `plain` if all went
+    well, and else `muted`. `legend` has the words for each tone. A true `absent` marks an event that was due and never
+    came.
     """
 
     title: str
     rows: pd.DataFrame
+    legend: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Strips:
+    """Spans in time, with columns strip, track, level, start, end, name, tone and key.
+
+    Each strip has a heading and its own tracks, in the order of the rows, and a track has a line for each level. The
+    tone is `module`, `compute`, `comm`, `copy` or `idle`. Modules with one key, from 0 up, stand for each other, and
+    open to the `details` with that key. Other spans have the key -1.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    details: pd.DataFrame
+    detail_columns: Sequence[Column]
+    hint: str = ""
 
 
 @dataclass(frozen=True)
@@ -191,7 +220,7 @@ class OnPage:
     build: Callable[[], Sequence["Block"]]
 
 
-Chart = Waterfall | Icicle | HeatMap | Lanes | Plot | Trend | Curve
+Chart = Waterfall | Icicle | HeatMap | Lanes | Strips | Plot | Trend | Curve
 Block = Verdict | Text | Facts | Items | Table | TreeTable | Chart | OnPage
 
 

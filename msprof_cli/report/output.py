@@ -19,14 +19,15 @@ ENDINGS = (".json", ".csv", ".md", ".xlsx", ".html", ".xml", ".parquet", ".db")
 FORMATS = {"table": "", "json": ".json", "csv": ".csv", "markdown": ".md"}
 
 
-def show(report: "Report", output_format: str, *, table: str | None = None, top: int = DEFAULT_TOP) -> None:
-    """Write the report to stdout."""
+def show(report: "Report", output_format: str, *, table: str | None = None, top: int | None = None) -> None:
+    """Write the report to stdout. Without `top`, a terminal gets its brief form."""
     if sys.stdout is None:  # The shell closed it.
         return
+    briefly, top = top is None, DEFAULT_TOP if top is None else top
     if output_format == "table":
         from msprof_cli.report.terminal import print_report
 
-        print_report(report if table is None else _only(report, table), top)
+        print_report(report if table is None else _only(report, table), top, briefly=briefly)
     else:
         sys.stdout.writelines(_text(report, FORMATS[output_format], table, top))
     sys.stdout.flush()
@@ -37,11 +38,11 @@ def write(
     path: str | Path,
     *,
     table: str | None = None,
-    top: int = DEFAULT_TOP,
+    top: int | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> None:
     """Write the report in the format that the ending of `path` names. A database is added to; others are replaced."""
-    path, top = Path(path), checked("top", top)
+    path, top = Path(path), DEFAULT_TOP if top is None else checked("top", top)
     ending = path.suffix.lower()
     check_ending(path, report.documents)
     check_not_input(path, report.inputs)

@@ -1,6 +1,9 @@
 """The report on a terminal, or as plain text in a pipe. Names never pass through rich's markup."""
 
 import sys
+from collections import defaultdict
+from dataclasses import replace
+from os.path import commonprefix
 
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
@@ -18,16 +21,21 @@ _GAP = "  "
 _BAR_WIDTH = 8
 
 
-def print_report(report: Report, top: int) -> None:
+def print_report(report: Report, top: int, *, briefly: bool = False) -> None:
+    """`briefly` holds each block to its own `brief` length."""
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     started = False
     for block in report.blocks():
+        brief = block.brief if briefly and isinstance(block, Facts | Items | Table) else None
         match block:
+            case _ if brief == 0:
+                continue
             case Verdict(text, tone):
                 lines = _wrap(console, "", text, f"bold {_STYLES[tone]}")
             case Text(text, tone):
                 lines = _wrap(console, "", text, _STYLES[tone])
             case Facts(items) if items:
+                items = items[:brief]
                 width = max(cell_len(printable(label)) for label, _ in items) + len(_GAP)
                 lines = [
                     line
@@ -36,11 +44,13 @@ def print_report(report: Report, top: int) -> None:
                 ]
             case Items(title, items) if items:
                 lines = _wrap(console, "", title, "bold")
-                for number, item in enumerate(items, 1):
+                for number, item in enumerate(items[:brief], 1):
                     lines += _wrap(console, f"{number}. ", item.headline, _STYLES[item.tone])
                     lines += [line for detail in item.details for line in _wrap(console, "   ", detail, "dim")]
+                hidden = len(items) - len(items[:brief])
+                lines += _more(hidden, f"{hidden:,} more")
             case Table() if len(block.rows):
-                lines = _table(console, block, top)
+                lines = _table(console, replace(block, whole=False) if brief else block, brief or top)
             case _:
                 continue
         # On a closed pipe rich itself would exit with 1, which means a failed gate.
@@ -81,15 +91,19 @@ def _table(console: Console, table: Table, top: int) -> list[Styled]:
         for n in band:
             column = table.columns[n]
             styles = ["dim", *(_sign_style(value) if column.signed else "" for value in rows[column.key])]
-            for line, text, style in zip(part, [labels[n], *texts[n]], styles, strict=True):
+            cells = texts[n] if column.keep_end else _told_apart(texts[n], widths[n])
+            for line, text, style in zip(part, [labels[n], *cells], styles, strict=True):
                 line.append(_fit(text, widths[n], right=numeric[n] and not column.bar, keep_end=column.keep_end), style)
                 line.append(_GAP)
         lines += [Styled(), *part] if lines else part
     for line in lines:
         line.rstrip()
-    if hidden := len(table.rows) - len(rows):
-        lines.append(Styled(f"and {counted(hidden, 'more row')} (--top 0 shows all)", "dim"))
-    return [*_wrap(console, "", table.title, "bold"), *lines]
+    hidden = len(table.rows) - len(rows)
+    return [*_wrap(console, "", table.title, "bold"), *lines, *_more(hidden, counted(hidden, "more row"))]
+
+
+def _more(hidden: int, words: str) -> list[Styled]:
+    return [Styled(f"and {words} (--top 0 shows all)", "dim")] if hidden else []
 
 
 def _cells(rows: pd.DataFrame, column: Column) -> list[str]:
@@ -134,6 +148,21 @@ def _bands(widths: list[int], room: int) -> list[list[int]]:
         bands[-1].append(n)
         left -= width + len(_GAP)
     return bands
+
+
+def _told_apart(names: list[str], width: int) -> list[str]:
+    """Names that would be cut to the same text lose their shared middle instead."""
+    alike = defaultdict(set)
+    for name in names:
+        alike[set_cell_size(name, width - 1)].add(name)
+    head, lead = width // 4, width // 8
+    shared = {name: len(commonprefix(list(those))) for those in alike.values() if len(those) > 1 for name in those}
+    return [
+        f"{name[:head]}…{name[shared[name] - lead :]}"
+        if cell_len(name) > width and shared.get(name, 0) > head + lead
+        else name
+        for name in names
+    ]
 
 
 def _fit(text: str, width: int, *, right: bool, keep_end: bool) -> str:

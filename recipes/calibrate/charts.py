@@ -11,6 +11,7 @@ from msprof_cli.trace.categories import short_name
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, rolled_up
 
 from ..describe import in_preorder
+from ..timeline.strips import Captures, ShownSide, typical_strips
 from .comparison import Side
 from .figures import Figures
 from .side_by_side import mean_rows
@@ -30,7 +31,7 @@ _TREE_COLUMNS = [
 ]
 _KERNEL_COLUMNS = [
     *(
-        Column(f"{side}_{key}", label)
+        Column(f"{side}_{key}", label, whole=f"whole_{side}_kernel" if key == "kernel" else None)
         for side in SIDE_NAMES
         for key, label in (("op", f"{side} op"), ("kernel", "kernel"), ("calls", "calls"), ("ns", "time"))
     ),
@@ -42,8 +43,19 @@ def waterfall(figures: Figures) -> Block:
     return OnPage(lambda: [_waterfall(figures)])
 
 
+def step_strips(figures: Figures, captures: Captures) -> Block:
+    def build() -> list[Block]:
+        sides = [
+            ShownSide(side.name, side.summary, dict(zip(side.summary.tree.paths, side.node_of.tolist(), strict=True)))
+            for side in figures.comparison.sides
+        ]
+        return typical_strips(captures, sides)
+
+    return OnPage(build)
+
+
 def charts(figures: Figures) -> list[Block]:
-    return [OnPage(partial(build, figures)) for build in (_trees, _heat_map)]
+    return [OnPage(partial(build, figures)) for build in (_trees, _heat_map, _waiting_by_rank)]
 
 
 def _waterfall(figures: Figures) -> Waterfall:
@@ -82,6 +94,7 @@ def _compute_parts(figures: Figures) -> list[tuple[str, float]]:
 def _trees(figures: Figures) -> list[Block]:
     blocks: list[Block] = []
     kernels = mean_rows(figures.comparison, figures.kernels)
+    kernels = kernels.assign(**{f"whole_{name}": kernels[name] for name in of_both("kernel")})
     kernels = kernels.assign(**{name: kernels[name].map(short_name, na_action="ignore") for name in of_both("kernel")})
     for phase in ("forward", "backward"):
         if len(rows := _tree_rows(figures, phase)):
@@ -107,6 +120,19 @@ def _heat_map(figures: Figures) -> list[Block]:
     )
     axes = Column("rank", "rank"), Column("cause", ""), Column("diff_ns", "diff", signed=True)
     return [HeatMap(f"The difference by rank and cause, {figures.comparison.basis.unit}", cells, *axes)]
+
+
+def _waiting_by_rank(figures: Figures) -> list[Block]:
+    ranks = figures.ranks
+    if len(ranks) < 2:
+        return []
+    cells = pd.concat(
+        pd.DataFrame({"rank": ranks["rank"], "part": f"{side} {label}", "time_ns": ranks[f"{side}_{part}"]})
+        for part, label in (("idle_ns", "idle"), ("exposed_comm_ns", "communication"))
+        for side in SIDE_NAMES
+    )
+    axes = Column("rank", "rank"), Column("part", ""), Column("time_ns", "time")
+    return [HeatMap(f"Idle time and exposed communication by rank, {figures.comparison.basis.unit}", cells, *axes)]
 
 
 def _tree_rows(figures: Figures, phase: str) -> pd.DataFrame:

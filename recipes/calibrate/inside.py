@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from rapidfuzz.distance import Prefix
 
-from msprof_cli.report.blocks import Block, Column, Table
+from msprof_cli.report.blocks import Column, Table
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.categories import gist
 
@@ -19,9 +19,9 @@ _MOSTLY = 0.9
 _LONG_PREFIX = 12
 
 
-def opened_modules(figures: Figures, ranked: pd.DataFrame) -> list[Block]:
+def opened_modules(figures: Figures, ranked: pd.DataFrame) -> list[Table]:
     compared_at = figures.comparison.nodes["compared_at"].to_numpy()[figures.kernels["node"]]
-    blocks: list[Block] = []
+    blocks: list[Table] = []
     for phase, node, module in _notable(figures, ranked.dropna())[["phase", "node", "module"]].itertuples(index=False):
         if (by_shape := _by_shape(figures, phase, node, module)) is not None:
             blocks.append(by_shape)
@@ -76,7 +76,7 @@ def _distinct_parts(names: list[str]) -> list[str]:
     return [f"{name[:4]}…{name[cut:]}" if cut > _LONG_PREFIX else name for name, cut in zip(names, cuts, strict=True)]
 
 
-def opened_categories(figures: Figures, ranked: pd.DataFrame) -> list[Block]:
+def opened_categories(figures: Figures, ranked: pd.DataFrame) -> list[Table]:
     """With no modules to pair kernels by, each side's are listed from the heaviest down."""
 
     def heaviest_first(details: pd.DataFrame, category: str) -> pd.DataFrame:

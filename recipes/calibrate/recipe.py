@@ -14,6 +14,7 @@ from msprof_cli.report.model import Report
 from msprof_cli.schema import table_names
 from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
 
+from ..timeline.strips import Captures
 from .budget import Metric, read_budget
 from .caveats import caveats
 from .figures import Figures
@@ -77,7 +78,8 @@ def calibrate(
         notices.append(notice("nothing_limited", flags=unused))
     inputs = [path for summary in figures.comparison.summaries for path in summary.inputs]
     inputs += [Path(path) for path in (map_file, budget, chip, baseline_chip) if path is not None]
-    return Report("calibrate", _summary(figures), tables, [], checks, inputs, partial(view, figures), notices=notices)
+    layout = partial(view, figures, Captures(sides, loading))
+    return Report("calibrate", _summary(figures), tables, [], checks, inputs, layout, notices=notices)
 
 
 def _tables(figures: Figures) -> dict[str, pd.DataFrame]:

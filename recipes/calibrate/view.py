@@ -1,5 +1,7 @@
 """The `calibrate` report for people: the answer first, then the evidence. Figures are means over the ranks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -17,14 +19,14 @@ from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 from ..advice.wording import SMALLEST_SHARE, cause_name
 from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps, gate_blocks
 from ..stages import imbalance
+from ..timeline.strips import Captures
+from .answer import answer
 from .caveats import describe_pairs
-from .charts import charts, waterfall
-from .explanations import other_work, parts_text
+from .charts import charts, step_strips, waterfall
 from .figures import Figures
 from .inside import opened_categories, opened_modules
 from .joint_tree import UNMATCHED
 from .sides import difference, of_both
-from .why import PARTS
 
 _TIMES = [
     Column("baseline_ns", "baseline"),
@@ -36,75 +38,43 @@ _PARTS_OF_CAUSES = {
     "idle": ("host bound", "host_bound_ns"),
     "exposed communication": ("waiting for peers", "peer_wait_ns"),
 }
-_MOSTLY_COVERED = 0.8
+_FEW_ROWS = 5
+_FEW_FINDINGS = 3
 
 
-def view(figures: Figures, report: Report) -> list[Block]:
+def view(figures: Figures, captures: Captures, report: Report) -> list[Block]:
     unit = figures.comparison.basis.unit
     ranked = _ranked_modules(figures)
     columns = [Column("module", "module", keep_end=True), Column("match", "match"), *_TIMES]
-    is_comparable = (~ranked["match"].isin([UNMATCHED, ""])).any()
-    modules = [Table(f"Device time by module (self), {unit}", ranked, columns)] if is_comparable else []
+    modules = [Table(f"Device time by module (self), {unit}", ranked, columns, brief=_FEW_ROWS)]
+    modules = modules if (~ranked["match"].isin([UNMATCHED, ""])).any() else []
     categories = _by_size(figures.comparison.mean(figures.categories, ["category"], [*of_both("ns"), "diff_ns"]))
     by_category = Table(
-        f"Device time by kernel category, {unit}", categories, [Column("category", "category"), *_TIMES]
+        f"Device time by kernel category, {unit}", categories, [Column("category", "category"), *_TIMES], brief=_FEW_ROWS
     )
     if (figures.matched_share or 0) >= 0.5:
-        lead, rest = modules, [by_category, *opened_modules(figures, ranked)]
+        places = ranked.set_index("module")["diff_ns"]
+        lead, opened, rest = modules, opened_modules(figures, ranked), [by_category]
     else:
-        lead, rest = [by_category], [*opened_categories(figures, categories), *modules]
+        places = categories.set_index("category")["diff_ns"].add_suffix(" kernels")
+        lead, opened, rest = [by_category], opened_categories(figures, categories), modules
+    rest = [*opened[1:], *rest, *_no_module(figures, report), _one_sided(figures)]
     return [
         *gate_blocks(report),
-        *([Verdict(words, "bad")] if (words := other_work(figures)) else []),
-        _verdict(figures, report),
-        *_why(figures),
+        *answer(figures, report, places),
+        _findings(report),
+        waterfall(figures),
+        step_strips(figures, captures),
         *_kinds(report),
         _causes(figures),
         *_stages(figures),
-        waterfall(figures),
         *lead,
-        _findings(report),
-        *rest,
-        *_no_module(figures, report),
-        _one_sided(figures),
+        *opened[:1],
+        *(replace(table, brief=0) for table in rest),
         *charts(figures),
         _facts(figures),
-        Text("More: --table ops, --table kernels, or -o report.html for charts.", "muted", in_html=False),
+        Text("More: --top 15 for every table, --table kernels, or -o report.html for charts.", "muted", in_html=False),
     ]
-
-
-def _verdict(figures: Figures, report: Report) -> Verdict:
-    summary, unit = report.summary, figures.comparison.basis.unit
-
-    def change(prefix: str) -> str:
-        before, after = (duration(summary[name]) for name in of_both(f"{prefix}ns"))
-        ratio = summary[f"{prefix}ratio"]
-        return f"{before} to {after}" + ("" if ratio is None else f" ({ratio:.2f}x)")
-
-    share = summary["matched_share"]
-    matched = "Neither side has time in modules." if share is None else f"{percent(share)} of module time is matched."
-    covered = min(mean_share(one, "module_share") for one in figures.comparison.summaries)
-    if share is not None and covered < _MOSTLY_COVERED:
-        matched += f" Modules hold as little as {percent(covered)} of a side's device time."
-    matched += " The modules are inferred." * (summary["structure"] == INFERRED and share is not None)
-    growth = (summary["wall_ratio"] or 1) - 1
-    tone: Tone = "plain" if report.checks or abs(growth) < SMALLEST_SHARE else "bad" if growth > 0 else "good"
-    if less := figures.less_work.notice:
-        matched, tone = f"{problem_text(less)} {matched}", "plain" if tone == "good" else tone
-    return Verdict(f"Wall time {unit} goes from {change('wall_')}, and device time from {change('')}. {matched}", tone)
-
-
-def _why(figures: Figures) -> list[Block]:
-    """Nothing where no work is known, or where the difference is too small to be worth explaining."""
-    parts, step = figures.parts, figures.mean["candidate_ns"]
-    if max(abs(parts[part]) for part in PARTS[:3]) < SMALLEST_SHARE * step or not step:
-        return []
-    text = f"Of the difference in device time: {parts_text(parts)}."
-    if (lost := figures.mean_modules["efficiency_ns"].clip(lower=0).sum()) >= SMALLEST_SHARE * step:
-        text += f" {duration(lost)} could be won back, in the modules that use the chip less well than in the baseline."
-    if not figures.chips.are_comparable:
-        text += " To tell hardware from efficiency, give --chip and --baseline-chip."
-    return [Text(text)]
 
 
 def _kinds(report: Report) -> list[Block]:
@@ -126,7 +96,7 @@ def _stages(figures: Figures) -> list[Block]:
     return [table, *([Text(f"Candidate: {uneven}")] if uneven else [])] if len(rows) > 1 else []
 
 
-def _no_module(figures: Figures, report: Report) -> list[Block]:
+def _no_module(figures: Figures, report: Report) -> list[Table]:
     rows = report.tables["no_module"]
     is_notable = rows[of_both("ns")].sum().max() >= SMALLEST_SHARE * figures.mean["candidate_ns"]
     table = Table(f"In no module, {figures.comparison.basis.unit}", rows, [Column("purpose", "what"), *_TIMES])
@@ -191,7 +161,7 @@ def _findings(report: Report) -> Items:
         )
         for row in report.tables["findings"].to_dict("records")
     ]
-    return Items("Findings (their costs may overlap)", items)
+    return Items("Findings (their costs may overlap)", items, brief=_FEW_FINDINGS)
 
 
 def _one_sided(figures: Figures) -> Table:
@@ -240,4 +210,4 @@ def _facts(figures: Figures) -> Facts:
         if any(blocked) and comparison.knows_launches
         else None,
     }
-    return Facts([(label, text) for label, text in items.items() if text])
+    return Facts([(label, text) for label, text in items.items() if text], brief=len(comparison.sides))

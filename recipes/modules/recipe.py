@@ -1,9 +1,11 @@
 """Statistics per module, op and kernel for one profile."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+from msprof_cli.report.blocks import OnPage
 from msprof_cli.report.model import Report
 from msprof_cli.schema import table_names
 from msprof_cli.summary.coverage import mean_share, notices_about
@@ -18,6 +20,7 @@ from msprof_cli.trace.model import Need
 
 from ..roofline import roofline_of
 from ..stages import imbalance, summary_stages
+from ..timeline.strips import Captures, ShownSide, typical_strips
 from .efficiency import efficiency_rows, matrix_shares
 from .view import view
 
@@ -30,7 +33,10 @@ def modules(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[
     )
     (summary,) = profiles.chosen()
     other = None if summary.is_first_release else profiles.having(INFERRED if summary.structure == MARKS else MARKS)[0]
-    return modules_report(summary, other, wanted, chip)
+    report = modules_report(summary, other, wanted, chip)
+    captures, side = Captures([(Path(profile), wanted)], loading), ShownSide("profile", summary, summary.tree.ids)
+    report.view = partial(view, step_strips=OnPage(partial(typical_strips, captures, [side])))
+    return report
 
 
 def modules_report(summary: Summary, other: Summary | None, wanted: SummaryOptions, chip: AnyPath | None) -> Report:

@@ -42,9 +42,10 @@ _TREE_COLUMNS = [
     *declared_columns("modules", "modules", "name", "calls", "self_ns", "total_ns"),
     Column("share", "share"),
 ]
+_PARTS_BY_RANK = {"compute_ns": "compute", "exposed_comm_ns": "exposed communication", "idle_ns": "idle"}
 
 
-def view(report: Report) -> list[Block]:
+def view(report: Report, step_strips: Block | None = None) -> list[Block]:
     summary, tables = report.summary, report.tables
     ranks = tables["ranks"]
     unit = "in the capture" if ranks["step_source"].iloc[0] == "capture" else "per step"
@@ -58,9 +59,9 @@ def view(report: Report) -> list[Block]:
 
     def heaviest(title: str, key: str, calls: str) -> Table:
         rows = per_step(tables["details"].dropna(subset=key), [key], [calls, "total_ns"])
-        rows = rows.assign(**{key: rows[key].map(short_name)}).sort_values("total_ns", ascending=False)
+        rows = rows.assign(whole=rows[key], **{key: rows[key].map(short_name)}).sort_values("total_ns", ascending=False)
         columns = [
-            Column(key, key),
+            Column(key, key, whole="whole"),
             Column(calls, "calls"),
             *declared_columns("modules", "kernels", "total_ns", "share"),
         ]
@@ -69,7 +70,7 @@ def view(report: Report) -> list[Block]:
     nodes = per_step(tables["modules"], ["phase", "path", "name", "parent", "depth"], ["calls", "self_ns", "total_ns"])
     kernels = partial(per_step, tables["details"], ["phase", "path", "op", "kernel"], ["calls", "total_ns"])
     verdict = f"Device time is {duration(summary['device_ns'])} {unit}, and wall time {duration(summary['wall_ns'])}."
-    blocks: list[Block] = [Verdict(verdict), _facts(report)]
+    blocks: list[Block] = [Verdict(verdict), _facts(report), *filter(None, [step_strips])]
     if len(tables["stages"]):
         blocks += [stage_table(tables["stages"]), *([Text(summary["imbalance"])] if summary["imbalance"] else [])]
     for phase, rows in nodes.groupby("phase", sort=False):
@@ -82,8 +83,10 @@ def view(report: Report) -> list[Block]:
     blocks += efficiency_blocks(tables["efficiency"], weight, unit)
     if len(ranks) > 1:
         steps, axes = tables["timeline"].fillna({"step": 0}), (Column("rank", "rank"), Column("step", "step"))
-        for part in ("compute", "idle"):
-            blocks.append(HeatMap(f"{part.title()} time by rank and step", steps, *axes, Column(f"{part}_ns", part)))
+        for key, part in _PARTS_BY_RANK.items():
+            if steps[key].any():
+                title = f"{part.capitalize()} time by rank and step"
+                blocks.append(HeatMap(title, steps, *axes, Column(key, part)))
     return blocks
 
 
@@ -131,8 +134,10 @@ def _unplaced(report: Report) -> str | None:
 
 def _tree_on_page(which: str, rows: pd.DataFrame, kernels: Callable[[], pd.DataFrame]) -> list[Block]:
     details = kernels().merge(rows[["phase", "path"]].reset_index(names="row"), on=["phase", "path"])
-    details = details.assign(kernel=details["kernel"].map(short_name)).sort_values("total_ns", ascending=False)
-    columns = [*(Column(name, name) for name in ("op", "kernel", "calls")), Column("total_ns", "total")]
+    details = details.assign(whole=details["kernel"], kernel=details["kernel"].map(short_name))
+    details = details.sort_values("total_ns", ascending=False)
+    columns = [Column("op", "op"), Column("kernel", "kernel", whole="whole")]
+    columns += [Column("calls", "calls"), Column("total_ns", "total")]
     return [
         Icicle(f"Where the time goes, {which}", rows[["name", "depth"]].assign(size_ns=rows["total_ns"])),
         TreeTable(f"Modules and their kernels, {which}", rows, _TREE_COLUMNS, details, columns),

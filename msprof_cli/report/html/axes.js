@@ -23,6 +23,16 @@ function fitted(text, room) {
   return "";
 }
 
+/** Names that would be cut to the same text start instead where they part. */
+function fittedApart(names, room) {
+  const cut = names.map((name) => fitted(name, room));
+  return names.map((name, n) => {
+    const twins = names.filter((other, m) => other !== name && cut[m] === cut[n]);
+    if (!twins.length) return cut[n];
+    return fitted(`…${name.slice(Math.max(Math.min(...twins.map((twin) => sharedStart(name, twin))) - 1, 0))}`, room);
+  });
+}
+
 /** The multiples of `step` from `low` to `high`. */
 function multiples(step, low, high) {
   const first = Math.ceil(low / step - 1e-9);

@@ -12,6 +12,8 @@ function shape(tag, attributes, ...children) {
 const label = (x, y, text, style = "") => shape("text", { x, y, class: style }, text);
 const line = (points, attributes) => shape("polyline", { points: points.join(" "), ...attributes });
 const rectangle = (x, y, width, height, attributes) => shape("rect", { x, y, width, height, ...attributes });
+/** Over what is faster, so that colour is not the only sign of it. */
+const stripes = (d) => shape("path", { class: "stripes", d });
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
 /** A shade runs from 0 (pale) to 1, and a signed one also down to -1. */
@@ -108,6 +110,7 @@ class Icicle extends Chart {
   box({ box, left, top, width, height, hidesMore }) {
     const fill = colour(box.shade, this.data.signed);
     const group = shape("g", { class: "box", "aria-label": box.name }, rectangle(left, top, width, height, { fill }));
+    if (box.shade < 0) group.append(stripes(`M${left} ${top}h${width}v${height}H${left}z`));
     const texts = [box.name, hidesMore ? `${box.text} ▸` : box.text].slice(0, Math.floor(height / 15));
     const firstLine = top + Math.min(height / 2, 11);
     group.append(...texts.map((text, n) => label(left + 5, firstLine + 14 * n, fitted(text, width - 8))));
@@ -164,7 +167,8 @@ class Framed extends Chart {
     this.svg.addEventListener("pointermove", follow);
     this.svg.onlostpointercapture = () => {
       this.svg.removeEventListener("pointermove", follow);
-      if (band.isConnected) this.zoom(ranges);
+      this.wasDragged = band.isConnected;
+      if (this.wasDragged) this.zoom(ranges);
     };
   }
 
@@ -187,9 +191,10 @@ class Framed extends Chart {
     this.reset.hidden = !this.zoomed.x && !this.zoomed.y;
 
     const marks = [];
-    for (const [value, text] of yTicks) {
+    const yTexts = fittedApart(yTicks.map(([, text]) => text), yRoom);
+    for (const [n, [value]] of yTicks.entries()) {
       const at = this.y.pixel(value);
-      marks.push(label(left - 8, at, fitted(text, yRoom), "y tick"));
+      marks.push(label(left - 8, at, yTexts[n], "y tick"));
       marks.push(line([[left, at], [right, at]], { class: "y rule" }));
     }
     const xRoom = Math.min(widest(x.names ?? this.x.ticks(50).map(([, text]) => text)), 140);
@@ -239,6 +244,7 @@ class Cells extends Framed {
     const stops = multiples(0.05, 0, 1).map((part) => colour(low.shade + part * (high.shade - low.shade), data.signed));
     const ramp = element("i", { className: "ramp", style: `background: linear-gradient(to right, ${stops})` });
     this.legend.append(element("span", {}, element("b", {}, title), ` ${low.text}`, ramp, high.text));
+    if (low.shade < 0) this.stage.after(element("p", { className: "note" }, "Striped cells went down, and plain ones up."));
   }
 
   get height() {
@@ -263,7 +269,8 @@ class Cells extends Framed {
     }
     const shades = [...outlines.keys()].sort((a, b) => Math.abs(a) - Math.abs(b));
     const path = (shade) => shape("path", { class: "cells", d: outlines.get(shade), fill: colour(shade, data.signed) });
-    const paths = shades.map(path);
+    const faster = shades.filter((shade) => shade < 0).map((shade) => outlines.get(shade));
+    const paths = [...shades.map(path), stripes(faster.join(""))];
     return widest(labels.map((text) => text.textContent)) < width ? [...paths, ...labels] : paths;
   }
 
@@ -291,23 +298,47 @@ class Dotted extends Framed {
   }
 }
 
+/** Each tone has a shape of its own. */
+function eventMark(tone, cx, cy, r) {
+  if (tone === "bad") return shape("path", { class: "cross", d: `M${cx - 5} ${cy - 5}l10 10m0 -10l-10 10` });
+  if (tone === "odd") return shape("path", { class: "mark odd", d: `M${cx - r - 1} ${cy + r}h${2 * r + 2}L${cx} ${cy - r - 1}z` });
+  return shape("circle", { cx, cy, r: tone === "muted" ? r / 2 + 1 : r, class: `mark ${tone}` });
+}
+
 class Lanes extends Dotted {
+  constructor(host, data) {
+    super(host, data);
+    for (const [tone, words] of Object.entries(data.legend)) {
+      this.legend.append(element("span", {}, shape("svg", { width: 18, height: 14 }, eventMark(tone, 8, 7, 5)), words));
+    }
+  }
+
   get height() {
     const lanes = this.data.y.names.length;
-    return lanes * (lanes <= 16 ? 34 : 14) + 10;
+    return lanes * (lanes <= 16 ? 34 : 14) + 18;
   }
 
   inside() {
-    const links = new Set(this.dots.map((dot) => dot.link).filter((link) => link !== null));
-    const partners = (link) => this.dots.filter((dot) => dot.link === link).map((dot) => this.at(dot));
-    const marks = [...links].map((link) => line(partners(link), { class: "link" }));
-    const hasRoom = this.x.step > 50 && this.y.step > 24;
-    const r = clamp(Math.min(this.x.step, this.y.step) / 4, 3, 6);
+    const { x, y, frame } = this;
+    const atFault = new Set(this.dots.filter((dot) => dot.tone === "bad").map((dot) => dot.y));
+    const width = frame.right - frame.left;
+    const marks = [...atFault].map((lane) => rectangle(frame.left, y.pixel(lane - 0.5), width, y.step, { class: "faulty" }));
+    for (const link of new Set(this.dots.map((dot) => dot.link).filter((link) => link !== null))) {
+      const partners = this.dots.filter((dot) => dot.link === link);
+      const style = partners.some((dot) => dot.absent) ? "link awaited" : "link";
+      marks.push(line(partners.map((dot) => this.at(dot)), { class: style }));
+    }
+    const r = clamp(Math.min(x.step, y.step) / 4, 3, 6);
+    const hasRoom = x.step > 50;
     for (const dot of this.dots) {
       const [cx, cy] = this.at(dot);
-      if (dot.tone === "bad") marks.push(shape("path", { class: "cross", d: `M${cx - 5} ${cy - 5}l10 10m0 -10l-10 10` }));
-      else marks.push(shape("circle", { cx, cy, r, class: `mark ${dot.tone}` }));
-      if (dot.label && hasRoom) marks.push(label(cx + 7, cy - 13, fitted(dot.label, this.x.step), "event"));
+      marks.push(eventMark(dot.tone, cx, cy, r));
+      if (!dot.label || y.step <= 24) continue;
+      // What is at fault is named at any width, under its mark, where no other label is in the way.
+      if (dot.tone === "bad") {
+        const text = fitted(dot.label, width - 30);
+        marks.push(label(clamp(cx + 7, frame.left, frame.right - textWidth(text)), cy + 11, text, "event fault"));
+      } else if (hasRoom) marks.push(label(cx + 7, cy - 10, fitted(dot.label, x.step), "event"));
     }
     return marks;
   }

@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.blocks import Curve, HeatMap, Icicle, Lanes, Plot, Trend, Waterfall
-from msprof_cli.report.formatting import duration, format_value, is_missing, printable, shortened
-from msprof_cli.report.html.grids import heaviest_branches
+from msprof_cli.report.formatting import duration, format_value
+from msprof_cli.report.html.grids import heaviest_branches, shown_name
 from msprof_cli.report.html.widget import Widget, left_out
 from msprof_cli.report.json_text import records
 from msprof_cli.schema import unit_of
 from msprof_cli.words import counted
 
-_LONGEST_NAME = 160
 _SERIES_COLOURS = 10
 _FEW_COLUMNS = 16
 _DRAG = "Drag to zoom."
@@ -34,7 +33,7 @@ def waterfall(block: Waterfall, most: int) -> Widget:
     low, high = levels.min(initial=block.end[1]), levels.max(initial=block.end[1])
     is_cut = 0 < high - low < low / 4  # From zero, the parts would be slivers.
     x = {"unit": "ns", "range": [low - 0.6 * (high - low) if is_cut else min(low, 0), high]}
-    y = {"names": [_text(name) for name, _ in [block.start, *parts, block.end]]}
+    y = {"names": [shown_name(name) for name, _ in [block.start, *parts, block.end]]}
     hint = f"{block.hint} The axis does not start at zero." if is_cut else block.hint
     return Widget("chart", {"kind": "bars", "bars": [start, *changes, end], "x": x, "y": y}, hint=hint, narrow=True)
 
@@ -52,11 +51,11 @@ def icicle(block: Icicle, most: int) -> Widget:
     else:
         texts = tips = sizes.map(duration)
         shades = 0.1 + 0.7 * sizes / (sizes.max() or 1)
-    boxes = rows[["depth"]].assign(name=rows["name"].map(_text), size=sizes, text=texts, tip=tips, shade=shades)
+    boxes = rows[["depth"]].assign(name=rows["name"].map(shown_name), size=sizes, text=texts, tip=tips, shade=shades)
     total = block.rows.loc[block.rows["depth"] == 0, "diff_ns" if signed else "size_ns"].sum()
     whole = f"All modules ({duration(total, signed=signed)})"
     note = left_out(len(rows), len(block.rows), "modules, the largest")
-    colours = "Red is slower and green faster. " if signed else ""
+    colours = "Plain red is slower, and striped green faster. " if signed else ""
     hint = f"Height is time, children included. {colours}Click to zoom."
     return Widget("chart", {"kind": "icicle", "boxes": records(boxes), "whole": whole, "signed": signed}, note, hint)
 
@@ -82,9 +81,9 @@ def heat_map(block: HeatMap, most: int) -> Widget:
         "shades": ((cells - palest) / reach).round(2),
         "texts": [[format_value(key, cell, signed=signed) for cell in line] for line in cells.tolist()],
         "signed": two_sided,
-        "colourKey": {"title": _text(block.value.label), "ends": ends},
-        "x": {"title": _text(block.x.label), "names": x_names},
-        "y": {"title": _text(block.y.label), "names": y_names},
+        "colourKey": {"title": shown_name(block.value.label), "ends": ends},
+        "x": {"title": shown_name(block.x.label), "names": x_names},
+        "y": {"title": shown_name(block.y.label), "names": y_names},
     }
     return Widget("chart", data, x_note + y_note, _DRAG if len(x_names) > _FEW_COLUMNS else "")
 
@@ -95,7 +94,7 @@ def _strongest(labels: "pd.Series[Any]", values: Any, most: int, what: str) -> t
     strengths = pd.Series(np.abs(values)).fillna(0).groupby(codes).max()
     kept = strengths.nlargest(most).index.sort_values()
     note = left_out(len(kept), len(names), f"{what}, those that stand out")
-    return kept.get_indexer(pd.Index(codes)), [_text(name) for name in names[kept]], note
+    return kept.get_indexer(pd.Index(codes)), [shown_name(name) for name in names[kept]], note
 
 
 def lanes(block: Lanes, most: int) -> Widget:
@@ -104,18 +103,22 @@ def lanes(block: Lanes, most: int) -> Widget:
     places, names, note = _strongest(rows["lane"], faulty, max(most // 32, 1), "lanes")
     in_lanes = rows.assign(y=places, faulty=faulty)[places >= 0]
     rows = in_lanes.nlargest(most, "faulty").sort_values(["y", "position"])
-    labels = rows["label"].astype(object).map(_text)
+    labels = rows["label"].astype(object).map(shown_name)
     # Partners that made the same call share one label.
     is_named = ~rows.duplicated(["link", "label"]) | rows["link"].isna() | (rows["faulty"] > 0)
     dots = rows[["y", "tone", "link"]].assign(
+        absent=rows.get("absent", False),
         x=rows["position"] + _side_steps(rows),
         label=labels.where(is_named, ""),
-        tip=labels + "\n" + rows["detail"].astype(object).map(_text),
+        tip=labels + "\n" + rows["detail"].astype(object).map(shown_name),
     )
     x = {"range": [rows["position"].min() - 0.2, rows["position"].max() + 1], "hidden": True}
     note += left_out(len(rows), len(in_lanes), "events on those lanes")
-    hint = "In order from left to right; a line joins partners. Red is at fault, blue went well, and grey did not."
-    return Widget("chart", {"kind": "lanes", "dots": records(dots), "x": x, "y": {"names": names}}, note, hint)
+    hint = "In order from left to right. A line joins partners."
+    hint += " A dashed one leads to a partner that never came." * bool(dots["absent"].any())
+    legend = {tone: shown_name(words) for tone, words in block.legend.items() if tone in set(dots["tone"])}
+    data = {"kind": "lanes", "dots": records(dots), "legend": legend, "x": x, "y": {"names": names}}
+    return Widget("chart", data, note, hint)
 
 
 def _side_steps(rows: pd.DataFrame) -> "pd.Series[float]":
@@ -135,16 +138,16 @@ def plot(block: Plot, most: int) -> Widget:
     points = block.rows[[block.x.key, block.y.key]].astype(float).to_numpy()
     drawable = block.rows[(np.isfinite(points) & (points > 0)).all(axis=1)]
     rows = drawable.iloc[:: math.ceil(len(drawable) / most) or 1].sort_values(block.x.key)
-    names = rows[block.series].astype(object).map(_text) if block.series else pd.Series("", rows.index)
+    names = rows[block.series].astype(object).map(shown_name) if block.series else pd.Series("", rows.index)
     series = names
     if not block.lines and names.nunique() > _SERIES_COLOURS:
         commonest = names.value_counts().index[: _SERIES_COLOURS - 1]
         series = names.where(names.isin(commonest), "(others)")
-    tips = rows[block.label].astype(object).map(_text) if block.label else names
+    tips = rows[block.label].astype(object).map(shown_name) if block.label else names
     for column in (block.x, block.y):
-        tips = tips.astype(object) + f"\n{_text(column.label)}: " + _formatted(rows, column.key)
+        tips = tips.astype(object) + f"\n{shown_name(column.label)}: " + _formatted(rows, column.key)
     dots = pd.DataFrame({"x": rows[block.x.key], "y": rows[block.y.key], "series": series, "tip": tips})
-    x, y = ({"title": _text(column.label), "unit": unit_of(column.key), "log": True} for column in (block.x, block.y))
+    x, y = ({"title": shown_name(column.label), "unit": unit_of(column.key), "log": True} for column in (block.x, block.y))
     data = {"kind": "points", "dots": records(dots), "series": sorted(set(series)), "x": x, "y": y, "height": 420}
     data |= {"joined": block.lines, "diagonal": block.diagonal, "legend": bool(block.series)}
     note = left_out(len(rows), len(drawable), "points, evenly picked")
@@ -155,15 +158,15 @@ def plot(block: Plot, most: int) -> Widget:
 
 def trend(block: Trend, most: int) -> Widget:
     rows = block.rows.tail(most)
-    about = ["\n".join(map(_text, row)) for row in rows[list(block.labels)].to_numpy()]
+    about = ["\n".join(map(shown_name, row)) for row in rows[list(block.labels)].to_numpy()]
     dots = [
-        {"x": place, "y": value, "series": _text(line.label), "tip": f"{format_value(line.key, value)}\n{about[place]}"}
+        {"x": place, "y": value, "series": shown_name(line.label), "tip": f"{format_value(line.key, value)}\n{about[place]}"}
         for line in block.lines
         for place, value in enumerate(rows[line.key].astype(float))
     ]
-    x = {"names": [_text(name) for name in rows[block.labels[0]]]}
+    x = {"names": [shown_name(name) for name in rows[block.labels[0]]]}
     y = {"unit": unit_of(block.lines[0].key), "fromZero": True}
-    series = [_text(line.label) for line in block.lines]
+    series = [shown_name(line.label) for line in block.lines]
     data = {"kind": "points", "dots": dots, "series": series, "x": x, "y": y, "height": 240}
     data |= {"joined": True, "legend": len(series) > 1}
     return Widget("chart", data, left_out(len(rows), len(block.rows), "points, the latest"))
@@ -184,7 +187,3 @@ def curve(block: Curve, most: int) -> Widget:
 
 def _formatted(rows: pd.DataFrame, key: str) -> "pd.Series[Any]":
     return pd.Series([format_value(key, value) for value in rows[key].tolist()], rows.index, dtype=object)
-
-
-def _text(value: object) -> str:
-    return "" if is_missing(value) else shortened(printable(str(value)), _LONGEST_NAME)

@@ -3,20 +3,25 @@
 const FIRST_ROWS = 15;
 const FIRST_TREE_ROWS = 60;
 const MORE_ROWS = 200;
-const LONG_TEXT = 48;
+const MISSING = "-";
+// From the roomiest to the one that always fits.
+const LAYOUTS = ["", "tight", "stacked"];
 
-function cell(column, row, longText) {
-  const text = column.texts[row];
-  if (!column.numbers) {
-    // In a path, the last name matters most.
-    const cut = column.keepEnd ? text.lastIndexOf("/") + 1 : 0;
-    const folder = cut ? [element("span", { className: "folder" }, text.slice(0, cut))] : [];
-    const name = element("span", { className: "name" }, text.slice(cut));
-    // A long name takes one line until it is clicked.
-    const long = text.length > longText ? { className: "long", title: text, tabIndex: -1 } : {};
-    return element("td", long, ...folder, name);
+function textCell(column, row) {
+  const [text, whole] = [column.texts[row], column.wholes?.[row] || column.texts[row]];
+  // In a path, the last name matters most.
+  const cut = column.keepEnd ? text.lastIndexOf("/") + 1 : 0;
+  if (cut) {
+    const folder = element("span", { className: "folder" }, text.slice(0, cut));
+    return element("td", { className: "text long" }, folder, element("span", { className: "name" }, text.slice(cut)));
   }
-  const value = column.numbers[row];
+  const isAmbiguous = column.wholes?.some((other, n) => column.texts[n] === text && (other || text) !== whole);
+  const short = isAmbiguous ? abridged(whole, column.wholes) : abridged(text, column.texts);
+  return element("td", { className: short.length > 24 ? "text long" : "text" }, ...nameParts(short, whole));
+}
+
+function numberCell(column, row) {
+  const [text, value] = [column.texts[row], column.numbers[row]];
   const tone = column.signed && value ? (value > 0 ? "bad" : "good") : "";
   if (!column.bar) return element("td", { className: `number ${tone}` }, text);
   column.largest ??= Math.max(...column.numbers.map(Math.abs)) || 1;
@@ -25,15 +30,20 @@ function cell(column, row, longText) {
   return element("td", { className: `bar ${tone}`, title: text }, bar);
 }
 
-const cells = (data, row) => data.columns.map((column) => cell(column, row, data.nested ? 0 : LONG_TEXT));
+const cells = (data, row) =>
+  data.columns.map((column) => {
+    const cell = (column.numbers ? numberCell : textCell)(column, row);
+    cell.dataset.label = column.label;
+    return cell;
+  });
 const heading = (column, content) => element("th", { className: column.bar ? "bar" : column.numbers ? "number" : "" }, content);
-const rowText = (data, row) => data.columns.map((column) => column.texts[row]).join(" ").toLowerCase();
+const rowText = (data, row) => data.columns.map(({ texts, wholes }) => `${texts[row]} ${wholes?.[row] ?? ""}`).join(" ").toLowerCase();
 
 /** Some rows of a table, as a table to show inside another. */
 function nested({ columns }, rows) {
   const picked = (values) => values && rows.map((row) => values[row]);
-  const some = columns.map((column) => ({ ...column, texts: picked(column.texts), numbers: picked(column.numbers) }));
-  return { count: rows.length, columns: some, nested: true };
+  const some = ({ texts, numbers, wholes }) => ({ texts: picked(texts), numbers: picked(numbers), wholes: picked(wholes) });
+  return { count: rows.length, columns: columns.map((column) => ({ ...column, ...some(column) })), nested: true };
 }
 
 /** A table with search and sorting. Its rows may form a tree, and may open to details. */
@@ -47,9 +57,22 @@ class Grid {
     this.body = element("tbody");
     this.more = element("button", { className: "more", onclick: () => this.draw(this.shown + MORE_ROWS) });
     if (data.details || (data.count > FIRST_ROWS && !data.nested)) host.append(this.searchBox());
-    const table = element("table", {}, element("thead", {}, element("tr", {}, ...this.headings)), this.body);
-    host.append(element("div", { className: "scroll" }, table), this.more);
+    this.table = element("table", {}, element("thead", {}, element("tr", {}, ...this.headings)), this.body);
+    this.frame = element("div", { className: "scroll" }, this.table);
+    host.append(this.frame, this.more);
     this.draw();
+    // Fitting changes the height, which must not happen while the browser reports sizes.
+    const refit = () => this.frame.clientWidth !== this.width && requestAnimationFrame(() => this.fit());
+    new ResizeObserver(refit).observe(this.frame);
+  }
+
+  /** No number is ever cut off or pushed out of sight: bars go first, and then each row becomes a card. */
+  fit() {
+    this.width = this.frame.clientWidth;
+    for (const layout of LAYOUTS) {
+      this.table.className = layout;
+      if (this.frame.scrollWidth <= this.frame.clientWidth) break;
+    }
   }
 
   buildTree() {
@@ -85,30 +108,35 @@ class Grid {
     return made;
   }
 
-  /** Siblings are sorted among themselves, with missing numbers last. */
+  /** Siblings are sorted among themselves, with missing values last. */
   sort({ numbers, texts }, sign) {
     const collator = new Intl.Collator(undefined, { numeric: true });
-    const compare = numbers
-      ? (a, b) => (numbers[a] === null) - (numbers[b] === null) || sign * (numbers[a] - numbers[b])
-      : (a, b) => sign * collator.compare(texts[a], texts[b]);
+    const isMissing = (row) => texts[row] === MISSING || texts[row] === "";
+    const order = (a, b) => (numbers ? numbers[a] - numbers[b] : collator.compare(texts[a], texts[b]));
+    const compare = (a, b) => isMissing(a) - isMissing(b) || sign * order(a, b);
     for (const node of [this.root, ...this.nodes]) node.children.sort((a, b) => compare(a.row, b.row));
     this.draw();
   }
 
-  /** A row that matches only in its details opens to those. */
+  /** A row that matches only in its details opens to those. In a tree, `a/b` finds b under a. */
   search(node) {
-    const own = rowText(this.data, node.row).includes(this.query);
+    const name = this.data.columns[0].texts[node.row].toLowerCase();
+    node.path = node.parent.path === undefined ? name : `${node.parent.path}/${name}`;
+    const place = node.path.lastIndexOf(this.query);
+    const endsInName = place >= 0 && place + this.query.length > node.path.length - name.length;
+    const own = endsInName || rowText(this.data, node.row).includes(this.query);
+    node.spread = false;
     node.detailTexts ??= node.details.map((row) => rowText(this.data.details, row));
     node.found = own ? [] : node.details.filter((_, place) => node.detailTexts[place].includes(this.query));
     node.open = node.found.length > 0 || this.nodes.length === 1;
     node.matches = own || node.found.length > 0;
   }
 
-  /** A search shows what matches, in a row or its details, under its ancestors. */
+  /** A search shows what matches, in a row or its details, under its ancestors. A row can be spread to show the rest. */
   visible(parent) {
     return parent.children.flatMap((node) => {
       const below = node.folded && !this.query ? [] : this.visible(node);
-      return !this.query || below.length || node.matches ? [node, ...below] : [];
+      return !this.query || below.length || node.matches || parent.spread ? [node, ...below] : [];
     });
   }
 
@@ -117,15 +145,18 @@ class Grid {
     const nodes = this.visible(this.root);
     this.body.replaceChildren(...nodes.slice(0, shown).map((node) => this.line(node)));
     if (!nodes.length) this.body.append(this.wideLine("empty", "Nothing matches."));
+    this.fit();
     this.more.hidden = nodes.length <= shown;
     this.more.textContent = `Show more (${(nodes.length - shown).toLocaleString("en")} left)`;
   }
 
   line(node) {
-    const line = element("tr", { className: "row" }, ...cells(this.data, node.row));
+    const role = !this.query ? "" : node.matches ? "hit" : "context";
+    const line = element("tr", { className: `row ${role}` }, ...cells(this.data, node.row));
     if (this.data.depths) {
       line.firstChild.prepend(this.caret(node));
-      line.firstChild.style.paddingLeft = `${4 + 14 * node.depth}px`;
+      line.firstChild.classList.add("branch");
+      line.style.setProperty("--depth", node.depth);
     }
     if (!node.details.length) return line;
     const details = this.wideLine("details");
@@ -137,7 +168,8 @@ class Grid {
       if (open) new Grid(details.firstChild, nested(this.data.details, node.found?.length ? node.found : node.details));
     };
     line.tabIndex = 0;
-    line.onclick = () => show(!node.open);
+    // Selecting a name to copy it is not a click on its row.
+    line.onclick = () => (getSelection().isCollapsed || !line.contains(getSelection().anchorNode)) && show(!node.open);
     line.onkeydown = (event) => event.key === "Enter" && event.target === line && show(!node.open);
     show(Boolean(node.open));
     const both = document.createDocumentFragment();
@@ -146,14 +178,16 @@ class Grid {
   }
 
   caret(node) {
-    if (!node.children.length || this.query) return element("span", { className: "caret" });
+    if (!node.children.length) return element("span", { className: "caret" });
+    const isFolded = this.query ? !node.spread : node.folded;
     const toggle = (event) => {
       event.stopPropagation();
-      node.folded = !node.folded;
+      if (this.query) node.spread = !node.spread;
+      else node.folded = !node.folded;
       this.draw();
     };
-    const ariaLabel = node.folded ? "Unfold" : "Fold";
-    return element("button", { className: "caret", ariaLabel, onclick: toggle }, node.folded ? "▸" : "▾");
+    const ariaLabel = isFolded ? "Unfold" : "Fold";
+    return element("button", { className: "caret", ariaLabel, onclick: toggle }, isFolded ? "▸" : "▾");
   }
 
   wideLine(className, ...content) {

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+from rich.cells import cell_len
 
 from msprof_cli.report.blocks import Column, Table, TreeTable, top_rows
-from msprof_cli.report.formatting import format_value, printable, shortened
+from msprof_cli.report.formatting import format_value, is_missing, printable
 from msprof_cli.report.html.widget import Widget, left_out
 from msprof_cli.schema import unit_of
 
-_LONGEST_CELL = 400
+_LONGEST_NAME = 2000
 _DETAILS_A_ROW = 8
 # In characters.
 _NUMBER_WIDTH, _HALF_PAGE = 11, 88
@@ -20,11 +21,11 @@ _NUMERIC = ("integer", "floating", "mixed-integer-float")
 
 def table(block: Table, most: int) -> Widget:
     rows = top_rows(replace(block, whole=False), most)
-    data: dict[str, Any] = _grid(rows, block.columns)
+    data: dict[str, Any] = grid_data(rows, block.columns)
     data["whole"] = block.whole
     if block.depth:
         data["depths"] = rows[block.depth].tolist()
-    width = sum(_NUMBER_WIDTH if c["numbers"] else max(map(len, [c["label"], *c["texts"]])) for c in data["columns"])
+    width = sum(_NUMBER_WIDTH if c["numbers"] else max(map(cell_len, [c["label"], *c["texts"]])) for c in data["columns"])
     return Widget("grid", data, left_out(len(rows), len(block.rows), "rows"), narrow=width <= _HALF_PAGE)
 
 
@@ -33,9 +34,9 @@ def tree_table(block: TreeTable, most: int) -> Widget:
     details = block.details[block.details["row"].isin(rows.index)].reset_index(drop=True)
     kept = _weights(details, block.detail_columns).nlargest(most * _DETAILS_A_ROW).index.sort_values()
     details = details.loc[kept]
-    data = _grid(rows, block.columns) | {
+    data = grid_data(rows, block.columns) | {
         "depths": rows["depth"].tolist(),
-        "details": _grid(details, block.detail_columns) | {"owners": rows.index.get_indexer(pd.Index(details["row"]))},
+        "details": grid_data(details, block.detail_columns) | {"owners": rows.index.get_indexer(pd.Index(details["row"]))},
     }
     note = left_out(len(rows), len(block.rows), "rows, the largest")
     note += left_out(len(details), len(block.details), "rows of detail, the largest")
@@ -53,18 +54,29 @@ def _weights(rows: pd.DataFrame, columns: Sequence[Column]) -> "pd.Series[float]
     return rows[times].fillna(0).astype(float).abs().max(axis=1).fillna(0)
 
 
-def _grid(rows: pd.DataFrame, columns: Sequence[Column]) -> dict[str, Any]:
-    return {"count": len(rows), "columns": [_column(rows[column.key], column) for column in columns]}
+def grid_data(rows: pd.DataFrame, columns: Sequence[Column]) -> dict[str, Any]:
+    return {"count": len(rows), "columns": [_column(rows, column) for column in columns]}
 
 
-def _column(values: "pd.Series[Any]", column: Column) -> dict[str, Any]:
-    texts = (format_value(column.key, value, signed=column.signed) for value in values.tolist())
+def _column(rows: pd.DataFrame, column: Column) -> dict[str, Any]:
+    values = rows[column.key]
+    texts = [shown_name(format_value(column.key, value, signed=column.signed)) for value in values.tolist()]
     numeric = pd.api.types.infer_dtype(values, skipna=True) in _NUMERIC
-    return {
+    data = {
         "label": printable(column.label),
         "signed": column.signed,
         "bar": column.bar and numeric,
         "keepEnd": column.keep_end,
-        "texts": [shortened(text, _LONGEST_CELL, keep_end=column.keep_end) for text in texts],
+        "texts": texts,
         "numbers": values.tolist() if numeric else None,
     }
+    if column.whole:
+        wholes = map(shown_name, rows[column.whole].tolist())
+        data["wholes"] = [whole if whole != text else "" for whole, text in zip(wholes, texts, strict=True)]
+    return data
+
+
+def shown_name(value: object) -> str:
+    """A name of absurd length loses its middle."""
+    text, half = "" if is_missing(value) else printable(str(value)), _LONGEST_NAME // 2
+    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[-half:]}"

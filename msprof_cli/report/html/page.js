@@ -24,13 +24,17 @@ function pairUp() {
     const columns = [element("div"), element("div")];
     const both = element("div", { className: "columns" }, ...columns);
     first.before(both);
+    both.classList.add("measured");
     const heights = [0, 0];
     while (both.nextElementSibling?.matches(".narrow")) {
       const section = both.nextElementSibling;
       const side = Number(heights[1] < heights[0]);
-      heights[side] += section.offsetHeight;
+      // In one column, they fall back into their own order.
+      section.style.order = both.querySelectorAll("section").length;
       columns[side].append(section);
+      heights[side] += section.offsetHeight;
     }
+    both.classList.remove("measured");
   }
 }
 
@@ -40,8 +44,8 @@ const widgets = (kind) =>
     JSON.parse(section.querySelector("script").textContent),
   ]);
 
-for (const [host, data] of widgets("grid")) new Grid(host, data);
+const grids = widgets("grid").map(([host, data]) => new Grid(host, data));
 const charts = widgets("chart").map(([host, data]) => new CHARTS[data.kind](host, data));
 pairUp();
-for (const chart of charts) chart.fit();
+for (const widget of [...grids, ...charts]) widget.fit();
 document.body.dataset.drawn = "true";

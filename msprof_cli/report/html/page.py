@@ -11,13 +11,13 @@ from markupsafe import Markup, escape
 from msprof_cli import __version__
 from msprof_cli.report import blocks
 from msprof_cli.report.formatting import printable, shortened
-from msprof_cli.report.html import charts, grids
+from msprof_cli.report.html import charts, grids, strips
 from msprof_cli.report.html.widget import Widget
 from msprof_cli.report.json_text import to_json
 
 # With the text and the scripts, this keeps a page under 6 MB.
 _DATA_BYTES = 5_000_000
-_SCRIPTS = ("grids.js", "axes.js", "charts.js", "page.js")
+_SCRIPTS = ("names.js", "grids.js", "axes.js", "charts.js", "strips.js", "page.js")
 _NOTEBOOK_PX = 720
 _MOST_ITEMS = 50
 _FEW_WARNINGS = 3
@@ -31,6 +31,7 @@ _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
     blocks.Icicle: (charts.icicle, 512),
     blocks.HeatMap: (charts.heat_map, 65_536),
     blocks.Lanes: (charts.lanes, 2048),
+    blocks.Strips: (strips.strips, 32_768),
     blocks.Plot: (charts.plot, 4096),
     blocks.Curve: (charts.curve, 2048),
     blocks.Trend: (charts.trend, 2048),

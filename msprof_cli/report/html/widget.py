@@ -12,6 +12,8 @@ class Widget(NamedTuple):
     """How to read it."""
     narrow: bool = False
     """Whether half of the page's width is enough."""
+    more: str = "The JSON report has every row."
+    """Where to find what was left out."""
 
 
 def left_out(shown: int, total: int, what: str) -> str:
