@@ -50,7 +50,10 @@ def view(figures: Figures, captures: Captures, report: Report) -> list[Block]:
     modules = modules if (~ranked["match"].isin([UNMATCHED, ""])).any() else []
     categories = _by_size(figures.comparison.mean(figures.categories, ["category"], [*of_both("ns"), "diff_ns"]))
     by_category = Table(
-        f"Device time by kernel category, {unit}", categories, [Column("category", "category"), *_TIMES], brief=_FEW_ROWS
+        f"Device time by kernel category, {unit}",
+        categories,
+        [Column("category", "category"), *_TIMES],
+        brief=_FEW_ROWS,
     )
     if (figures.matched_share or 0) >= 0.5:
         places = ranked.set_index("module")["diff_ns"]

@@ -11,6 +11,7 @@ from .view import verdict
 
 # Beyond this Graphviz takes minutes, and nobody can read the picture.
 _MOST_CALLS = 2000
+_AT_FAULT = ', style=filled, fillcolor="#f6c6cb"'
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
@@ -30,11 +31,18 @@ def render_dot(window: pd.DataFrame, report: Report) -> str:
 
 def _ranks(calls: pd.DataFrame, window: pd.DataFrame) -> Iterator[str]:
     blamed = set(window["row"][window["status"] == "blamed"])
-    for rank, own in calls.groupby("rank"):
+    stand_ins = {
+        rank: (label, note) for rank, label, note in window[window["row"] < 0][["rank", "label", "note"]].to_numpy()
+    }
+    by_rank = dict(list(calls.groupby("rank")))
+    for rank in sorted({*by_rank, *stand_ins}):
+        own = by_rank.get(rank, calls[:0])
         yield f'  subgraph cluster_{rank} {{\n    label="rank {rank}";'
+        if rank in stand_ins:
+            yield f"    fault{rank} [label={_quoted(*stand_ins[rank])}{_AT_FAULT}];"
         for row, call in zip(own.index, own.to_dict("records"), strict=True):
             unmatched = ", style=dashed" if pd.isna(call["exchange"]) else ""
-            style = ', style=filled, fillcolor="#f6c6cb"' if row in blamed else unmatched
+            style = _AT_FAULT if row in blamed else unmatched
             step = None if pd.isna(call["step"]) else f"step {call['step']}"
             label = _quoted(call["name"], step, call["module"], call["site"], call["reason"])
             yield f"    c{row} [label={label}{style}];"

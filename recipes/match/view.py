@@ -26,11 +26,11 @@ from .findings import HANG_KINDS, KINDS
 from .wording import ranks_text
 
 _SIDE_BY_SIDE = 4
-_NEAR = range(-2, 2)
+_LINES_BEFORE, _LINES_AFTER = 2, 1
 _MOST_CONSEQUENCES = 8
 _MARKS = {"blamed": "> ", "unfinished": "? ", "disputed": "! ", "flawed": "* "}
 _LEGEND = {"blamed": "at fault", "unfinished": "never finished", "disputed": "members disagree", "flawed": "NaN or Inf"}
-_TONES = {"blamed": "bad", "ok": "plain", "unmatched": "muted"}
+_TONES = {"blamed": "bad", "unfinished": "waiting", "disputed": "odd", "flawed": "odd", "ok": "plain"}
 
 
 def verdict(report: Report) -> str:
@@ -69,6 +69,7 @@ def view(window: pd.DataFrame, report: Report) -> list[Block]:
     )
     legend = _LEGEND if findings["certain"].head(1).all() else _LEGEND | {"blamed": "suspect"}
     blocks: list[Block] = [headline, Items("Findings", [_item(finding) for finding in findings.to_dict("records")])]
+    window = window.assign(position=_positions(window))
     is_elsewhere = findings["kind"].head(1).eq("late_rank").any() and not {*summary["culprits"]} & {*summary["ranks"]}
     if len(findings) and len(window) and findings["kind"].iloc[0] != "slow_link" and not is_elsewhere:
         blocks += _side_by_side(window, legend)
@@ -123,11 +124,14 @@ def _side_by_side(window: pd.DataFrame, legend: Mapping[str, str]) -> list[Block
     blamed = set(window["rank"][window["status"] == "blamed"])
     surplus = [rank for rank in ranks if rank in blamed][2:] if len(ranks) > _SIDE_BY_SIDE else []
     ranks = sorted(sorted(ranks, key=surplus.__contains__)[:_SIDE_BY_SIDE])
-    near = window[window["rank"].isin(ranks) & window["offset"].isin(_NEAR)]
-    cells = {(call["offset"], call["rank"]): call for call in near.to_dict("records")}
+    shown = window[window["rank"].isin(ranks)]
+    centres = shown["position"][shown["offset"] == 0]
+    last = max(centres.max(), centres.min() + _LINES_AFTER)
+    near = shown[shown["position"].between(centres.min() - _LINES_BEFORE, last)]
+    cells = {(call["position"], call["rank"]): call for call in near.to_dict("records")}
     lines = []
-    for offset in sorted(set(near["offset"])):
-        calls = [cells.get((offset, rank)) for rank in ranks]
+    for position in sorted(set(near["position"])):
+        calls = [cells.get((position, rank)) for rank in ranks]
         lines.append([_MARKS.get(call["status"], "  ") + call["label"] if call else "" for call in calls])
         notes = [f"  {call['note']}" if call and isinstance(call["note"], str) else "" for call in calls]
         lines += [notes] if any(notes) else []
@@ -138,22 +142,30 @@ def _side_by_side(window: pd.DataFrame, legend: Mapping[str, str]) -> list[Block
     return [table, Text(key, "muted")] if key else [table]
 
 
-def _lanes(window: pd.DataFrame, title: str, legend: Mapping[str, str]) -> Lanes:
-    """The calls of an exchange stand one above the other, as far as each rank's own order allows."""
-    window = window.sort_values(["rank", "offset"], ignore_index=True)
+def _positions(window: pd.DataFrame) -> "pd.Series[int]":
+    """The calls of an exchange share a position, as far as each rank's own order allows."""
+    window = window.sort_values(["rank", "offset"])
     position = window["offset"]
     for _ in range(len(set(window["offset"]))):
         position = position.groupby(window["link"]).transform("max")
         position = (position - window["offset"]).groupby(window["rank"]).cummax() + window["offset"]
+    return position.rank(method="dense").astype(int)
+
+
+def _lanes(window: pd.DataFrame, title: str, legend: Mapping[str, str]) -> Lanes:
+    window = window.sort_values(["rank", "offset"], ignore_index=True)
     rows = {
         "lane": "Rank " + window["rank"].astype(str),
-        "position": position.rank(method="dense").astype(int),
+        "position": window["position"],
         "label": window["label"],
         "link": window["link"],
+        "awaits": [[f"Rank {rank}" for rank in ranks] for ranks in window["awaits"]],
         "tone": [_TONES.get(status, "muted") for status in window["status"]],
         "detail": window["detail"] + [f": {legend[status]}" if status in legend else "" for status in window["status"]],
     }
-    return Lanes(title, pd.DataFrame(rows))
+    words = {_TONES[status]: text for status, text in legend.items()} | {"plain": "went well", "muted": "unmatched"}
+    words["odd"] = ", or ".join(legend[status] for status in ("disputed", "flawed") if status in set(window["status"]))
+    return Lanes(title, pd.DataFrame(rows), words)
 
 
 def _unmatched(calls: pd.DataFrame) -> list[Block]:

@@ -1,5 +1,8 @@
 """The few ranks and calls around the first finding that the view and the graph show."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
@@ -8,40 +11,86 @@ from msprof_cli.report.formatting import duration
 from msprof_cli.trace.calls import NONE
 
 from .analysis import Analysis
+from .findings import HANG_KINDS
 from .job import Job
 from .summaries import is_flawed
-from .wording import api_text, call_text, innermost
+from .waits import find_waits
+from .wording import api_text, call_text, innermost, place_text, ranks_text
 
 _MOST_RANKS = 16
 _BEFORE, _AFTER = 8, 5
-_COLUMNS = ("row", "rank", "offset", "link", "label", "note", "detail", "status")
+_ONSET_KINDS = ("overflow", "divergence")
+_COLUMNS = ("row", "rank", "offset", "link", "label", "note", "detail", "status", "awaits")
+
+
+class _StandIn(NamedTuple):
+    """What a finding blames on a rank, where that is none of its communication calls."""
+
+    link: int
+    """The exchange that it is missing from, or a negative number of its own."""
+    label: str
+    note: str | None
+    detail: str
 
 
 def window_table(analysis: Analysis, finding: Finding | None) -> pd.DataFrame:
     """`offset` counts each rank's calls from the one at which the finding shows there. The culprits come first.
 
-    A culprit that got no further has a stand-in there, whose `row` is `NONE`.
+    Only what the finding names is `blamed`. A stand-in for that has the `row` `NONE`. `awaits` lists the
+    culprits that a call waits for.
     """
     job, exchanges = analysis.job, analysis.exchanges
-    anchor = finding.rows[0] if finding and len(finding.rows) else None
-    together = {} if anchor is None else {int(job["rank"][row]): int(row) for row in exchanges.with_row(anchor)}
-    culprits = finding.ranks[: _MOST_RANKS // 2] if finding and anchor is not None else []
-    due = [rank for row in (finding.rows if finding else ()) for rank in exchanges.lacking(exchanges.of_row[row])]
-    ranks = list(dict.fromkeys([*culprits, *together, *(rank for rank in due if rank in job.dumps), *job.dumps]))
+    named = [int(row) for row in finding.rows] if finding else []
+    anchor = named[0] if named else None
+    together = [] if anchor is None else exchanges.with_row(anchor).tolist()
+    centres = {int(job["rank"][row]): row for row in [*named[::-1], *together]}
+    culprits = finding.ranks[: _MOST_RANKS // 2] if finding and named else []
+    due = [rank for row in named for rank in exchanges.lacking(exchanges.of_row[row]) if rank in job.dumps]
+    ranks = list(dict.fromkeys([*culprits, *job["rank"][together].tolist(), *due, *job.dumps]))
+    waits = _waits(analysis) if finding and finding.kind in HANG_KINDS else {}
     flawed = is_flawed(job, "sent") | is_flawed(job, "received")
     rows: list[tuple[object, ...]] = []
     for rank in ranks[:_MOST_RANKS]:
         own = job.rows_of(rank)
-        centre = together[rank] if rank in together else _nearest(analysis, own, anchor)
-        if rank in culprits and centre == own.stop:
-            label = "(no call)" if rank in job.dumps else "(no dump)"
-            rows.append((NONE, rank, 0, -1 - rank, label, None, label, "blamed"))
+        centre = centres[rank] if rank in centres else _nearest(analysis, own, anchor)
+        stand_in = _stand_in(analysis, finding, rank, centre, waits) if finding and rank in culprits else None
+        if stand_in:
+            rows.append((NONE, rank, 0, *stand_in, "blamed", []))
         for row in range(max(own.start, centre - _BEFORE), min(own.stop, centre + _AFTER + (anchor is None) * _BEFORE)):
-            status = "blamed" if rank in culprits and row == centre else _status(analysis, row)
+            status = "blamed" if rank in culprits and row == centre and not stand_in else _status(analysis, row)
             status = "flawed" if status == "ok" and flawed[row] else status
-            texts = _label(job, row), _note(analysis, row, finding), call_text(job, row)
-            rows.append((row, rank, row - centre, int(exchanges.of_row[row]), *texts, status))
+            link, offset = int(exchanges.of_row[row]), row - centre + bool(stand_in and row >= centre)
+            awaited = f", waiting for {ranks_text(waits[link])}" if link in waits else ""
+            texts = _label(job, row), _note(analysis, row, finding), call_text(job, row) + awaited
+            rows.append(
+                (row, rank, offset, link, *texts, status, [one for one in waits.get(link, ()) if one in culprits])
+            )
     return pd.DataFrame(rows, columns=list(_COLUMNS))
+
+
+def _waits(analysis: Analysis) -> dict[int, list[int]]:
+    """For each exchange that hangs, the ranks that the findings take it to wait for."""
+    awaited, blind = find_waits(analysis.absences).awaited, analysis.job["blind"][analysis.exchanges.first_row]
+    return {int(exchange): ranks for exchange, ranks in awaited.items() if ranks and not blind[exchange]}
+
+
+def _stand_in(
+    analysis: Analysis, finding: Finding, rank: int, centre: int, waits: Mapping[int, list[int]]
+) -> _StandIn | None:
+    job, exchanges = analysis.job, analysis.exchanges
+    has_call = centre < job.rows_of(rank).stop
+    if finding.kind in _ONSET_KINDS and finding.call and not (has_call and job.text("name", centre) == finding.call):
+        site = finding.site and finding.site.partition(" in ")[0]
+        return _StandIn(-1 - rank, finding.call, site, finding.call + place_text(finding.path, finding.site))
+    anchor = int(exchanges.of_row[finding.rows[0]])
+    missed = [anchor] if rank in exchanges.lacking(anchor) else []
+    if has_call and (centre in finding.rows or not missed):
+        return None
+    missed += [exchange for exchange, ranks in waits.items() if rank in ranks]
+    label = "(no dump)" if rank not in job.dumps else "(died)" if finding.kind == "dead_rank" else "(no call)"
+    if not missed:
+        return _StandIn(-1 - rank, label, None, label)
+    return _StandIn(missed[0], label, None, f"Missing from {call_text(job, exchanges.first_row[missed[0]])}")
 
 
 def _nearest(analysis: Analysis, own: range, anchor: int | None) -> int:

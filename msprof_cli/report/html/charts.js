@@ -325,8 +325,16 @@ class Lanes extends Dotted {
     const marks = [...atFault].map((lane) => rectangle(frame.left, y.pixel(lane - 0.5), width, y.step, { class: "faulty" }));
     for (const link of new Set(this.dots.map((dot) => dot.link).filter((link) => link !== null))) {
       const partners = this.dots.filter((dot) => dot.link === link);
-      const style = partners.some((dot) => dot.absent) ? "link awaited" : "link";
-      marks.push(line(partners.map((dot) => this.at(dot)), { class: style }));
+      marks.push(line(partners.map((dot) => this.at(dot)), { class: "link" }));
+    }
+    for (const fault of this.dots.filter((dot) => dot.tone === "bad")) {
+      const [toX, toY] = this.at(fault);
+      for (const dot of this.dots.filter(({ awaits }) => awaits.includes(fault.y))) {
+        // Bowed, so that it does not pass for a link to the lanes between.
+        const [fromX, fromY] = this.at(dot);
+        const bow = Math.min(fromX, toX) - Math.min(8 + Math.abs(toY - fromY) / 8, 0.6 * x.step);
+        marks.push(shape("path", { class: "awaited", d: `M${fromX} ${fromY}Q${bow} ${(fromY + toY) / 2} ${toX} ${toY}` }));
+      }
     }
     const r = clamp(Math.min(x.step, y.step) / 4, 3, 6);
     const hasRoom = x.step > 50;

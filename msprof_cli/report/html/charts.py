@@ -107,15 +107,15 @@ def lanes(block: Lanes, most: int) -> Widget:
     # Partners that made the same call share one label.
     is_named = ~rows.duplicated(["link", "label"]) | rows["link"].isna() | (rows["faulty"] > 0)
     dots = rows[["y", "tone", "link"]].assign(
-        absent=rows.get("absent", False),
+        awaits=[[names.index(lane) for lane in own if lane in names] for own in rows.get("awaits", [[]] * len(rows))],
         x=rows["position"] + _side_steps(rows),
         label=labels.where(is_named, ""),
         tip=labels + "\n" + rows["detail"].astype(object).map(shown_name),
     )
-    x = {"range": [rows["position"].min() - 0.2, rows["position"].max() + 1], "hidden": True}
+    x = {"range": [rows["position"].min() - 0.4, rows["position"].max() + 1], "hidden": True}
     note += left_out(len(rows), len(in_lanes), "events on those lanes")
     hint = "In order from left to right. A line joins partners."
-    hint += " A dashed one leads to a partner that never came." * bool(dots["absent"].any())
+    hint += " A dashed one leads from a call that waits to the fault that holds it up." * any(dots["awaits"])
     legend = {tone: shown_name(words) for tone, words in block.legend.items() if tone in set(dots["tone"])}
     data = {"kind": "lanes", "dots": records(dots), "legend": legend, "x": x, "y": {"names": names}}
     return Widget("chart", data, note, hint)
@@ -147,7 +147,9 @@ def plot(block: Plot, most: int) -> Widget:
     for column in (block.x, block.y):
         tips = tips.astype(object) + f"\n{shown_name(column.label)}: " + _formatted(rows, column.key)
     dots = pd.DataFrame({"x": rows[block.x.key], "y": rows[block.y.key], "series": series, "tip": tips})
-    x, y = ({"title": shown_name(column.label), "unit": unit_of(column.key), "log": True} for column in (block.x, block.y))
+    x, y = (
+        {"title": shown_name(column.label), "unit": unit_of(column.key), "log": True} for column in (block.x, block.y)
+    )
     data = {"kind": "points", "dots": records(dots), "series": sorted(set(series)), "x": x, "y": y, "height": 420}
     data |= {"joined": block.lines, "diagonal": block.diagonal, "legend": bool(block.series)}
     note = left_out(len(rows), len(drawable), "points, evenly picked")
@@ -160,7 +162,12 @@ def trend(block: Trend, most: int) -> Widget:
     rows = block.rows.tail(most)
     about = ["\n".join(map(shown_name, row)) for row in rows[list(block.labels)].to_numpy()]
     dots = [
-        {"x": place, "y": value, "series": shown_name(line.label), "tip": f"{format_value(line.key, value)}\n{about[place]}"}
+        {
+            "x": place,
+            "y": value,
+            "series": shown_name(line.label),
+            "tip": f"{format_value(line.key, value)}\n{about[place]}",
+        }
         for line in block.lines
         for place, value in enumerate(rows[line.key].astype(float))
     ]

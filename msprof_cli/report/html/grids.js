@@ -17,7 +17,7 @@ function textCell(column, row) {
   }
   const isAmbiguous = column.wholes?.some((other, n) => column.texts[n] === text && (other || text) !== whole);
   const short = isAmbiguous ? abridged(whole, column.wholes) : abridged(text, column.texts);
-  return element("td", { className: short.length > 24 ? "text long" : "text" }, ...nameParts(short, whole));
+  return element("td", { className: short.length > 32 ? "text long" : "text" }, ...nameParts(short, whole));
 }
 
 function numberCell(column, row) {

@@ -25,7 +25,9 @@ def table(block: Table, most: int) -> Widget:
     data["whole"] = block.whole
     if block.depth:
         data["depths"] = rows[block.depth].tolist()
-    width = sum(_NUMBER_WIDTH if c["numbers"] else max(map(cell_len, [c["label"], *c["texts"]])) for c in data["columns"])
+    width = sum(
+        _NUMBER_WIDTH if c["numbers"] else max(map(cell_len, [c["label"], *c["texts"]])) for c in data["columns"]
+    )
     return Widget("grid", data, left_out(len(rows), len(block.rows), "rows"), narrow=width <= _HALF_PAGE)
 
 
@@ -36,7 +38,8 @@ def tree_table(block: TreeTable, most: int) -> Widget:
     details = details.loc[kept]
     data = grid_data(rows, block.columns) | {
         "depths": rows["depth"].tolist(),
-        "details": grid_data(details, block.detail_columns) | {"owners": rows.index.get_indexer(pd.Index(details["row"]))},
+        "details": grid_data(details, block.detail_columns)
+        | {"owners": rows.index.get_indexer(pd.Index(details["row"]))},
     }
     note = left_out(len(rows), len(block.rows), "rows, the largest")
     note += left_out(len(details), len(block.details), "rows of detail, the largest")

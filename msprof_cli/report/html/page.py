@@ -1,5 +1,6 @@
 """Putting blocks on a page. Text is rendered here; tables and charts are embedded as data for scripts to draw."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from itertools import pairwise
@@ -22,6 +23,8 @@ _NOTEBOOK_PX = 720
 _MOST_ITEMS = 50
 _FEW_WARNINGS = 3
 _LONGEST_TEXT = 1000
+# A line must not break between a number and its sign or unit.
+_AMOUNT = re.compile(r"(?<![\w.])[+-]?\d[\d.]* (?:[num]?s|[KMG]iB)\b")
 
 # How each block is drawn, and with at most how many rows.
 _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
@@ -51,6 +54,9 @@ def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence
         lstrip_blocks=True,
     )
     environment.filters["text"] = lambda value: shortened(printable(str(value)), _LONGEST_TEXT)
+    environment.filters["amounts"] = lambda text: Markup(
+        _AMOUNT.sub(r'<span class="amount">\g<0></span>', escape(text))
+    )
     return environment.get_template("page.html").generate(
         recipe=recipe,
         version=__version__,

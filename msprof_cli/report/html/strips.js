@@ -10,6 +10,15 @@ function duration(ns) {
   return scaled.toFixed(size === 1 || scaled >= 99.95 ? 0 : scaled < 9.995 ? 2 : 1) + unit;
 }
 
+/** As much of a name's start as fits, with its instance's number. */
+function opening(name, room) {
+  if (textWidth(name) <= room) return name;
+  const ending = `…${name.match(/#\d+$/) ?? ""}`;
+  const letters = [...name].slice(0, room / 4);
+  while (letters.length && textWidth(letters.join("") + ending) > room) letters.pop();
+  return letters.length ? letters.join("") + ending : "";
+}
+
 class Strips extends Framed {
   /** For each strip, the time that is drawn at 0. */
   origins = [];
@@ -95,7 +104,7 @@ class Strips extends Framed {
         sliver.width += right - left;
         slivers.set(`${span.line} ${place}`, sliver);
       }
-      if (right - left > 40) marks.push(label(left + 3, y.pixel(span.line), fitted(span.name, right - left - 6), "span"));
+      if (right - left > 40) marks.push(label(left + 3, y.pixel(span.line), opening(span.name, right - left - 6), "span"));
       if (this.chosen.includes(span)) {
         marks.push(rectangle(left, y.pixel(span.line - 0.5), right - left, LINE_HEIGHT, { class: "chosen" }));
       }
