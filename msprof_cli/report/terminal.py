@@ -3,10 +3,10 @@
 import sys
 from collections import defaultdict
 from dataclasses import replace
-from os.path import commonprefix
 
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
+from rapidfuzz.distance import Prefix
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text as Styled
@@ -156,7 +156,8 @@ def _told_apart(names: list[str], width: int) -> list[str]:
     for name in names:
         alike[set_cell_size(name, width - 1)].add(name)
     head, lead = width // 4, width // 8
-    shared = {name: len(commonprefix(list(those))) for those in alike.values() if len(those) > 1 for name in those}
+    twins = [those for those in alike.values() if len(those) > 1]
+    shared = {name: Prefix.similarity(min(those), max(those)) for those in twins for name in those}
     return [
         f"{name[:head]}…{name[shared[name] - lead :]}"
         if cell_len(name) > width and shared.get(name, 0) > head + lead

@@ -5,14 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Tone, Verdict
+from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
-from msprof_cli.report.sentences import problem_text
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.summary.coverage import mean_share
 from msprof_cli.summary.unplaced import THE_REST
-from msprof_cli.trace.attribution import INFERRED
 from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 

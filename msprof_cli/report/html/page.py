@@ -18,7 +18,7 @@ from msprof_cli.report.json_text import to_json
 
 # With the text and the scripts, this keeps a page under 6 MB.
 _DATA_BYTES = 5_000_000
-_SCRIPTS = ("names.js", "grids.js", "axes.js", "charts.js", "strips.js", "page.js")
+_CHART_SCRIPTS = ("axes.js", "charts.js", "strips.js")
 _NOTEBOOK_PX = 720
 _MOST_ITEMS = 50
 _FEW_WARNINGS = 3
@@ -46,6 +46,8 @@ def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence
     shown = [block for before, block in pairwise(layout) if block and _is_shown(block, before)]
     room = _DATA_BYTES // max(sum(type(block) in _WIDGETS for block in shown), 1)
     sections = [_section(block, room) for block in shown]
+    has_charts = any(section["kind"] == "chart" for section in sections)
+    scripts = ["names.js", "grids.js", *_CHART_SCRIPTS * has_charts, "page.js"]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -65,7 +67,7 @@ def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence
         most_items=_MOST_ITEMS,
         few_warnings=_FEW_WARNINGS,
         style=_asset("page.css"),
-        script=Markup("\n").join(map(_asset, _SCRIPTS)),
+        script=Markup("\n").join(map(_asset, scripts)),
     )
 
 
