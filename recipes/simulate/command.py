@@ -9,6 +9,7 @@ from msprof_cli.arguments import Assignment
 from msprof_cli.cli.options import INPUT, Callback, Decorator, report_options
 
 from . import types
+from .projection.command import project
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -75,6 +76,11 @@ def command() -> None:
 @click.option("--late-rank", type=types.LATE_RANK, help="Plant a rank that starts each step late (default: 20ms).")
 @click.option("--slow-link", type=types.SLOW_LINK, help="Plant a slow link between two ranks (default: 5x).")
 @click.option("--ai-cpu", metavar="NAME", help="Plant a module whose vector kernels fall back to the AI CPU.")
+@click.option(
+    "--stall",
+    type=types.STALL,
+    help="Plant a data_loader, garbage_collection, compilation or allocation stall in each step (default: 20ms).",
+)
 @click.option("--baseline", metavar="CHIP", help="Write a pair: DIR/baseline on this chip, and DIR/candidate.")
 @click.option("--sides", type=types.SIDES, help="Other names for the pair's two folders, such as gpu,npu.")
 @profile_outputs
@@ -173,3 +179,6 @@ def fit(profile: Path, chip: str) -> "Report":
     from .fit import simulate_fit
 
     return simulate_fit(profile, chip=chip)
+
+
+command.add_command(project)
