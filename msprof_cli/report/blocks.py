@@ -154,8 +154,8 @@ class Lanes:
     """Events on lanes, with columns lane, position, label, link, tone and detail. A shared link joins events.
 
     An event's tone is `bad` if it is at fault, `waiting`, `odd` if something is wrong with it, `plain` if all went
-    well, and else `muted`. `legend` has the words for each tone. A column `awaits` may list the lanes at fault that
-    an event waits for.
+    well, and else `muted`. `legend` has the words for each tone. A column `awaits` may list the lanes that an
+    event waits for.
     """
 
     title: str

@@ -18,6 +18,7 @@ from .waits import find_waits
 from .wording import api_text, call_text, innermost, place_text, ranks_text
 
 _MOST_RANKS = 16
+_MOST_AWAITED = 2
 _BEFORE, _AFTER = 8, 5
 _ONSET_KINDS = ("overflow", "divergence")
 _COLUMNS = ("row", "rank", "offset", "link", "label", "note", "detail", "status", "awaits")
@@ -36,8 +37,8 @@ class _StandIn(NamedTuple):
 def window_table(analysis: Analysis, finding: Finding | None) -> pd.DataFrame:
     """`offset` counts each rank's calls from the one at which the finding shows there. The culprits come first.
 
-    Only what the finding names is `blamed`. A stand-in for that has the `row` `NONE`. `awaits` lists the
-    culprits that a call waits for.
+    Only what the finding names is `blamed`. A stand-in for that has the `row` `NONE`. For the call in
+    which a rank is stuck, `awaits` lists those that it waits for.
     """
     job, exchanges = analysis.job, analysis.exchanges
     named = [int(row) for row in finding.rows] if finding else []
@@ -60,12 +61,18 @@ def window_table(analysis: Analysis, finding: Finding | None) -> pd.DataFrame:
             status = "blamed" if rank in culprits and row == centre and not stand_in else _status(analysis, row)
             status = "flawed" if status == "ok" and flawed[row] else status
             link, offset = int(exchanges.of_row[row]), row - centre + bool(stand_in and row >= centre)
-            awaited = f", waiting for {ranks_text(waits[link])}" if link in waits else ""
-            texts = _label(job, row), _note(analysis, row, finding), call_text(job, row) + awaited
-            rows.append(
-                (row, rank, offset, link, *texts, status, [one for one in waits.get(link, ()) if one in culprits])
-            )
+            awaited = waits.get(link, [])
+            detail = call_text(job, row) + (f", waiting for {ranks_text(awaited)}" if awaited else "")
+            texts = _label(job, row), _note(analysis, row, finding), detail
+            # Later calls are only queued behind this one.
+            awaits = _foremost(awaited, culprits) if row == centre else []
+            rows.append((row, rank, offset, link, *texts, status, awaits))
     return pd.DataFrame(rows, columns=list(_COLUMNS))
+
+
+def _foremost(awaited: list[int], culprits: list[int]) -> list[int]:
+    """The culprits among the awaited ranks, or else a few of the others."""
+    return [rank for rank in awaited if rank in culprits] or awaited[:_MOST_AWAITED]
 
 
 def _waits(analysis: Analysis) -> dict[int, list[int]]:

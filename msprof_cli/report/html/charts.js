@@ -318,6 +318,16 @@ class Lanes extends Dotted {
     return lanes * (lanes <= 16 ? 34 : 14) + 18;
   }
 
+  /** From an event that waits to where the other lane stands still. Bowed, so that it does not pass for a link. */
+  arc(dot, lane) {
+    const own = this.dots.filter(({ y }) => y === lane);
+    const end = own.find(({ tone }) => tone === "bad") ?? own.find(({ tone }) => tone === "waiting") ?? own.at(-1);
+    const [[fromX, fromY], [toX, toY]] = [this.at(dot), this.at(end ?? { ...dot, y: lane })];
+    const bow = Math.min(fromX, toX) - Math.min(8 + Math.abs(toY - fromY) / 6, 0.6 * this.x.step);
+    const d = `M${fromX} ${fromY}Q${bow} ${(fromY + toY) / 2} ${toX} ${toY}`;
+    return shape("path", { class: end?.tone === "bad" ? "awaited" : "awaited indirect", d });
+  }
+
   inside() {
     const { x, y, frame } = this;
     const atFault = new Set(this.dots.filter((dot) => dot.tone === "bad").map((dot) => dot.y));
@@ -327,15 +337,7 @@ class Lanes extends Dotted {
       const partners = this.dots.filter((dot) => dot.link === link);
       marks.push(line(partners.map((dot) => this.at(dot)), { class: "link" }));
     }
-    for (const fault of this.dots.filter((dot) => dot.tone === "bad")) {
-      const [toX, toY] = this.at(fault);
-      for (const dot of this.dots.filter(({ awaits }) => awaits.includes(fault.y))) {
-        // Bowed, so that it does not pass for a link to the lanes between.
-        const [fromX, fromY] = this.at(dot);
-        const bow = Math.min(fromX, toX) - Math.min(8 + Math.abs(toY - fromY) / 8, 0.6 * x.step);
-        marks.push(shape("path", { class: "awaited", d: `M${fromX} ${fromY}Q${bow} ${(fromY + toY) / 2} ${toX} ${toY}` }));
-      }
-    }
+    for (const dot of this.dots) marks.push(...dot.awaits.map((lane) => this.arc(dot, lane)));
     const r = clamp(Math.min(x.step, y.step) / 4, 3, 6);
     const hasRoom = x.step > 50;
     for (const dot of this.dots) {

@@ -115,7 +115,7 @@ def lanes(block: Lanes, most: int) -> Widget:
     x = {"range": [rows["position"].min() - 0.4, rows["position"].max() + 1], "hidden": True}
     note += left_out(len(rows), len(in_lanes), "events on those lanes")
     hint = "In order from left to right. A line joins partners."
-    hint += " A dashed one leads from a call that waits to the fault that holds it up." * any(dots["awaits"])
+    hint += " A dashed one leads from a call that waits to the rank that it waits for." * any(dots["awaits"])
     legend = {tone: shown_name(words) for tone, words in block.legend.items() if tone in set(dots["tone"])}
     data = {"kind": "lanes", "dots": records(dots), "legend": legend, "x": x, "y": {"names": names}}
     return Widget("chart", data, note, hint)

@@ -23,8 +23,7 @@ _NOTEBOOK_PX = 720
 _MOST_ITEMS = 50
 _FEW_WARNINGS = 3
 _LONGEST_TEXT = 1000
-# A line must not break between a number and its sign or unit.
-_AMOUNT = re.compile(r"(?<![\w.])[+-]?\d[\d.]* (?:[num]?s|[KMG]iB)\b")
+_UNBROKEN = re.compile(r"(?<![\w.])[+-]?\d[\d.]{0,12} (?:[num]?s|[KMG]iB)\b|(?<!\S)--[a-z-]{2,24}")
 
 # How each block is drawn, and with at most how many rows.
 _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
@@ -56,9 +55,7 @@ def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence
         lstrip_blocks=True,
     )
     environment.filters["text"] = lambda value: shortened(printable(str(value)), _LONGEST_TEXT)
-    environment.filters["amounts"] = lambda text: Markup(
-        _AMOUNT.sub(r'<span class="amount">\g<0></span>', escape(text))
-    )
+    environment.filters["prose"] = _prose
     return environment.get_template("page.html").generate(
         recipe=recipe,
         version=__version__,
@@ -78,6 +75,11 @@ def notebook_html(page: str) -> str:
         f'<iframe title="msprof-cli report" sandbox="allow-scripts" srcdoc="{escape(page)}"'
         ' style="width: 100%; height: 100%; border: 0"></iframe></div>'
     )
+
+
+def _prose(text: str) -> Markup:
+    """A line must not break between a number and its sign or unit, nor inside a flag."""
+    return Markup(_UNBROKEN.sub(r'<span class="unbroken">\g<0></span>', str(escape(text))))
 
 
 def _built(layout: Sequence[blocks.Block]) -> list[blocks.Block]:

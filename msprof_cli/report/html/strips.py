@@ -8,7 +8,7 @@ from msprof_cli.report.html.grids import grid_data, shown_name
 from msprof_cli.report.html.widget import Widget, left_out
 
 _SPANS_A_DETAIL = 16
-_HINT = "Drag to zoom. Click a module to see it on every side, with its kernels."
+_HINT = "Drag to zoom. Click a module to see it close up, with its kernels."
 
 
 def strips(block: Strips, most: int) -> Widget:
