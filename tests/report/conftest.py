@@ -1,6 +1,6 @@
 import pytest
 
-from support.outputs import importable, install
+from support.outputs import chromium, importable, install
 
 DEMO = """
 import click
@@ -25,3 +25,9 @@ def demo(tmp_path_factory):
     install(folder, "demo_recipe", DEMO, "demo")
     with importable(folder):
         yield
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started

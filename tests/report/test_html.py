@@ -1,7 +1,6 @@
 """Pages in headless Chromium. `opened` fails on any request, console error or warning."""
 
 import json
-import re
 from contextlib import ExitStack
 
 import numpy as np
@@ -13,15 +12,10 @@ from msprof_cli.report.blocks import Column
 from msprof_cli.report.model import Report
 from msprof_cli.report.output import write
 from support import SAMPLES, public, run
-from support.outputs import AWKWARD_NAMES, SHOWN_NAMES, chromium, every_block, opened
+from support.outputs import AWKWARD_NAMES, SHOWN_NAMES, every_block, opened
+from support.pages import boxes, colour_at, drag, names, section, ticks, tip_at
 
 pytestmark = pytest.mark.xdist_group("browser")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +23,6 @@ def page(browser, tmp_path_factory):
     write(every_block(), path := tmp_path_factory.mktemp("page") / "r.html")
     with opened(browser, path) as shown:
         yield shown
-
-
-def section(page, title):
-    return page.locator("section", has=page.get_by_role("heading", name=title, exact=True))
-
-
-def names(grid):
-    return grid.locator(".widget > .scroll > table > tbody > .row > td:first-child > .name").all_text_contents()
 
 
 @pytest.fixture
@@ -51,41 +37,11 @@ def drawn(browser, tmp_path):
         yield draw
 
 
-def boxes(chart, selector):
-    """Where the browser has put each element, in pixels."""
-    found = chart.locator(selector).evaluate_all("all => all.map(one => one.getBoundingClientRect().toJSON())")
-    return pd.DataFrame(found).eval("x = left + width / 2").eval("y = top + height / 2")
-
-
-def ticks(chart, side):
-    """The pixel of each label on an axis."""
-    return dict(
-        zip(chart.locator(f".{side}.tick").all_text_contents(), boxes(chart, f".{side}.tick")[side], strict=True)
-    )
-
-
-def tip_at(chart, x, y):
-    chart.page.mouse.move(x, y)
-    return chart.locator(".tip:visible div").all_text_contents()
-
-
-def colour_at(chart, x, y):
-    fill = chart.page.evaluate("([x, y]) => getComputedStyle(document.elementFromPoint(x, y)).fill", [x, y])
-    return [float(part) for part in re.findall(r"[\d.]+", fill)]
-
-
-def drag(chart, start, end):
-    chart.page.mouse.move(*start)
-    chart.page.mouse.down()
-    chart.page.mouse.move(*end)
-    chart.page.mouse.up()
-
-
 def test_names_stay_text_in_every_block(page):
     assert page.locator("h1").text_content() == SHOWN_NAMES[0]
     assert page.locator("dd").all_text_contents() == page.locator("#warnings li").all_text_contents() == SHOWN_NAMES
     assert names(section(page, "Flat")) == SHOWN_NAMES
-    for title in ("Waterfall", "Icicle", "Heat", "Lanes", "Plot", "Trend"):
+    for title in ("Waterfall", "Icicle", "Heat", "Lanes", "Strips", "Plot", "Trend"):
         texts = section(page, title).locator("svg text, .legend button").all_text_contents()
         expected = SHOWN_NAMES[1:] if title == "Plot" else SHOWN_NAMES  # The first has no ratio to plot.
         assert set(expected) <= set(texts), title
@@ -129,7 +85,7 @@ def test_a_huge_report_gives_a_small_page_that_says_so(browser, tmp_path):
     with opened(browser, path) as page:
         assert "of 5,000 rows" in section(page, "Tree").locator(".note").text_content()
         heat = section(page, "Ranks")
-        assert "of 200 rows, those that stand out" in heat.locator(".note").text_content()
+        assert "of 200 rows, those that stand out" in heat.locator(".note").last.text_content()
         (odd := heat.locator(".cells").last).scroll_into_view_if_needed()
         assert odd.bounding_box()["width"] >= 2
         x, y = ticks(heat, "x")["700"], ticks(heat, "y")["150"]

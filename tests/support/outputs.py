@@ -44,6 +44,7 @@ def every_block(names=AWKWARD_NAMES):
     )
     events = rows.assign(lane=names, position=numbers % 3, label=names, link=numbers // 2, tone="bad", detail=names)
     boxes = rows.assign(size_ns=[5000 * len(names), *[4000] * (len(names) - 1)], baseline_ns=1000, candidate_ns=2000)
+    spans = rows[["name"]].assign(strip=names[0], track=names[1], level=0, start=numbers - 1, end=numbers)
     layout = [
         blocks.Verdict(names[0], "bad"),
         blocks.Text(names[1]),
@@ -55,6 +56,7 @@ def every_block(names=AWKWARD_NAMES):
         blocks.OnPage(lambda: [blocks.Icicle("Icicle", boxes)]),
         blocks.HeatMap("Heat", rows.assign(rank=numbers % 1024), Column("rank", "Rank"), name, diff),
         blocks.Lanes("Lanes", events),
+        blocks.Strips("Strips", spans.assign(tone="module", key=numbers), details.assign(key=numbers), [name, size]),
         blocks.Plot("Plot", rows, size, ratio, series="name", label="name", diagonal=True),
         blocks.Trend("Trend", rows, ["name"], [size]),
     ]
