@@ -117,7 +117,7 @@ def test_fused_modules_are_compared_at_their_parent(tmp_path):
     npu = ascend(tmp_path / "npu", flat(LayerNorm=15, Linear=25))
     rows = report("calibrate", "--baseline", gpu, npu)["tables"]["modules"]
     assert [row["compared_at"] for row in rows if row["match"] == "none"] == ["Model"] * 3
-    assert "pooled   30.0 us    40.0 us  +10.0 us" in run("calibrate", "--baseline", gpu, npu).stdout
+    assert "pooled   30.0 us    40.0 us  +10.0 us" in run("calibrate", "--baseline", gpu, npu, "--top", 15).stdout
 
 
 @pytest.mark.parametrize(
