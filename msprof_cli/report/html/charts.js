@@ -323,7 +323,7 @@ class Lanes extends Dotted {
     const own = this.dots.filter(({ y }) => y === lane);
     const end = own.find(({ tone }) => tone === "bad") ?? own.find(({ tone }) => tone === "waiting") ?? own.at(-1);
     const [[fromX, fromY], [toX, toY]] = [this.at(dot), this.at(end ?? { ...dot, y: lane })];
-    const bow = Math.min(fromX, toX) - Math.min(8 + Math.abs(toY - fromY) / 6, 0.6 * this.x.step);
+    const bow = Math.min(fromX, toX) - Math.min(8 + Math.abs(toY - fromY) / 4, 1.8 * this.x.step);
     const d = `M${fromX} ${fromY}Q${bow} ${(fromY + toY) / 2} ${toX} ${toY}`;
     return shape("path", { class: end?.tone === "bad" ? "awaited" : "awaited indirect", d });
   }
@@ -348,7 +348,7 @@ class Lanes extends Dotted {
       if (dot.tone === "bad") {
         const text = fitted(dot.label, width - 30);
         marks.push(label(clamp(cx + 7, frame.left, frame.right - textWidth(text)), cy + 11, text, "event fault"));
-      } else if (hasRoom) marks.push(label(cx + 7, cy - 10, fitted(dot.label, x.step), "event"));
+      } else if (hasRoom) marks.push(label(cx + 7, cy - 10, fitted(dot.label, 1.15 * x.step), "event"));
     }
     return marks;
   }

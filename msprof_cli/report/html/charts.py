@@ -112,10 +112,11 @@ def lanes(block: Lanes, most: int) -> Widget:
         label=labels.where(is_named, ""),
         tip=labels + "\n" + rows["detail"].astype(object).map(shown_name),
     )
-    x = {"range": [rows["position"].min() - 0.4, rows["position"].max() + 1], "hidden": True}
+    has_arcs = any(dots["awaits"])
+    x = {"range": [rows["position"].min() - (1 if has_arcs else 0.4), rows["position"].max() + 1], "hidden": True}
     note += left_out(len(rows), len(in_lanes), "events on those lanes")
     hint = "In order from left to right. A line joins partners."
-    hint += " A dashed one leads from a call that waits to the rank that it waits for." * any(dots["awaits"])
+    hint += " A dashed one leads from a call that waits to the rank that it waits for." * has_arcs
     legend = {tone: shown_name(words) for tone, words in block.legend.items() if tone in set(dots["tone"])}
     data = {"kind": "lanes", "dots": records(dots), "legend": legend, "x": x, "y": {"names": names}}
     return Widget("chart", data, note, hint)
