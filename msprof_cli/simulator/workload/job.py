@@ -1,7 +1,9 @@
 """A job: the program of each stage, on a fabric, with the cost of every launch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from msprof_cli.errors import UsageError
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.fabric import Exchange, Fabric, Route
 from msprof_cli.simulator.cost.correction import Floats
+from msprof_cli.simulator.cost.estimates import Estimate, kernel_estimate, route_estimate
 from msprof_cli.simulator.cost.roofline import kernel_ns
 from msprof_cli.simulator.kernel import Kernel
 from msprof_cli.simulator.workload.faults import Faults, launches_inside
@@ -18,7 +21,19 @@ from msprof_cli.trace.model import Ints
 
 # Made-up figures for the planted fault: the AI CPU has no cost model.
 AI_CPU_FIXED_NS, AI_CPU_SLOWDOWN = 50_000, 10
-STREAMS = {"compute": 2, "tp": 4, "dp": 5, "next": 6, "previous": 7}
+STREAMS = {"launch": 1, "compute": 2, "tp": 4, "dp": 5, "next": 6, "previous": 7, "ep": 8, "edp": 9}
+# Judgements of the range of the host's costs. Even a measured figure stands for ops that differ.
+_ASSUMED_HOST_FACTOR, _STATED_HOST_FACTOR = 2, 1.25
+
+
+class Costs(NamedTuple):
+    """How long the work of one stage takes."""
+
+    kernel_ns: Floats
+    """Of each launch, with a row for each variant of the program."""
+    exchange_ns: dict[int, Floats]
+    """Of each distinct exchange, on each rank."""
+    host_factor: float = 1
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,12 @@ class SimulatedJob:
     noise: float = 0
     seed: int = 0
     faults: Faults = field(default_factory=Faults)
+    busy_programs: list[Program] = field(default_factory=list)
+    """For the ranks that uneven routing overloads: the same launches, with other shapes."""
+    replay: Program | None = None
+    """In graph mode, the host's step. The programs then run on the host only once, to be captured."""
+    records_capture: bool = False
+    """Whether the profile begins with that run."""
 
     @property
     def chip(self) -> Chip:
@@ -38,7 +59,7 @@ class SimulatedJob:
 
     @cached_property
     def stages(self) -> list["PipelineStage"]:
-        stages = [PipelineStage(self, program, self.layout.ranks_of(at)) for at, program in enumerate(self.programs)]
+        stages = [PipelineStage(self, at) for at in range(len(self.programs))]
         link = self.fabric.slow_link
         if link and not any(route.is_slowed for stage in stages for route in stage.routes.values()):
             raise UsageError(
@@ -55,8 +76,13 @@ class SimulatedJob:
 class PipelineStage:
     """What is the same in every step for the ranks of one stage."""
 
-    def __init__(self, job: SimulatedJob, program: Program, ranks: range) -> None:
+    def __init__(self, job: SimulatedJob, index: int) -> None:
+        program, ranks = job.programs[index], job.layout.ranks_of(index)
         self.job, self.program, self.ranks = job, program, ranks
+        self.host = job.replay or program
+        self.variants = [program, *job.busy_programs[index : index + 1]]
+        busy = job.faults.uneven_routing.ranks if job.faults.uneven_routing else range(0)
+        self.variant_of = {rank: int(rank in busy) for rank in ranks}
         # Each launch, and each exchange, is known by its position among the program's distinct works.
         self.work: Ints = program.launches["work"].to_numpy(np.int64)
         self.exchanges = {at: work for at, work in enumerate(program.works) if isinstance(work, Exchange)}
@@ -69,19 +95,40 @@ class PipelineStage:
             for at, exchange in self.exchanges.items()
             for members in {job.layout.members(exchange.group, rank) for rank in ranks}
         }
-        self.exchange_ns = {at: np.array([self.route(at, rank).duration_ns for rank in ranks]) for at in self.exchanges}
-        self.kernel_ns = self._kernel_costs()
+        self.costs = self._costs(lambda kernel: kernel_ns(job.chip, kernel), lambda route: route.duration_ns)
 
     def route(self, position: int, rank: int) -> Route:
         return self.routes[position, self.job.layout.members(self.exchanges[position].group, rank)]
 
-    def _kernel_costs(self) -> Floats:
-        costs = np.zeros(len(self.program.works))
-        for at, work in enumerate(self.program.works):
+    def extreme_costs(self, *, high: bool) -> Costs:
+        """Every cost at one end of its range."""
+        chip = self.job.chip
+
+        def end(estimate: Estimate) -> float:
+            return estimate.high_ns if high else estimate.low_ns
+
+        costs = self._costs(
+            lambda kernel: end(kernel_estimate(chip, kernel)), lambda route: end(route_estimate(chip, route))
+        )
+        is_assumed = any(chip.figures[name].is_assumed for name in ("host.op_us", "host.launch_us"))
+        factor = _ASSUMED_HOST_FACTOR if is_assumed else _STATED_HOST_FACTOR
+        return costs._replace(host_factor=factor if high else 1 / factor)
+
+    def _costs(self, of_kernel: Callable[[Kernel], float], of_route: Callable[[Route], float]) -> Costs:
+        route_ns = {key: of_route(route) for key, route in self.routes.items()}
+        members = {group: [self.job.layout.members(group, rank) for rank in self.ranks] for group in self.groups}
+        return Costs(
+            np.array([self._kernel_costs(variant, of_kernel) for variant in self.variants]),
+            {at: np.array([route_ns[at, own] for own in members[each.group]]) for at, each in self.exchanges.items()},
+        )
+
+    def _kernel_costs(self, program: Program, of_kernel: Callable[[Kernel], float]) -> Floats:
+        costs = np.zeros(len(program.works))
+        for at, work in enumerate(program.works):
             if isinstance(work, Kernel):
-                cost = kernel_ns(self.job.chip, work)
+                cost = of_kernel(work)
                 costs[at] = AI_CPU_FIXED_NS + AI_CPU_SLOWDOWN * cost if work.on_ai_cpu else cost
-        costs = costs[self.work]
+        costs = costs[program.launches["work"].to_numpy(np.int64)]
         if slow := self.job.faults.slow_module:
-            costs[launches_inside(slow.name, self.program)] *= slow.factor
+            costs[launches_inside(slow.name, program)] *= slow.factor
         return costs
