@@ -34,7 +34,7 @@ def _ranks(calls: pd.DataFrame, window: pd.DataFrame) -> Iterator[str]:
     stand_ins = {
         rank: (label, note) for rank, label, note in window[window["row"] < 0][["rank", "label", "note"]].to_numpy()
     }
-    by_rank = dict(list(calls.groupby("rank")))
+    by_rank = {int(own["rank"].iloc[0]): own for _, own in calls.groupby("rank")}
     for rank in sorted({*by_rank, *stand_ins}):
         own = by_rank.get(rank, calls[:0])
         yield f'  subgraph cluster_{rank} {{\n    label="rank {rank}";'

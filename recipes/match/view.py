@@ -81,7 +81,7 @@ def view(window: pd.DataFrame, report: Report) -> list[Block]:
     if tables["ranks"]["wait_ns"].notna().any():
         columns = declared_columns("match", "ranks", "rank", "calls", "transfer_ns", "wait_ns", "late_ns")
         rows = tables["ranks"].sort_values("late_ns", ascending=False, kind="stable")
-        blocks.append(Table("Time in communication", rows, [*columns, Column("wait_ns", "", bar=True)]))
+        blocks.append(Table("Time in communication", rows, [*columns, Column("late_ns", "", bar=True)]))
     blocks += _heat_maps(tables["steps"], tables["links"])
     if (findings["kind"] == "slow_link").any() and len(tables["links"]):
         shown = "source", "target", "medium", "size_bytes", "gb_per_s", "slowdown_ratio"

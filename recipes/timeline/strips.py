@@ -83,7 +83,7 @@ def _of_steps(read: Sequence[RankSpans], pair: Sequence[int | None]) -> list[Ran
         {
             rank: Spans(**{name: rows[rows["step"] == step] for name, rows in vars(spans).items()})
             for rank, spans in side.items()
-            if spans.steps["step"].eq(step).any()
+            if (spans.steps["step"] == step).any()
         }
         for side, step in zip(read, pair, strict=True)
     ]

@@ -55,7 +55,9 @@ def page(browser, tmp_path_factory):
 
 def test_the_first_screen_answers_before_any_table(page):
     verdict, where = page.locator("h1").text_content(), page.locator(".answer dd").first.text_content()
-    assert re.match(r"The candidate takes 2\d\.\d% longer\. Wall time per step goes from 7\.5\d ms to 9\.6\d ms", verdict)
+    assert re.match(
+        r"The candidate takes 2\d\.\d% longer\. Wall time per step goes from 7\.5\d ms to 9\.6\d ms", verdict
+    )
     assert "Device time: 注意力 +4.00 ms, 前馈网络 -2.00 ms" in where
     assert "注意力" in page.locator("ol b").first.text_content()
     for _ in looks(page):
@@ -83,7 +85,10 @@ def test_colour_is_not_the_only_sign_of_slower_or_faster(page):
         striped = icicle.locator(".box:has(.stripes)").evaluate_all("all => all.map(box => box.ariaLabel)")
         assert striped == ["前馈网络"]
         image = "bar => getComputedStyle(bar).backgroundImage"
-        assert [page.locator(f".bar.{tone} div").first.evaluate(image)[:4] for tone in ("bad", "good")] == ["none", "repe"]
+        assert [page.locator(f".bar.{tone} div").first.evaluate(image)[:4] for tone in ("bad", "good")] == [
+            "none",
+            "repe",
+        ]
 
 
 def test_long_names_show_where_they_differ_and_can_be_copied_whole(page):
