@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from msprof_cli.report.output import ENDINGS
 from support import SAMPLES, report, run
-from support.outputs import AWKWARD_NAMES, SHOWN_NAMES, chromium, opened
+from support.outputs import AWKWARD_NAMES, SHOWN_NAMES, opened
 
 LEAVES = "VocabParallelEmbedding RMSNorm QKVParallelLinear RotaryEmbedding MergedColumnParallelLinear SiluAndMul"
 RENAMED = dict(zip([*LEAVES.split(), "LogitsProcessor"], AWKWARD_NAMES, strict=True))
@@ -79,8 +79,8 @@ def test_spreadsheets(out):
     assert holds(texts, SHOWN_NAMES) and not any(text.startswith("=") for text in texts)
 
 
-def test_the_page(out):
-    with chromium() as browser, opened(browser, out / "r.html") as page:
+def test_the_page(browser, out):
+    with opened(browser, out / "r.html") as page:
         assert holds(page.locator(".row .name").all_text_contents(), SHOWN_NAMES)
         assert holds([box.get_attribute("aria-label") for box in page.locator(".box").all()], SHOWN_NAMES)
 

@@ -79,6 +79,7 @@ def test_a_closed_pipe_changes_nothing(tmp_path, output_format):
         reader, writer = os.pipe()
         os.dup2(writer, 1)
         os.close(reader)
+        sys.stdout = os.fdopen(1, "w")  # The old one may take itself for a file, and seek.
 
     status, message = run_apart(close_the_reader, "demo", "--format", output_format, "-o", tmp_path / "r.json")
     assert status == 0

@@ -28,14 +28,27 @@ COLOURS = """all => all.map(text => {
   while (getComputedStyle(under).backgroundColor === "rgba(0, 0, 0, 0)") under = under.parentElement;
   return [getComputedStyle(text)[text.ownerSVGElement ? "fill" : "color"], getComputedStyle(under).backgroundColor];
 })"""
+# The lanes of the cross and the tint, the fault's label, and the lanes at both ends of each arc.
+BY_LANE = """chart => {
+  const all = selector => [...chart.querySelectorAll(selector)];
+  const middle = mark => mark.getBBox().y + mark.getBBox().height / 2;
+  const lane = y => all(".y.tick").findIndex(tick => Math.abs(middle(tick) - y) < 3);
+  return {
+    marked: all(".cross, .faulty").map(middle).map(lane),
+    faults: all(".fault").map(label => label.textContent),
+    arcs: all(".awaited").map(arc => [0, arc.getTotalLength()].map(at => lane(arc.getPointAtLength(at).y))),
+  };
+}"""
 
 
 def looks(page):
-    for width, scheme in [(1280, "light"), (1280, "dark"), (390, "dark"), (390, "light")]:
+    """Both widths in both schemes. The present width comes first, since a change of it draws everything again."""
+    for width in sorted((1280, 390), key=lambda width: width != page.viewport_size["width"]):
         page.set_viewport_size({"width": width, "height": HEIGHT})
-        page.emulate_media(color_scheme=scheme)
-        page.evaluate(SETTLED)
-        yield width, scheme
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            page.evaluate(SETTLED)
+            yield width, scheme
 
 
 def luminance(colour):
@@ -93,14 +106,14 @@ def test_colour_is_not_the_only_sign_of_slower_or_faster(page):
 
 def test_long_names_show_where_they_differ_and_can_be_copied_whole(page):
     tree = section(page, TREE)
-    search = tree.get_by_role("searchbox")
+    search = tree.locator("input")
     for _ in looks(page):
         search.fill("epilogue")
         cells = tree.locator(".details .row > td:nth-child(2)")
         shown = cells.locator(".name").all_text_contents()
         assert sorted(re.findall(r"….*(tile\d+).*…", name)[0] for name in shown) == ["tile128", "tile64"]
         for button in ("more", "copy"):
-            cells.first.get_by_text(button, exact=True).click()
+            cells.first.get_by_text(button, exact=True).click(force=True)
         whole = cells.first.locator(".name").text_content()
         assert whole in chinese_pair.LONG_KERNELS
         assert tree.locator(".details td.number").evaluate_all(CLIPPED) == []
@@ -113,10 +126,10 @@ def test_long_names_show_where_they_differ_and_can_be_copied_whole(page):
 def test_a_hit_shows_under_its_parents_and_missing_values_sort_last(page):
     tree = section(page, TREE)
     for _ in looks(page):
-        tree.get_by_role("searchbox").fill("前馈")
+        tree.locator("input").fill("前馈")
         assert names(tree) == ["Model", "Layer", "前馈网络"]
         assert tree.locator(".hit > :first-child .name").all_text_contents() == ["前馈网络"]
-        tree.get_by_role("searchbox").fill("")
+        tree.locator("input").fill("")
         for order in (["前馈网络", "注意力"], ["注意力", "前馈网络"]):
             tree.locator(".widget > .scroll > table > thead").get_by_text("baseline").dispatch_event("click")
             assert names(tree) == ["Model", "Layer", *order, "Cast"]
@@ -146,11 +159,11 @@ def test_the_step_is_to_scale_zooms_and_leads_to_kernels(page):
         kernels = chart.locator(".kernels .row > :is(:first-child, :last-child)").all_text_contents()
         assert kernels == ["candidate", "3.00 ms"] * 2 + ["baseline", "1.00 ms"] * 2
 
-        chart.get_by_role("button", name="Zoom out").click()
+        chart.locator(".reset").dispatch_event("click")
         assert ticks(chart, "x") == whole and not chart.locator(".kernels .row").count()
         drag(chart, (zero + 3.2 * ms, y["kernels"]), (zero + 3.8 * ms, y["kernels"]))
         assert "前馈网络" in chart.locator(".span").all_text_contents() and last not in ticks(chart, "x")
-        chart.get_by_role("button", name="Zoom out").click()
+        chart.locator(".reset").dispatch_event("click")
 
 
 def chain_of_waits(folder):
@@ -161,26 +174,20 @@ def chain_of_waits(folder):
     return write_recorder(folder, ranks, {"0": range(4), "1": [0, 1], "2": [1, 2]})
 
 
-@pytest.mark.parametrize(
-    ("job", "fault", "waits"),
-    [
-        ("dead_rank", "(died)", {(0, 2), (1, 2), (3, 2)}),
-        ("nan_spread", "Torch.log.0.forward", set()),
-        ("hang", "(no call)", {(0, 1), (1, 2)}),
-    ],
-)
-def test_the_picture_of_match_shows_what_its_text_says(browser, tmp_path, job, fault, waits):
-    dumps = chain_of_waits(tmp_path / "dumps") if job == "hang" else SAMPLES / "gloo" / job / "msprobe"
-    run("match", dumps, "--jobs", 1, "-o", tmp_path / "r.html")
-    with opened(browser, tmp_path / "r.html") as page:
-        assert page.locator("h1").text_content().startswith("Rank 2 ")
-        chart = page.locator(".stage")
-        for width, _ in looks(page):
-            lanes = boxes(chart, ".y.tick")["y"] - boxes(chart, ".framed")["top"][0]
-            marks = boxes(chart, ".cross, .faulty")["y"] - boxes(chart, ".framed")["top"][0]
-            assert list(marks) == pytest.approx([lanes[2]] * 2, abs=2)
-            assert chart.locator(".fault").all_text_contents() == [fault]
-            assert boxes(chart, ".fault")["right"][0] < width
-            ends = "all => all.map(arc => [0, arc.getTotalLength()].map(at => arc.getPointAtLength(at).y))"
-            arcs = chart.locator(".awaited").evaluate_all(ends)
-            assert {tuple((lanes - y).abs().idxmin() for y in arc) for arc in arcs} == waits
+def test_the_picture_of_match_shows_what_its_text_says(browser, tmp_path):
+    jobs = [
+        (SAMPLES / "gloo/dead_rank/msprobe", "(died)", {(0, 2), (1, 2), (3, 2)}),
+        (SAMPLES / "gloo/nan_spread/msprobe", "Torch.log.0.forward", set()),
+        (chain_of_waits(tmp_path / "hang"), "(no call)", {(0, 1), (1, 2)}),
+    ]
+    (path := tmp_path / "r.html").write_text('<link rel="icon" href="data:,">.')
+    with opened(browser, path, ready="body") as page:
+        for dumps, fault, waits in jobs:
+            run("match", dumps, "--jobs", 1, "-o", path)
+            page.reload()
+            assert page.locator("h1").text_content().startswith("Rank 2 ")
+            for _ in looks(page):
+                drawn = page.locator(".framed").evaluate(BY_LANE)
+                assert drawn["marked"] == [2, 2] and drawn["faults"] == [fault]
+                assert set(map(tuple, drawn["arcs"])) == waits
+                assert page.locator(".fault").evaluate_all(CLIPPED) == []

@@ -22,8 +22,9 @@ def test_short_spans_are_joined_and_keep_their_time():
 
 
 def test_of_many_ranks_the_odd_one_is_drawn_and_a_stored_side_is_not(tmp_path):
-    profile = nsys(tmp_path / "job", *(flat(steps=2, MLP=900 if rank == 3 else 100) for rank in range(5)))
-    run("modules", profile, "--ranks", 0, "--jobs", 1, "-o", stored := tmp_path / "stored.json")
-    run("calibrate", "--baseline", stored, profile, "--jobs", 1, "-o", tmp_path / "r.html")
-    page = (tmp_path / "r.html").read_text(encoding="utf-8")
-    assert "The candidate shows ranks 0, 3 of 5." in page and "typical step is not drawn: it is a stored report" in page
+    profile = nsys(tmp_path / "job", *(flat(steps=1, MLP=900 if rank == 3 else 100) for rank in range(5)))
+    stored, page = tmp_path / "stored.json", tmp_path / "r.html"
+    run("modules", profile, "--jobs", 1, "-o", stored, "-o", page)
+    assert "The profile shows ranks 0, 3 of 5." in page.read_text(encoding="utf-8")
+    run("modules", stored, "-o", page)
+    assert "typical step is not drawn: it is a stored report" in page.read_text(encoding="utf-8")

@@ -92,7 +92,8 @@ def chromium():
     if not program:
         pytest.skip("chromium is not on the PATH")
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program)
+        # An emulated GPU costs more than all the drawing.
+        yield driver.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-software-rasterizer"])
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import pandas as pd
 
 
 def section(page, title):
-    return page.locator("section", has=page.get_by_role("heading", name=title, exact=True))
+    return page.locator(f'section:has(> h2:text-is("{title}"))')
 
 
 def names(grid):
