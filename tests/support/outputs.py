@@ -92,8 +92,7 @@ def chromium():
     if not program:
         pytest.skip("chromium is not on the PATH")
     with playwright.sync_playwright() as driver:
-        # An emulated GPU costs more than all the drawing.
-        yield driver.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-software-rasterizer"])
+        yield driver.chromium.launch(executable_path=program)
 
 
 @contextmanager
