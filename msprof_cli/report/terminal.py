@@ -57,6 +57,7 @@ def print_report(report: Report, top: int, *, briefly: bool = False) -> None:
         with console.capture() as rendered:
             console.print(Styled("\n").join([Styled(), *lines] if started else lines))
         sys.stdout.write(rendered.get())
+        sys.stdout.flush()  # Or rich would, at the end of the next capture.
         started = True
 
 
