@@ -1,5 +1,6 @@
 """Putting blocks on a page. Text is rendered here; tables and charts are embedded as data for scripts to draw."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from itertools import pairwise
@@ -11,17 +12,18 @@ from markupsafe import Markup, escape
 from msprof_cli import __version__
 from msprof_cli.report import blocks
 from msprof_cli.report.formatting import printable, shortened
-from msprof_cli.report.html import charts, grids
+from msprof_cli.report.html import charts, grids, strips
 from msprof_cli.report.html.widget import Widget
 from msprof_cli.report.json_text import to_json
 
 # With the text and the scripts, this keeps a page under 6 MB.
 _DATA_BYTES = 5_000_000
-_SCRIPTS = ("grids.js", "axes.js", "charts.js", "page.js")
+_CHART_SCRIPTS = ("axes.js", "charts.js", "strips.js")
 _NOTEBOOK_PX = 720
 _MOST_ITEMS = 50
 _FEW_WARNINGS = 3
 _LONGEST_TEXT = 1000
+_UNBROKEN = re.compile(r"(?<![\w.])[+-]?\d[\d.]{0,12} (?:[num]?s|[KMG]iB)\b|(?<!\S)--[a-z-]{2,24}")
 
 # How each block is drawn, and with at most how many rows.
 _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
@@ -31,6 +33,7 @@ _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
     blocks.Icicle: (charts.icicle, 512),
     blocks.HeatMap: (charts.heat_map, 65_536),
     blocks.Lanes: (charts.lanes, 2048),
+    blocks.Strips: (strips.strips, 32_768),
     blocks.Plot: (charts.plot, 4096),
     blocks.Curve: (charts.curve, 2048),
     blocks.Trend: (charts.trend, 2048),
@@ -42,6 +45,8 @@ def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence
     shown = [block for before, block in pairwise(layout) if block and _is_shown(block, before)]
     room = _DATA_BYTES // max(sum(type(block) in _WIDGETS for block in shown), 1)
     sections = [_section(block, room) for block in shown]
+    has_charts = any(section["kind"] == "chart" for section in sections)
+    scripts = ["names.js", "grids.js", *_CHART_SCRIPTS * has_charts, "page.js"]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -50,6 +55,7 @@ def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence
         lstrip_blocks=True,
     )
     environment.filters["text"] = lambda value: shortened(printable(str(value)), _LONGEST_TEXT)
+    environment.filters["prose"] = _prose
     return environment.get_template("page.html").generate(
         recipe=recipe,
         version=__version__,
@@ -58,7 +64,7 @@ def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence
         most_items=_MOST_ITEMS,
         few_warnings=_FEW_WARNINGS,
         style=_asset("page.css"),
-        script=Markup("\n").join(map(_asset, _SCRIPTS)),
+        script=Markup("\n").join(map(_asset, scripts)),
     )
 
 
@@ -69,6 +75,11 @@ def notebook_html(page: str) -> str:
         f'<iframe title="msprof-cli report" sandbox="allow-scripts" srcdoc="{escape(page)}"'
         ' style="width: 100%; height: 100%; border: 0"></iframe></div>'
     )
+
+
+def _prose(text: str) -> Markup:
+    """A line must not break between a number and its sign or unit, nor inside a flag."""
+    return Markup(_UNBROKEN.sub(r'<span class="unbroken">\g<0></span>', str(escape(text))))
 
 
 def _built(layout: Sequence[blocks.Block]) -> list[blocks.Block]:
