@@ -31,7 +31,7 @@ _LARGEST_SIZE = 10**9
 _REMEDY = "Correct or remove that row; docs/simulate.md describes the table."
 
 
-class Timing(NamedTuple):
+class TimedOp(NamedTuple):
     op: str
     sizes: str
     demand: Demand
@@ -43,7 +43,7 @@ def is_timings(path: Path) -> bool:
     return path.is_file() and _LAYOUT.find_header(decode(read_head(path)).partition("\0")[0]) is not None
 
 
-def read_timings(path: Path) -> list[Timing]:
+def read_timings(path: Path) -> list[TimedOp]:
     cells = _LAYOUT.read(path)
     if cells.rows.empty:
         raise InputError(path, "it has no row of times", "Add a row for each measurement, under the header.")
@@ -68,7 +68,7 @@ def _without_thousands_marks(cells: Cells) -> Cells:
     return replace(cells, rows=cells.rows.assign(**{column: plain[column] for column in _SIZE_COLUMNS}))
 
 
-def _timing(texts: Mapping[str, str], numbers: Mapping[str, float]) -> Timing:
+def _timing(texts: Mapping[str, str], numbers: Mapping[str, float]) -> TimedOp:
     def fault(column: str, wanted: str) -> ValueError:
         return ValueError(f"{column} must be {wanted}, but is {repr(texts[column][:40]) if texts[column] else 'empty'}")
 
@@ -90,7 +90,7 @@ def _timing(texts: Mapping[str, str], numbers: Mapping[str, float]) -> Timing:
             raise fault(part, f"at most {whole}")
     demand = _DEMANDS[op](dtype, **sizes)
     spelled = " ".join(f"{column}={size}" for column, size in sizes.items())
-    return Timing(op, spelled, demand, round(numbers["time_us"] * 1000))
+    return TimedOp(op, spelled, demand, round(numbers["time_us"] * 1000))
 
 
 def _matmul(dtype: str, m: int, n: int, k: int, batch: int = 1) -> Demand:
