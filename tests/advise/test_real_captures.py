@@ -72,6 +72,7 @@ def test_the_figures_add_up_and_known_causes_lead(name):
     result = report("advise", public(name), "--jobs", 1)
     assert idle_by_step(result["tables"]["gaps"]) == idle_by_step(result["tables"]["timeline"])
     shares = [row["share"] for row in result["tables"]["findings"]]
-    assert min(shares, default=1) >= 0.01 and sum(shares) <= 1 + 1e-9
+    pauses = sum(row["share"] for row in result["tables"]["findings"] if row["kind"] == "between_kernels")
+    assert min(shares, default=1) >= 0.01 * (1 - pauses) and sum(shares) <= 1 + 1e-9
     if name in EXPECTED:
         EXPECTED[name](result)

@@ -30,7 +30,7 @@ def test_ranks_in_file_names_are_numbers_not_text(tmp_path, write):
         write(tmp_path / f"rank{rank}", rank_scene(is_late=rank == 2))
     result = report("match", tmp_path, "--jobs", 1)
     assert findings(result) == [("late_rank", [2])]
-    assert "gemm" in result["tables"]["findings"][0]["details"][0]
+    assert "The most, 800 us, is in Linear" in result["tables"]["findings"][0]["details"][0]
 
 
 def test_module_marks_made_with_record_function_are_read(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -48,7 +49,7 @@ def test_the_peak_its_holders_and_the_growth(trace, tmp_path):
         ("Model/Cache", "aten::cat"): 12,
     }
     assert [row["end_bytes"] / MIB for row in result["tables"]["steps"]] == [94, 98, 102]
-    page = (tmp_path / "page.html").read_text()
+    page = re.sub("</?span.*?>", "", (tmp_path / "page.html").read_text())
     assert "Memory over time" in page and "Each step ends with 4 MiB more" in page
 
 
