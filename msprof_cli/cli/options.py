@@ -65,6 +65,7 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
                 from msprof_cli.report.connection import parse_url
 
                 parse_url(db)  # A slip must not come to light only after a long run.
+            _keep_names_in_python()
             with limits.overridden(dict(raised_limits)):
                 report = function(**arguments)
             output.check_table(table, report.tables)  # A plug-in declares none, and some tables depend on options.
@@ -108,6 +109,13 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
         )(run)
 
     return decorate
+
+
+def _keep_names_in_python() -> None:
+    """For this command alone. Our text columns are many and short, so Arrow's cost for a call outweighs its gain."""
+    import pandas as pd
+
+    click.get_current_context().with_resource(pd.option_context("mode.string_storage", "python"))
 
 
 def _recipe_name() -> str:
