@@ -9,7 +9,7 @@ RELEASE := .bench/release
 # The tests start hundreds of processes. Without cached bytecode each would compile pandas again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint fuzz bench check-peer reference
+.PHONY: demo test test-all lint fuzz bench check-peer reference
 
 PAGE := build/demo.html
 demo: $(VENV)/.core
@@ -19,8 +19,12 @@ demo: $(VENV)/.core
 	$(BIN)/msprof-cli calibrate --baseline samples/decode/gpu samples/decode/npu --top 5 -o $(PAGE)
 	@printf '\nOpen that comparison in a browser: %s\n' '$(abspath $(PAGE))'
 
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
+
+test-all: $(VENV)/.test
+	$(PYTEST) --all-cases
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -1,11 +1,32 @@
 import gc
 import os
+from collections import defaultdict
 
 import pytest
 
 # As the command does for itself. Each would otherwise cost the tests a tenth of their time, or more.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="Run every case of the tests that are marked `sweep`.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a long sweep, keep the first case, the last, and some evenly between."""
+    if config.getoption("--all-cases"):
+        return
+    sweeps = defaultdict(list)
+    for item in items:
+        if mark := item.get_closest_marker("sweep"):
+            sweeps[item.function, mark.args[0]].append(item)
+    left_out = set()
+    for (_, count), cases in sweeps.items():
+        kept = {cases[n * (len(cases) - 1) // max(count - 1, 1)] for n in range(count)}
+        left_out |= set(cases) - kept
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -207,6 +207,7 @@ def damaged(trace, rng, folder):
 
 
 @pytest.mark.parametrize("seed", [*range(45), 165])
+@pytest.mark.sweep(9)
 def test_no_damage_lets_a_regression_of_20_percent_pass(simulated, tmp_path, seed):
     candidate = damaged(simulated[2][1], random.Random(seed), tmp_path)
     arguments = "calibrate", "--baseline", str(simulated[0][0]), str(candidate), "--max-ratio", "1.05", "--jobs", "1"

@@ -65,6 +65,7 @@ def test_names_from_public_source_code():
         ("Conv1d", "Conv2d", False),
     ],
 )
+@pytest.mark.sweep(4)
 def test_an_unknown_qualifier_is_tolerated_but_not_another_role_or_head(match, gpu, npu, same):
     found = match(flat(**{gpu: 10}), flat(**{npu: 10}))
     assert (found[gpu][1] in BY_NAME) if same else not found

@@ -29,6 +29,7 @@ def as_first_release(path):
     "options", [("--depth", "2"), ("--module-pattern", "Qwen3(MLP|Attention)"), ("--step-pattern", "Qwen3ForCausalLM")]
 )
 @pytest.mark.parametrize("stored_side", ["Baseline", "Candidate"])
+@pytest.mark.sweep(3)
 def test_the_other_side_is_read_as_the_baseline_was_stored(tmp_path, options, stored_side):
     sides = [stored(tmp_path, NPU, *options), NPU][:: 1 if stored_side == "Baseline" else -1]
     result = report("calibrate", "--baseline", *sides)
@@ -57,6 +58,7 @@ def test_a_shallow_baseline_that_records_no_depth_says_what_to_pass(tmp_path):
 
 
 @pytest.mark.parametrize("release", [as_first_release, lambda path: path])
+@pytest.mark.sweep(1)
 def test_a_baseline_keeps_its_captures_warnings(tmp_path, release):
     capture = public("ascend/qwen3_tables")
     baseline, warnings = release(stored(tmp_path, capture)), report("modules", capture)["warnings"]
@@ -78,6 +80,7 @@ def test_a_notice_about_ranks_that_are_not_chosen_is_dropped(tmp_path):
 
 @pytest.mark.parametrize("figures", [{}, {"count": "many"}, {"ranks": 7}, {"ranks": [[]], "path": 1, "cause": None}])
 @pytest.mark.parametrize("code", ["untimed_work", "rank_skipped", "from_a_later_release"])
+@pytest.mark.sweep(3)
 def test_a_stored_notice_that_we_cannot_word_is_still_shown(tmp_path, code, figures):
     content = json.loads((baseline := stored(tmp_path, NPU)).read_text())
     baseline.write_text(json.dumps(content | {"notices": [{"code": code, "figures": figures}]}))

@@ -83,6 +83,7 @@ def test_with_an_unknown_chip_rates_are_still_shown(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["bert", "qwen", "timesformer"])
+@pytest.mark.sweep(1)
 def test_one_model_on_two_gpus_does_the_same_work(model, tmp_path):
     before, after = (public(f"kineto/{model}_{gpu}.json.gz") for gpu in ("h100", "mi300"))
     run("modules", before, "-o", stored := tmp_path / "baseline.json")

@@ -38,6 +38,7 @@ def culprits(result):
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("kind", FILES)
+@pytest.mark.sweep(8)
 def test_one_unreadable_rank_is_a_warning_and_alone_it_exits_3(tmp_path, kind, damage):
     folder = copy(kind, tmp_path)
     files = sorted(folder.glob(FILES[kind][1]))

@@ -30,6 +30,7 @@ def simulated(folder, options):
         ("--tp 2 --dp 2 --mode training --slow-link 1-3 --late-rank 0", [("slow_link", [1, 3]), ("late_rank", [0])]),
     ],
 )
+@pytest.mark.sweep(3)
 def test_simulated_ascend_databases(tmp_path, options, expected):
     result = simulated(tmp_path / "job", options)
     assert findings(result) == expected

@@ -37,6 +37,7 @@ def device_ns(*arguments):
 
 
 @pytest.mark.parametrize("folder", ["nsys", "kineto", "ascend", "serving"])
+@pytest.mark.sweep(1)
 def test_no_whole_capture_is_doubted(folder):
     not_whole = ("emitnvtx", "empty", "tensorrt")
     for path in sorted(public(folder).iterdir()):
@@ -180,6 +181,7 @@ def test_an_archive_writes_nothing_outside_its_own_folder(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("write", [nsys, kineto, kernel_table])
+@pytest.mark.sweep(1)
 def test_a_name_that_is_not_utf8_is_read(tmp_path, write):
     path = write(tmp_path / "a", flat(Linear=100))
     (folder := tmp_path / os.fsdecode("性能".encode("gbk"))).mkdir()

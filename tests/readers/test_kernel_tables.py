@@ -47,6 +47,7 @@ def test_a_table_alone_gives_kernels_and_steps(path):
     ],
     ids=["windows", "tabs", "decimal commas", "thousands", "capitals", "title and empty rows"],
 )
+@pytest.mark.sweep(3)
 def test_a_table_saved_again_gives_the_same_result(path, saved):
     clean = report("modules", path)
     path.write_bytes(saved(path.read_text()).encode())

@@ -25,6 +25,7 @@ def modules(name):
 
 
 @pytest.mark.parametrize("expected", WITH_WORK, ids=lambda row: row["file"])
+@pytest.mark.sweep(14)
 def test_totals_are_exact_and_every_table_adds_up_to_them(expected):
     tables, kernels = modules(expected["file"]), int(expected["kernels"])
     assert sum(rank["kernels"] for rank in tables["ranks"]) == kernels

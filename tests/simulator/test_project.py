@@ -70,6 +70,7 @@ def test_a_real_all_reduce_is_costed_without_its_wait_for_a_late_rank():
 
 @pytest.mark.parametrize("model", ["qwen", "timesformer"])
 @pytest.mark.parametrize(("source", "target", "chip"), [("h100", "mi300", "MI300X"), ("mi300", "h100", "H100")])
+@pytest.mark.sweep(2)
 def test_the_real_step_on_the_other_gpu_lies_in_the_range(model, source, target, chip):
     summary = project(public(f"kineto/{model}_{source}.json.gz"), chip)["summary"]
     real = report("modules", public(f"kineto/{model}_{target}.json.gz"))["summary"]["device_ns"]

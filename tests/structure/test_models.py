@@ -35,6 +35,7 @@ def misplaced(ops, found):
 
 
 @pytest.mark.parametrize("run", TRANSFORMERS)
+@pytest.mark.sweep(40)
 def test_every_matmul_is_in_its_modules_part_and_phase(tmp_path, run):
     ops = ops_of(run)
     found = msprof_cli.kernels(capture_of(tmp_path, ops, ("gpu", "ascend")[TRANSFORMERS.index(run) // 3 % 2]))
@@ -79,6 +80,7 @@ def test_mamba_has_no_layer_and_no_step_for_each_of_its_blocks(tmp_path, mode):
 
 
 @pytest.mark.parametrize("seed", range(28))
+@pytest.mark.sweep(10)
 def test_a_capture_cut_anywhere_places_no_matmul_in_a_wrong_part_of_a_layer(tmp_path, seed):
     rng = random.Random(seed)
     ops = ops_of(rng.choice([run for run in TRANSFORMERS if "sdpa" in run]))
@@ -90,6 +92,7 @@ def test_a_capture_cut_anywhere_places_no_matmul_in_a_wrong_part_of_a_layer(tmp_
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sweep(6)
 def test_damaged_sequences_are_read_without_a_fault_and_lose_no_time(tmp_path, seed):
     rng = random.Random(seed)
     names = [kernel_of(op, "gpu") for op, _, _ in ops_of(rng.choice(list(RUNS)))]

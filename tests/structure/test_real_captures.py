@@ -39,6 +39,7 @@ def calls(result, path, phase="forward"):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.sweep(4)
 def test_each_part_has_the_time_that_the_traces_own_modules_give_it(tmp_path, name):
     found = Counter()
     for row in report("modules", stripped(name, tmp_path))["tables"]["modules"]:
@@ -186,6 +187,7 @@ def test_a_model_that_is_no_transformer_gets_no_module(name):
         "../serving/stitched_b",
     ],
 )
+@pytest.mark.sweep(4)
 def test_with_no_markers_the_same_steps_are_found(tmp_path, name):
     marked, bare = (
         report("modules", path)

@@ -43,6 +43,7 @@ def launched_kernel_ns(path):
 
 
 @pytest.mark.parametrize("model", ["bert", "qwen", "timesformer"])
+@pytest.mark.sweep(1)
 def test_the_kernels_of_a_real_pair_add_up_to_the_files_own(tmp_path, model):
     before, after = (public(f"kineto/{model}_{device}.json.gz") for device in ("h100", "mi300"))
     spans, _ = written(tmp_path, "--baseline", before, after)

@@ -37,6 +37,7 @@ def random_model(rng):
 
 @pytest.mark.parametrize("write", WRITERS)
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sweep(8)
 def test_random_models_are_attributed_exactly(write, seed, tmp_path):
     scene = random_model(random.Random(seed))
     found = report("modules", write(tmp_path / "run", scene))
