@@ -10,7 +10,7 @@ gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-cases", action="store_true", help="Run every case of the tests that are marked `sweep`.")
+    parser.addoption("--all-cases", action="store_true", help="Run the `slow` tests, and every case of a `sweep`.")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if mark := item.get_closest_marker("sweep"):
             sweeps[item.function, mark.args[0]].append(item)
-    left_out = set()
+    left_out = {item for item in items if item.get_closest_marker("slow")}
     for (_, count), cases in sweeps.items():
         kept = {cases[n * (len(cases) - 1) // max(count - 1, 1)] for n in range(count)}
         left_out |= set(cases) - kept

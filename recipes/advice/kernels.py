@@ -63,9 +63,10 @@ def _kernels(profile: StepProfile) -> Iterator[Finding]:
     }
     is_free = pd.Series(True, rows.index)
     for kind, (fits, cost) in claims.items():
-        own = rows.assign(cost_ns=cost)[fits & is_free]
-        is_free &= ~fits
-        if len(own):
+        is_claimed = fits & is_free
+        if is_claimed.any():
+            is_free &= ~fits
+            own = rows.assign(cost_ns=cost)[is_claimed]
             words = {"names": heaviest_names(own), "calls": f"{own['calls'].sum():.0f}"}
             yield finding(kind, own.assign(what=_what(kind, own)), **words)
 

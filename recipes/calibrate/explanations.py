@@ -26,7 +26,9 @@ _WORDS = {
 
 def slow_shapes(figures: Figures) -> Iterator[Finding]:
     """One matrix shape that takes far longer for each call than the two chips' peaks account for."""
-    rows, chips = figures.shapes, figures.chips
+    rows = figures.shapes
+    if rows.empty or not figures.chips.are_comparable:
+        return
     rows = rows[rows["category"].isin(MATRIX_CATEGORIES) & (rows["baseline_shape"] == rows["candidate_shape"])]
     rows = rows[(rows["baseline_flops"] > 0) & (rows["candidate_flops"] > 0) & (rows["baseline_ns"] > 0)]
     cells = figures.comparison.mean(figures.cells, ["node", "phase", "category"], ["baseline_ns", *PARTS[:2]])
@@ -34,8 +36,6 @@ def slow_shapes(figures: Figures) -> Iterator[Finding]:
     rows = rows.merge(cells[["node", "phase", "category"]].assign(slowing=slowing.fillna(1)))
     expected = rows["baseline_ns"] * rows["slowing"] * rows["candidate_flops"] / rows["baseline_flops"]
     rows = rows.assign(cost=rows["candidate_ns"] - expected)[rows["candidate_ns"] > _MUCH_SLOWER * expected]
-    if not chips.are_comparable:
-        return
     worst = rows.nlargest(_MOST_EXPLAINED, "cost")
     for label, row in zip(figures.label(worst), worst.to_dict("records"), strict=True):
         odd = odd_sides(row["candidate_shape"]) if row["category"] == "matmul" else []

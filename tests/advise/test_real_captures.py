@@ -68,7 +68,7 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize("name", sorted({*CAPTURES, *EXPECTED}))
-@pytest.mark.sweep(7)
+@pytest.mark.sweep(4)
 def test_the_figures_add_up_and_known_causes_lead(name):
     result = report("advise", public(name), "--jobs", 1)
     assert idle_by_step(result["tables"]["gaps"]) == idle_by_step(result["tables"]["timeline"])

@@ -39,6 +39,7 @@ def test_a_wrong_argument_is_wrong_usage_in_both(recipe, name, value):
 
 
 @pytest.mark.parametrize("steps", ["1-2", [1, 2], range(1, 3), np.array([1, 2]), iter({1, 2})])
+@pytest.mark.sweep(2)
 def test_numbers_may_be_given_in_any_usual_way(steps):
     assert msprof_cli.modules(NPU, ranks=1, steps=steps).tables["ranks"]["steps_used"].tolist() == [[1, 2]]
 

@@ -61,6 +61,7 @@ def test_the_cases_that_passed_or_failed_wrongly(monkeypatch, case, options, sta
         ([100, 60, 140], [125, 75, 175], 3),
     ],
 )
+@pytest.mark.sweep(4)
 def test_odd_steps_neither_widen_an_excess_into_a_pass_nor_fail_a_healthy_run(tmp_path, before, after, status):
     gate(timed(tmp_path / "a", before), timed(tmp_path / "b", after), "--max-ratio", 1.05, status=status)
 
@@ -92,6 +93,7 @@ def test_an_update_in_every_fourth_step_is_a_kind_of_its_own(tmp_path):
     assert result["summary"]["ratio"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_one_slow_rank_of_many_is_named_and_can_be_gated(tmp_path):
     before = ascend(tmp_path / "a", *(flat(steps=6, Linear=100) for _ in range(16)))
     after = ascend(tmp_path / "b", *(flat(steps=6, Linear=140 if rank == 11 else 100) for rank in range(16)))
@@ -207,7 +209,7 @@ def damaged(trace, rng, folder):
 
 
 @pytest.mark.parametrize("seed", [*range(45), 165])
-@pytest.mark.sweep(9)
+@pytest.mark.sweep(4)
 def test_no_damage_lets_a_regression_of_20_percent_pass(simulated, tmp_path, seed):
     candidate = damaged(simulated[2][1], random.Random(seed), tmp_path)
     arguments = "calibrate", "--baseline", str(simulated[0][0]), str(candidate), "--max-ratio", "1.05", "--jobs", "1"

@@ -47,7 +47,7 @@ def test_every_figure_and_pair_of_the_synthetic_sample():
         ("ascend/alexnet_text_level1", "ascend/alexnet_db_level1"),
     ],
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 def test_real_captures_of_one_model_match(baseline, candidate):
     assert calibrate(public(baseline), public(candidate))["summary"]["matched_share"] >= 0.99
 
@@ -65,7 +65,7 @@ def test_real_captures_of_one_model_match(baseline, candidate):
         "ascend/msprof_matmul",
     ],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(2)
 def test_a_profile_against_itself_has_no_difference(name):
     found = calibrate(public(name), public(name))
     assert found["summary"]["ratio"] == found["summary"]["wall_ratio"] == 1
@@ -81,7 +81,7 @@ def test_a_profile_against_itself_has_no_difference(name):
         ("nsys/2021_a.sqlite", "nsys/torch_tiny_2026.sqlite", "no module marks"),
     ],
 )
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_unlike_captures_say_what_could_not_be_matched(baseline, candidate, caveat):
     assert not calibrate(public(baseline), public(candidate))["summary"]["matched_share"]
     shown = run("calibrate", "--baseline", public(baseline), public(candidate))

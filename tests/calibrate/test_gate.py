@@ -88,7 +88,7 @@ def test_budgets(tmp_path, budget, status, says):
 
 
 @pytest.mark.parametrize("options", [(), ("--depth", 3), ("--ranks", 1), ("--instances",)])
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 def test_a_stored_baseline_gives_the_figures_of_its_capture(options, tmp_path):
     capture, candidate = SAMPLES / "pair/gpu.sqlite", SAMPLES / "pair/npu"
     baseline = stored(capture, tmp_path, *(options if "--instances" in options else ()))
@@ -99,7 +99,7 @@ def test_a_stored_baseline_gives_the_figures_of_its_capture(options, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["ascend/alexnet_db_level1", "ascend/qwen3_tables", "nsys/torch_tiny_2026.sqlite"])
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_a_baseline_of_a_real_capture_is_stable_and_equals_it(name, tmp_path):
     first = stored(public(name), tmp_path).read_bytes()
     assert stored(public(name), tmp_path).read_bytes() == first

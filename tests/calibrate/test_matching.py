@@ -149,6 +149,7 @@ def test_a_wrong_map_is_refused(tmp_path, text, cause):
     assert cause in run("calibrate", "--baseline", profile, profile, "--map", path, status=3).stderr
 
 
+@pytest.mark.slow
 def test_thousands_of_siblings_still_match_by_rule(match):
     names = [f"Linear{number}" for number in range(2100)]
     found = match(flat(1, **dict.fromkeys(names, 5)), flat(1, **{f"Ascend{name}": 5 for name in reversed(names)}))

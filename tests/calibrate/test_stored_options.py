@@ -29,7 +29,7 @@ def as_first_release(path):
     "options", [("--depth", "2"), ("--module-pattern", "Qwen3(MLP|Attention)"), ("--step-pattern", "Qwen3ForCausalLM")]
 )
 @pytest.mark.parametrize("stored_side", ["Baseline", "Candidate"])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(1)
 def test_the_other_side_is_read_as_the_baseline_was_stored(tmp_path, options, stored_side):
     sides = [stored(tmp_path, NPU, *options), NPU][:: 1 if stored_side == "Baseline" else -1]
     result = report("calibrate", "--baseline", *sides)
@@ -50,6 +50,7 @@ def test_another_pattern_than_the_stored_one_is_pointed_out(tmp_path):
     assert any("stored with --module-pattern Qwen3MLP" in text for text in result["warnings"])
 
 
+@pytest.mark.slow
 def test_a_shallow_baseline_that_records_no_depth_says_what_to_pass(tmp_path):
     shallow = as_first_release(stored(tmp_path, NPU, "--depth", 2))
     assert any("--depth 2" in text for text in report("calibrate", "--baseline", shallow, NPU)["warnings"])
@@ -80,7 +81,7 @@ def test_a_notice_about_ranks_that_are_not_chosen_is_dropped(tmp_path):
 
 @pytest.mark.parametrize("figures", [{}, {"count": "many"}, {"ranks": 7}, {"ranks": [[]], "path": 1, "cause": None}])
 @pytest.mark.parametrize("code", ["untimed_work", "rank_skipped", "from_a_later_release"])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(2)
 def test_a_stored_notice_that_we_cannot_word_is_still_shown(tmp_path, code, figures):
     content = json.loads((baseline := stored(tmp_path, NPU)).read_text())
     baseline.write_text(json.dumps(content | {"notices": [{"code": code, "figures": figures}]}))
@@ -88,6 +89,7 @@ def test_a_stored_notice_that_we_cannot_word_is_still_shown(tmp_path, code, figu
 
 
 @pytest.mark.parametrize("option", ["steps", "ranks"])
+@pytest.mark.sweep(1)
 def test_all_for_the_baseline_overrides_the_shared_choice(option):
     result = report(
         "calibrate", "--baseline", NPU, NPU, f"--{option}", 1, f"--baseline-{option}", "all", "--max-ratio", 9

@@ -20,6 +20,7 @@ def rows_of(profile, category, **options):
 
 
 @pytest.mark.parametrize("name", ["qwen_h100", "bert_h100", "bert_mi300", "timesformer_h100"])
+@pytest.mark.sweep(2)
 def test_matmul_flops_are_those_of_a_plain_sum_over_the_files_ops(name):
     path, expected = public(f"kineto/{name}.json.gz"), 0
     for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]:
@@ -127,6 +128,7 @@ def simulated(folder, *options):
         ("910B2", ("--chip", "910B2", "--slow-module", "SiluAndMul=20"), "efficiency_ns"),
     ],
 )
+@pytest.mark.sweep(3)
 def test_what_was_planted_is_most_of_the_difference(tmp_path, baseline_chip, options, part):
     sides = simulated(tmp_path / "a", "--chip", baseline_chip), simulated(tmp_path / "b", *options)
     summary = report("calibrate", "--baseline", *sides)["summary"]

@@ -23,6 +23,7 @@ def entries(cache, ending=""):
 
 
 @pytest.mark.parametrize("name", ["ascend/mlp_text_2026", "kineto/mlp_eager_rtx5080.json.gz"])
+@pytest.mark.sweep(1)
 def test_other_questions_are_answered_from_the_columns(name, tmp_path, monkeypatch):
     path = public(name)
     questions = [["advise", path], ["calibrate", "--baseline", path, path, "--structure", "marks", "--depth", 1]]
@@ -66,6 +67,7 @@ def test_the_limit_drops_columns_before_summaries_and_no_other_file(tmp_path):
     assert entries(tmp_path).keys() == {notes, *summaries}
 
 
+@pytest.mark.slow
 def test_an_upgrade_that_keeps_the_version_number_does_not_reuse_the_cache(tmp_path):
     def categories():
         command = [sys.executable, "-m", "msprof_cli", "modules", PAIR / "gpu.sqlite", "--cache", "cache"]

@@ -88,6 +88,7 @@ def test_order_and_limits_are_kept(cluster, jobs, tmp_path):
         ["match", "gloo/skip_collective/msprobe"],
     ],
 )
+@pytest.mark.sweep(1)
 def test_recipes_give_the_same_report_as_in_process(cluster, monkeypatch, arguments):
     monkeypatch.chdir(SAMPLES)
     assert report(*arguments, "--scheduler-file", cluster.file) == report(*arguments, "--jobs", 1)
@@ -119,6 +120,7 @@ def test_a_cluster_whose_package_cannot_be_imported(jobs, tmp_path):
         run_tasks(jobs.tasks(tmp_path, "a"), cluster.workers, keep_going=True)
 
 
+@pytest.mark.slow
 def test_killed_workers_then_no_workers(jobs, tmp_path, monkeypatch):
     with Cluster(tmp_path, workers=3) as cluster:
         orders = ["a", "die once", *"bcd"]
@@ -131,6 +133,7 @@ def test_killed_workers_then_no_workers(jobs, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("victim", "message"), [(0, "scheduler stopped answering"), (1, "no workers for 3 s")])
+@pytest.mark.sweep(1)
 def test_losing_the_cluster_midway_ends_the_run(jobs, tmp_path, monkeypatch, victim, message):
     def kill_once_busy():
         while not (tmp_path / "1.pid").exists():

@@ -31,6 +31,7 @@ def npu(tmp_path):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.sweep(1)
 def test_a_bad_rank_is_named_or_skipped(npu, command):
     os.truncate(bad := next(npu.rglob("*_1.db")), 5000)
     assert bad.name in run(*command, npu, "--jobs", 2, status=3).stderr

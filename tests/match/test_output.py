@@ -72,6 +72,7 @@ def test_a_dask_cluster_gives_the_same_report(tmp_path):
     assert result == report("match", tmp_path, "--jobs", "1")
 
 
+@pytest.mark.slow
 def test_the_benchmark_finds_its_culprit():
     command = [sys.executable, ROOT / "benchmarks/match_scale.py", "--ranks", "16", "--calls", "30"]
     assert subprocess.check_output(command, text=True).count("Rank 10 passed another dtype") == 2

@@ -55,6 +55,7 @@ def test_a_late_stage_is_named(tmp_path):
     assert ("slow_stage", [1]) in named(report("calibrate", "--baseline", healthy, late))
 
 
+@pytest.mark.slow
 def test_a_late_rank_is_named_from_all_ranks_and_from_a_quarter(tmp_path):
     folder = simulated(tmp_path, "--tp 4 --dp 2 --pp 2 --late-rank 2")
     for ranks in ("all", "0,5,10,15"):

@@ -93,6 +93,7 @@ def test_vllms_own_reduce_kernels_are_matched_by_order_with_no_bandwidth(tmp_pat
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sweep(2)
 def test_jitter_is_no_finding(tmp_path, seed):
     rng = random.Random(seed)
     assert findings(report("match", write_traces(tmp_path, lambda *_: rng.expovariate(1 / 300), 50))) == []

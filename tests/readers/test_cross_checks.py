@@ -147,6 +147,7 @@ def test_an_export_that_is_older_than_its_report_is_doubted(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["zip", "tar", "gztar"])
+@pytest.mark.sweep(2)
 def test_an_archive_gives_what_its_folder_does_and_leaves_nothing_behind(tmp_path, monkeypatch, form):
     archive = shutil.make_archive(tmp_path / "npu", form, SAMPLES / "pair", "npu")
     (scratch := tmp_path / "scratch").mkdir()

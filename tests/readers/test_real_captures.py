@@ -25,7 +25,7 @@ def modules(name):
 
 
 @pytest.mark.parametrize("expected", WITH_WORK, ids=lambda row: row["file"])
-@pytest.mark.sweep(14)
+@pytest.mark.sweep(8)
 def test_totals_are_exact_and_every_table_adds_up_to_them(expected):
     tables, kernels = modules(expected["file"]), int(expected["kernels"])
     assert sum(rank["kernels"] for rank in tables["ranks"]) == kernels
@@ -68,6 +68,7 @@ def test_the_split_of_each_step_agrees_with_the_vendor(summary):
         assert step["exposed_comm_ns"] == pytest.approx(float(theirs["Communication(Not Overlapped)"]) * 1000, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_nearly_all_pytorch_kernel_time_has_a_category():
     time = Counter()
     for name in (row["file"] for row in WITH_WORK if not row["file"].startswith(("nsys/mpi", "nsys/2021"))):

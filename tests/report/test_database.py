@@ -143,6 +143,7 @@ def test_a_mysql_writer_that_gets_no_turn_stores_nothing(socket, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.sweep(2)
 def test_jobs_that_write_at_once_lose_nothing(url):
     def job(number):
         start.wait()
@@ -160,6 +161,7 @@ def test_jobs_that_write_at_once_lose_nothing(url):
     assert query(url, "SELECT version FROM msprof_schema") == [(1,)]
 
 
+@pytest.mark.sweep(2)
 def test_a_newer_schema_is_refused(url):
     store(url, n=[1])
     query(url, "UPDATE msprof_schema SET version = 2")

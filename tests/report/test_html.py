@@ -72,6 +72,7 @@ def test_a_tree_searches_sorts_opens_and_folds(page):
     assert names(tree) == [root]
 
 
+@pytest.mark.slow
 def test_a_huge_report_gives_a_small_page_that_says_so(browser, tmp_path):
     report = every_block([f"{'</b>' * 60} {number}" for number in range(5000)])
     cells = pd.MultiIndex.from_product([range(1024), map(str, range(200))], names=["rank", "path"]).to_frame()
@@ -122,6 +123,7 @@ def test_the_main_job(browser, tmp_path):
         assert "Attention" in ticks(waterfall, "y")
 
 
+@pytest.mark.slow
 def test_a_capture_without_modules_opens_to_its_kernels(browser, tmp_path):
     before, after = (public(f"nsys/emitnvtx_nccl_{when}.sqlite") for when in ("before", "after"))
     run("calibrate", "--baseline", before, after, "--structure", "marks", "-o", path := tmp_path / "r.html")

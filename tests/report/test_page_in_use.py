@@ -174,6 +174,7 @@ def chain_of_waits(folder):
     return write_recorder(folder, ranks, {"0": range(4), "1": [0, 1], "2": [1, 2]})
 
 
+@pytest.mark.slow
 def test_the_picture_of_match_shows_what_its_text_says(browser, tmp_path):
     jobs = [
         (SAMPLES / "gloo/dead_rank/msprobe", "(died)", {(0, 2), (1, 2), (3, 2)}),

@@ -47,7 +47,7 @@ def is_marked(found):
     [TRAINING, ("--model", "mixtral-8x7b", "--layers", 1, "--mode", "decode", "--tp", 1)],
     ids=["dense", "moe"],
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 def test_every_format_reads_as_its_truth(tmp_path, monkeypatch, chip, options):
     monkeypatch.setattr(timeline, "_LAUNCHES_A_RANK", 40)  # So that each file is written in several parts.
     simulate_model(tmp_path / "native", "--chrome", tmp_path / "chrome", *options, chip=chip)

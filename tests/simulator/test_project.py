@@ -16,6 +16,7 @@ def project(profile, chip, *options):
 
 
 @pytest.mark.parametrize(("source", "target", "output"), [("A100", "910B2", "--chrome"), ("910B2", "H100", "-o")])
+@pytest.mark.sweep(1)
 def test_a_job_projected_is_like_that_job_on_the_other_chip(tmp_path, source, target, output):
     run("simulate", "model", "--chip", source, *JOB, output, tmp_path / "source")
     run("simulate", "model", "--chip", target, *JOB, "-o", tmp_path / "real", "--slow-module", "SiluAndMul=10")

@@ -79,6 +79,7 @@ TRAINING = "--mode training --sequence 256 --microbatches 2 --schedule 1f1b --re
         ("910B2", "-o", TRAINING),
     ],
 )
+@pytest.mark.sweep(2)
 def test_every_format_reads_as_its_truth(tmp_path, chip, output, options):
     simulated(f"--model deepseek-v2-lite --layers 2 --ep 2 --steps 2 {options} {output} '{tmp_path}'", chip)
     assert_reads_as_its_truth(tmp_path)

@@ -55,7 +55,7 @@ def test_both_sides_are_inferred_if_one_needs_it_or_the_trees_hardly_match(tmp_p
 
 @pytest.mark.parametrize("stored_as", ["auto", "marks", "inferred"])
 @pytest.mark.parametrize("compared_as", ["marks", "inferred"])
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 def test_a_baseline_serves_both_structures(tmp_path, stored_as, compared_as):
     run("modules", SAMPLES / "demo/npu", "--structure", stored_as, "-o", stored := tmp_path / "baseline.json")
     sides = stored, SAMPLES / "demo/npu"

@@ -153,7 +153,7 @@ def test_steps_whose_attention_is_made_for_decode_are_told_from_prefills(tmp_pat
 
 @pytest.mark.parametrize("chip", ["910B2", "H100"])
 @pytest.mark.parametrize("model", ["qwen3-8b", "qwen3-30b-a3b"])
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_each_stage_of_a_simulated_pipeline_has_its_layers_once_for_each_microbatch(tmp_path, chip, model):
     job = "--mode", "training", "--layers", 12, "--pp", 3, "--tp", 2, "--microbatches", 4, "--steps", 2
     run("simulate", "model", "--chip", chip, "--model", model, *job, "-o", tmp_path / "job")

@@ -35,7 +35,7 @@ def misplaced(ops, found):
 
 
 @pytest.mark.parametrize("run", TRANSFORMERS)
-@pytest.mark.sweep(40)
+@pytest.mark.sweep(20)
 def test_every_matmul_is_in_its_modules_part_and_phase(tmp_path, run):
     ops = ops_of(run)
     found = msprof_cli.kernels(capture_of(tmp_path, ops, ("gpu", "ascend")[TRANSFORMERS.index(run) // 3 % 2]))
@@ -45,6 +45,7 @@ def test_every_matmul_is_in_its_modules_part_and_phase(tmp_path, run):
 
 @pytest.mark.parametrize("mode", ["inference", "training", "recompute"])
 @pytest.mark.parametrize("model", ["llama sdpa", "bert eager", "deepseek_v3 sdpa"])
+@pytest.mark.sweep(3)
 def test_each_layer_has_its_own_row_in_both_phases(tmp_path, model, mode):
     result = report("modules", capture_of(tmp_path, ops_of(f"{model} {mode}")), "--instances")
     rows = [row for row in result["tables"]["modules"] if row["name"] == "Core"]

@@ -50,6 +50,7 @@ def test_each_part_has_the_time_that_the_traces_own_modules_give_it(tmp_path, na
 
 @pytest.mark.parametrize("with_shapes", [True, False])
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.sweep(2)
 def test_each_matmul_of_a_real_npu_table_is_in_the_part_that_its_shape_proves(tmp_path, rank, with_shapes):
     (source,) = public(f"ascend/qwen3_tables/rank_{rank}_ascend_pt").rglob("kernel_details.csv")
     table = pd.read_csv(source, dtype=str)
@@ -84,6 +85,7 @@ def test_a_real_gpu_lines_up_with_a_real_npu():
 @pytest.mark.parametrize(
     ("name", "layers"), [("sglang_qwen3_decode", 36), ("vllm_moe_decode", 24), ("vllm_moe_piecewise", 24)]
 )
+@pytest.mark.sweep(1)
 def test_a_servers_folder_and_its_replay_alone_have_modules(name, layers):
     folder = report("modules", public(f"serving/{name}"))
     assert folder["summary"]["module_share"] > 0.9
@@ -166,6 +168,7 @@ def test_backward_of_a_hand_written_model_is_what_ran_on_autograds_thread():
         "ascend/mlp_text_2026",
     ],
 )
+@pytest.mark.sweep(2)
 def test_a_model_that_is_no_transformer_gets_no_module(name):
     result = report("modules", public(name), "--structure", "inferred")
     assert {row["path"] for row in result["tables"]["modules"]} <= {"(no module)", "(outside steps)"}
@@ -187,7 +190,7 @@ def test_a_model_that_is_no_transformer_gets_no_module(name):
         "../serving/stitched_b",
     ],
 )
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(2)
 def test_with_no_markers_the_same_steps_are_found(tmp_path, name):
     marked, bare = (
         report("modules", path)
@@ -201,6 +204,7 @@ def test_with_no_markers_the_same_steps_are_found(tmp_path, name):
 
 
 @pytest.mark.parametrize(("name", "steps"), [("qwen3_tables", 1), ("alexnet_text_level1", 1), ("mlp_text_2026", 5)])
+@pytest.mark.sweep(1)
 def test_a_table_with_no_step_column_has_the_same_steps(tmp_path, name, steps):
     for source in public(f"ascend/{name}").rglob("kernel_details.csv"):
         table = pd.read_csv(source, dtype=str).drop(columns="Step Id")

@@ -12,7 +12,7 @@ from support import SAMPLES
 
 
 @pytest.mark.parametrize("profile", ["pair/gpu.sqlite", "pair/npu", "demo/gpu", "demo/npu"])
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 def test_the_size_of_the_pieces_changes_no_figure(profile, monkeypatch, tmp_path):
     def report():
         msprof_cli.write(msprof_cli.modules(SAMPLES / profile, jobs=1), tmp_path / "report.json")

@@ -157,6 +157,7 @@ def test_a_forward_range_of_the_users_own_is_a_module():
 @pytest.mark.parametrize(
     ("uptime", "shift"), [(4_708 * 10**9, 0), (4_708 * 10**9, 1_798 * 10**15), (10**15, 0), (500 * US, 0)]
 )
+@pytest.mark.sweep(3)
 def test_an_unclosed_range_on_the_system_clock(pushed, uptime, shift, tmp_path):
     """As nsys 2026.1 exports it. A pushed range has both times on that clock, and a started one only its end."""
     scene = Scene()
