@@ -43,7 +43,8 @@ class Cycles:
         if lagging := self.lagging(ranks):
             return lagging
         if all_inside:
-            return finding_at(job, heads[0], "all_inside", ranks, certain=False)
+            is_one_op = len({job["op"][row] for row in heads}) == 1
+            return finding_at(job, heads[0], "all_inside" if is_one_op else "all_waiting", ranks, certain=False)
         why = self.absences.disagreement(heads[0])
         finding = finding_at(job, heads[0], "cycle", ranks, certain=False, why=f", and {why}" if why else "")
         return replace(finding, rows=heads)

@@ -112,3 +112,8 @@ def test_choosing_steps_and_ranks():
     assert findings(report("match", dumps, "--ranks", "0-2", "--steps", "1")) == [("dtype_mismatch", [1])]
     assert "--steps" in run("match", dumps, "--steps", "7", status=3).stderr
     assert "--ranks" in run("match", dumps, "--ranks", "7", status=3).stderr
+
+
+def test_ranks_in_different_calls_are_not_said_to_be_in_one():
+    (finding,) = report("match", GLOO / "order_swap_hang")["tables"]["findings"]
+    assert finding["consequences"][0].startswith("Ranks 0-3 are all in calls that never finished")
