@@ -21,9 +21,10 @@ _MOST_NAMED = 3
 
 def answer(figures: Figures, report: Report, places: "pd.Series[float]") -> list[Block]:
     """`places` is the difference in device time by module or by kernel category, the largest first."""
-    facts = {"Where": _where(figures, places), "Why": _why(figures), "Match": _matched(figures)}
+    unlike = other_work(figures)
+    facts = {"Where": _where(figures, places), "Why": _why(figures, bool(unlike)), "Match": _matched(figures)}
     return [
-        *([Verdict(words, "bad")] if (words := other_work(figures)) else []),
+        *([Verdict(unlike, "bad")] if unlike else []),
         _verdict(figures, report),
         Facts([(label, text) for label, text in facts.items() if text], leads=True),
     ]
@@ -64,13 +65,16 @@ def _where(figures: Figures, places: "pd.Series[float]") -> str:
     return " ".join(f"{what}: {text}." for what, text in parts.items() if text)
 
 
-def _why(figures: Figures) -> str:
+def _why(figures: Figures, is_other_work: bool) -> str:
     """Nothing where no work is known, or where the difference is too small to be worth explaining."""
     parts, step = figures.parts, figures.mean["candidate_ns"]
     if max(abs(parts[part]) for part in PARTS[:3]) < SMALLEST_SHARE * step or not step:
         return ""
     text = f"Of the difference in device time: {parts_text(parts)}."
-    if (lost := figures.mean_modules["efficiency_ns"].clip(lower=0).sum()) >= SMALLEST_SHARE * step:
+    lost = figures.mean_modules["efficiency_ns"].clip(lower=0).sum()
+    if is_other_work and figures.chips.are_comparable:
+        text += " Efficiency changes with the work, so compare like with like before you count on it."
+    elif lost >= SMALLEST_SHARE * step:
         text += f" {duration(lost)} could be won back, in the modules that use the chip less well than in the baseline."
     if not figures.chips.are_comparable:
         text += " To tell hardware from efficiency, give --chip and --baseline-chip."

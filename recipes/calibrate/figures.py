@@ -79,9 +79,9 @@ class Figures:
 
     def label(self, rows: pd.DataFrame) -> list[str]:
         pairs = zip(rows["node"].tolist(), rows["phase"].tolist(), strict=True)
-        fewer = self.less_work.nodes
+        fewer = self.less_work.places
         return [
-            self.labels[node] + " (bwd)" * (phase == "backward") + " (fewer calls)" * (node in fewer)
+            self.labels[node] + " (bwd)" * (phase == "backward") + " (fewer calls)" * ((node, phase) in fewer)
             for node, phase in pairs
         ]
 

@@ -112,7 +112,7 @@ class Gate:
         """Totals of whole captures prove nothing where those plainly hold different amounts of work."""
         comparison = self.figures.comparison
         before, after = (summary.timeline.groupby("rank").size().max() for summary in comparison.summaries)
-        if self._judged and comparison.basis == WHOLE_CAPTURE and (before != after or self.figures.less_work.nodes):
+        if self._judged and comparison.basis == WHOLE_CAPTURE and (before != after or self.figures.less_work.places):
             message = "Only whole captures can be compared, and they hold different work. Mark the steps on both sides."
             self.checks.append(Check("basis", "error", message))
 

@@ -15,8 +15,8 @@ _NOTABLE_SHARE = 0.05
 
 @dataclass(frozen=True)
 class LessWork:
-    nodes: frozenset[int]
-    """The matched modules that are called less often."""
+    places: frozenset[tuple[int, str]]
+    """The nodes and phases of the matched modules that are called less often."""
     notice: Notice | None
 
 
@@ -24,7 +24,8 @@ def less_work(comparison: Comparison, modules: pd.DataFrame, labels: list[str]) 
     """`modules` has the means over the ranks, by phase and node."""
     rows = modules[(modules["node"] >= FIRST_MODULE_ID) & (modules["phase"] == "forward")]
     fewer = rows[rows["candidate_calls"] < _FEWER * rows["baseline_calls"]]
-    nodes = frozenset(fewer["node"].tolist())
+    marked = modules[modules["node"].isin(fewer["node"]) & (modules["baseline_total_ns"] > 0)]
+    places = frozenset(zip(marked["node"].tolist(), marked["phase"].tolist(), strict=True))
     notable = fewer[fewer["baseline_total_ns"] >= _NOTABLE_SHARE * modules["baseline_self_ns"].sum()]
     if len(notable):
         row = notable.sort_values("baseline_total_ns").iloc[-1]
@@ -34,6 +35,6 @@ def less_work(comparison: Comparison, modules: pd.DataFrame, labels: list[str]) 
         devices = {(*side.summary.ranks[["format", "device"]].fillna("").iloc[0],) for side in comparison.sides}
         what, before, after = "kernels", modules["baseline_kernels"].sum(), modules["candidate_kernels"].sum()
         if len(devices) > 1 or after >= _FEWER * before:
-            return LessWork(nodes, None)
+            return LessWork(places, None)
     counts = {"before": round(float(before), 1), "after": round(float(after), 1)}
-    return LessWork(nodes, notice("less_work", remedy=None, what=what, unit=comparison.basis.unit, **counts))
+    return LessWork(places, notice("less_work", remedy=None, what=what, unit=comparison.basis.unit, **counts))

@@ -50,8 +50,9 @@ def split_cells(details: Sequence[pd.DataFrame], modules: pd.DataFrame, chips: C
     growth = _work_growth(cells, before, after)
     work = (growth - 1) * before
     # A phase that only one side runs, such as backward, is all work.
-    work = work.mask((cells[of_both("self_ns")] == 0).any(axis=1) & (cells["node"] != NO_MODULE_ID), after - before)
-    slowing = (cells["candidate_own_ideal_ns"] / cells["candidate_ideal_ns"]).fillna(1)
+    is_one_sided = (cells[of_both("self_ns")] == 0).any(axis=1) & (cells["node"] != NO_MODULE_ID)
+    work = work.mask(is_one_sided, after - before)
+    slowing = (cells["candidate_own_ideal_ns"] / cells["candidate_ideal_ns"]).fillna(1).mask(is_one_sided, 1)
     hardware = (before + work) * (slowing - 1) * chips.are_comparable
     efficiency = (after - before - work - hardware) * chips.are_comparable
     parts = {"work_ns": work, "hardware_ns": hardware, "efficiency_ns": efficiency}

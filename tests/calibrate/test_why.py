@@ -111,6 +111,16 @@ def test_other_work_is_said_first():
     sides = public("kineto/qwen_h100.json.gz"), public("ascend/qwen3_tables")
     shown = " ".join(run("calibrate", "--baseline", *sides).stdout.split())
     assert shown.startswith("The two sides do different work") and "only the candidate runs backward" in shown
+    assert "could be won back" not in shown
+
+
+def test_a_phase_that_only_one_side_runs_is_all_work(tmp_path):
+    baseline = simulated(tmp_path / "a", "--chip", "H100", "--mode", "inference")
+    candidate = simulated(tmp_path / "b", "--chip", "910B4", "--mode", "training")
+    rows = report("calibrate", "--baseline", baseline, candidate)["tables"]["modules"]
+    backward = [row for row in rows if row["phase"] == "backward" and row["work_ns"]]
+    assert backward
+    assert {row[part] for row in backward for part in ("hardware_ns", "efficiency_ns")} == {0}
 
 
 def simulated(folder, *options):
