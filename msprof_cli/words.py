@@ -1,8 +1,11 @@
-"""Counts and lists of numbers, as error messages and reports both write them."""
+"""Counts, lists of numbers and names, as error messages and reports both write them."""
 
+import re
 from typing import Any
 
 import numpy as np
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def counted(count: int, noun: str) -> str:
@@ -20,3 +23,8 @@ def spans(numbers: Any, most: int = 8) -> str:
 def numbered(noun: str, numbers: Any) -> str:
     """`rank 3`, or `ranks 0-3, 7`."""
     return f"{noun}{'s' if len(numbers) > 1 else ''} {spans(numbers)}"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which would otherwise act on a terminal or break an XML file."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

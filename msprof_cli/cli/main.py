@@ -44,7 +44,7 @@ def _broken(name: str, error: BaseException) -> click.Command:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    from msprof_cli.report.formatting import printable
+    from msprof_cli.words import printable
 
     if os.environ.get(DEBUG_VARIABLE):
         traceback.print_exc()

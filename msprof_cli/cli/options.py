@@ -125,7 +125,7 @@ def _recipe_name() -> str:
 
 
 def show(report: "Report", output_format: str, table: str | None, top: int | None) -> None:
-    from msprof_cli.report.formatting import printable
+    from msprof_cli.words import printable
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")

@@ -19,9 +19,10 @@ from msprof_cli.trace.arrays import (
     where_text,
 )
 from msprof_cli.trace.categories import ascend_op_type, collective_of, without_binary_suffix
-from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Need, Origin, table
+from msprof_cli.trace.model import RANGE_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Need, Origin, table
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.timeline import Busy
+from msprof_cli.trace.times import NO_TIME
 
 COLLECTIVE_CORES = ("HCCL", "COMMUNICATION")
 WAITING_CALL = re.compile(r"aclrtSynchronize\w*|aclrtMemcpy")

@@ -20,8 +20,9 @@ from msprof_cli.readers.files import read_text
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.tables import TableLayout
 from msprof_cli.trace.arrays import Names, codes_of, filled, names, texts_of, where_text
-from msprof_cli.trace.model import NO_TIME, SHAPE_COLUMNS, WORK_COLUMNS, Ints, Kind, Need, Trace, table
+from msprof_cli.trace.model import SHAPE_COLUMNS, WORK_COLUMNS, Ints, Kind, Need, Trace, table
 from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.times import NO_TIME
 
 _WHOLE_FOLDER = "Pass the whole *_ascend_pt folder from torch_npu.profiler, not its kernel table alone."
 # Headings without case, spaces or punctuation: torch_npu's, then msprof's.

@@ -32,7 +32,6 @@ from msprof_cli.trace.cleaning import UNNAMED
 from msprof_cli.trace.model import (
     CLOCK_COLUMNS,
     NO_PEER_WAITS,
-    NO_TIME,
     WORK_COLUMNS,
     Ints,
     Kind,
@@ -42,6 +41,7 @@ from msprof_cli.trace.model import (
     table,
 )
 from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.times import NO_TIME
 
 FORMAT = "ascend-db"
 _COPY, _FILL, _IN_GRAPH, _EXECUTE, _KERNEL = 1, 2, 4, 8, 16

@@ -10,7 +10,6 @@ from msprof_cli.readers.strings import Strings, Threads
 from msprof_cli.trace.arrays import filled, find, group, names, renamed, rows_where, subset, take, where_text
 from msprof_cli.trace.model import (
     LINK_COLUMNS,
-    NO_TIME,
     RANGE_COLUMNS,
     STALL_COLUMNS,
     Ints,
@@ -23,6 +22,7 @@ from msprof_cli.trace.model import (
 )
 from msprof_cli.trace.stacking import concat
 from msprof_cli.trace.stalls import GARBAGE_COLLECTION, is_stall
+from msprof_cli.trace.times import NO_TIME
 
 _API = "PYTORCH_API"
 _OP, _QUEUE, _PYTHON_CALL = 50001, 50002, 50003

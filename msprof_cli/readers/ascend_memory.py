@@ -10,7 +10,8 @@ from msprof_cli.readers.strings import Strings
 from msprof_cli.readers.tables import USE_ORIGINAL, Cells, TableLayout
 from msprof_cli.trace.arrays import where_text
 from msprof_cli.trace.memory import NEVER_FREED, Memory
-from msprof_cli.trace.model import NO_TIME, Ints
+from msprof_cli.trace.model import Ints
+from msprof_cli.trace.times import NO_TIME
 
 # The other series are CANN's own allocator (GE), the sum of the two, and the process.
 _PYTORCH = "PTA"

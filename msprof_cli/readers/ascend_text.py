@@ -31,7 +31,6 @@ from msprof_cli.readers.values import as_count
 from msprof_cli.trace.arrays import codes_of, find, renamed, subset, take, where_text
 from msprof_cli.trace.model import (
     NO_PEER_WAITS,
-    NO_TIME,
     WORK_COLUMNS,
     Ints,
     Kind,
@@ -45,6 +44,7 @@ from msprof_cli.trace.model import (
 )
 from msprof_cli.trace.stacking import concat, joined_names
 from msprof_cli.trace.stalls import GARBAGE_COLLECTION, is_stall
+from msprof_cli.trace.times import NO_TIME
 
 _DEVICE_TRACK = "Ascend Hardware"
 _SIMULATED_TRACK = "Simulated by msprof-cli"

@@ -16,9 +16,10 @@ from msprof_cli.readers.chrome import ChromeTrace, timestamps
 from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.trace.arrays import Names, names, where_text
 from msprof_cli.trace.categories import is_communication
-from msprof_cli.trace.model import CLOCK_COLUMNS, NO_TIME, Ints, Need, table
+from msprof_cli.trace.model import CLOCK_COLUMNS, Ints, Need, table
 from msprof_cli.trace.stacking import concat
 from msprof_cli.trace.stalls import GARBAGE_COLLECTION
+from msprof_cli.trace.times import NO_TIME
 
 _NULL = msgspec.Raw(b"null")
 _FLOWS = frozenset({"fwdbwd", "async_npu"})

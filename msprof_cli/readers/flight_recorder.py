@@ -11,7 +11,8 @@ from msprof_cli.errors import InputError
 from msprof_cli.notices import notice
 from msprof_cli.readers.files import decode, read_head
 from msprof_cli.readers.flight_entries import HCCL_GROUP_PREFIX, Entry, calls_of, read_entries
-from msprof_cli.readers.formats import Family, Format, Listing, Probe, ReadOptions, Run, Source, two_captures
+from msprof_cli.readers.formats import Family, Format, Listing, Probe, ReadOptions, Run, Source
+from msprof_cli.readers.mixed_runs import two_captures
 from msprof_cli.readers.plain_pickle import load_plain
 from msprof_cli.readers.values import as_count, as_dict, as_rank, as_ranks, read_json
 from msprof_cli.trace.calls import NONE, Call, Dump, call_table

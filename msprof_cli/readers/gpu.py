@@ -7,7 +7,8 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import find, renamed, take, where_text
 from msprof_cli.trace.categories import is_communication
-from msprof_cli.trace.model import NO_TIME, STALL_COLUMNS, WORK_COLUMNS, Ints, Kind, columns_of, table
+from msprof_cli.trace.model import STALL_COLUMNS, WORK_COLUMNS, Ints, Kind, columns_of, table
+from msprof_cli.trace.times import NO_TIME
 
 KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel")
 _LAUNCHES_WORK = re.compile(rf"{KERNEL_LAUNCH.pattern}|GraphLaunch")

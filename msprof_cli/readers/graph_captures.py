@@ -19,10 +19,11 @@ from msprof_cli.readers.files import read_text
 from msprof_cli.readers.gpu import KERNEL_LAUNCH, capture_numbers
 from msprof_cli.trace.arrays import codes_of, group, names, rows_where, subset, take, texts_of, values_of, where_text
 from msprof_cli.trace.categories import category_of
-from msprof_cli.trace.model import NO_TIME, UNKNOWN_SHAPES, Ints, Kind, Mask, Origin, Trace
+from msprof_cli.trace.model import UNKNOWN_SHAPES, Ints, Kind, Mask, Origin, Trace
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.stacking import concat
 from msprof_cli.trace.step_labels import step_label
+from msprof_cli.trace.times import NO_TIME
 
 DETAILS_FILE = "execution_details.json"
 _COPY_LAUNCH = re.compile(r"Mem(cpy|set)\w*Async")

@@ -19,9 +19,10 @@ from msprof_cli.readers.gpu import join_launches, without_version
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
 from msprof_cli.readers.strings import Strings, Threads
 from msprof_cli.trace.arrays import Names, find, names, renamed, subset, take, where_text
-from msprof_cli.trace.model import NO_TIME, Ints, Kind, Need, Trace, constant_text, stall_table
+from msprof_cli.trace.model import Ints, Kind, Need, Trace, constant_text, stall_table
 from msprof_cli.trace.stacking import concat
 from msprof_cli.trace.stalls import is_stall
+from msprof_cli.trace.times import NO_TIME
 
 FORMAT = "nsys"
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"

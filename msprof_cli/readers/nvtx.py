@@ -13,8 +13,9 @@ from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.readers.sqlite import Database, integer
 from msprof_cli.readers.strings import Threads
 from msprof_cli.trace.arrays import Names, names
-from msprof_cli.trace.model import NO_TIME, RANGE_COLUMNS, UNNAMED_DOMAIN, Ints, Mask, Need, Origin, table
+from msprof_cli.trace.model import RANGE_COLUMNS, UNNAMED_DOMAIN, Ints, Mask, Need, Origin, table
 from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.times import NO_TIME
 
 TABLE = "NVTX_EVENTS"
 PROCESS_SHIFT = 24

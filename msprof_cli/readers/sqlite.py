@@ -20,8 +20,8 @@ import pyarrow as pa
 from msprof_cli import limits
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, reading
-from msprof_cli.trace.model import NO_TIME
-from msprof_cli.trace.stacking import GrowingColumn
+from msprof_cli.trace.growing import GrowingColumn
+from msprof_cli.trace.times import NO_TIME
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 _BATCH_ROWS = 1 << 15

@@ -17,7 +17,8 @@ from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes
 from msprof_cli.readers.microseconds import parse_microseconds
 from msprof_cli.trace.arrays import Names, names
-from msprof_cli.trace.model import NO_TIME, Ints
+from msprof_cli.trace.model import Ints
+from msprof_cli.trace.times import NO_TIME
 
 USE_ORIGINAL = "Use the file as the profiler wrote it, or import its columns as text before you save it."
 _HEADER_WITHIN_BYTES = 1 << 16

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.formatting import is_missing, printable
+from msprof_cli.report.formatting import is_missing
 from msprof_cli.report.json_text import to_json
+from msprof_cli.words import printable
 
 
 def _cell(value: object) -> object:

@@ -17,10 +17,11 @@ from sqlalchemy.dialects import mysql
 from msprof_cli import __version__
 from msprof_cli.errors import InputError, OutputError
 from msprof_cli.report.connection import MYSQL_DIALECTS, PREFIX, describe, file_url, parse_url, transaction
-from msprof_cli.report.formatting import is_missing, printable
+from msprof_cli.report.formatting import is_missing
 from msprof_cli.report.json_text import to_json
 from msprof_cli.report.model import Report
 from msprof_cli.schema import Field, declared
+from msprof_cli.words import printable
 
 VERSION = 1
 

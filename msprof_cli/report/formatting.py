@@ -1,24 +1,18 @@
 """Numbers and names as people read them."""
 
-import re
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from msprof_cli.schema import unit_of
+from msprof_cli.words import printable
 
 MISSING = "-"
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def is_missing(value: object) -> bool:
     return value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and not np.isfinite(value))
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which would otherwise act on a terminal or break an XML file."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def shortened(text: str, longest: int, *, keep_end: bool = False) -> str:

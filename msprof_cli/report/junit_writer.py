@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from msprof_cli.report.formatting import printable
 from msprof_cli.report.model import Report
+from msprof_cli.words import printable
 
 _TAGS = {"fail": "failure", "error": "error"}
 

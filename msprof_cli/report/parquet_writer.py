@@ -7,9 +7,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from msprof_cli.report.formatting import is_missing, printable
+from msprof_cli.report.formatting import is_missing
 from msprof_cli.report.json_text import to_json
 from msprof_cli.report.model import SCHEMA, Report
+from msprof_cli.words import printable
 
 
 def write_parquet(report: Report, rows: pd.DataFrame, path: Path) -> None:

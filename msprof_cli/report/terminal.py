@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.text import Text as Styled
 
 from msprof_cli.report.blocks import Column, Facts, Items, Table, Text, Tone, Verdict, top_rows
-from msprof_cli.report.formatting import format_value, is_missing, printable
+from msprof_cli.report.formatting import format_value, is_missing
 from msprof_cli.report.model import Report
-from msprof_cli.words import counted
+from msprof_cli.words import counted, printable
 
 _STYLES: dict[Tone, str] = {"plain": "", "good": "green", "bad": "red", "muted": "dim"}
 _GAP = "  "

@@ -19,10 +19,10 @@ from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.cell_range import CellRange, MultiCellRange
 
 from msprof_cli.report.blocks import Verdict
-from msprof_cli.report.formatting import printable
 from msprof_cli.report.model import Report
 from msprof_cli.report.xlsx_rows import cell_value, rows_xml
 from msprof_cli.schema import Unit, unit_of
+from msprof_cli.words import printable
 
 SHEET_ROWS = 1_048_576
 _SHEET_CELLS = 16_000_000

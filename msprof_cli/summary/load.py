@@ -13,7 +13,8 @@ from msprof_cli.executor import Task, Workers, run_tasks
 from msprof_cli.notices import Notice, folded, notice
 from msprof_cli.readers.cache import cached, entry_for, trim
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions, Source, two_runs
+from msprof_cli.readers.formats import ReadOptions, Source
+from msprof_cli.readers.mixed_runs import two_runs
 from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks, digested
 from msprof_cli.summary.model import Structured, Summary, SummaryOptions, merged
 from msprof_cli.summary.peers import with_peer_waits

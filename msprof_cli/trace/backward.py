@@ -7,8 +7,9 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import rows_where, take
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import NO_TIME, Ints, Trace
+from msprof_cli.trace.model import Ints, Trace
 from msprof_cli.trace.nesting import Nest
+from msprof_cli.trace.times import NO_TIME
 
 
 @dataclass(frozen=True)

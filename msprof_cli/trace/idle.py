@@ -9,9 +9,10 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import codes_of, group, rows_where, take, texts_of, values_of
 from msprof_cli.trace.host import LONG_PAUSE_NS
-from msprof_cli.trace.model import NO_TIME, Ints, Trace
+from msprof_cli.trace.model import Ints, Trace
 from msprof_cli.trace.stalls import ANY_THREAD, Cause, stall_cause
 from msprof_cli.trace.timeline import Busy, Timeline
+from msprof_cli.trace.times import NO_TIME
 
 # A task usually passes Ascend's queue in a tenth of this.
 _SLOW_QUEUE_NS = 200_000

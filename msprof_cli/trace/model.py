@@ -13,11 +13,11 @@ import pandas as pd
 from msprof_cli.notices import Notice
 from msprof_cli.trace.calls import Dump
 from msprof_cli.trace.memory import Memory
+from msprof_cli.trace.times import NO_TIME
 
 Ints = npt.NDArray[np.signedinteger[Any]]
 Mask = npt.NDArray[np.bool_]
 
-NO_TIME = -(2**62)
 NO_MODULE = "(no module)"
 OUTSIDE_STEPS = "(outside steps)"
 UNNAMED_DOMAIN = "#"

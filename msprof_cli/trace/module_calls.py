@@ -10,9 +10,10 @@ from msprof_cli import limits
 from msprof_cli.trace.arrays import code_type, group, maxima, rows_where, take
 from msprof_cli.trace.backward import Nodes
 from msprof_cli.trace.marks import RangeRoles, Role, module_name
-from msprof_cli.trace.model import NO_TIME, Ints, Mask, Trace
+from msprof_cli.trace.model import Ints, Mask, Trace
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.steps import Steps
+from msprof_cli.trace.times import NO_TIME
 from msprof_cli.trace.tree import NO_MODULE_ID, ROOT, Tree
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from msprof_cli.trace.arrays import Names, blocks, codes_of, names, rows_where, take, texts_of, where_text
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import NO_TIME, Ints, Mask, Trace
+from msprof_cli.trace.model import Ints, Mask, Trace
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.replays import program_sites
+from msprof_cli.trace.times import NO_TIME
 
 # Real ops nest a dozen deep. The bound keeps a damaged file from taking quadratic time.
 _MOST_LEVELS = 64

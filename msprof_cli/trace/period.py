@@ -11,7 +11,8 @@ from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.passes import Passes
 from msprof_cli.trace.inference.stretches import Crossing, Way
 from msprof_cli.trace.inference.structure import Inference
-from msprof_cli.trace.model import NO_TIME, Ints, Kind
+from msprof_cli.trace.model import Ints, Kind
+from msprof_cli.trace.times import NO_TIME
 
 _FEWEST_KERNELS = 4
 _MOST_ANCHORS = 16

@@ -13,10 +13,11 @@ from msprof_cli.trace.attribution import Attribution, attribute
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, StepTimes, call_table
 from msprof_cli.trace.categories import collective_of, function_name
 from msprof_cli.trace.host import UserCode
-from msprof_cli.trace.model import NO_TIME, PEER_WAIT_COLUMNS, Ints, Kind, Trace
+from msprof_cli.trace.model import PEER_WAIT_COLUMNS, Ints, Kind, Trace
 from msprof_cli.trace.pipeline import stage_sign
 from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.timeline import split_steps
+from msprof_cli.trace.times import NO_TIME
 from msprof_cli.trace.tree import FIRST_MODULE_ID
 from msprof_cli.trace.waits import nearest_calls
 

@@ -8,7 +8,8 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import blocks, find, group, maxima, minima, rows_where, take
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import NO_TIME, Ints, Trace
+from msprof_cli.trace.model import Ints, Trace
+from msprof_cli.trace.times import NO_TIME
 
 StepSource = Literal["markers", "root calls", "period", "capture"]
 _NEVER = 2**62

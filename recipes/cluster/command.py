@@ -54,7 +54,7 @@ def command(context: click.Context, /, agent: bool, raised_limits: list[tuple[st
     """
     try:
         check_supported(options["mode"], options["export_type"], context.args)
-        from msprof_cli.report.formatting import printable
+        from msprof_cli.words import printable
 
         with limits.overridden(dict(raised_limits)):
             written, warnings = _run(**options)

@@ -17,8 +17,6 @@ from .modes import MATRIX, TIME
 from .rank_folders import ANALYSIS_DB, RankFolder, are_databases, find_rank_folders
 from .selection import RankDigest, Wanted
 from .step_times import MegatronSizes, distributed_args, megatron_sizes
-from .text_files import write_text_files
-from .text_reader import read_text_form
 
 DigestT = TypeVar("DigestT", bound=RankDigest)
 
@@ -43,6 +41,10 @@ def communication(
         groups, sizes = _layout(profiling_path, databases, wanted, warnings)
         tables = job_tables(databases, groups, sizes, wanted, warnings)
         return write_job_tables(output, tables, also_csv=export_type == "text"), warnings
+    # Only this form needs pandas, which is slow to load.
+    from .text_files import write_text_files
+    from .text_reader import read_text_form
+
     texts = _read(read_text_form, folders, wanted, workers)
     groups, sizes = _layout(profiling_path, texts, wanted, warnings)
     return write_text_files(output, texts, groups, sizes, wanted, warnings), warnings

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import reading, walk
-from msprof_cli.readers.formats import two_captures
+from msprof_cli.readers.mixed_runs import two_captures
 from msprof_cli.words import numbered
 
 ANALYSIS_DB, STEP_FILE = "analysis.db", "step_trace_time.csv"

@@ -22,6 +22,7 @@ from ..calibrate.comparison import compare
 from ..calibrate.figures import Figures
 from . import export
 from .calibration import MERGED_COLUMNS, compared_rows
+from .frames import write_tables, write_workbook
 from .modes import CALIBRATE, COLUMNS
 from .tables import MODULE_COLUMNS, op_rows, renamed
 
@@ -67,10 +68,10 @@ def cluster(
     folder = (output_path or (profiling_path if profiling_path.is_dir() else profiling_path.parent)) / export.FOLDER
     if export_type == "db":
         check_not_input(path := folder / export.DATABASE, [file for summary in summaries for file in summary.inputs])
-        export.write_tables(path, result.tables)
+        write_tables(path, result.tables)
         return [path], sentences(result.notices)
     for name, workbook in result.workbooks.items():
-        export.write_workbook(folder / name, *workbook)
+        write_workbook(folder / name, *workbook)
     return [folder / name for name in result.workbooks], sentences(result.notices)
 
 

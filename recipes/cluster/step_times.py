@@ -1,27 +1,14 @@
 """Where each rank's steps went, and the longest of each figure in a pipeline stage."""
 
-import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
-
-from msprof_cli.errors import InputError
-from msprof_cli.readers.tables import USE_ORIGINAL, Cells, TableLayout
 
 from .metadata import JobMetadata
 from .modes import COLUMNS
-from .rank_folders import STEP_FILE
 
 FIGURES = COLUMNS["step_times"]
 """Each figure's column in a database, and its heading in a CSV file."""
-_HEADINGS = {"step": "Step", **FIGURES}
-_LAYOUT = TableLayout(
-    {name: (re.sub(r"[^a-z]", "", heading.lower()),) for name, heading in _HEADINGS.items()},
-    {name: _HEADINGS[name] for name in ("step", "computing", "communication", "free")},
-    STEP_FILE,
-)
 _NO_INDEXES = ("NA", "NA", "NA")
 
 
@@ -37,25 +24,6 @@ class MegatronSizes(NamedTuple):
     def indexes(self, rank: int) -> tuple[int, int, int]:
         """DP, PP and TP. The tensor index changes fastest, then the data index."""
         return rank // self.tp % self.dp, rank // (self.tp * self.dp), rank % self.tp
-
-
-def read_step_file(path: Path) -> list[StepTime]:
-    cells = _LAYOUT.read(path)
-    steps = [re.sub(r"[.,]0*$", "", step) for step in cells.rows["step"]]
-    figures = zip(*(_figures(cells, name) for name in FIGURES), strict=True)
-    return [StepTime(*row) for row in zip(steps, figures, strict=True)]
-
-
-def _figures(cells: Cells, column: str) -> list[float | None]:
-    texts = cells.rows[column].tolist()
-    try:
-        values = list(map(float, texts))  # This keeps the last digit, which the general reader may not.
-    except ValueError:
-        values = cells.numbers(column).tolist()
-    for text, value in zip(texts, values, strict=True):
-        if not math.isfinite(value) and text.upper() not in ("", "N/A"):
-            raise InputError(cells.path, f"{FIGURES[column]} holds {text[:40]!r}, which is no time", USE_ORIGINAL)
-    return [value if math.isfinite(value) else None for value in values]
 
 
 def distributed_args(metadata: Iterable[JobMetadata]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from .links import RankLinks, ratio
 from .metadata import decoded, read_json, read_metadata
 from .rank_folders import CALL_FILE, LINK_FILE, STEP_FILE, RankFolder
 from .selection import RankDigest, Wanted
-from .step_times import read_step_file
+from .step_file import read_step_file
 
 EntryT = TypeVar("EntryT")
 SIZE, TIME, BANDWIDTH = "Transit Size(MB)", "Transit Time(ms)", "Bandwidth(GB/s)"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from msprof_cli.report.formatting import printable
 from msprof_cli.report.model import Report
+from msprof_cli.words import printable
 
 from .view import verdict
 

@@ -5,6 +5,8 @@ import json
 import re
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -224,3 +226,10 @@ def test_the_error_for_each_other_mode_names_the_command_in_the_manual(tmp_path)
             assert f"`msprof-cli {ours}`" in run(*command, "-d", tmp_path, status=2).stderr
             seen += words[0] == "-m"
     assert seen == 27 - 5
+
+
+def test_databases_are_joined_without_loading_pandas(tmp_path):
+    arguments = "cluster", "-d", public("ascend/alexnet_db_level1"), "-o", tmp_path
+    command = [sys.executable, "-X", "importtime", "-m", "msprof_cli", *arguments]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "sqlite3" in imports and "pandas" not in imports

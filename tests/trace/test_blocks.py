@@ -7,7 +7,8 @@ import pytest
 
 import msprof_cli
 from msprof_cli.trace.arrays import group, names
-from msprof_cli.trace.stacking import GrowingColumn, joined_names
+from msprof_cli.trace.growing import GrowingColumn
+from msprof_cli.trace.stacking import joined_names
 from support import SAMPLES
 
 

@@ -8,9 +8,10 @@ import pandas as pd
 from rich.cells import cell_len
 
 from msprof_cli.report.blocks import Column, Table, TreeTable, top_rows
-from msprof_cli.report.formatting import format_value, is_missing, printable
+from msprof_cli.report.formatting import format_value, is_missing
 from msprof_cli.report.html.widget import Widget, left_out
 from msprof_cli.schema import unit_of
+from msprof_cli.words import printable
 
 _LONGEST_NAME = 2000
 _DETAILS_A_ROW = 8

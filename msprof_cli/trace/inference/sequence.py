@@ -8,7 +8,8 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import codes_of, filled, group, rows_where, take, texts_of
 from msprof_cli.trace.inference.letters import letter_of
-from msprof_cli.trace.model import NO_TIME, Ints, Kind
+from msprof_cli.trace.model import Ints, Kind
+from msprof_cli.trace.times import NO_TIME
 
 # A collective that the layer waits for can overlap the weight gradient's matmul, but little more.
 _MOST_KERNELS_BESIDE = 2

@@ -15,7 +15,8 @@ from msprof_cli.trace.arrays import rows_where
 from msprof_cli.trace.attribution import INFERRED, MARKS, attribute
 from msprof_cli.trace.flaws import Flaws
 from msprof_cli.trace.host import HostRecord
-from msprof_cli.trace.model import NO_TIME, STALL_COLUMNS, Ints, Kind, Mask, Trace, table
+from msprof_cli.trace.model import STALL_COLUMNS, Ints, Kind, Mask, Trace, table
+from msprof_cli.trace.times import NO_TIME
 from msprof_cli.trace.waits import nearest_calls
 
 from ...roofline import Floats, roofline_of

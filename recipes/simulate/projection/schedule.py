@@ -8,8 +8,9 @@ import pandas as pd
 
 from msprof_cli.trace.arrays import rows_where
 from msprof_cli.trace.host import LONG_PAUSE_NS
-from msprof_cli.trace.model import NO_TIME, Ints, Kind, Mask, Trace
+from msprof_cli.trace.model import Ints, Kind, Mask, Trace
 from msprof_cli.trace.timeline import Busy
+from msprof_cli.trace.times import NO_TIME
 
 from ...roofline import Floats
 
