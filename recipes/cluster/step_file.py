@@ -22,7 +22,9 @@ def read_step_file(path: Path) -> list[StepTime]:
     cells = _LAYOUT.read(path)
     steps = [re.sub(r"[.,]0*$", "", step) for step in cells.rows["step"]]
     figures = zip(*(_figures(cells, name) for name in FIGURES), strict=True)
-    return [StepTime(*row) for row in zip(steps, figures, strict=True)]
+    rows = zip(steps, figures, strict=True)
+    # A line with no figure, such as a note under the table, is no step.
+    return [StepTime(step, own) for step, own in rows if any(figure is not None for figure in own)]
 
 
 def _figures(cells: Cells, column: str) -> list[float | None]:

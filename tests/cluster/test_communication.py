@@ -157,7 +157,7 @@ def test_a_table_that_a_spreadsheet_saved(tmp_path, qwen):
     job = copy_of("qwen3_tables", tmp_path)
     for path in job.rglob("step_trace_time.csv"):
         text = path.read_text().replace(",", ";").replace(".", ",")
-        path.write_text(f"\ufeffsep=;\n{text};;;;;;;;;;\n", newline="\r\n")
+        path.write_text(f"\ufeffsep=;\n{text};;;;;;;;;;\nFrom the nightly run\n", newline="\r\n")
     cluster(job, tmp_path)
     for row, expected in zip(written(tmp_path, STEPS), written(qwen, STEPS), strict=True):
         for key, text in expected.items():
