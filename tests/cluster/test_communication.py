@@ -157,7 +157,7 @@ def test_a_table_that_a_spreadsheet_saved(tmp_path, qwen):
     job = copy_of("qwen3_tables", tmp_path)
     for path in job.rglob("step_trace_time.csv"):
         text = path.read_text().replace(",", ";").replace(".", ",")
-        path.write_text(f"\ufeffsep=;\n{text};;;;;;;;;;\nFrom the nightly run\n", newline="\r\n")
+        path.write_text(f"\ufeffsep=;\n{text};;;;;;;;;;\n", newline="\r\n")
     cluster(job, tmp_path)
     for row, expected in zip(written(tmp_path, STEPS), written(qwen, STEPS), strict=True):
         for key, text in expected.items():
@@ -177,7 +177,7 @@ def test_the_latest_capture_of_a_rank_is_used(tmp_path):
     later = shutil.copytree(job / "rank0_ascend_pt", job / "a_1_20260102000000000_ascend_pt")
     assert "two captures of rank 0" in cluster(job, tmp_path, status=3).stderr
     (job / "rank0_ascend_pt").rename(job / "b_1_20260101000000000_ascend_pt")
-    (later / OUTPUT / "step_trace_time.csv").write_text("Step,Computing,Communication,Free\n51,1,2,3\n")
+    (later / OUTPUT / "step_trace_time.csv").write_text("Step,Computing,Communication,Free\n51,1,2,3\nEnd\n")
     assert "The latest" in cluster(job, tmp_path).stderr
     assert [(row["Step"], row["Bubble"]) for row in written(tmp_path, STEPS)] == [("51", ""), ("50", "0.0")]
 
