@@ -8,10 +8,12 @@ from msprof_cli.report.blocks import Block, Item, Items, Tone, Verdict
 from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
 from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import ROOT
 from msprof_cli.words import counted, numbered, spans
 
+_VAGUE_ALONE = {part.label for part in (Part.CORE, Part.OUTPUT, Part.UP, Part.DOWN, Part.DISPATCH, Part.COMBINE)}
 _MOST_MAPPED = 8
 _STATUS_TONES: dict[str, Tone] = {"error": "bad", "fail": "bad", "pass": "good"}
 _DROPPED = {"steps_not_chosen": "not chosen", "steps_incomplete": "incomplete", "steps_empty": "no device work"}
@@ -98,11 +100,12 @@ def in_preorder(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def unique_labels(names: list[str], parents: list[int]) -> list[str]:
-    """For each module, its name, after its parent's if another has the same name."""
+    """For each module, its name, after its parent's if another has the same name or it says too little alone."""
     labels, above = list(names), list(parents)
     while True:
         uses = Counter(labels)
-        unclear = [node for node, label in enumerate(labels) if uses[label] > 1 and above[node] != ROOT]
+        unclear = [node for node, label in enumerate(labels) if uses[label] > 1 or label in _VAGUE_ALONE]
+        unclear = [node for node in unclear if above[node] != ROOT]
         if not unclear:
             return labels
         for node in unclear:

@@ -111,6 +111,8 @@ def _cells(rows: pd.DataFrame, column: Column) -> list[str]:
     if not column.bar:
         return [format_value(column.key, value, signed=column.signed) for value in rows[column.key].tolist()]
     values = rows[column.key].astype(float).fillna(0)
+    if column.key.endswith("_ns"):
+        values = values.round()  # What is shown as 0 has no bar.
     lengths = (values.abs() / (values.abs().max() or 1) * _BAR_WIDTH).round().astype(int)
     return [("█" if value > 0 else "░") * length for value, length in zip(values, lengths, strict=True)]
 

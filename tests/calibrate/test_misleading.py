@@ -1,6 +1,6 @@
 """Real captures on which a plain reading of the figures would mislead."""
 
-from support import public, report
+from support import public, report, run
 
 
 def codes(result):
@@ -26,3 +26,11 @@ def test_level_0_does_not_show_waiting_for_ranks_that_were_not_captured():
     low, high = public("ascend/alexnet_db_level0"), public("ascend/alexnet_db_level1")
     assert "waits_on_one_side" in codes(report("calibrate", "--baseline", low, high, "-j1"))
     assert "world_unknown" in codes(report("match", low, "-j1"))
+
+
+def test_rounding_draws_no_bar_and_inferred_parts_say_what_they_are_part_of():
+    # The two files repeat the same steps in another mix.
+    sides = public("serving/stitched_a.json.gz"), public("serving/stitched_b.json.gz")
+    shown = run("calibrate", "--baseline", *sides, "--structure", "inferred", "--top", 0, "-j1").stdout
+    assert not {"█", "░"} & set(shown)
+    assert "Attention/Core" in shown and "MoE/Dispatch" in shown
