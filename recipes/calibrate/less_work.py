@@ -24,7 +24,8 @@ def less_work(comparison: Comparison, modules: pd.DataFrame, labels: list[str]) 
     """`modules` has the means over the ranks, by phase and node."""
     rows = modules[(modules["node"] >= FIRST_MODULE_ID) & (modules["phase"] == "forward")]
     fewer = rows[rows["candidate_calls"] < _FEWER * rows["baseline_calls"]]
-    marked = modules[modules["node"].isin(fewer["node"]) & (modules["baseline_total_ns"] > 0)]
+    is_in_baseline = (modules["phase"] == "forward") | (modules["baseline_total_ns"] > 0)
+    marked = modules[modules["node"].isin(fewer["node"]) & is_in_baseline]
     places = frozenset(zip(marked["node"].tolist(), marked["phase"].tolist(), strict=True))
     notable = fewer[fewer["baseline_total_ns"] >= _NOTABLE_SHARE * modules["baseline_self_ns"].sum()]
     if len(notable):

@@ -13,7 +13,7 @@ from msprof_cli.recipes.calibrate.noise import KindTimes
 from msprof_cli.recipes.calibrate.verdict import Evidence, Judgement
 from support import public, report, run
 from support.bare import bare
-from support.scene import flat, repeated
+from support.scene import Scene, flat, repeated
 from support.scene_files import ascend, kineto, nsys
 
 
@@ -222,3 +222,18 @@ def test_the_undamaged_pairs_pass_and_fail(simulated, tmp_path):
     ]
     (path := tmp_path / "slow.json").write_text(json.dumps(simulated[2][1]))
     gate(simulated[0][0], path, "--max-ratio", 1.05, status=1)
+
+
+def test_whole_captures_with_fewer_calls_of_a_module_without_kernels_give_no_verdict(tmp_path):
+    def capture(name, calls):
+        scene = Scene()
+        for root in ("Encoder", "Mixer", "Decoder"):
+            with scene.module(root):
+                scene.leaf("Linear", 100)
+                for _ in range(calls):
+                    with scene.module("Dropout"):
+                        scene.wait(1)
+        return nsys(tmp_path / name, scene)
+
+    result = gate(capture("a", 4), capture("b", 1), "--max-ratio", 1.05, "--structure", "marks", status=3)
+    assert "basis" in [check["name"] for check in result["checks"] if check["status"] == "error"]
