@@ -14,6 +14,7 @@ from rich.text import Text as Styled
 from msprof_cli.report.blocks import Column, Facts, Items, Table, Text, Tone, Verdict, top_rows
 from msprof_cli.report.formatting import format_value, is_missing
 from msprof_cli.report.model import Report
+from msprof_cli.schema import unit_of
 from msprof_cli.words import counted, printable
 
 _STYLES: dict[Tone, str] = {"plain": "", "good": "green", "bad": "red", "muted": "dim"}
@@ -111,7 +112,7 @@ def _cells(rows: pd.DataFrame, column: Column) -> list[str]:
     if not column.bar:
         return [format_value(column.key, value, signed=column.signed) for value in rows[column.key].tolist()]
     values = rows[column.key].astype(float).fillna(0)
-    if column.key.endswith("_ns"):
+    if unit_of(column.key) == "ns":
         values = values.round()  # What is shown as 0 has no bar.
     lengths = (values.abs() / (values.abs().max() or 1) * _BAR_WIDTH).round().astype(int)
     return [("█" if value > 0 else "░") * length for value, length in zip(values, lengths, strict=True)]
