@@ -14,7 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a long sweep, keep the first case, the last, and some evenly between."""
+    """Of a long sweep, keep as many cases as its mark says, spread evenly from the first."""
     if config.getoption("--all-cases"):
         return
     sweeps = defaultdict(list)

@@ -5,13 +5,11 @@ import json
 import re
 import shutil
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
 
-from support import ROOT, SAMPLES, public, run
+from support import ROOT, SAMPLES, imported_by, public, run
 
 OUTPUT, RESULT = "ASCEND_PROFILER_OUTPUT", "cluster_analysis_output"
 STEPS, CALLS, MATRIX = "cluster_step_trace_time.csv", "cluster_communication.json", "cluster_communication_matrix.json"
@@ -229,7 +227,5 @@ def test_the_error_for_each_other_mode_names_the_command_in_the_manual(tmp_path)
 
 
 def test_databases_are_joined_without_loading_pandas(tmp_path):
-    arguments = "cluster", "-d", public("ascend/alexnet_db_level1"), "-o", tmp_path
-    command = [sys.executable, "-X", "importtime", "-m", "msprof_cli", *arguments]
-    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "sqlite3" in imports and "pandas" not in imports
+    loaded = imported_by("cluster", "-d", public("ascend/alexnet_db_level1"), "-o", tmp_path)
+    assert "sqlite3" in loaded and not any("pandas" in name for name in loaded)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import SAMPLES, report, run
+from support import SAMPLES, imported_by, report, run
 
 PAIR = SAMPLES / "pair"
 COMMANDS = [["modules"], ["calibrate", "--baseline", PAIR / "gpu.sqlite"]]
@@ -59,7 +59,5 @@ def test_ctrl_c_stops_the_workers_and_leaves_the_earlier_output(tmp_path):
     ],
 )
 def test_slow_libraries_load_only_when_needed(arguments, unwanted):
-    command = [sys.executable, "-X", "importtime", "-m", "msprof_cli", *arguments]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
-    loaded = {line.rpartition("|")[2].strip() for line in lines}
+    loaded = imported_by(*arguments)
     assert "click" in loaded and not loaded & set(unwanted.split())

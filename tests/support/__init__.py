@@ -1,6 +1,8 @@
 """Helpers that tests share."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,3 +38,10 @@ def report(*arguments, status=0):
     if table_names(result["recipe"]):
         check_declared(result)
     return result
+
+
+def imported_by(*arguments):
+    """The modules that the command loads, in a process of its own."""
+    command = [sys.executable, "-X", "importtime", "-m", "msprof_cli", *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    return {line.rpartition("|")[2].strip() for line in lines}
