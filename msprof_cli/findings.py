@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from msprof_cli.catalogue import Phrase
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -13,9 +15,13 @@ EvidenceT = TypeVar("EvidenceT")
 @dataclass
 class Finding:
     kind: str
-    ranks: list[int]
-    message: str
+    ranks: list[int] = field(default_factory=list)
+    text: str = ""
     _: KW_ONLY
+    figures: dict[str, Any] = field(default_factory=dict)
+    """What its message states."""
+    case: str = "says"
+    """Which of its kind's sentences in the catalogue is its message."""
     cost_ns: float | None = None
     """For each step. A hang or a wrong value has none."""
     is_bound: bool = False
@@ -29,13 +35,17 @@ class Finding:
     site: str | None = None
     rows: Sequence[int] = ()
     """The rows of the recipe's own table at which it shows."""
-    evidence: list[str] = field(default_factory=list)
+    evidence: list[Any] = field(default_factory=list)
     advice: str | None = None
     certain: bool = True
     """Unset where the evidence cannot choose between the ranks named."""
     doubt: str = ""
     """Why it is not certain, to be said after the message."""
     consequences: list[str] = field(default_factory=list)
+
+    @property
+    def message(self) -> str:
+        return self.text or str(Phrase(f"{self.kind}.{self.case}", {"ranks": self.ranks} | self.figures))
 
 
 Rule = Callable[[EvidenceT], Iterable[Finding]]
@@ -53,3 +63,14 @@ class Rules(Generic[EvidenceT]):
 
     def apply(self, evidence: EvidenceT) -> list[Finding]:
         return [finding for rule in self._rules for finding in rule(evidence)]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One verdict of a gate. `error` means that it could not be judged, which is never a pass."""
+
+    name: str
+    status: Literal["pass", "fail", "error"]
+    message: str
+    gates: bool = True
+    """Unset for a verdict that is only reported, and leaves the exit status alone."""

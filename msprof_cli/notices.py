@@ -1,14 +1,14 @@
-"""Things that the user should know about the input. Each is data: `report.sentences` alone puts it into words."""
+"""Things that the user should know about the input. Each is a code and figures, which the catalogue words."""
 
-import tomllib
 from collections.abc import Iterable, Mapping
 from functools import cache
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 import msgspec
 
+from msprof_cli.catalogue import fill_in, read_chapter
 from msprof_cli.errors import InputError
+from msprof_cli.words import spans
 
 
 class NoticeKind(NamedTuple):
@@ -20,10 +20,9 @@ class NoticeKind(NamedTuple):
 
 @cache
 def notice_kinds() -> dict[str, NoticeKind]:
-    sections = tomllib.loads(files(__package__).joinpath("notices.toml").read_text("utf-8"))
     return {
         code: NoticeKind(entry["text"], entry.get("undermines", False), section == "reading")
-        for section, entries in sections.items()
+        for section, entries in read_chapter("notices").items()
         for code, entry in entries.items()
     }
 
@@ -68,3 +67,27 @@ def folded(by_rank: Mapping[int, Iterable[Notice]]) -> list[Notice]:
         ranks = tuple(dict.fromkeys(rank for rank, _ in members)) if len(by_rank) > 1 else ()
         merged.append(msgspec.structs.replace(first, figures=first.figures | total, ranks=ranks))
     return merged
+
+
+def problem_text(notice: Notice) -> str:
+    try:
+        return fill_in(notice_kinds()[notice.code].text, notice.figures)
+    except (KeyError, TypeError, ValueError, OverflowError):  # A stored baseline can hold any code and figures.
+        return f"{notice.code}: {notice.figures}"
+
+
+def sentences(notices: Iterable[Notice]) -> list[str]:
+    """What both sides of a comparison have is said once."""
+    sides: dict[str, set[str | None]] = {}
+    for notice in notices:
+        remedy = f" {notice.remedy}" if notice.remedy else ""
+        ranks = f" (rank {spans(notice.ranks)})" if notice.ranks else ""
+        sides.setdefault(problem_text(notice) + remedy + ranks, set()).add(notice.side)
+    return [_whose(own) + text for text, own in sides.items()]
+
+
+def _whose(sides: set[str | None]) -> str:
+    named = [side for side in sides if side]
+    if len(named) > 1:
+        return "Both sides: "
+    return f"{named[0].title()}: " if named else ""

@@ -28,3 +28,30 @@ def numbered(noun: str, numbers: Any) -> str:
 def printable(text: str) -> str:
     """Spell out control characters, which would otherwise act on a terminal or break an XML file."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def shortened(text: str, longest: int, *, keep_end: bool = False) -> str:
+    if len(text) <= longest:
+        return text
+    return "…" + text[1 - longest :] if keep_end else text[: longest - 1] + "…"
+
+
+def duration(ns: float, *, signed: bool = False) -> str:
+    sign = "-" if ns < 0 else "+" if signed and ns else ""
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if abs(ns) >= size * 0.9995:
+            scaled = abs(ns) / size
+            return f"{sign}{scaled:.{2 if scaled < 9.995 else 1 if scaled < 99.95 else 0}f} {unit}"
+    return f"{sign}{abs(ns):.0f} ns" if round(ns) else "0"
+
+
+def percent(share: float, *, signed: bool = False) -> str:
+    return f"{share + 0.0:{'+' if signed else ''}.1%}"
+
+
+def size(count: float, *, signed: bool = False) -> str:
+    sign = "-" if count < 0 else "+" if signed and count else ""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if abs(count) >= scale:
+            return f"{sign}{abs(count) / scale:.4g} {unit}"
+    return f"{sign}{abs(count):.0f} B"

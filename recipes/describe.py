@@ -1,19 +1,16 @@
 """What the views of a profile share: its ranks and steps in a few words, and its modules in order."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Item, Items, Tone, Verdict
-from msprof_cli.report.formatting import duration, percent
+from msprof_cli.profile.stages import STAGE_TIMES
+from msprof_cli.report.blocks import Block, Column, Item, Items, Table, Tone, Verdict
 from msprof_cli.report.model import Report
 from msprof_cli.trace.attribution import INFERRED
-from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.step_kinds import ONLY_KIND
-from msprof_cli.trace.tree import ROOT
-from msprof_cli.words import counted, numbered, spans
+from msprof_cli.words import counted, duration, numbered, percent, spans
 
-_VAGUE_ALONE = {part.label for part in (Part.CORE, Part.OUTPUT, Part.UP, Part.DOWN, Part.DISPATCH, Part.COMBINE)}
 _MOST_MAPPED = 8
 _STATUS_TONES: dict[str, Tone] = {"error": "bad", "fail": "bad", "pass": "good"}
 _DROPPED = {"steps_not_chosen": "not chosen", "steps_incomplete": "incomplete", "steps_empty": "no device work"}
@@ -99,22 +96,15 @@ def in_preorder(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.iloc[order].reset_index(drop=True)
 
 
-def unique_labels(names: list[str], parents: list[int]) -> list[str]:
-    """For each module, its name, after its parent's if another has the same name or it says too little alone."""
-    labels, above = list(names), list(parents)
-    while True:
-        uses = Counter(labels)
-        unclear = [node for node, label in enumerate(labels) if uses[label] > 1 or label in _VAGUE_ALONE]
-        unclear = [node for node in unclear if above[node] != ROOT]
-        if not unclear:
-            return labels
-        for node in unclear:
-            labels[node], above[node] = f"{names[above[node]]}/{labels[node]}", parents[above[node]]
-
-
 def gate_blocks(report: Report) -> list[Block]:
     outcome = {0: "passed", 1: "failed"}.get(report.exit_status, "gives no verdict")
     checks = sorted(report.checks, key=lambda check: list(_STATUS_TONES).index(check.status))
     items = [Item(f"{check.status.upper()}: {check.message}", (), _STATUS_TONES[check.status]) for check in checks]
     verdict = Verdict(f"The gate {outcome}.", "bad" if report.exit_status else "good")
     return [verdict, Items("Checks", items)] if checks else []
+
+
+def stage_table(rows: pd.DataFrame) -> Table:
+    columns = [Column("stage", "stage"), Column("ranks", "ranks")]
+    columns += [Column(name, name.removesuffix("_ns")) for name in STAGE_TIMES]
+    return Table("Pipeline stages, per step", rows.assign(ranks=rows["ranks"].map(spans)), columns, whole=True)

@@ -9,16 +9,22 @@ import pytest
 
 from support import ROOT
 
-_BASE = {"__init__", "arguments", "atomic", "build", "errors", "findings", "limits", "notices", "schema", "words"}
+_BASE = {"__init__", "arguments", "arrays", "atomic", "build", "catalogue", "columns", "errors", "findings", "limits"}
+_BASE |= {"notices", "schema", "words"}
+_READING = _BASE | {"trace", "executor", "readers"}
+_ENGINES = _READING | {"simulator", "profile", "compare", "rules", "exchanges"}
 MAY_IMPORT = {
     **dict.fromkeys((*_BASE, "executor", "trace", "report"), _BASE),
     "capture": set(),
-    "readers": _BASE | {"trace", "executor"},
-    "summary": _BASE | {"trace", "executor", "readers"},
-    "simulator": _BASE | {"trace", "readers"},
+    "readers": _READING,
+    "simulator": _READING - {"executor"},
+    "profile": _READING | {"simulator"},
+    "compare": _READING | {"simulator", "profile"},
+    "rules": _READING | {"profile", "compare"},
+    "exchanges": _READING | {"profile", "rules"},
     "cli": _BASE | {"report"},
     "__main__": {"cli"},
-    "recipes": _BASE | {"trace", "executor", "readers", "summary", "simulator", "report", "cli"},
+    "recipes": _ENGINES | {"report", "cli"},
 }
 
 

@@ -7,17 +7,17 @@ from functools import partial
 from pathlib import Path
 
 from msprof_cli.notices import counted_notices
-from msprof_cli.readers.ascend_calls import MATRIX_FILE
-from msprof_cli.readers.ascend_folders import ASCEND, KERNEL_FILE, REMEDIES, TRACE_FORMAT
-from msprof_cli.readers.ascend_memory import MEMORY_FILES
-from msprof_cli.readers.ascend_settings import METADATA_PATHS
-from msprof_cli.readers.ascend_text import ascend_text_trace, is_ascend
-from msprof_cli.readers.ascend_waits import SUMMARY_FILE
+from msprof_cli.readers.ascend.calls import MATRIX_FILE
+from msprof_cli.readers.ascend.folders import ASCEND, KERNEL_FILE, REMEDIES, TRACE_FORMAT
+from msprof_cli.readers.ascend.memory import MEMORY_FILES
+from msprof_cli.readers.ascend.settings import METADATA_PATHS
+from msprof_cli.readers.ascend.trace_view import ascend_text_trace, is_ascend
+from msprof_cli.readers.ascend.waits import SUMMARY_FILE
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.readers.events import read_events
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
-from msprof_cli.readers.graph_captures import DETAILS_FILE, Recording, with_graph_captures
-from msprof_cli.readers.kineto import FORMAT, kineto_recording
+from msprof_cli.readers.kineto.graph_captures import DETAILS_FILE, Recording, with_graph_captures
+from msprof_cli.readers.kineto.trace import FORMAT, kineto_recording
 from msprof_cli.trace.model import Need, Trace
 
 # Where vLLM and SGLang write the traces of their graphs' capture.

@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import Names, names, where_text
 from msprof_cli.readers.chrome import ChromeTrace, timestamps
 from msprof_cli.readers.shapes import operand_shapes
-from msprof_cli.trace.arrays import Names, names, where_text
-from msprof_cli.trace.categories import is_communication
+from msprof_cli.trace.kernels.categories import is_communication
 from msprof_cli.trace.model import CLOCK_COLUMNS, Ints, Need, table
 from msprof_cli.trace.stacking import concat
 from msprof_cli.trace.stalls import GARBAGE_COLLECTION

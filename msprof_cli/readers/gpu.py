@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import find, renamed, take, where_text
-from msprof_cli.trace.categories import is_communication
+from msprof_cli.arrays import find, renamed, take, where_text
+from msprof_cli.trace.kernels.categories import is_communication
 from msprof_cli.trace.model import STALL_COLUMNS, WORK_COLUMNS, Ints, Kind, columns_of, table
 from msprof_cli.trace.times import NO_TIME
 

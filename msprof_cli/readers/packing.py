@@ -11,7 +11,7 @@ import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
-from msprof_cli.trace.arrays import coded, codes_of, texts_of
+from msprof_cli.arrays import coded, codes_of, texts_of
 
 ValueT = TypeVar("ValueT")
 DAMAGE = (OSError, EOFError, BadZipFile, KeyError, ValueError, RuntimeError, OverflowError, msgspec.DecodeError)

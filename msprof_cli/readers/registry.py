@@ -4,17 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from msprof_cli.errors import EmptyCaptureError, InputError
-from msprof_cli.readers import (
-    ascend_calls,
-    ascend_csv,
-    ascend_db,
-    ascend_folders,
-    chrome_formats,
-    flight_recorder,
-    msprobe,
-    nsys,
-)
+from msprof_cli.readers import chrome_formats
+from msprof_cli.readers.ascend import calls as ascend_calls
+from msprof_cli.readers.ascend import database as ascend_db
+from msprof_cli.readers.ascend import folders as ascend_folders
+from msprof_cli.readers.ascend import kernel_table as ascend_csv
+from msprof_cli.readers.flight import dump as flight_recorder
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
+from msprof_cli.readers.msprobe import dump as msprobe
+from msprof_cli.readers.nsys import export as nsys
 from msprof_cli.trace.cleaning import cleaned
 from msprof_cli.trace.model import Trace
 

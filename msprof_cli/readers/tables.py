@@ -13,10 +13,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from msprof_cli.arrays import Names, names
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes
 from msprof_cli.readers.microseconds import parse_microseconds
-from msprof_cli.trace.arrays import Names, names
 from msprof_cli.trace.model import Ints
 from msprof_cli.trace.times import NO_TIME
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pandas.api.types import is_numeric_dtype
 
 from msprof_cli.report.blocks import Facts, Items, Table, Text, Verdict, top_rows
-from msprof_cli.report.formatting import format_value, shortened
+from msprof_cli.report.formatting import format_value
 from msprof_cli.report.model import Report
-from msprof_cli.words import counted, printable
+from msprof_cli.words import counted, printable, shortened
 
 _LONGEST_CELL = 160
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?= )")

@@ -3,28 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 
 from msprof_cli.errors import GATE_FAILED, UNUSABLE_INPUT
-from msprof_cli.notices import Notice
+from msprof_cli.findings import Check, Finding
+from msprof_cli.notices import Notice, sentences
 from msprof_cli.report.blocks import Block, Column, Facts, Table
 from msprof_cli.report.formatting import format_value
-from msprof_cli.report.sentences import sentences
+
+__all__ = ["SCHEMA", "Check", "Report"]
 
 SCHEMA = 1
-
-
-@dataclass(frozen=True)
-class Check:
-    """One verdict of a gate. `error` means that it could not be judged, which is never a pass."""
-
-    name: str
-    status: Literal["pass", "fail", "error"]
-    message: str
-    gates: bool = True
-    """Unset for a verdict that is only reported, and leaves the exit status alone."""
 
 
 @dataclass
@@ -48,6 +39,8 @@ class Report:
     """Text formats that only this recipe has, by file ending."""
     notices: list[Notice] = field(default_factory=list)
     """The warnings as data. Their sentences are put at the head of `warnings`."""
+    findings: list[Finding] = field(default_factory=list)
+    """The rows of the `findings` table as data, in the same order."""
 
     def __post_init__(self) -> None:
         self.warnings = list(dict.fromkeys([*sentences(self.notices), *self.warnings]))

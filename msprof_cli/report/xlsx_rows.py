@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from openpyxl.utils import get_column_letter
 
-from msprof_cli.report.formatting import is_missing, shortened
+from msprof_cli.report.formatting import is_missing
 from msprof_cli.report.json_text import to_json
-from msprof_cli.words import printable
+from msprof_cli.words import printable, shortened
 
 # Excel counts UTF-16 units, of which a character may take two.
 _CELL_UNITS = 32_767

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import rows_where, take
+from msprof_cli.arrays import rows_where, take
 from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import Ints, Trace
 from msprof_cli.trace.nesting import Nest

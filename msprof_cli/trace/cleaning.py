@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import blocks, codes_of, names, rows_where, subset, texts_of
 from msprof_cli.notices import counted_notices
-from msprof_cli.trace.arrays import blocks, codes_of, names, rows_where, subset, texts_of
 from msprof_cli.trace.model import WORK_COLUMNS, Kind, Mask, Trace, columns_of, table
 from msprof_cli.trace.stacking import concat
 from msprof_cli.trace.times import NO_TIME

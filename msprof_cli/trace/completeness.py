@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import codes_of, counts, group, minima, rows_where, sums
+from msprof_cli.arrays import codes_of, counts, group, minima, rows_where, sums
 from msprof_cli.trace.model import Ints, Kind, Mask, Trace
 from msprof_cli.trace.steps import Steps
 from msprof_cli.trace.times import NO_TIME

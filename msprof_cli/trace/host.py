@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import Names, blocks, codes_of, filled, names, renamed, subset, take, texts_of, where_text
+from msprof_cli.arrays import Names, blocks, codes_of, filled, names, renamed, subset, take, texts_of, where_text
 from msprof_cli.trace.calls import frame_text, site_text
 from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import Ints, Trace, stall_table

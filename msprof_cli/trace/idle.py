@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from msprof_cli.trace.arrays import codes_of, group, rows_where, take, texts_of, values_of
+from msprof_cli.arrays import codes_of, group, rows_where, take, texts_of, values_of
 from msprof_cli.trace.host import LONG_PAUSE_NS
 from msprof_cli.trace.model import Ints, Trace
 from msprof_cli.trace.stalls import ANY_THREAD, Cause, stall_cause

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import code_type, codes_of, group, texts_of
 from msprof_cli.notices import Notice, notice
-from msprof_cli.trace.arrays import code_type, codes_of, group, texts_of
 from msprof_cli.trace.model import UNNAMED_DOMAIN, Ints, Mask, Origin
 from msprof_cli.trace.step_labels import step_label
 

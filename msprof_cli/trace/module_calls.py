@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli import limits
-from msprof_cli.trace.arrays import code_type, group, maxima, rows_where, take
+from msprof_cli.arrays import code_type, group, maxima, rows_where, take
 from msprof_cli.trace.backward import Nodes
 from msprof_cli.trace.marks import RangeRoles, Role, module_name
 from msprof_cli.trace.model import Ints, Mask, Trace

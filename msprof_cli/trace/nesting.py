@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import blocks, rows_where
+from msprof_cli.arrays import blocks, rows_where
 from msprof_cli.trace.model import Ints, Mask
 
 

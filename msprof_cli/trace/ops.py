@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from msprof_cli.trace.arrays import Names, blocks, codes_of, names, rows_where, take, texts_of, where_text
+from msprof_cli.arrays import Names, blocks, codes_of, names, rows_where, take, texts_of, where_text
 from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import Ints, Mask, Trace
 from msprof_cli.trace.nesting import Nest

@@ -9,10 +9,10 @@ from math import gcd
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import codes_of, filled, rows_where, take, texts_of, where_text
+from msprof_cli.arrays import codes_of, filled, rows_where, take, texts_of, where_text
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.calls import P2P_OPS
-from msprof_cli.trace.categories import category_of, collective_of
+from msprof_cli.trace.kernels.categories import category_of, collective_of
 from msprof_cli.trace.model import Kind, Mask
 from msprof_cli.trace.ops import op_names
 

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from msprof_cli.arrays import minima, rows_where, take, values_of
 from msprof_cli.notices import notice
-from msprof_cli.trace.arrays import minima, rows_where, take, values_of
 from msprof_cli.trace.attribution import Attribution, attribute
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, StepTimes, call_table
-from msprof_cli.trace.categories import collective_of, function_name
 from msprof_cli.trace.host import UserCode
+from msprof_cli.trace.kernels.categories import collective_of, function_name
 from msprof_cli.trace.model import PEER_WAIT_COLUMNS, Ints, Kind, Trace
 from msprof_cli.trace.pipeline import stage_sign
 from msprof_cli.trace.replays import program_sites

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import group, rows_where, take
+from msprof_cli.arrays import group, rows_where, take
 from msprof_cli.trace.model import Ints, Mask
 from msprof_cli.trace.module_calls import ModuleCalls, Owners
 from msprof_cli.trace.tree import FIRST_MODULE_ID

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import Names, code_type, coded, codes_of, take, texts_of
+from msprof_cli.arrays import Names, code_type, coded, codes_of, take, texts_of
 from msprof_cli.trace.growing import GrowingColumn
 
 

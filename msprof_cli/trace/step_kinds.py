@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from msprof_cli.trace.arrays import codes_of, group, rows_where, sums, take, texts_of
-from msprof_cli.trace.categories import category_of, function_name
+from msprof_cli.arrays import codes_of, group, rows_where, sums, take, texts_of
 from msprof_cli.trace.completeness import Completeness
+from msprof_cli.trace.kernels.categories import category_of, function_name
 from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import Ints, Kind, Trace
 from msprof_cli.trace.step_labels import DECODE, MIXED, PREFILL

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import blocks, find, group, maxima, minima, rows_where, take
+from msprof_cli.arrays import blocks, find, group, maxima, minima, rows_where, take
 from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import Ints, Trace
 from msprof_cli.trace.times import NO_TIME

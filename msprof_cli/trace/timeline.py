@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import blocks, maxima, minima, rows_where, take
+from msprof_cli.arrays import blocks, maxima, minima, rows_where, take
 from msprof_cli.trace.model import Ints, Kind
 from msprof_cli.trace.times import NO_TIME
 

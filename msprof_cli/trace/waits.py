@@ -8,7 +8,7 @@ from enum import IntEnum
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import Arrays, group, rows_where, sums, take
+from msprof_cli.arrays import Arrays, group, rows_where, sums, take
 from msprof_cli.trace.calls import MOST_RANKS
 from msprof_cli.trace.model import NO_PEER_WAITS, PEER_WAIT_COLUMNS, Ints, columns_of, table
 from msprof_cli.trace.timeline import Busy

@@ -8,22 +8,21 @@ from typing import Any, Unpack
 import pandas as pd
 
 from msprof_cli.findings import Finding
-from msprof_cli.report.formatting import duration
+from msprof_cli.profile.coverage import notices_about
+from msprof_cli.profile.load import load_profiles
+from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
+from msprof_cli.profile.roofline import roofline_of
+from msprof_cli.profile.tables import TIMELINE_PARTS, category_table, gap_table, paths_of, timeline_table, unique_labels
 from msprof_cli.report.model import Report
+from msprof_cli.rules.mean_step import StepProfile
+from msprof_cli.rules.symptoms import symptoms
+from msprof_cli.rules.wording import advice_for, least_share, source_of
 from msprof_cli.schema import declared
-from msprof_cli.summary.coverage import notices_about
-from msprof_cli.summary.load import load_profiles
-from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
-from msprof_cli.summary.tables import TIMELINE_PARTS, category_table, gap_table, paths_of, timeline_table
 from msprof_cli.trace.model import Need
 from msprof_cli.trace.stalls import CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
+from msprof_cli.words import duration
 
-from ..advice.profile import StepProfile
-from ..advice.rules import symptoms
-from ..advice.wording import advice_for, least_share, source_of
-from ..describe import unique_labels
-from ..roofline import roofline_of
 from .view import view
 
 _MOST_PLACES = 3
@@ -81,9 +80,10 @@ def _row(found: Finding, evidence: StepProfile, labels: list[str]) -> dict[str, 
     waits_for_host = launching >= _HOST_LIMITED * step and found.kind not in (*CAUSES, "forced_sync", "peer_wait")
     caveat = ["The host is the limit, so this pays only once that is cured."] * bool(waits_for_host)
     return vars(found) | {
+        "message": found.message,
         "share": found.cost_ns / step,
         "is_bound": bool(found.is_bound or waits_for_host),
-        "path": evidence.summary.tree.paths[module] if module >= FIRST_MODULE_ID else None,
+        "path": evidence.profile.tree.paths[module] if module >= FIRST_MODULE_ID else None,
         "evidence": [*_places(worst, labels), *found.evidence, *caveat],
         "advice": found.advice or advice_for(found.kind, evidence),
         "source": source_of(found.kind),

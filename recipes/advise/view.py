@@ -6,12 +6,11 @@ from typing import Any
 import pandas as pd
 
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Verdict
-from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
-from msprof_cli.words import numbered
+from msprof_cli.rules.mean_step import StepProfile
+from msprof_cli.rules.wording import SMALLEST_SHARE, cause_name
+from msprof_cli.words import duration, numbered, percent
 
-from ..advice.profile import StepProfile
-from ..advice.wording import SMALLEST_SHARE, cause_name
 from ..describe import describe_profile, describe_steps
 
 _MOST_CATEGORIES = 4

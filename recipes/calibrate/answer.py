@@ -2,18 +2,17 @@
 
 import pandas as pd
 
+from msprof_cli.compare.figures import Figures
+from msprof_cli.compare.sides import of_both
+from msprof_cli.compare.why import PARTS
+from msprof_cli.notices import problem_text
+from msprof_cli.profile.coverage import mean_share
 from msprof_cli.report.blocks import Block, Facts, Tone, Verdict
-from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
-from msprof_cli.report.sentences import problem_text
-from msprof_cli.summary.coverage import mean_share
+from msprof_cli.rules.explanations import other_work, parts_text
+from msprof_cli.rules.wording import SMALLEST_SHARE
 from msprof_cli.trace.attribution import INFERRED
-
-from ..advice.wording import SMALLEST_SHARE
-from .explanations import other_work, parts_text
-from .figures import Figures
-from .sides import of_both
-from .why import PARTS
+from msprof_cli.words import duration, percent
 
 _MOSTLY_COVERED = 0.8
 _MOST_NAMED = 3
@@ -82,7 +81,7 @@ def _why(figures: Figures, is_other_work: bool) -> str:
 
 
 def _matched(figures: Figures) -> str:
-    summaries = figures.comparison.summaries
+    summaries = figures.comparison.profiles
     if figures.matched_share is None:
         return "Neither side has time in modules."
     text = f"{percent(figures.matched_share)} of module time is matched."

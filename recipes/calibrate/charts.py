@@ -5,18 +5,18 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from msprof_cli.compare.comparison import Side
+from msprof_cli.compare.figures import Figures
+from msprof_cli.compare.side_by_side import mean_rows
+from msprof_cli.compare.sides import difference, of_both, ratio
+from msprof_cli.compare.tables import CAUSES
 from msprof_cli.report.blocks import Block, Column, HeatMap, Icicle, OnPage, TreeTable, Waterfall
 from msprof_cli.schema import SIDE_NAMES
-from msprof_cli.trace.categories import short_name
+from msprof_cli.trace.kernels.categories import short_name
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, rolled_up
 
 from ..describe import in_preorder
-from ..timeline.strips import Captures, ShownSide, typical_strips
-from .comparison import Side
-from .figures import Figures
-from .side_by_side import mean_rows
-from .sides import difference, of_both, ratio
-from .tables import CAUSES
+from ..strips import Captures, ShownSide, typical_strips
 
 _MOST_BARS = 6
 _SMALLEST_BAR = 0.005
@@ -46,7 +46,7 @@ def waterfall(figures: Figures) -> Block:
 def step_strips(figures: Figures, captures: Captures) -> Block:
     def build() -> list[Block]:
         sides = [
-            ShownSide(side.name, side.summary, dict(zip(side.summary.tree.paths, side.node_of.tolist(), strict=True)))
+            ShownSide(side.name, side.profile, dict(zip(side.profile.tree.paths, side.node_of.tolist(), strict=True)))
             for side in figures.comparison.sides
         ]
         return typical_strips(captures, sides)
@@ -73,7 +73,7 @@ def _waterfall(figures: Figures) -> Waterfall:
 
 
 def _side_label(side: Side) -> str:
-    devices = side.summary.ranks["device"].dropna().unique()
+    devices = side.profile.ranks["device"].dropna().unique()
     return f"{side.name} ({devices[0]})" if len(devices) == 1 else side.name
 
 

@@ -4,14 +4,13 @@ import numpy as np
 import pandas as pd
 from rapidfuzz.distance import Prefix
 
+from msprof_cli.compare.figures import Figures
+from msprof_cli.compare.side_by_side import mean_rows
+from msprof_cli.compare.sides import difference, next_to, of_both
 from msprof_cli.report.blocks import Column, Table
+from msprof_cli.rules.wording import SMALLEST_SHARE
 from msprof_cli.schema import SIDE_NAMES
-from msprof_cli.trace.categories import gist
-
-from ..advice.wording import SMALLEST_SHARE
-from .figures import Figures
-from .side_by_side import mean_rows
-from .sides import difference, next_to, of_both
+from msprof_cli.trace.kernels.categories import gist
 
 _MOST_OPENED = 3
 _MOST_KERNELS = 5

@@ -9,22 +9,22 @@ from typing import Any, Unpack
 import pandas as pd
 
 from msprof_cli.arguments import ALL, checked
+from msprof_cli.compare.budget import Metric, read_budget
+from msprof_cli.compare.caveats import caveats
+from msprof_cli.compare.figures import Figures
+from msprof_cli.compare.gate import Gate, GateOptions
+from msprof_cli.compare.kinds import kind_rows
+from msprof_cli.compare.module_map import read_map
+from msprof_cli.compare.sides import of_both
+from msprof_cli.compare.structure import compared
+from msprof_cli.compare.tables import as_reported, no_module_rows, timeline_rows, with_paths
 from msprof_cli.notices import notice
+from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.report.model import Report
+from msprof_cli.rules.differences import finding_rows
 from msprof_cli.schema import table_names
-from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
 
-from ..timeline.strips import Captures
-from .budget import Metric, read_budget
-from .caveats import caveats
-from .figures import Figures
-from .findings import finding_rows
-from .gate import Gate, GateOptions
-from .kinds import kind_rows
-from .module_map import read_map
-from .sides import of_both
-from .structure import compared
-from .tables import as_reported, no_module_rows, timeline_rows, with_paths
+from ..strips import Captures
 from .view import view
 
 
@@ -76,7 +76,7 @@ def calibrate(
     has_step_limit = gate_options.max_ratio or (gate_options.budget and gate_options.budget.limits.step)
     if (unused := ["--metric"] * bool(metric) + ["--per-rank"] * gate_options.per_rank) and not has_step_limit:
         notices.append(notice("nothing_limited", flags=unused))
-    inputs = [path for summary in figures.comparison.summaries for path in summary.inputs]
+    inputs = [path for summary in figures.comparison.profiles for path in summary.inputs]
     inputs += [Path(path) for path in (map_file, budget, chip, baseline_chip) if path is not None]
     layout = partial(view, figures, Captures(sides, loading))
     return Report("calibrate", _summary(figures), tables, [], checks, inputs, layout, notices=notices)
@@ -87,7 +87,7 @@ def _tables(figures: Figures) -> dict[str, pd.DataFrame]:
     by_rank = {name: getattr(figures, name) for name in ("modules", "categories", "ops", "kernels", "ranks")}
     tables = {name: as_reported(name, rows, comparison) for name, rows in by_rank.items()}
     tables |= {"causes": figures.causes, "findings": finding_rows(figures), "timeline": timeline_rows(comparison)}
-    tables["kinds"] = kind_rows(comparison.summaries).iloc[: None if comparison.is_by_step else 0]
+    tables["kinds"] = kind_rows(comparison.profiles).iloc[: None if comparison.is_by_step else 0]
     tables["idle"] = figures.idle
     tables["shapes"] = with_paths(figures.shapes, comparison)
     tables["no_module"] = no_module_rows(figures.details, comparison)
@@ -108,11 +108,11 @@ def _summary(figures: Figures) -> dict[str, Any]:
     summary |= {"matched_share": figures.matched_share, "basis": comparison.basis.kind, "ranks": len(figures.ranks)}
     chips = figures.chips.baseline, figures.chips.candidate
     summary |= figures.parts | {name: own and own.name for name, own in zip(of_both("chip"), chips, strict=True)}
-    summary["structure"] = comparison.baseline.summary.structure
+    summary["structure"] = comparison.baseline.profile.structure
     summary |= {name: mean[name] for name in of_both("host_bound_ns", "host_wait_ns", "peer_wait_ns")}
     for side in comparison.sides:
-        ranks = side.summary.ranks
+        ranks = side.profile.ranks
         for name in ("steps_used", "steps_not_chosen", "steps_empty"):
             summary[f"{side.name}_{name}"] = sorted({step for steps in ranks[name] for step in steps})
-        summary[f"{side.name}_missing_ranks"] = side.summary.missing_ranks
-    return summary | {"simulated": any(side.summary.ranks["simulated"].any() for side in comparison.sides)}
+        summary[f"{side.name}_missing_ranks"] = side.profile.missing_ranks
+    return summary | {"simulated": any(side.profile.ranks["simulated"].any() for side in comparison.sides)}

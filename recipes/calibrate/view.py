@@ -5,26 +5,26 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from msprof_cli.compare.caveats import describe_pairs
+from msprof_cli.compare.figures import Figures
+from msprof_cli.compare.joint_tree import UNMATCHED
+from msprof_cli.compare.sides import difference, of_both
+from msprof_cli.profile.coverage import mean_share
+from msprof_cli.profile.stages import imbalance
+from msprof_cli.profile.unplaced import THE_REST
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text
-from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
+from msprof_cli.rules.wording import SMALLEST_SHARE, cause_name
 from msprof_cli.schema import SIDE_NAMES
-from msprof_cli.summary.coverage import mean_share
-from msprof_cli.summary.unplaced import THE_REST
 from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
+from msprof_cli.words import duration, percent
 
-from ..advice.wording import SMALLEST_SHARE, cause_name
 from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps, gate_blocks
-from ..stages import imbalance
-from ..timeline.strips import Captures
+from ..strips import Captures
 from .answer import answer
-from .caveats import describe_pairs
 from .charts import charts, step_strips, waterfall
-from .figures import Figures
 from .inside import opened_categories, opened_modules
-from .joint_tree import UNMATCHED
-from .sides import difference, of_both
 
 _TIMES = [
     Column("baseline_ns", "baseline"),
@@ -93,7 +93,7 @@ def _stages(figures: Figures) -> list[Block]:
     rows = figures.ranks.set_index("rank").groupby(figures.stages)[of_both("compute_ns", "bubble_ns")].mean()
     columns = [Column(name, name.removesuffix("_ns").replace("_", " ")) for name in ("stage", *rows.columns)]
     table = Table(f"Pipeline stages, {figures.comparison.basis.unit}", rows.reset_index(), columns, whole=True)
-    uneven = imbalance(figures.comparison.candidate.summary)
+    uneven = imbalance(figures.comparison.candidate.profile)
     return [table, *([Text(f"Candidate: {uneven}")] if uneven else [])] if len(rows) > 1 else []
 
 
@@ -191,18 +191,18 @@ def _facts(figures: Figures) -> Facts:
     comparison, ranks = figures.comparison, figures.ranks.set_index("rank")
     items: dict[str, str | None] = {}
     for side in comparison.sides:
-        own = side.summary.ranks
+        own = side.profile.ranks
         items[side.name.title()] = "; ".join(
             filter(None, (describe_profile(own), describe_steps(own), describe_mapping(own)))
         )
     blocked = [figures.mean[name] for name in of_both("host_wait_ns")]
     chips = figures.chips.baseline, figures.chips.candidate
-    shares = " and ".join(percent(mean_share(summary, "module_share")) for summary in comparison.summaries)
+    shares = " and ".join(percent(mean_share(summary, "module_share")) for summary in comparison.profiles)
     items |= {
-        "Structure": f"{comparison.baseline.summary.structure}; {shares} of the device time is in modules",
+        "Structure": f"{comparison.baseline.profile.structure}; {shares} of the device time is in modules",
         "Peaks": " and ".join(own.name if own else "unknown" for own in chips) if any(chips) else None,
         "Basis": f"calls of {comparison.basis.root}" if comparison.basis.root else comparison.basis.kind,
-        "Pairs": describe_pairs(comparison) if len(comparison.baseline.summary.ranks) + len(ranks) > 2 else None,
+        "Pairs": describe_pairs(comparison) if len(comparison.baseline.profile.ranks) + len(ranks) > 2 else None,
         "By rank": None
         if figures.stages.nunique() > 1
         else (spread := describe_spread(ranks["candidate_compute_ns"])) and f"candidate compute {spread}",

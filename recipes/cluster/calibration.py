@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from msprof_cli.compare.comparison import Comparison, Side
+from msprof_cli.compare.sides import next_to
 from msprof_cli.trace.tree import OUTSIDE_ID
 
-from ..calibrate.comparison import Comparison, Side
-from ..calibrate.sides import next_to
 from .modes import COLUMNS
 from .tables import MODULE_COLUMNS, module_names
 
@@ -29,7 +29,7 @@ def compared_rows(comparison: Comparison, gpu_ops: pd.DataFrame, npu_ops: pd.Dat
 
     table = pd.DataFrame({"rank": rows["rank"]})
     for side in comparison.sides:
-        tree = side.summary.tree
+        tree = side.profile.tree
         module = nodes[f"{side.name}_path"].map(tree.ids).fillna(-1).to_numpy(np.int64)
         for column, names in zip(MODULE_COLUMNS, module_names(tree, module, rows["phase"]).values(), strict=True):
             table[f"({_LABELS[side.name]}) {column}"] = names

@@ -7,19 +7,18 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from msprof_cli.compare.caveats import caveats
+from msprof_cli.compare.comparison import compare
+from msprof_cli.compare.figures import Figures
 from msprof_cli.errors import UsageError
 from msprof_cli.executor import Workers
-from msprof_cli.notices import Notice
+from msprof_cli.notices import Notice, sentences
+from msprof_cli.profile.coverage import notices_about
+from msprof_cli.profile.load import Loading, load_profiles
+from msprof_cli.profile.model import Profile, Selection
 from msprof_cli.report.output import check_not_input
-from msprof_cli.report.sentences import sentences
-from msprof_cli.summary.coverage import notices_about
-from msprof_cli.summary.load import Loading, load_profiles
-from msprof_cli.summary.model import Summary, SummaryOptions
 from msprof_cli.trace.attribution import MARKS
 
-from ..calibrate.caveats import caveats
-from ..calibrate.comparison import compare
-from ..calibrate.figures import Figures
 from . import export
 from .calibration import MERGED_COLUMNS, compared_rows
 from .frames import write_tables, write_workbook
@@ -53,7 +52,7 @@ def cluster(
     workers: Workers,
 ) -> tuple[list[Path], list[str]]:
     """Write the mode's files. Returns them, and the warnings."""
-    marked = SummaryOptions(rank_list, structure=MARKS)
+    marked = Selection(rank_list, structure=MARKS)
     wanted = [(profiling_path, replace(marked, steps=None if step_id == -1 else frozenset([step_id])))]
     if mode == CALIBRATE:
         if baseline_profiling_path is None:
@@ -75,7 +74,7 @@ def cluster(
     return [folder / name for name in result.workbooks], sentences(result.notices)
 
 
-def _statistic(summary: Summary, options: SummaryOptions) -> _Result:
+def _statistic(summary: Profile, options: Selection) -> _Result:
     rows = op_rows(summary, whole_capture=options.steps is None)
     workbooks = {
         f"ModuleStatistic/module_statistic_{rank}.xlsx": _Workbook(renamed(own, COLUMNS["statistic_sheet"]))
@@ -86,10 +85,10 @@ def _statistic(summary: Summary, options: SummaryOptions) -> _Result:
 
 
 def _calibration(
-    summaries: Sequence[Summary], options: Sequence[SummaryOptions], threshold: float, each_side: bool
+    summaries: Sequence[Profile], options: Sequence[Selection], threshold: float, each_side: bool
 ) -> _Result:
     comparison = compare(summaries, None, threshold)
-    ops = [side.paired(op_rows(side.summary, whole_capture=options[1].steps is None)) for side in comparison.sides]
+    ops = [side.paired(op_rows(side.profile, whole_capture=options[1].steps is None)) for side in comparison.sides]
     kinds = [("CompareProfileReport", "compare_profile_report", compared_rows(comparison, *ops), MERGED_COLUMNS)]
     if each_side:
         columns = {"rank": "rank"} | COLUMNS["one_side"]
@@ -103,7 +102,7 @@ def _calibration(
     return result
 
 
-def _by_rank(rows: pd.DataFrame, summary: Summary) -> dict[int, pd.DataFrame]:
+def _by_rank(rows: pd.DataFrame, summary: Profile) -> dict[int, pd.DataFrame]:
     """Every rank of the profile, even one that has no kernels."""
     places = rows.groupby("rank").indices
     return {rank: rows.iloc[places.get(rank, [])].drop(columns="rank") for rank in summary.ranks["rank"].tolist()}

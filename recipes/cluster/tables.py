@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.summary.model import MODULE_KEYS, Summary
-from msprof_cli.summary.tables import listed
-from msprof_cli.trace.arrays import take
+from msprof_cli.arrays import take
+from msprof_cli.profile.model import MODULE_KEYS, Profile
+from msprof_cli.profile.tables import listed
 from msprof_cli.trace.tree import FIRST_MODULE_ID, OUTSIDE_ID, ROOT, Tree
 
 MODULE_COLUMNS = ["Parent Module", "Module"]
 
 
-def op_rows(summary: Summary, *, whole_capture: bool) -> pd.DataFrame:
+def op_rows(summary: Profile, *, whole_capture: bool) -> pd.DataFrame:
     """Sums over the capture by rank, module, phase and innermost op, in the tree's order. Copies are not kernels."""
     tree, details, keys = summary.tree, summary.details, [*MODULE_KEYS, "inner_op"]
     if not whole_capture:

@@ -4,9 +4,8 @@ import pandas as pd
 
 from msprof_cli.errors import GATE_FAILED, UNUSABLE_INPUT
 from msprof_cli.report.blocks import Block, Column, Table, Text, Trend, Verdict, declared_columns
-from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
-from msprof_cli.words import counted
+from msprof_cli.words import counted, duration, percent
 
 _MOST_MODULES = 8
 _GATES = {GATE_FAILED: "failed", UNUSABLE_INPUT: "error"}

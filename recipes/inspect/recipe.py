@@ -4,17 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from msprof_cli.notices import problem_text
+from msprof_cli.profile.coverage import holes, mean_share, reading_notices
+from msprof_cli.profile.load import load_profiles
+from msprof_cli.profile.model import KIND_TIMES
+from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.report.blocks import Block, Facts, Item, Items, Table, Verdict, declared_columns
-from msprof_cli.report.formatting import percent
 from msprof_cli.report.model import Report
-from msprof_cli.report.sentences import problem_text
 from msprof_cli.schema import declared
-from msprof_cli.summary.coverage import holes, mean_share, reading_notices
-from msprof_cli.summary.load import load_profiles
-from msprof_cli.summary.model import KIND_TIMES
-from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.trace.attribution import INFERRED
-from msprof_cli.words import counted
+from msprof_cli.words import counted, percent
 
 from ..describe import describe_mapping, describe_profile, describe_steps
 

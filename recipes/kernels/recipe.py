@@ -5,9 +5,9 @@ from typing import Unpack
 
 import pandas as pd
 
-from msprof_cli.report.sentences import sentences
-from msprof_cli.summary.kernels import load_kernels
-from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
+from msprof_cli.notices import sentences
+from msprof_cli.profile.kernels import load_kernels
+from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 
 
 def kernels(profile: AnyPath, **options: Unpack[ProfileOptions]) -> pd.DataFrame:

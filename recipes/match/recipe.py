@@ -10,27 +10,27 @@ import numpy as np
 
 from msprof_cli.arguments import DEFAULT_TOLERANCE, checked
 from msprof_cli.errors import InputError
+from msprof_cli.exchanges.analysis import Analysis
+from msprof_cli.exchanges.job import Job
+from msprof_cli.exchanges.links import link_table
+from msprof_cli.exchanges.load import load
+from msprof_cli.exchanges.reasons import Rereader
 from msprof_cli.executor import Workers
 from msprof_cli.findings import Finding
 from msprof_cli.notices import Notice, counted_notices, left_out, notice
-from msprof_cli.readers.ascend_folders import ASCEND
+from msprof_cli.readers.ascend.folders import ASCEND
 from msprof_cli.readers.chrome_formats import KINETO
 from msprof_cli.readers.discover import find_runs
-from msprof_cli.readers.flight_recorder import FLIGHT_RECORDER
+from msprof_cli.readers.flight.dump import FLIGHT_RECORDER
 from msprof_cli.readers.formats import Family, ReadOptions, Run, Source
-from msprof_cli.readers.msprobe_folders import MSPROBE
+from msprof_cli.readers.msprobe.folders import MSPROBE
 from msprof_cli.readers.ranks import RankPlan
 from msprof_cli.report.model import Check, Report
 from msprof_cli.trace.calls import NONE
 from msprof_cli.trace.model import Need
 from msprof_cli.words import counted, spans
 
-from .analysis import Analysis
 from .dot import render_dot
-from .job import Job
-from .links import link_table
-from .load import load
-from .reasons import Rereader
 from .tables import calls_table, findings_table, ranks_table
 from .view import verdict, view
 from .window import window_table

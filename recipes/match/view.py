@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from msprof_cli.exchanges.findings import HANG_KINDS, KINDS
+from msprof_cli.exchanges.wording import ranks_text
 from msprof_cli.report.blocks import (
     Block,
     Column,
@@ -21,9 +23,7 @@ from msprof_cli.report.blocks import (
 from msprof_cli.report.model import Report
 from msprof_cli.words import counted, spans
 
-from ..stages import stage_table
-from .findings import HANG_KINDS, KINDS
-from .wording import ranks_text
+from ..describe import stage_table
 
 _SIDE_BY_SIDE = 4
 _LINES_BEFORE, _LINES_AFTER = 2, 1

@@ -6,16 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from msprof_cli.exchanges.analysis import Analysis
+from msprof_cli.exchanges.findings import HANG_KINDS
+from msprof_cli.exchanges.job import Job
+from msprof_cli.exchanges.summaries import is_flawed
+from msprof_cli.exchanges.waits import find_waits
+from msprof_cli.exchanges.wording import api_text, call_text, innermost, place_text, ranks_text
 from msprof_cli.findings import Finding
-from msprof_cli.report.formatting import duration
 from msprof_cli.trace.calls import NONE
-
-from .analysis import Analysis
-from .findings import HANG_KINDS
-from .job import Job
-from .summaries import is_flawed
-from .waits import find_waits
-from .wording import api_text, call_text, innermost, place_text, ranks_text
+from msprof_cli.words import duration
 
 _MOST_RANKS = 16
 _MOST_AWAITED = 2

@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from msprof_cli.arguments import checked
+from msprof_cli.compare.budget import MemoryLimit, read_budget
+from msprof_cli.compare.memory import checks, holder_rows, measure_rows
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.notices import notice
+from msprof_cli.profile.memory_sides import BEFORE_CAPTURE, MEMORY_VERSION, MemorySide, read_side
+from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
+from msprof_cli.profile.structures import AUTO
 from msprof_cli.report.model import Report
 from msprof_cli.schema import declared
-from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
-from msprof_cli.summary.structures import AUTO
 from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.model import NO_MODULE
 
-from ..calibrate.budget import MemoryLimit, read_budget
-from .comparison import checks, holder_rows, measure_rows
-from .sides import BEFORE_CAPTURE, MEMORY_VERSION, MemorySide, read_side
 from .view import view
 
 

@@ -3,13 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from msprof_cli.profile.model import Profile
+from msprof_cli.profile.roofline import MATRIX_CATEGORIES, Roofline
+from msprof_cli.profile.tables import paths_of
 from msprof_cli.report.blocks import Block, Column, Plot, Table
 from msprof_cli.schema import declared
-from msprof_cli.summary.model import Summary
-from msprof_cli.summary.tables import paths_of
 from msprof_cli.trace.tree import OUTSIDE_ID
-
-from ..roofline import MATRIX_CATEGORIES, Roofline
 
 _KEYS = ["rank", "module", "phase", "category", "op", "shape", "dtype"]
 _SUMS = ["calls", "total_ns", "flops", "traffic_bytes"]
@@ -22,7 +21,7 @@ _RATES = [
 ]
 
 
-def efficiency_rows(summary: Summary, roofline: Roofline | None) -> pd.DataFrame:
+def efficiency_rows(summary: Profile, roofline: Roofline | None) -> pd.DataFrame:
     rows = summary.details[(summary.details["module"] != OUTSIDE_ID) & (summary.details["kind"] == "compute")]
     rows = rows.sort_values("total_ns", ascending=False, kind="stable")
     rows = rows.assign(calls=np.where(rows["traffic_bytes"] > 0, rows["work_calls"], rows["inner_op_calls"]))

@@ -5,22 +5,22 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+from msprof_cli.profile.coverage import mean_share, notices_about
+from msprof_cli.profile.load import Profiles
+from msprof_cli.profile.model import KIND_TIMES, Profile, Selection
+from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
+from msprof_cli.profile.roofline import roofline_of
+from msprof_cli.profile.stages import imbalance, summary_stages
+from msprof_cli.profile.stored import BASELINE_VERSION
+from msprof_cli.profile.tables import TIMELINE_PARTS, report_tables
+from msprof_cli.profile.weights import StepWeights
 from msprof_cli.report.blocks import OnPage
 from msprof_cli.report.model import Report
 from msprof_cli.schema import table_names
-from msprof_cli.summary.coverage import mean_share, notices_about
-from msprof_cli.summary.load import Profiles
-from msprof_cli.summary.model import KIND_TIMES, Summary, SummaryOptions
-from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
-from msprof_cli.summary.stored import BASELINE_VERSION
-from msprof_cli.summary.tables import TIMELINE_PARTS, report_tables
-from msprof_cli.summary.weights import StepWeights
 from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.model import Need
 
-from ..roofline import roofline_of
-from ..stages import imbalance, summary_stages
-from ..timeline.strips import Captures, ShownSide, typical_strips
+from ..strips import Captures, ShownSide, typical_strips
 from .efficiency import efficiency_rows, matrix_shares
 from .view import view
 
@@ -39,7 +39,7 @@ def modules(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[
     return report
 
 
-def modules_report(summary: Summary, other: Summary | None, wanted: SummaryOptions, chip: AnyPath | None) -> Report:
+def modules_report(summary: Profile, other: Profile | None, wanted: Selection, chip: AnyPath | None) -> Report:
     """`other` is the same profile under the structure that was not chosen."""
     weights = StepWeights.own_steps(summary)
     in_steps = summary.module_steps.assign(device_ns=summary.module_steps[KIND_TIMES].sum(axis=1))

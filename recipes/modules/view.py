@@ -6,6 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from msprof_cli.profile.tables import TIMELINE_PARTS
+from msprof_cli.profile.unplaced import THE_REST
 from msprof_cli.report.blocks import (
     Block,
     Column,
@@ -19,12 +21,10 @@ from msprof_cli.report.blocks import (
     Verdict,
     declared_columns,
 )
-from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
-from msprof_cli.summary.tables import TIMELINE_PARTS
-from msprof_cli.summary.unplaced import THE_REST
-from msprof_cli.trace.categories import short_name
+from msprof_cli.trace.kernels.categories import short_name
 from msprof_cli.trace.model import OUTSIDE_STEPS
+from msprof_cli.words import duration, percent
 
 from ..describe import (
     describe_kinds,
@@ -34,8 +34,8 @@ from ..describe import (
     describe_steps,
     describe_structure,
     in_preorder,
+    stage_table,
 )
-from ..stages import stage_table
 from .efficiency import efficiency_blocks
 
 _TREE_COLUMNS = [

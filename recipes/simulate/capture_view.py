@@ -1,9 +1,8 @@
 """The reports that hold the simulator against a capture, laid out for people."""
 
 from msprof_cli.report.blocks import Block, Facts, Plot, Text, Verdict
-from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
-from msprof_cli.words import counted
+from msprof_cli.words import counted, duration, percent
 
 from .basis import closing_notes, headed, shown
 

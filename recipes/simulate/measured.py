@@ -11,7 +11,7 @@ import pandas as pd
 
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, notice
-from msprof_cli.readers.ascend_folders import ASCEND
+from msprof_cli.readers.ascend.folders import ASCEND
 from msprof_cli.readers.discover import find_profile
 from msprof_cli.readers.formats import ReadOptions
 from msprof_cli.readers.registry import read_source

@@ -12,7 +12,7 @@ from msprof_cli.readers.tables import Cells, TableLayout
 from msprof_cli.simulator.cost.roofline import LONGEST_KERNEL_NS
 from msprof_cli.simulator.cost.work import AttentionShape, Demand, attention_demand, matmul_demand, moe_demand
 from msprof_cli.simulator.kernel import DTYPES, dtype_named
-from msprof_cli.trace.work.formulas import FORWARD_PRODUCTS, attention_flops
+from msprof_cli.trace.kernels.formulas import FORWARD_PRODUCTS, attention_flops
 
 _SIZES = {
     "matmul": ("m", "n", "k"),

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from msprof_cli.report.blocks import Block, Facts, Plot, Table, Text, Verdict
-from msprof_cli.report.formatting import duration, format_value, size
+from msprof_cli.report.formatting import format_value
 from msprof_cli.report.model import Report
-from msprof_cli.words import counted
+from msprof_cli.words import counted, duration, size
 
 from .basis import closing_notes, headed, shown
 

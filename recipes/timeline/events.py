@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.summary.spans import Spans
-from msprof_cli.trace.categories import short_name
-
-from ..advice.wording import cause_name
+from msprof_cli.profile.spans import Spans
+from msprof_cli.rules.wording import cause_name
+from msprof_cli.trace.kernels.categories import short_name
 
 Event = dict[str, Any]
 _FIRST_STREAM_TRACK = 4

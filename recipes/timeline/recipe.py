@@ -10,20 +10,20 @@ import msgspec
 
 from msprof_cli.arguments import ALL, checked
 from msprof_cli.atomic import replacing
+from msprof_cli.compare.kinds import with_shared_names
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.notices import Notice, notice
+from msprof_cli.profile.coverage import notices_about
+from msprof_cli.profile.load import load_profiles
+from msprof_cli.profile.model import Profile
+from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
+from msprof_cli.profile.stored import is_stored
+from msprof_cli.profile.typical import RankSpans, aligned, paired_steps, read_spans
 from msprof_cli.report.blocks import Block, Table, Text, declared_columns
 from msprof_cli.report.model import Report
 from msprof_cli.report.output import check_not_input
 from msprof_cli.schema import SIDE_NAMES, declared
-from msprof_cli.summary.coverage import notices_about
-from msprof_cli.summary.load import load_profiles
-from msprof_cli.summary.model import Summary
-from msprof_cli.summary.request import AnyPath, ProfileOptions, request_from
-from msprof_cli.summary.stored import is_stored
 
-from ..calibrate.kinds import with_shared_names
-from .choice import RankSpans, aligned, paired_steps, read_spans
 from .events import Event, rank_events
 
 _MOST_RANKS = 8
@@ -77,11 +77,11 @@ def timeline(
     return Report("timeline", facts, {"steps": rows}, inputs=inputs, view=_view, notices=notices)
 
 
-def _kinds(summary: Summary) -> dict[int, str]:
+def _kinds(summary: Profile) -> dict[int, str]:
     return dict(zip(summary.timeline["step"], summary.timeline["kind"], strict=True))
 
 
-def _events(names: Sequence[str], summaries: Sequence[Summary], sides: Sequence[RankSpans]) -> Iterator[Event]:
+def _events(names: Sequence[str], summaries: Sequence[Profile], sides: Sequence[RankSpans]) -> Iterator[Event]:
     process = 0
     for name, summary, side in zip(names, summaries, sides, strict=True):
         devices = summary.ranks.set_index("rank")["device"].fillna(summary.ranks["format"].iloc[0])
@@ -98,7 +98,7 @@ def _write(output: Path, events: Iterable[Event]) -> None:
 
 
 def _step_rows(
-    names: Sequence[str], summaries: Sequence[Summary], sides: Sequence[RankSpans]
+    names: Sequence[str], summaries: Sequence[Profile], sides: Sequence[RankSpans]
 ) -> Iterator[dict[str, object]]:
     for name, summary, side in zip(names, summaries, sides, strict=True):
         for rank, spans in side.items():

@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 from msprof_cli.cli.main import main
-from msprof_cli.recipes.calibrate.noise import KindTimes
-from msprof_cli.recipes.calibrate.verdict import Evidence, Judgement
+from msprof_cli.compare.noise import KindTimes
+from msprof_cli.compare.verdict import Evidence, Judgement
 from support import public, report, run
 from support.bare import bare
 from support.scene import Scene, flat, repeated

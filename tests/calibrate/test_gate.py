@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_ind
 
-from msprof_cli.recipes.calibrate.noise import measure, ratio_bounds
+from msprof_cli.compare.noise import measure, ratio_bounds
 from support import ROOT, SAMPLES, public, report, run
 from support.scene import flat, repeated
 from support.scene_files import ascend, nsys

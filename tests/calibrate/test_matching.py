@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from msprof_cli.recipes.calibrate.names import parse, similarities
+from msprof_cli.compare.names import parse, similarities
 from support import public, report, run
 from support.scene import flat, repeated
 from support.scene_files import ascend, nsys

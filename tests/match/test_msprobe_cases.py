@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from msprof_cli.readers.msprobe_arguments import api_of
+from msprof_cli.readers.msprobe.arguments import api_of
 from msprof_cli.trace.calls import opposite
 from support import report
 from support.match import call, findings, group, item, matched, op, tensor, write_msprobe

@@ -4,14 +4,14 @@ import weakref
 
 import pytest
 
+from msprof_cli.arrays import names
+from msprof_cli.profile import details
+from msprof_cli.profile import sums as summary_rank
+from msprof_cli.profile.model import Selection
+from msprof_cli.profile.sums import summarise
 from msprof_cli.readers import discover, registry
 from msprof_cli.readers.formats import Family, Format, ReadOptions
-from msprof_cli.summary import details
-from msprof_cli.summary import rank as summary_rank
-from msprof_cli.summary.model import SummaryOptions
-from msprof_cli.summary.rank import summarise
 from msprof_cli.trace import attribution
-from msprof_cli.trace.arrays import names
 from msprof_cli.trace.model import WORK_COLUMNS, Trace, table
 from support import SAMPLES, report
 from support.scene import repeated
@@ -47,7 +47,7 @@ def test_a_registered_format_serves_every_command(tmp_path, monkeypatch):
 def test_summarising_leaves_the_trace_whole(profile):
     trace = registry.read_source(discover.find_profile(SAMPLES / profile).sources[0], ReadOptions())[0]
     before = {name: getattr(trace, name).copy(deep=True) for name in ("work", "ranges", "links", "syncs")}
-    summarise(trace, SummaryOptions(steps=frozenset([1])))
+    summarise(trace, Selection(steps=frozenset([1])))
     assert len(trace.ranges) and all(getattr(trace, name).equals(rows) for name, rows in before.items())
 
 

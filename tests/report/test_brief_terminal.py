@@ -5,7 +5,7 @@ import re
 import pytest
 from rich.cells import cell_len
 
-from msprof_cli.recipes.timeline import strips
+from msprof_cli.recipes import strips
 from support import chinese_pair, run
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import msprof_cli
-from msprof_cli.trace.arrays import group, names
+from msprof_cli.arrays import group, names
 from msprof_cli.trace.growing import GrowingColumn
 from msprof_cli.trace.stacking import joined_names
 from support import SAMPLES
@@ -21,7 +21,7 @@ def test_the_size_of_the_pieces_changes_no_figure(profile, monkeypatch, tmp_path
 
     whole = report()
     monkeypatch.setattr("msprof_cli.readers.sqlite._BATCH_ROWS", 101)
-    monkeypatch.setattr("msprof_cli.trace.arrays._BLOCK_ROWS", 37)
+    monkeypatch.setattr("msprof_cli.arrays._BLOCK_ROWS", 37)
     monkeypatch.setattr("msprof_cli.trace.ops._WINDOW_ROWS", 20)
     assert report() == whole
 
@@ -52,7 +52,7 @@ def test_names_outgrow_their_narrow_codes():
 
 @pytest.mark.parametrize("values", [[-1, 0, 1], [-(2**63), 5, 2**63 - 1]])
 def test_groups_are_numbered_in_order_of_appearance(values, monkeypatch):
-    monkeypatch.setattr("msprof_cli.trace.arrays._BLOCK_ROWS", 7)
+    monkeypatch.setattr("msprof_cli.arrays._BLOCK_ROWS", 7)
     columns = np.random.default_rng(0).choice(values, (3, 200))
     rows = list(map(tuple, columns.T))
     distinct = list(dict.fromkeys(rows))

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from msprof_cli.trace.categories import ascend_op_type, category_of, collective_of, is_communication
+from msprof_cli.trace.kernels.categories import ascend_op_type, category_of, collective_of, is_communication
 from support import public
 
 

@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from msprof_cli.trace.arrays import find
+from msprof_cli.arrays import find
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.timeline import split_steps
 
 
 @pytest.fixture(autouse=True)
 def tiny_blocks(monkeypatch):
-    monkeypatch.setattr("msprof_cli.trace.arrays._BLOCK_ROWS", 7)
+    monkeypatch.setattr("msprof_cli.arrays._BLOCK_ROWS", 7)
 
 
 def random_ranges(rng):

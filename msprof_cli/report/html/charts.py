@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.blocks import Curve, HeatMap, Icicle, Lanes, Plot, Trend, Waterfall
-from msprof_cli.report.formatting import duration, format_value
+from msprof_cli.report.formatting import format_value
 from msprof_cli.report.html.grids import heaviest_branches, shown_name
 from msprof_cli.report.html.widget import Widget, left_out
 from msprof_cli.report.json_text import records
 from msprof_cli.schema import unit_of
-from msprof_cli.words import counted
+from msprof_cli.words import counted, duration
 
 _SERIES_COLOURS = 10
 _FEW_COLUMNS = 16

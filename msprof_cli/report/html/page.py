@@ -11,11 +11,10 @@ from markupsafe import Markup, escape
 
 from msprof_cli import __version__
 from msprof_cli.report import blocks
-from msprof_cli.report.formatting import shortened
 from msprof_cli.report.html import charts, grids, strips
 from msprof_cli.report.html.widget import Widget
 from msprof_cli.report.json_text import to_json
-from msprof_cli.words import printable
+from msprof_cli.words import printable, shortened
 
 # With the text and the scripts, this keeps a page under 6 MB.
 _DATA_BYTES = 5_000_000

@@ -3,9 +3,9 @@
 import pandas as pd
 
 from msprof_cli.report.blocks import Strips
-from msprof_cli.report.formatting import duration
 from msprof_cli.report.html.grids import grid_data, shown_name
 from msprof_cli.report.html.widget import Widget, left_out
+from msprof_cli.words import duration
 
 _SPANS_A_DETAIL = 16
 _HINT = "Drag to zoom. Click a module to see it close up, with its kernels."

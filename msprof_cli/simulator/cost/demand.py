@@ -13,7 +13,7 @@ from msprof_cli.simulator.cost.work import (
 )
 from msprof_cli.simulator.data import load
 from msprof_cli.simulator.kernel import DTYPES, Kernel, Tensor
-from msprof_cli.trace.work.formulas import (
+from msprof_cli.trace.kernels.formulas import (
     BACKWARD_PRODUCTS,
     FORWARD_PRODUCTS,
     attention_flops,

@@ -9,7 +9,7 @@ import numpy as np
 
 from msprof_cli.simulator.cost.correction import Floats
 from msprof_cli.simulator.kernel import DTYPES
-from msprof_cli.trace.work.formulas import matmul_flops
+from msprof_cli.trace.kernels.formulas import matmul_flops
 
 
 class Demand(NamedTuple):

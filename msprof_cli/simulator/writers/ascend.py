@@ -11,7 +11,7 @@ from msprof_cli.simulator.writers.database import SIMULATED, StringPool, Tables,
 from msprof_cli.simulator.writers.names import ENUMS, EPOCH_NS, NAMES, group_name
 from msprof_cli.simulator.writers.rank_folder import metadata_of, output_folder
 from msprof_cli.simulator.writers.text import joined
-from msprof_cli.trace.work.formulas import CUBE_FLOPS_A_CYCLE
+from msprof_cli.trace.kernels.formulas import CUBE_FLOPS_A_CYCLE
 
 _VERSION = {"": "1.0.0", "_MAJOR": "1", "_MINOR": "0", "_MICRO": "0"}
 _AFTER_LAST_STEP_NS = 1000

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
-from msprof_cli.trace.categories import category_of, gist
+from msprof_cli.trace.kernels.categories import category_of, gist
 from msprof_cli.trace.model import Kind
 
 _TRITON_FUSION = re.compile(r"triton_(poi|red|per)_")

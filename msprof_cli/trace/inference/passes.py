@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import group, rows_where, take
+from msprof_cli.arrays import group, rows_where, take
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.sequence import is_backward_core, split_at_cores
 from msprof_cli.trace.inference.stretches import BetweenCores, Crossing, Reading, Way, is_recomputation, read_stretches

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import codes_of, filled, group, rows_where, take, texts_of
+from msprof_cli.arrays import codes_of, filled, group, rows_where, take, texts_of
 from msprof_cli.trace.inference.letters import letter_of
 from msprof_cli.trace.model import Ints, Kind
 from msprof_cli.trace.times import NO_TIME

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli import limits
-from msprof_cli.trace.arrays import rows_where, where_text
+from msprof_cli.arrays import rows_where, where_text
 from msprof_cli.trace.inference.parts import IN_LAYER, PARENTS, Part
 from msprof_cli.trace.inference.passes import Passes, find_passes
 from msprof_cli.trace.inference.sequence import KernelText, kernel_text

@@ -6,20 +6,20 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import rows_where
+from msprof_cli.profile.details import detail_rows
+from msprof_cli.profile.model import ByStructure, Selection
+from msprof_cli.profile.roofline import Floats, roofline_of
+from msprof_cli.profile.sums import RankSummariser
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip
-from msprof_cli.summary.details import detail_rows
-from msprof_cli.summary.model import Structured, SummaryOptions
-from msprof_cli.summary.rank import RankSummariser
-from msprof_cli.trace.arrays import rows_where
 from msprof_cli.trace.attribution import INFERRED, MARKS, attribute
-from msprof_cli.trace.flaws import Flaws
 from msprof_cli.trace.host import HostRecord
+from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.model import STALL_COLUMNS, Ints, Kind, Mask, Trace, table
 from msprof_cli.trace.times import NO_TIME
 from msprof_cli.trace.waits import nearest_calls
 
-from ...roofline import Floats, roofline_of
 from .factors import HIGH, LIKELY, LOW, collective_times, kernel_factors
 from .schedule import Schedule
 
@@ -28,7 +28,7 @@ VARIANTS = {"low": LOW, "projected": LIKELY, "high": HIGH}
 
 @dataclass(frozen=True)
 class ProjectedRank:
-    summaries: dict[str, Structured]
+    summaries: dict[str, ByStructure]
     """`measured`, and each of `VARIANTS`."""
     unmodelled: pd.DataFrame
     """Time in steps with no model, by category."""
@@ -37,11 +37,11 @@ class ProjectedRank:
     """The target's figures that it rests on."""
 
 
-def project_rank(trace: Trace, options: SummaryOptions, chip: Path, from_chip: Path | None) -> ProjectedRank:
+def project_rank(trace: Trace, options: Selection, chip: Path, from_chip: Path | None) -> ProjectedRank:
     found = attribute(trace, options.marks, instances=options.instances)
     structures = {MARKS: found, INFERRED: found.inferred(instances=options.instances)}
 
-    def summarised(own: Trace) -> Structured:
+    def summarised(own: Trace) -> ByStructure:
         summariser = RankSummariser(own, found, HostRecord(own, found.marks), options)
         return {name: summariser.summary(structure) for name, structure in structures.items()}
 

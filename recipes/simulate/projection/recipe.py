@@ -9,25 +9,24 @@ import pandas as pd
 
 from msprof_cli.errors import InputError, OutputError, UsageError
 from msprof_cli.notices import notice
+from msprof_cli.profile.coverage import notices_about
+from msprof_cli.profile.load import merged_ranks
+from msprof_cli.profile.model import KIND_TIMES, ByStructure, Profile
+from msprof_cli.profile.request import ProfileOptions, request_from
+from msprof_cli.profile.stored import PROJECTION_FILE, is_stored
+from msprof_cli.profile.structures import AUTO, tells_more, wants_inferring
+from msprof_cli.profile.tables import paths_of, unique_labels
+from msprof_cli.profile.weights import StepWeights
 from msprof_cli.readers.discover import find_profile
 from msprof_cli.readers.ranks import RankPlan, ReadRanks
 from msprof_cli.report.model import Report
 from msprof_cli.report.output import write
 from msprof_cli.schema import declared
 from msprof_cli.simulator.chip_file import load_chip
-from msprof_cli.summary.coverage import notices_about
-from msprof_cli.summary.load import merged_ranks
-from msprof_cli.summary.model import KIND_TIMES, Structured, Summary
-from msprof_cli.summary.request import ProfileOptions, request_from
-from msprof_cli.summary.stored import PROJECTION_FILE, is_stored
-from msprof_cli.summary.structures import AUTO, tells_more, wants_inferring
-from msprof_cli.summary.tables import paths_of
-from msprof_cli.summary.weights import StepWeights
 from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.model import Need
 from msprof_cli.trace.tree import OUTSIDE_ID
 
-from ...describe import unique_labels
 from ...modules.recipe import modules_report
 from ..basis import figures_table
 from .rank import VARIANTS, ProjectedRank, project_rank
@@ -88,24 +87,24 @@ def simulate_project(
     return Report("simulate project", summary, tables, inputs=inputs, view=view, notices=notices)
 
 
-def _merged(plan: RankPlan, read: ReadRanks[ProjectedRank], variant: str, depth: int | None) -> Structured:
+def _merged(plan: RankPlan, read: ReadRanks[ProjectedRank], variant: str, depth: int | None) -> ByStructure:
     own: Any = replace(read, results={rank: one.summaries[variant] for rank, one in read.results.items()})  # type: ignore[misc]
     return {structure: merged_ranks(plan, own, structure).folded(depth) for structure in (MARKS, INFERRED)}
 
 
-def _structure(summaries: Structured, asked_for: str) -> str:
+def _structure(summaries: ByStructure, asked_for: str) -> str:
     marked, inferred = ((summaries[name].tree, summaries[name].details) for name in (MARKS, INFERRED))
     if asked_for != AUTO:
         return asked_for
     return INFERRED if wants_inferring(*marked) and tells_more(inferred, marked) else MARKS
 
 
-def _self_times(summary: Summary) -> "pd.Series[float]":
+def _self_times(summary: Profile) -> "pd.Series[float]":
     times = StepWeights.own_steps(summary).device(summary.module_steps, KIND_TIMES, ("module", "phase")).sum(axis=1)
     return times.groupby(["module", "phase"]).sum() / len(summary.ranks)
 
 
-def _step_times(summaries: dict[str, Summary]) -> dict[str, float]:
+def _step_times(summaries: dict[str, Profile]) -> dict[str, float]:
     times = {f"{name}_ns": float(_self_times(own).sum()) for name, own in summaries.items()}
     for name, own in summaries.items():
         wall = StepWeights.own_steps(own).wall(own.timeline, ["wall_ns", "idle_ns", "peer_wait_ns"]).mean()
@@ -117,7 +116,7 @@ def _step_times(summaries: dict[str, Summary]) -> dict[str, float]:
     return times | {"ratio": times["projected_ns"] / max(times["measured_ns"], 1)}
 
 
-def _module_rows(summaries: dict[str, Summary]) -> pd.DataFrame:
+def _module_rows(summaries: dict[str, Profile]) -> pd.DataFrame:
     tree = summaries["measured"].tree
     rows = pd.DataFrame({f"{name}_ns": _self_times(own) for name, own in summaries.items()}).fillna(0).reset_index()
     rows = rows[rows["measured_ns"] > 0]

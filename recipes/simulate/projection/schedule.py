@@ -6,13 +6,12 @@ The work keeps its order. The host keeps its pace between launches, scaled, and 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.arrays import rows_where
+from msprof_cli.arrays import rows_where
+from msprof_cli.profile.roofline import Floats
 from msprof_cli.trace.host import LONG_PAUSE_NS
 from msprof_cli.trace.model import Ints, Kind, Mask, Trace
 from msprof_cli.trace.timeline import Busy
 from msprof_cli.trace.times import NO_TIME
-
-from ...roofline import Floats
 
 # A launch that takes longer was held back by a full queue, which is the device's doing.
 _LONGEST_LAUNCH_NS = 20_000

@@ -1,8 +1,8 @@
 """The `simulate project` report for people."""
 
 from msprof_cli.report.blocks import Block, Column, Facts, Table, Text, Verdict
-from msprof_cli.report.formatting import duration, percent
 from msprof_cli.report.model import Report
+from msprof_cli.words import duration, percent
 
 from ..basis import closing_notes, headed
 

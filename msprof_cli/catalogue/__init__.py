@@ -1,0 +1,77 @@
+"""The words for every finding and notice. The code that finds something gives only its name and its figures.
+
+The TOML files beside this one hold the sentences, with the figures in braces. A figure's format can name one of
+`_STYLES`, as in `{cost_ns:duration}` or `{calls:count call}`.
+"""
+
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from string import Formatter
+from typing import Any
+
+from msprof_cli.words import counted, duration, numbered, percent, size, spans
+
+_FINDINGS = ("advice", "differences", "exchanges")
+_MOST_LISTED = 3
+
+
+def _first_few(texts: list[str]) -> str:
+    listed = ", ".join(texts[:_MOST_LISTED])
+    return f"{listed}, ..." if len(texts) > _MOST_LISTED else listed
+
+
+# Each takes the figure, and whatever follows the style's name in the format.
+_STYLES: dict[str, Callable[[Any, str], str]] = {
+    "count": counted,
+    "numbered": lambda numbers, noun: numbered(noun, numbers),
+    "spans": lambda numbers, _: spans(numbers),
+    "duration": lambda ns, option: duration(ns, signed=option == "signed"),
+    "percent": lambda share, _: percent(share),
+    "size": lambda count, _: size(count),
+    "list": lambda texts, _: ", ".join(map(str, texts)),
+    "and": lambda texts, _: " and ".join(map(str, texts)),
+    "first": lambda texts, _: _first_few(texts),
+}
+
+
+class _FigureFormatter(Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        style, _, rest = format_spec.partition(" ")
+        return _STYLES[style](value, rest) if style in _STYLES else format(value, format_spec)
+
+
+def fill_in(sentence: str, figures: Mapping[str, Any]) -> str:
+    return _FigureFormatter().vformat(sentence, (), figures)
+
+
+@cache
+def read_chapter(name: str) -> dict[str, Any]:
+    """One of the TOML files."""
+    return tomllib.loads(files(__package__).joinpath(f"{name}.toml").read_text("utf-8"))
+
+
+def look_up(name: str) -> Any:
+    """An entry or one of its sentences, by a dotted name such as `lost_overlap.says`."""
+    head, *rest = name.split(".")
+    entry = next(chapter[head] for chapter in map(read_chapter, _FINDINGS) if head in chapter)
+    for key in rest:
+        entry = entry[key]
+    return entry
+
+
+@dataclass(frozen=True)
+class Phrase:
+    """A sentence of the catalogue, or a part of one, with its figures. It can itself be a figure of another."""
+
+    name: str
+    figures: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return fill_in(look_up(self.name), self.figures)
+
+
+def phrase(name: str, /, **figures: Any) -> Phrase:
+    return Phrase(name, figures)

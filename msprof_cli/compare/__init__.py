@@ -1,0 +1,1 @@
+"""Aligning two profiles, explaining their difference, and gating it."""

@@ -1,0 +1,1 @@
+"""Pairing communication calls across ranks, and naming the rank at fault."""

@@ -1,0 +1,84 @@
+"""What a capture lacks, and the capture option that would supply it."""
+
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msprof_cli.notices import Notice, notice
+from msprof_cli.profile.model import KIND_TIMES, Profile
+from msprof_cli.readers.registry import format_named
+from msprof_cli.trace.attribution import MARKS
+from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID, ROOT
+
+# Holes in less than this share of the device time are not worth a message.
+_NOTABLE = 0.05
+_MOSTLY_PLACED = 0.8
+
+
+class Hole(NamedTuple):
+    what: str
+    notice: Notice
+    is_warning: bool = True
+    """Whether it changes how the figures should be read, so that every report repeats it."""
+
+
+def mean_share(profile: Profile, column: str) -> float:
+    """Over all ranks, by their device time."""
+    weight = profile.ranks[KIND_TIMES].sum(axis=1) - profile.ranks["outside_ns"]
+    return float((profile.ranks[column] * weight).sum() / (weight.sum() or 1))
+
+
+def holes(profile: Profile) -> Iterator[Hole]:
+    ranks = profile.ranks
+    known = format_named(ranks["format"].iloc[0])
+    remedies = known.remedies if known else {}
+    launch, op, module, graph, borrowed = (
+        mean_share(profile, f"{name}_share") for name in ("launch", "op", "module", "graph", "borrowed")
+    )
+    domains = sorted({domain for names in ranks["other_domains"] for domain in names})
+    has_modules, is_marked = bool(profile.tree.children[ROOT]), profile.structure == MARKS
+    if domains and not (has_modules and is_marked):
+        remedy = f"Add --domain {shlex.quote(domains[0])} to use those as modules."
+        yield Hole("modules", notice("modules_in_other_domain", domains=domains[:5], remedy=remedy), not has_modules)
+    elif not has_modules:
+        yield Hole("modules", notice("no_modules" if is_marked else "no_layers", remedy=remedies.get("modules")))
+    elif not is_marked:
+        inferred = notice("modules_inferred", share=module, remedy=remedies.get("modules"))
+        yield Hole("modules", inferred, _compute_share(profile) < _MOSTLY_PLACED)
+    if graph - mean_share(profile, "captured_share") >= _NOTABLE:
+        replays = notice("graph_replays", share=graph, module_share=module, remedy=remedies.get("graph"))
+        yield Hole("graph", replays, is_marked or not has_modules)
+    if launch < 1 - _NOTABLE:
+        unlaunched = notice("no_launches" if is_marked else "no_ops", share=1 - launch, remedy=remedies.get("launches"))
+        yield Hole("launches", unlaunched, launch > 0 and is_marked)
+    if borrowed and is_marked:
+        unlinked = notice("unlinked_backward", share=borrowed, remedy=remedies.get("ops"))
+        yield Hole("backward", unlinked, borrowed >= _NOTABLE / 5)
+    if launch > 0 and op < launch / 2:
+        yield Hole("ops", notice("few_ops", share=op, remedy=remedies.get("ops")), False)
+    if (ranks["step_source"] != "markers").any():
+        yield Hole("steps", notice("no_step_markers", remedy=remedies.get("steps")), False)
+    if "details" in remedies and profile.details["dtype"].isna().all():
+        yield Hole("details", notice("no_kernel_details", remedy=remedies["details"]), False)
+
+
+def _compute_share(profile: Profile) -> float:
+    """Of the compute kernels' time in steps, how much has a module."""
+    rows = profile.module_steps[profile.module_steps["module"] != OUTSIDE_ID]
+    return float(rows["compute_ns"][rows["module"] != NO_MODULE_ID].sum() / (rows["compute_ns"].sum() or 1))
+
+
+def reading_notices(profile: Profile) -> list[Notice]:
+    return [notice("simulated")] * bool(profile.ranks["simulated"].any()) + profile.notices
+
+
+def notices_about(profile: Profile, asked_steps: frozenset[int] | None) -> list[Notice]:
+    ranks = profile.ranks
+    notices = reading_notices(profile) + [hole.notice for hole in holes(profile) if hole.is_warning]
+    if (early := ranks["early_ns"].sum()) > _NOTABLE * ranks[KIND_TIMES].to_numpy().sum():
+        notices.append(notice("early_work", ns=int(early)))
+    if absent := set(asked_steps or ()) - {step for used in ranks["steps_used"] for step in used}:
+        notices.append(notice("steps_absent", steps=sorted(absent)))
+    if (several := ranks["devices"].map(len) > 1).any():
+        notices.append(notice("several_devices", ranks=ranks["rank"][several].tolist()))
+    return notices

@@ -1,0 +1,130 @@
+"""A profile as the tables of the `modules` report."""
+
+from collections import Counter
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.arrays import take
+from msprof_cli.profile.model import DETAIL_FIGURES, MODULE_FIGURES, MODULE_KEYS, Profile
+from msprof_cli.profile.unplaced import unplaced_rows
+from msprof_cli.schema import declared, table_names
+from msprof_cli.trace.inference.parts import Part
+from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
+
+_VAGUE_ALONE = {part.label for part in (Part.CORE, Part.OUTPUT, Part.UP, Part.DOWN, Part.DISPATCH, Part.COMBINE)}
+TIMELINE_PARTS = ["compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"]
+BY_STRUCTURE = ("modules", "ranks", "syncs", "details", "module_steps", "gap_places")
+"""The tables of a baseline that depend on the structure."""
+
+
+def paths_of(tree: Tree, module: Any) -> Any:
+    """Null for -1."""
+    return take(np.array(tree.paths, object), np.asarray(module), None)
+
+
+def listed(rows: pd.DataFrame, keys: list[str], **columns: str) -> pd.DataFrame:
+    """A row for each distinct key, with the named columns gathered into lists."""
+    number = rows.groupby(keys, dropna=False, sort=False).ngroup().to_numpy()
+    order = np.argsort(number, kind="stable")
+    edges = [*np.flatnonzero(np.diff(number[order], prepend=-1)).tolist(), len(rows)]
+    result = rows[keys].iloc[order[edges[:-1]]].reset_index(drop=True)
+    for name, source in columns.items():
+        values = rows[source].iloc[order].tolist()
+        result[name] = pd.Series([values[first:past] for first, past in pairwise(edges)], dtype=object)
+    return result
+
+
+def module_table(profile: Profile) -> pd.DataFrame:
+    rows, tree = profile.modules(), profile.tree
+    module = rows["module"].to_numpy()
+    rows = rows.assign(
+        name=np.array(tree.names, object)[module],
+        parent=paths_of(tree, np.array(tree.parents)[module]),
+        depth=np.array(tree.depths)[module],
+    )
+    # The reserved paths are never called.
+    return rows.assign(calls=rows["calls"].astype("Int64").mask(module <= OUTSIDE_ID))
+
+
+def op_rows(details: pd.DataFrame) -> pd.DataFrame:
+    """By `MODULE_KEYS` and op, with the names of its kernels, heaviest first."""
+    keys = [*MODULE_KEYS, "op"]
+    figures = {"calls": ("op_calls", "sum"), "kernel_calls": ("calls", "sum"), "total_ns": ("total_ns", "sum")}
+    kernels = details.groupby([*keys, "kernel"], as_index=False, dropna=False, sort=False).agg(**figures)
+    kernels = kernels.sort_values(["rank", "total_ns"], ascending=[True, False], kind="stable")
+    totals = kernels.groupby(keys, dropna=False, sort=False)[list(figures)].sum().reset_index(drop=True)
+    rows = pd.concat([listed(kernels, keys, kernels="kernel"), totals], axis=1)
+    return rows.sort_values(["rank", "total_ns"], ascending=[True, False], kind="stable", ignore_index=True)
+
+
+def kernel_table(details: pd.DataFrame) -> pd.DataFrame:
+    rows = details.sort_values("total_ns", ascending=False, kind="stable")
+    rows = rows.groupby(["rank", "kernel"], as_index=False).agg({"kind": "first", "category": "first"} | DETAIL_FIGURES)
+    return _heaviest_first(rows.assign(name=rows["kernel"], mean_ns=rows["total_ns"] / rows["calls"]))
+
+
+def category_table(details: pd.DataFrame) -> pd.DataFrame:
+    return _heaviest_first(details.groupby(["rank", "category"], as_index=False)[["calls", "total_ns"]].sum())
+
+
+def _heaviest_first(rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.assign(share=rows["total_ns"] / rows.groupby("rank")["total_ns"].transform("sum"))
+    return rows.sort_values(["rank", "total_ns"], ascending=[True, False], kind="stable", ignore_index=True)
+
+
+def timeline_table(profile: Profile) -> pd.DataFrame:
+    return _with_null_steps(profile, profile.timeline)
+
+
+def gap_table(profile: Profile) -> pd.DataFrame:
+    return _with_null_steps(profile, profile.gaps)
+
+
+def _with_null_steps(profile: Profile, rows: pd.DataFrame) -> pd.DataFrame:
+    """A capture that is not divided into steps has no step number."""
+    undivided = profile.ranks.loc[profile.ranks["step_source"] == "capture", "rank"]
+    return rows.assign(step=rows["step"].astype("Int64").mask(rows["rank"].isin(undivided)))
+
+
+def report_tables(profile: Profile, other: Profile | None, *, whole_capture: bool) -> dict[str, pd.DataFrame]:
+    """Work outside steps is in the kernel and category tables only if they are to cover the `whole_capture`."""
+    details = profile.details
+    counted = details if whole_capture else details[details["module"] != OUTSIDE_ID]
+    tables = _by_structure(profile) | {
+        "ops": _with_paths(profile, op_rows(details)),
+        "kernels": kernel_table(counted),
+        "categories": category_table(counted),
+        "no_module": unplaced_rows(details),
+        "timeline": timeline_table(profile),
+        "gaps": gap_table(profile),
+        "category_steps": listed(profile.category_steps, ["rank", "category"], steps="step", total_ns="total_ns"),
+    }
+    if other:
+        tables |= {f"other_{name}": rows for name, rows in _by_structure(other).items()}
+    return {name: declared("modules", name).select(tables[name]) for name in table_names("modules") if name in tables}
+
+
+def _by_structure(profile: Profile) -> dict[str, pd.DataFrame]:
+    per_step = listed(profile.module_steps, MODULE_KEYS, steps="step", **{name: name for name in MODULE_FIGURES})
+    tables = module_table(profile), profile.ranks, profile.syncs, profile.details, per_step, profile.gap_places
+    return {name: _with_paths(profile, rows) for name, rows in zip(BY_STRUCTURE, tables, strict=True)}
+
+
+def _with_paths(profile: Profile, rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(path=paths_of(profile.tree, rows["module"])) if "module" in rows else rows
+
+
+def unique_labels(names: list[str], parents: list[int]) -> list[str]:
+    """For each module, its name, after its parent's if another has the same name or it says too little alone."""
+    labels, above = list(names), list(parents)
+    while True:
+        uses = Counter(labels)
+        unclear = [node for node, label in enumerate(labels) if uses[label] > 1 or label in _VAGUE_ALONE]
+        unclear = [node for node in unclear if above[node] != ROOT]
+        if not unclear:
+            return labels
+        for node in unclear:
+            labels[node], above[node] = f"{names[above[node]]}/{labels[node]}", parents[above[node]]

@@ -1,0 +1,1 @@
+"""What torch_npu's profiler and msprof write: databases, kernel tables and trace_view.json."""

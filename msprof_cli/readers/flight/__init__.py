@@ -1,0 +1,1 @@
+"""What PyTorch's Flight Recorder dumps: each rank's latest communication calls."""

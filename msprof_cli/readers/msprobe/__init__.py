@@ -1,0 +1,1 @@
+"""What msprobe dumps: each call's arguments and values, with no times."""
