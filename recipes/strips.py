@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli import limits
+from msprof_cli.catalogue import cause_name
 from msprof_cli.errors import InputError
 from msprof_cli.profile.load import Loading
 from msprof_cli.profile.model import Profile, Selection
@@ -16,7 +17,6 @@ from msprof_cli.profile.spans import Spans
 from msprof_cli.profile.stored import is_stored
 from msprof_cli.profile.typical import RankSpans, aligned, paired_steps, read_spans
 from msprof_cli.report.blocks import Block, Column, Strips, Text
-from msprof_cli.rules.wording import cause_name
 from msprof_cli.trace.kernels.categories import short_name
 from msprof_cli.words import duration, numbered
 

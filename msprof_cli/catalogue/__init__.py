@@ -33,6 +33,8 @@ _STYLES: dict[str, Callable[[Any, str], str]] = {
     "size": lambda count, _: size(count),
     "list": lambda texts, _: ", ".join(map(str, texts)),
     "and": lambda texts, _: " and ".join(map(str, texts)),
+    "or": lambda texts, _: " or ".join(map(str, texts)),
+    "clauses": lambda texts, _: "; ".join(map(str, texts)),
     "first": lambda texts, _: _first_few(texts),
 }
 
@@ -60,6 +62,11 @@ def look_up(name: str) -> Any:
     for key in rest:
         entry = entry[key]
     return entry
+
+
+def cause_name(cause: str) -> str:
+    """A cause of idle time, in a few words."""
+    return str(read_chapter("advice").get(cause, {}).get("name", cause))
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from msprof_cli.compare.less_work import LessWork, less_work
 from msprof_cli.compare.shapes import shape_rows
 from msprof_cli.compare.sides import difference, next_to
 from msprof_cli.compare.why import PARTS, Chips, split_cells, with_parts
+from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.request import AnyPath
 from msprof_cli.profile.roofline import roofline_of
 from msprof_cli.profile.tables import unique_labels
-from msprof_cli.rules.mean_step import StepProfile
 
 
 class Figures:
@@ -46,12 +46,10 @@ class Figures:
         return unique_labels(nodes["name"].tolist(), nodes["parent"].tolist())
 
     @cached_property
-    def profiles(self) -> list[StepProfile]:
+    def profiles(self) -> list[MeanStep]:
         """Each side, as the rules on one profile see it."""
         sides = zip(self.comparison.sides, (self.chips.baseline, self.chips.candidate), strict=True)
-        return [
-            StepProfile(one.profile, one.weights, one.ranks.value_counts(normalize=True), chip) for one, chip in sides
-        ]
+        return [MeanStep(one.profile, one.weights, one.ranks.value_counts(normalize=True), chip) for one, chip in sides]
 
     @cached_property
     def stages(self) -> "pd.Series[int]":

@@ -5,15 +5,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from msprof_cli.catalogue import cause_name
 from msprof_cli.errors import InputError
 from msprof_cli.executor import Workers
 from msprof_cli.profile.load import Loading, load_profiles
+from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.model import Profile, Selection
 from msprof_cli.profile.stages import imbalance
 from msprof_cli.profile.tables import unique_labels
-from msprof_cli.rules.host import idle_places
-from msprof_cli.rules.mean_step import StepProfile
-from msprof_cli.rules.wording import cause_name
 from msprof_cli.trace.model import Need
 from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID
@@ -51,8 +50,8 @@ class Rereader:
         summary = self._summary([rank, like])
         if summary is None or len(summary.ranks) < 2:
             return None
-        whole = StepProfile.of(summary, None)
-        ours, theirs = (StepProfile(summary, whole.weights, pd.Series({own: 1.0}), None) for own in (rank, like))
+        whole = MeanStep.of(summary, None)
+        ours, theirs = (MeanStep(summary, whole.weights, pd.Series({own: 1.0}), None) for own in (rank, like))
         labels = unique_labels(summary.tree.names, summary.tree.parents)
         idle = ours.idle.sub(theirs.idle, fill_value=0).reindex(HOST_CAUSES).drop(list(_VAGUE)).fillna(0)
         compute = ours.wall["compute_ns"] - theirs.wall["compute_ns"]
@@ -62,13 +61,13 @@ class Rereader:
             text = f"Its kernels take {duration(compute)} a step longer than those of rank {like}."
             return f"{text} {_which_kernels(ours, theirs, labels)}"
         cause = str(idle.idxmax())
-        where = idle_places(ours, cause).nlargest(1, "cost_ns")["what"].iloc[0]
+        where = ours.idle_places(cause).nlargest(1, "cost_ns")["what"].iloc[0]
         text = f"Its device waits {duration(idle.max())} a step longer for its host than that of rank {like}"
         text += f": {cause_name(cause)}"
         return f"{text} ({where})." if where else f"{text}."
 
 
-def _which_kernels(ours: StepProfile, theirs: StepProfile, labels: list[str]) -> str:
+def _which_kernels(ours: MeanStep, theirs: MeanStep, labels: list[str]) -> str:
     mine, other = (
         own.details[own.details["kind"] == "compute"].groupby("module")[["total_ns", "calls", "traffic_bytes"]].sum()
         for own in (ours, theirs)

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pandas as pd
 
 from msprof_cli.findings import Finding
+from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.peers import knows_waits
 from msprof_cli.profile.stages import imbalance
 from msprof_cli.rules.kernels import brief, heaviest_names, optimizer_module
-from msprof_cli.rules.mean_step import StepProfile, rule
-from msprof_cli.rules.wording import advice_for, finding
+from msprof_cli.rules.wording import advice_for, finding, rule
 from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.kernels.categories import collective_of
 from msprof_cli.trace.tree import NO_MODULE_ID
@@ -23,7 +23,7 @@ _OF_GRADIENTS = ("all_reduce", "reduce_scatter", "all_gather")
 
 
 @rule
-def _waiting(profile: StepProfile) -> Iterator[Finding]:
+def _waiting(profile: MeanStep) -> Iterator[Finding]:
     """Waiting for another stage is the pipeline's bubble."""
     rows, wall = _calls(profile), profile.wall
     rows = rows[rows["peer_wait_ns"] > 0]
@@ -36,7 +36,7 @@ def _waiting(profile: StepProfile) -> Iterator[Finding]:
 
 
 @rule
-def _transfer(profile: StepProfile) -> Iterator[Finding]:
+def _transfer(profile: MeanStep) -> Iterator[Finding]:
     rows, wall = _calls(profile), profile.wall
     transfer = (rows["total_ns"] - rows["peer_wait_ns"]).clip(lower=0)
     if not wall["exposed_comm_ns"] or not transfer.sum():
@@ -66,13 +66,13 @@ def _transfer(profile: StepProfile) -> Iterator[Finding]:
             yield found
 
 
-def _calls(profile: StepProfile) -> pd.DataFrame:
+def _calls(profile: MeanStep) -> pd.DataFrame:
     rows = profile.details[profile.details["kind"] == "comm"]
     name = pd.Series([collective_of(kernel) or brief(kernel) for kernel in rows["kernel"]], rows.index, object)
     return rows.assign(name=name, what=name)
 
 
-def _is_between_stages(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[bool]":
+def _is_between_stages(profile: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
     is_exchange = rows["op"].astype(str).str.contains("all_?to_?all", case=False)
     # NCCL's joint kernel may be an all-to-all that no op names, unless the job is known to have stages.
     is_plain = bool(profile.vendor == "ascend" or profile.profile.ranks["stage"].notna().any())
@@ -80,7 +80,7 @@ def _is_between_stages(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[b
     return rows["name"].isin(P2P_OPS) & ~is_exchange & is_sure
 
 
-def _follows_backward(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[bool]":
+def _follows_backward(profile: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
     """Calls that backward itself starts, as DDP's are, have been overlapped as far as they can be."""
     is_outside = (rows["phase"] == "forward") & rows["module"].isin([NO_MODULE_ID, optimizer_module(profile)])
     return rows["name"].isin(_OF_GRADIENTS) & is_outside & bool((profile.details["phase"] == "backward").any())

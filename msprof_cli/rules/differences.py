@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from msprof_cli.catalogue import cause_name
 from msprof_cli.compare.figures import Figures
 from msprof_cli.compare.side_by_side import mean_rows
 from msprof_cli.compare.sides import difference, next_to, of_both
 from msprof_cli.findings import Finding, Rules
 from msprof_cli.rules.explanations import largest_differences, slow_shapes
-from msprof_cli.rules.host import idle_places, in_one_step, long_pauses
+from msprof_cli.rules.host import in_one_step, long_pauses
 from msprof_cli.rules.slow_ranks import slow_ranks, slow_stage
 from msprof_cli.rules.symptoms import compared_symptoms
-from msprof_cli.rules.wording import SMALLEST_SHARE, advice_for, cause_name
+from msprof_cli.rules.wording import SMALLEST_SHARE, advice_for
 from msprof_cli.schema import declared
 from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import NO_MODULE_ID
@@ -75,7 +76,7 @@ def _host_bound(figures: Figures) -> Iterator[Finding]:
         cause, growth = grown.iloc[0][["cause", "diff_ns"]]
         message += f". What grew most is {cause_name(cause)} ({cause}, {duration(growth, signed=True)})"
         if cause != Cause.LAUNCH_BOUND.label:
-            places = _grown_places(figures, [idle_places(profile, cause) for profile in figures.profiles])
+            places = _grown_places(figures, [profile.idle_places(cause) for profile in figures.profiles])
     for found in _from_places(figures, "host_bound", message, places, figures.excess("host_bound_ns")):
         evidence = [*found.evidence, *in_one_step(figures.profiles[1], cause)]
         yield replace(found, evidence=evidence, advice=advice_for(cause, figures.profiles[1]))
@@ -86,7 +87,7 @@ def _long_pauses(figures: Figures) -> Iterator[Finding]:
     cause = Cause.BETWEEN_KERNELS.label
     growth = float(figures.idle["diff_ns"][figures.idle["cause"] == cause].sum()) if figures.knows_idle_causes else 0
     if growth >= SMALLEST_SHARE * figures.mean["candidate_wall_ns"] and (pauses := long_pauses(figures.profiles[1])):
-        places = _grown_places(figures, [idle_places(profile, cause) for profile in figures.profiles])
+        places = _grown_places(figures, [profile.idle_places(cause) for profile in figures.profiles])
         for found in _from_places(figures, cause, pauses.message, places, growth):
             yield replace(found, advice=pauses.advice)
 

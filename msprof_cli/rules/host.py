@@ -7,8 +7,8 @@ import pandas as pd
 
 from msprof_cli.findings import Finding
 from msprof_cli.profile.coverage import mean_share
-from msprof_cli.rules.mean_step import StepProfile, rule
-from msprof_cli.rules.wording import advice_for, finding
+from msprof_cli.profile.mean_step import MeanStep
+from msprof_cli.rules.wording import advice_for, finding, rule
 from msprof_cli.trace.stalls import Cause
 from msprof_cli.words import counted, duration
 
@@ -18,17 +18,8 @@ _FEWEST_FORCED = 10
 _USUAL_PAUSE_NS = 30_000
 
 
-def idle_places(profile: StepProfile, *causes: str) -> pd.DataFrame:
-    """They are summed over all steps, so they are scaled to the steps that count towards wall time."""
-    rows = profile.profile.gap_places
-    rows = profile.per_step(rows[rows["cause"].isin(causes)], ["gaps", "idle_ns"])
-    scale = profile.idle.reindex(causes).sum() / (rows["idle_ns"].sum() or 1)
-    what = [", ".join(dict.fromkeys(filter(pd.notna, where))) for where in rows[["op", "call", "site"]].to_numpy()]
-    return rows.assign(phase="forward", what=pd.Series(what, rows.index, object), cost_ns=rows["idle_ns"] * scale)
-
-
 @rule
-def _idle_causes(profile: StepProfile) -> Iterator[Finding]:
+def _idle_causes(profile: MeanStep) -> Iterator[Finding]:
     claimed = _FORCED if _is_forced(profile) else []
     for cause in Cause:
         if cause.label in profile.idle and cause.label not in claimed:
@@ -36,16 +27,16 @@ def _idle_causes(profile: StepProfile) -> Iterator[Finding]:
             yield replace(found, ranks=profile.ranks_with(profile.idle_by_rank[cause.label]))
 
 
-def _idle_finding(profile: StepProfile, cause: Cause) -> Finding:
+def _idle_finding(profile: MeanStep, cause: Cause) -> Finding:
     if cause == Cause.BETWEEN_KERNELS and (pauses := long_pauses(profile)):
         return pauses
-    places = idle_places(profile, cause.label)
+    places = profile.idle_places(cause.label)
     return finding(cause.label, places, *_about(profile, cause, places), *_settings(profile, cause))
 
 
-def long_pauses(profile: StepProfile) -> Finding | None:
+def long_pauses(profile: MeanStep) -> Finding | None:
     """The pauses between queued kernels, if they are so long that fusing would not shorten them."""
-    places = idle_places(profile, Cause.BETWEEN_KERNELS.label)
+    places = profile.idle_places(Cause.BETWEEN_KERNELS.label)
     idle = places["idle_ns"]
     if idle[idle > _USUAL_PAUSE_NS * places["gaps"]].sum() <= idle.sum() / 2:
         return None
@@ -53,7 +44,7 @@ def long_pauses(profile: StepProfile) -> Finding | None:
     return replace(found, advice=advice_for("long_pauses", profile), certain=False)
 
 
-def in_one_step(profile: StepProfile, cause: str) -> Iterator[str]:
+def in_one_step(profile: MeanStep, cause: str) -> Iterator[str]:
     rows, steps = profile.profile.gaps, profile.profile.timeline["step"].nunique()
     by_step = rows[rows["cause"] == cause].groupby("step")["idle_ns"].sum()
     if steps > 2 and by_step.max() > 0.8 * by_step.sum():
@@ -61,14 +52,14 @@ def in_one_step(profile: StepProfile, cause: str) -> Iterator[str]:
 
 
 @rule
-def _forced_sync(profile: StepProfile) -> Iterator[Finding]:
+def _forced_sync(profile: MeanStep) -> Iterator[Finding]:
     if _is_forced(profile):
         is_set = profile.settings.get("ASCEND_LAUNCH_BLOCKING") == "1"
         evidence = ["The capture records ASCEND_LAUNCH_BLOCKING=1."] * is_set
-        yield finding("forced_sync", idle_places(profile, *_FORCED).assign(what=""), *evidence)
+        yield finding("forced_sync", profile.idle_places(*_FORCED).assign(what=""), *evidence)
 
 
-def _is_forced(profile: StepProfile) -> bool:
+def _is_forced(profile: MeanStep) -> bool:
     """CUDA's launch blocking leaves no call of its own: the launch itself outlasts the kernel."""
     kernels = profile.details["calls"].sum()
     syncs = profile.per_step(profile.profile.syncs, ["calls"])["calls"].sum()
@@ -76,7 +67,7 @@ def _is_forced(profile: StepProfile) -> bool:
     return bool(kernels >= _FEWEST_FORCED and (syncs > kernels / 2 or is_blocked))
 
 
-def _about(profile: StepProfile, cause: Cause, places: pd.DataFrame) -> Iterator[str]:
+def _about(profile: MeanStep, cause: Cause, places: pd.DataFrame) -> Iterator[str]:
     count = places["gaps"].sum()
     if cause in (Cause.LAUNCH_BOUND, Cause.BETWEEN_KERNELS, Cause.UNKNOWN) and count:
         kernel = profile.details["total_ns"].sum() / profile.details["calls"].sum()
@@ -92,7 +83,7 @@ def _about(profile: StepProfile, cause: Cause, places: pd.DataFrame) -> Iterator
         yield "Recording Python calls (with_stack, with_modules) slows the host. Capture without, to see what is left."
 
 
-def _settings(profile: StepProfile, cause: Cause) -> Iterator[str]:
+def _settings(profile: MeanStep, cause: Cause) -> Iterator[str]:
     """What the capture records of the environment, where that bears on this cause."""
     settings = profile.settings
     if cause in (Cause.LAUNCH_BOUND, Cause.TASK_QUEUE):

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.findings import Finding
+from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES, odd_sides
-from msprof_cli.rules.mean_step import StepProfile, compared_rule, rule
-from msprof_cli.rules.wording import finding
+from msprof_cli.rules.wording import compared_rule, finding, rule
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.kernels.categories import gist
 from msprof_cli.trace.kernels.flaws import FEW_BLOCKS
@@ -31,7 +31,7 @@ def heaviest_names(rows: pd.DataFrame) -> str:
     return ", ".join(rows.groupby("name")["total_ns"].sum().nlargest(_MOST_NAMES).index)
 
 
-def _named(profile: StepProfile, kind: str) -> pd.DataFrame:
+def _named(profile: MeanStep, kind: str) -> pd.DataFrame:
     """The work of one kind, each row with a short name."""
     rows = profile.details[profile.details["kind"] == kind]
     name = rows["op_type"].astype(object).fillna(rows["kernel"])
@@ -39,7 +39,7 @@ def _named(profile: StepProfile, kind: str) -> pd.DataFrame:
 
 
 @compared_rule
-def _kernels(profile: StepProfile) -> Iterator[Finding]:
+def _kernels(profile: MeanStep) -> Iterator[Finding]:
     rows = _named(profile, "compute")
     rows = rows.assign(share=_peak_share(profile, rows))
     time, flaw, is_matrix = rows["total_ns"], rows["flaw"].astype(object), rows["category"].isin(MATRIX_CATEGORIES)
@@ -81,7 +81,7 @@ def _what(kind: str, rows: pd.DataFrame) -> "pd.Series[str] | str":
     return heaviest.reindex(rows.index)
 
 
-def _peak_share(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[float]":
+def _peak_share(profile: MeanStep, rows: pd.DataFrame) -> "pd.Series[float]":
     """Of each shape's kernels together, since an op's work is counted with only one of them."""
     if profile.roofline is None or rows.empty:
         return pd.Series(np.nan, rows.index)
@@ -90,11 +90,11 @@ def _peak_share(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[float]":
     return (sums["ideal"] / sums["total_ns"]).where(sums["ideal"] > 0)
 
 
-def optimizer_module(profile: StepProfile) -> int:
+def optimizer_module(profile: MeanStep) -> int:
     return profile.profile.tree.ids.get(Part.OPTIMIZER.label, -1)
 
 
-def _is_unfused_update(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[bool]":
+def _is_unfused_update(profile: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
     in_update = (rows["purpose"] == "optimizer") | (rows["module"] == optimizer_module(profile))
     is_single = in_update & (rows["category"] == "elementwise")
     fused_ns = rows["total_ns"][in_update & (rows["category"] == "optimizer")].sum()
@@ -103,7 +103,7 @@ def _is_unfused_update(profile: StepProfile, rows: pd.DataFrame) -> "pd.Series[b
 
 
 @rule
-def _exposed_copies(profile: StepProfile) -> Iterator[Finding]:
+def _exposed_copies(profile: MeanStep) -> Iterator[Finding]:
     """The exposed time is shared among the copies by their lengths."""
     rows, exposed = _named(profile, "copy"), profile.wall["exposed_copy_ns"]
     if exposed and (total := rows["total_ns"].sum()):
@@ -112,7 +112,7 @@ def _exposed_copies(profile: StepProfile) -> Iterator[Finding]:
 
 
 @compared_rule
-def _throttled(profile: StepProfile) -> Iterator[Finding]:
+def _throttled(profile: MeanStep) -> Iterator[Finding]:
     ranks = profile.per_step(profile.profile.ranks, ["throttled_ns"])
     if lost := ranks["throttled_ns"].sum():
         place = pd.DataFrame({"module": [NO_MODULE_ID], "phase": "forward", "what": "", "cost_ns": lost})

@@ -7,10 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from msprof_cli.findings import Finding
-from msprof_cli.rules.mean_step import PLACE_COLUMNS, StepProfile
+from msprof_cli.findings import Finding, Rules
+from msprof_cli.profile.mean_step import MeanStep
 
+PLACE_COLUMNS = ["module", "phase", "what", "cost_ns"]
 SMALLEST_SHARE = 0.01
+
+rule: Rules[MeanStep] = Rules()
+compared_rule: Rules[MeanStep] = Rules()
 
 
 @cache
@@ -41,11 +45,7 @@ def is_compared(kind: str) -> bool:
     return bool(_kinds()[kind].get("compared"))
 
 
-def cause_name(cause: str) -> str:
-    return str(_kinds().get(cause, {}).get("name", cause))
-
-
-def advice_for(kind: str, profile: StepProfile) -> str:
+def advice_for(kind: str, profile: MeanStep) -> str:
     entry = _kinds()[kind]
     variants = ["replayed"] * profile.is_replayed + [profile.vendor, "try"]
     return str(next(entry[variant] for variant in variants if variant in entry))

@@ -10,11 +10,11 @@ import pandas as pd
 from msprof_cli.findings import Finding
 from msprof_cli.profile.coverage import notices_about
 from msprof_cli.profile.load import load_profiles
+from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.profile.roofline import roofline_of
 from msprof_cli.profile.tables import TIMELINE_PARTS, category_table, gap_table, paths_of, timeline_table, unique_labels
 from msprof_cli.report.model import Report
-from msprof_cli.rules.mean_step import StepProfile
 from msprof_cli.rules.symptoms import symptoms
 from msprof_cli.rules.wording import advice_for, least_share, source_of
 from msprof_cli.schema import declared
@@ -36,7 +36,7 @@ def advise(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[P
     wanted, loading = request_from(options)
     needs = Need.WORK | Need.COUNTERS | Need.FRAMES
     (summary,) = load_profiles([(Path(profile), replace(wanted, needs=needs))], loading)
-    evidence = StepProfile.of(summary, roofline_of(summary.ranks, chip))
+    evidence = MeanStep.of(summary, roofline_of(summary.ranks, chip))
     step = evidence.wall["wall_ns"]
     found = symptoms(evidence)
     # A pause that may not be real must not make everything else look small.
@@ -70,7 +70,7 @@ def advise(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[P
     )
 
 
-def _row(found: Finding, evidence: StepProfile, labels: list[str]) -> dict[str, Any]:
+def _row(found: Finding, evidence: MeanStep, labels: list[str]) -> dict[str, Any]:
     assert found.places is not None and found.cost_ns
     worst, step = found.places.nlargest(_MOST_PLACES, "cost_ns"), evidence.wall["wall_ns"]
     worst = worst[worst["cost_ns"] >= worst["cost_ns"].max() / 10]

@@ -5,10 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from msprof_cli.catalogue import cause_name
+from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Verdict
 from msprof_cli.report.model import Report
-from msprof_cli.rules.mean_step import StepProfile
-from msprof_cli.rules.wording import SMALLEST_SHARE, cause_name
+from msprof_cli.rules.wording import SMALLEST_SHARE
 from msprof_cli.words import duration, numbered, percent
 
 from ..describe import describe_profile, describe_steps
@@ -16,7 +17,7 @@ from ..describe import describe_profile, describe_steps
 _MOST_CATEGORIES = 4
 
 
-def view(evidence: StepProfile, report: Report) -> list[Block]:
+def view(evidence: MeanStep, report: Report) -> list[Block]:
     findings, ranks, wall = report.tables["findings"].to_dict("records"), report.tables["ranks"], evidence.wall
     is_divided = ranks["step_source"].iloc[0] != "capture"
     idle = percent(wall["idle_ns"] / (wall["wall_ns"] or 1))
@@ -34,7 +35,7 @@ def view(evidence: StepProfile, report: Report) -> list[Block]:
     ]
 
 
-def _without_findings(evidence: StepProfile, text: str) -> Verdict:
+def _without_findings(evidence: MeanStep, text: str) -> Verdict:
     opaque = evidence.details[evidence.details["category"] == "graph replay"]
     if opaque["total_ns"].sum() > evidence.wall["wall_ns"] / 2:
         return Verdict(f"{text} The kernels inside its graph replays were not recorded, so they were not judged.")
@@ -47,7 +48,7 @@ def _item(row: Mapping[Any, Any]) -> Item:
     return Item(f"{cost}. {row['message']}{ranks}.", [*row["evidence"], f"Try: {row['advice']}"])
 
 
-def _time_rows(evidence: StepProfile) -> pd.DataFrame:
+def _time_rows(evidence: MeanStep) -> pd.DataFrame:
     wall, kernels = evidence.wall, evidence.details[evidence.details["kind"] == "compute"]
     categories = kernels.groupby("category")["total_ns"].sum()
     # Kernels on several streams overlap, so their times are scaled to the time in which any ran.

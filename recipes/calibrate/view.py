@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from msprof_cli.catalogue import cause_name
 from msprof_cli.compare.caveats import describe_pairs
 from msprof_cli.compare.figures import Figures
 from msprof_cli.compare.joint_tree import UNMATCHED
@@ -14,7 +15,7 @@ from msprof_cli.profile.stages import imbalance
 from msprof_cli.profile.unplaced import THE_REST
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text
 from msprof_cli.report.model import Report
-from msprof_cli.rules.wording import SMALLEST_SHARE, cause_name
+from msprof_cli.rules.wording import SMALLEST_SHARE
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from msprof_cli.catalogue import cause_name
 from msprof_cli.profile.spans import Spans
-from msprof_cli.rules.wording import cause_name
 from msprof_cli.trace.kernels.categories import short_name
 
 Event = dict[str, Any]
