@@ -12,7 +12,7 @@ from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
-from msprof_cli.recipes.cluster.metadata import group_hash
+from msprof_cli.recipes.cluster.job import group_hash
 from msprof_cli.recipes.cluster.modes import COLUMNS
 
 _OUTPUT = "ASCEND_PROFILER_OUTPUT"

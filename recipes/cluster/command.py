@@ -78,12 +78,12 @@ def _run(
 
     workers = Workers(jobs, scheduler, scheduler_file)
     if options["mode"] in COMMUNICATION_MODES:
-        from .communication import communication
+        from .communication import join_summaries
 
-        return communication(**{key: options[key] for key in options.keys() - _OF_CALIBRATION}, workers=workers)
-    from .recipe import cluster
+        return join_summaries(**{key: options[key] for key in options.keys() - _OF_CALIBRATION}, workers=workers)
+    from .recipe import tabulate_modules
 
-    return cluster(**options, workers=workers)
+    return tabulate_modules(**options, workers=workers)
 
 
 def _cause_and_remedy(error: MsprofError) -> tuple[str, str]:

@@ -15,8 +15,8 @@ from msprof_cli.errors import OutputError
 FOLDER = "cluster_analysis_output"
 DATABASE = "cluster_analysis.db"
 
-_LOCK_WAIT_S = 120
-_MOST_PARAMETERS = 999  # Of one statement, in any version of SQLite.
+_LOCK_WAIT_S = 120  # Another mode may be writing a large job to the same database.
+_MOST_PARAMETERS = 999  # Every version of SQLite allows this many in one statement.
 
 SqlTable = tuple[Mapping[str, str], Iterable[Sequence[Any]]]
 """Each column's type, and the rows."""
@@ -48,10 +48,11 @@ def _insert(database: sqlite3.Connection, table: str, rows: Iterator[Sequence[An
         database.execute(statement, list(chain.from_iterable(batch)))
 
 
-def csv_bytes(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
+def csv_bytes(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> bytes | None:
+    """None if there are no rows, since such a file is not written."""
     text = io.StringIO()
     csv.writer(text).writerows([headings, *rows])
-    return text.getvalue().encode()
+    return text.getvalue().encode() if rows else None
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes | None]) -> list[Path]:

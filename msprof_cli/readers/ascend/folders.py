@@ -2,14 +2,13 @@
 
 import re
 import shlex
-from collections import defaultdict
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
 from msprof_cli.errors import InputError, readable
 from msprof_cli.notices import notice
+from msprof_cli.readers.ascend.captures import TORCH_OUTPUT, capture_folder, files_by_capture, rank_named_by
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source, natural_order
 
 TABLE_FORMAT, TRACE_FORMAT = "ascend-csv", "ascend-text"
@@ -26,10 +25,7 @@ REMEDIES = {
     "memory": "Pass profile_memory=True to torch_npu.profiler.profile, and keep the whole *_ascend_pt folder.",
     "details": "Set profiler_level=ProfilerLevel.Level1 in the experimental config.",
 }
-_OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
 _RAW_FOLDER = re.compile(r"FRAMEWORK|host|device_\d+")
-_MSPROF_FOLDER = re.compile(r"host|device_\d+|analyze|mindstudio_profiler_\w+")
-_RANK_FILE = re.compile(r"(?:profiler_info|ascend_pytorch_profiler)_(\d{1,9})\.(?:json|db)")
 _OWN_NAME = re.compile(
     r"(kernel_details|op_summary(_slice)?[_\d]*)\.csv|trace_view\.json(\.gz)?|(ascend_pytorch_profiler|msprof)[_\d]*\.db"
 )
@@ -38,14 +34,12 @@ _MSPROF_TIMELINE = re.compile(r"(msprof|step_trace).*\.json")
 
 def _arrange(sources: list[Source], listing: Listing) -> Run:
     known = {source.path: source for source in sources}
-    captures: dict[Path, list[Path]] = defaultdict(list)
-    for path in listing.files:
-        captures[_capture_folder(path.absolute() if path == listing.root else path)].append(path)
+    captures = files_by_capture(listing.files, listing.root)
     run = Run([])
     for folder in sorted(captures, key=natural_order):
         paths = captures[folder]
         forms = [known[path] for path in paths if path in known]
-        rank = _rank_named_by([*paths, *folder.glob("profiler_info_*.json")] if forms else paths)
+        rank = rank_named_by([*paths, *folder.glob("profiler_info_*.json")] if forms else paths)
         if forms:
             forms, strays = _own_files_first(forms)
             run.notices += [notice("files_passed_over", files=strays)] if strays else []
@@ -54,17 +48,6 @@ def _arrange(sources: list[Source], listing: Listing) -> Run:
             run.lacking.append(rank)
         run.beside += [path for path in paths if path.parent != folder or path.name.startswith("profiler_")]
     return run
-
-
-def _capture_folder(path: Path) -> Path:
-    """The folder that the profiler made for one process. Users rename it, so it is known by what it holds."""
-    if "PROF_" in str(path):
-        for inner, folder in list(pairwise([path, *path.parents]))[:5]:
-            is_msprofs = inner == path or _MSPROF_FOLDER.fullmatch(inner.name)
-            if folder.name.startswith("PROF_") and is_msprofs:
-                is_nested = any((folder.parent / name).is_dir() for name in (_OUTPUT_FOLDERS[0], "FRAMEWORK"))
-                return folder.parent if is_nested else folder
-    return path.parent.parent if path.parent.name in (*_OUTPUT_FOLDERS, "FRAMEWORK") else path.parent
 
 
 def _own_files_first(forms: list[Source]) -> tuple[list[Source], list[str]]:
@@ -93,7 +76,7 @@ def _best(forms: list[Source], folder: Path) -> list[Source]:
         return [replace(first, companions=(*first.companions, *lacking))]
     if first.format.name != TABLE_FORMAT:
         return chosen
-    if details := [source for source in chosen if source.path.parent.name == _OUTPUT_FOLDERS[0]]:
+    if details := [source for source in chosen if source.path.parent.name == TORCH_OUTPUT]:
         return details
     # msprof cuts a long table into slices, and names each new export after its time. The latest comes last.
     slices = {found[1]: source for source in chosen if (found := re.search(r"_slice_(\d+)", source.path.name))}
@@ -108,20 +91,15 @@ def _preference(source: Source) -> float:
     return RAW_DATA.preference + 0.5 if _MSPROF_TIMELINE.match(source.path.name) else source.format.preference
 
 
-def _rank_named_by(paths: list[Path]) -> int | None:
-    ranks = {int(found[1]) for path in paths if (found := _RANK_FILE.fullmatch(path.name))}
-    return ranks.pop() if len(ranks) == 1 else None
-
-
 def _with_rank(source: Source, folder_rank: int | None) -> Source:
-    choices = source.rank, _rank_named_by([source.path]), folder_rank
+    choices = source.rank, rank_named_by([source.path]), folder_rank
     return replace(source, rank=next((rank for rank in choices if rank is not None), None))
 
 
 def _is_raw(probe: Probe) -> bool:
     if probe.asked_for or not _RAW_FOLDER.search(str(probe.path)):
         return False
-    folders = probe.path.relative_to(_capture_folder(probe.path)).parts[:-1]
+    folders = probe.path.relative_to(capture_folder(probe.path)).parts[:-1]
     return any(map(_RAW_FOLDER.fullmatch, folders))
 
 

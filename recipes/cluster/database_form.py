@@ -1,8 +1,10 @@
-"""One rank's summaries in database form, as rows for the job's tables."""
+"""Ranks' summaries in database form: reading each as rows, and writing the job's tables."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from msprof_cli import limits
@@ -10,12 +12,28 @@ from msprof_cli.errors import InputError, readable
 from msprof_cli.readers.files import COPY_AGAIN
 from msprof_cli.readers.sqlite import Database, open_database
 
-from .groups import COLLECTIVE, P2P
-from .links import TOTAL, RankLinks, ratio
-from .metadata import NamedGroup, decoded, read_metadata
-from .rank_folders import ANALYSIS_DB, RankFolder
-from .selection import RankDigest, Wanted
-from .step_times import FIGURES, StepTime
+from . import export
+from .job import (
+    ANALYSIS_DB,
+    COLLECTIVE,
+    FIGURES,
+    P2P,
+    TOTAL,
+    ClusterJob,
+    LinkKey,
+    NamedGroup,
+    RankDigest,
+    RankFolder,
+    RankLinks,
+    Traffic,
+    Wanted,
+    add_traffic,
+    decode_json,
+    is_sample,
+    ratio,
+    read_metadata,
+)
+from .modes import CSV_FILES, TABLES
 
 Rows = list[tuple[Any, ...]]
 _TIMES = ("elapse_time", "transit_time", "wait_time", "synchronization_time", "idle_time")
@@ -37,9 +55,9 @@ class DatabaseDigest(RankDigest):
 def read_database_form(folder: RankFolder, wanted: Wanted) -> DatabaseDigest:
     digest = DatabaseDigest(read_metadata(folder), [], [], [])
     with open_database(folder.files[ANALYSIS_DB]) as database:
-        if steps := _source(database, wanted, "StepTraceTime", (), tuple(FIGURES)):
-            digest.steps = [StepTime(row[0], row[1:]) for row in database.rows(f"SELECT * FROM {steps}")]
-        if times := _source(database, wanted, "CommAnalyzerTime", _CALL, ("start_timestamp", *_TIMES)):
+        if steps := _checked_query(database, wanted, "StepTraceTime", (), tuple(FIGURES)):
+            digest.steps = [(row[0], row[1:]) for row in database.rows(f"SELECT * FROM {steps}")]
+        if times := _checked_query(database, wanted, "CommAnalyzerTime", _CALL, ("start_timestamp", *_TIMES)):
             kind = f"CASE WHEN {_IS_P2P} THEN '{P2P}' ELSE '{COLLECTIVE}' END"
             digest.uses = database.rows(f"SELECT DISTINCT {kind}, group_name FROM {times}")
             digest.times = _times(database, times, folder.rank) if wanted.calls else []
@@ -53,7 +71,7 @@ def read_database_form(folder: RankFolder, wanted: Wanted) -> DatabaseDigest:
     return digest
 
 
-def _source(
+def _checked_query(
     database: Database, wanted: Wanted, table: str, texts: tuple[str, ...], numbers: tuple[str, ...]
 ) -> str | None:
     """SQL for the step and these columns of the wanted rows, once they are checked. None if there is no such table."""
@@ -88,15 +106,16 @@ def _times(database: Database, source: str, rank: int) -> Rows:
 
 
 def _bandwidths(database: Database, wanted: Wanted, rank: int) -> Rows:
-    if not (source := _source(database, wanted, "CommAnalyzerBandwidth", (*_CALL, "transport_type"), _BANDWIDTHS)):
+    source = _checked_query(database, wanted, "CommAnalyzerBandwidth", (*_CALL, "transport_type"), _BANDWIDTHS)
+    if not source:
         return []
     figures = ", ".join(_BANDWIDTHS)
     rows = database.rows(f"SELECT step, ?, hccl_op_name, group_name, transport_type, {figures} FROM {source}", rank)
     by_transport = defaultdict(list)
     for row in rows:
         by_transport[row[0], row[3], row[4]].append(row)
-    for (step, group, transport), own in by_transport.items():
-        rows += [(step, rank, TOTAL, group, transport, *total) for total in _bandwidth_totals(own)]
+    for (step, group, transport), alike in by_transport.items():
+        rows += [(step, rank, TOTAL, group, transport, *total) for total in _bandwidth_totals(alike)]
     return rows
 
 
@@ -107,7 +126,7 @@ def _bandwidth_totals(rows: Rows) -> Rows:
         calls[call] = size, time
         packets[packet].append((count, duration))
     size, time = _sums(calls.values())
-    return [(size, time, ratio(size, time), 0, packet, *_sums(own)) for packet, own in packets.items()]
+    return [(size, time, ratio(size, time), 0, packet, *_sums(sent)) for packet, sent in packets.items()]
 
 
 def _sums(rows: Iterable[tuple[Any, ...]]) -> list[float]:
@@ -116,7 +135,8 @@ def _sums(rows: Iterable[tuple[Any, ...]]) -> list[float]:
 
 def _links(database: Database, wanted: Wanted) -> RankLinks:
     texts = (*_CALL, "src_rank", "dst_rank", "transport_type", "op_name")
-    if not (source := _source(database, wanted, "CommAnalyzerMatrix", texts, ("transit_size", "transit_time"))):
+    source = _checked_query(database, wanted, "CommAnalyzerMatrix", texts, ("transit_size", "transit_time"))
+    if not source:
         return []
     if database.rows(f"SELECT 1 FROM {source} WHERE src_rank NOT GLOB '[0-9]*' OR dst_rank NOT GLOB '[0-9]*' LIMIT 1"):
         raise InputError(database.path, "table CommAnalyzerMatrix has a link that is not between two ranks", COPY_AGAIN)
@@ -128,8 +148,51 @@ def _links(database: Database, wanted: Wanted) -> RankLinks:
 
 def _add_description(digest: DatabaseDigest, database: Database, folder: RankFolder) -> None:
     if groups := database.metadata("META_DATA").get("parallel_group_info"):
-        digest.metadata.parallel_group_info |= decoded(database.path, groups, dict[str, NamedGroup])
+        digest.metadata.parallel_group_info |= decode_json(database.path, groups, dict[str, NamedGroup])
     if {"HOST_INFO", "RANK_DEVICE_MAP"} <= database.tables:
         digest.hosts = database.rows("SELECT CAST(hostUid AS TEXT), CAST(hostName AS TEXT) FROM HOST_INFO LIMIT 1")
         devices = database.rows("SELECT rankId, deviceId FROM RANK_DEVICE_MAP")
         digest.devices = [(*device, host, readable(folder.path)) for host, _ in digest.hosts for device in devices]
+
+
+def write_database_form(
+    folder: Path, ranks: Mapping[int, DatabaseDigest], job: ClusterJob, wanted: Wanted, *, also_csv: bool
+) -> list[Path]:
+    """A table with no rows is left out, and an earlier one of its name goes."""
+    digests = ranks.values()
+    no_indexes = () if job.indexes else (0, 0, 0)
+    tables: dict[str, Rows] = {
+        "ClusterStepTraceTime": [(*row[:2], _label(row[2]), *row[3:], *no_indexes) for row in job.step_rows()],
+        "CommunicationGroupMapping": [(row.type, _label(row.rank_set), *row[2:]) for row in job.groups()],
+        "HostInfo": list(dict(host for digest in digests for host in digest.hosts).items()),
+        "RankDeviceMap": [device for digest in digests for device in digest.devices],
+        "ClusterBaseInfo": [("distributed_args", json.dumps(job.distributed_args))] if job.distributed_args else [],
+    }
+    if wanted.calls:
+        tables["ClusterCommunicationTime"] = [row for digest in digests for row in digest.times]
+        tables["ClusterCommunicationBandwidth"] = [row for digest in digests for row in digest.bandwidths]
+    if wanted.links:
+        tables["ClusterCommunicationMatrix"] = _matrix(job.links())
+
+    path = folder / export.DATABASE
+    export.write_rows(path, {name: (TABLES[name], rows) if rows else None for name, rows in tables.items()})
+    copies = {}
+    for name, file in CSV_FILES.items():
+        if also_csv and name in tables:
+            copies[file] = export.csv_bytes(list(TABLES[name]), tables[name])
+    return [path, *export.write_files(folder, copies)]
+
+
+def _label(ranks: int | Sequence[int]) -> str:
+    return str(ranks) if isinstance(ranks, int) else f"({','.join(map(str, ranks))})"
+
+
+def _matrix(links: dict[LinkKey, Traffic]) -> Rows:
+    totals: dict[LinkKey, Traffic] = {}
+    for (step, kind, group, statistic, source, target), traffic in links.items():
+        if not is_sample(statistic):
+            add_traffic(totals, (step, kind, group, TOTAL, source, target), traffic)
+    return [
+        (step, statistic, group, source, target, transport, call, size, time, size / time if time else 0)
+        for (step, _, group, statistic, source, target), (transport, call, size, time) in (links | totals).items()
+    ]
