@@ -1,28 +1,24 @@
 """Joins and groupings on plain arrays. A row number of -1 means "none" throughout."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import pandas as pd
 
-from msprof_cli.trace.model import Ints, Mask
-
-if TYPE_CHECKING:
-    Names: TypeAlias = pd.Categorical[Any]
-else:
-    Names = pd.Categorical
+Array = npt.NDArray[Any]
+Ints = npt.NDArray[np.signedinteger[Any]]
+Floats = npt.NDArray[np.float64]
+Mask = npt.NDArray[np.bool_]
+Texts = npt.NDArray[Any]
+"""Objects, each a text or None."""
+Arrays = dict[str, Array]
+"""A table whose columns are not declared here, such as a query's."""
 
 # Ids that fill at least this share of their span are joined through a plain table, with no sort.
 _DENSE = 1 / 8
 _BLOCK_ROWS = 1 << 16
-_SHARED_TEXTS = 500
 _REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
-
-Arrays = dict[str, npt.NDArray[Any]]
-"""A table as plain columns."""
 
 
 def blocks(count: int) -> Iterator[slice]:
@@ -39,10 +35,10 @@ def rows_where(mask: Mask) -> Ints:
     return rows
 
 
-def take(values: npt.NDArray[Any], rows: Ints, missing: Any = -1) -> npt.NDArray[Any]:
+def take(values: Array, rows: Ints, missing: Any = -1) -> Array:
     if not len(values):
         return np.full(len(rows), missing, values.dtype)
-    taken: npt.NDArray[Any] = values[rows]
+    taken: Array = values[rows]
     if rows.min(initial=0) < 0:
         taken[rows < 0] = missing
     return taken
@@ -73,7 +69,23 @@ def find(keys: Ints, wanted: Ints) -> Ints:
     return found
 
 
-def group(*columns: npt.NDArray[Any]) -> tuple[Ints, Ints]:
+def factorize(values: Array) -> tuple[Ints, Array]:
+    """A number for each value, or -1 for None, and the distinct values in order of appearance."""
+    # NumPy can only sort, which takes several times as long as this hash table. `cluster` never needs it.
+    import pandas as pd
+
+    return pd.factorize(values, size_hint=min(len(values), 1024) or None)
+
+
+def places_in_groups(groups: Ints) -> Ints:
+    """For each row, how many earlier rows are in its group."""
+    order = np.argsort(groups, kind="stable")
+    places = np.empty(len(groups), np.int32)
+    places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return places
+
+
+def group(*columns: Array) -> tuple[Ints, Ints]:
     """Number the distinct rows of some integer columns, in order of appearance.
 
     Returns each row's group and each group's first row.
@@ -93,16 +105,16 @@ def group(*columns: npt.NDArray[Any]) -> tuple[Ints, Ints]:
     return numbers, candidates[first]
 
 
-def _group_at_once(columns: Sequence[npt.NDArray[Any]]) -> tuple[Ints, Ints]:
+def _group_at_once(columns: Sequence[Array]) -> tuple[Ints, Ints]:
     key, span = np.zeros(len(columns[0]), np.int64), 1
     for column in columns:
         lowest, highest = (int(column.min()), int(column.max())) if len(column) else (0, 0)
         if lowest == highest:
             continue
         if highest - lowest >= 2**31:
-            column, lowest, highest = pd.factorize(column)[0], 0, len(column)
+            column, lowest, highest = factorize(column)[0], 0, len(column)
         if span * (highest - lowest + 1) >= 2**62:
-            key, distinct = pd.factorize(key)
+            key, distinct = factorize(key)
             span = len(distinct)
         key *= highest - lowest + 1
         key += column
@@ -110,7 +122,7 @@ def _group_at_once(columns: Sequence[npt.NDArray[Any]]) -> tuple[Ints, Ints]:
         span *= highest - lowest + 1
     if span == 1:
         return np.zeros(len(key), np.int32), np.zeros(min(len(key), 1), np.int32)
-    numbers, distinct = pd.factorize(key, size_hint=1024)
+    numbers, distinct = factorize(key)
     first = np.maximum.accumulate(numbers).searchsorted(np.arange(len(distinct)))
     return numbers.astype(np.int32), first.astype(np.int32)
 
@@ -120,7 +132,7 @@ def aggregated(columns: Arrays, keys: Sequence[str], figures: Mapping[str, str])
 
     A group-by of pandas takes milliseconds however few the rows, which a job of many small ranks pays for each.
     """
-    row, first = group(*(pd.factorize(columns[key])[0] for key in keys))
+    row, first = group(*(factorize(columns[key])[0] for key in keys))
     found = {key: columns[key][first] for key in keys}
     for name, how in figures.items():
         found[name] = np.zeros_like(columns[name][first]) if how == "sum" else columns[name][first]
@@ -128,7 +140,7 @@ def aggregated(columns: Arrays, keys: Sequence[str], figures: Mapping[str, str])
     return found, row
 
 
-def sums(groups: Ints, values: npt.NDArray[Any], count: int, counted: Mask | None = None) -> Ints:
+def sums(groups: Ints, values: Array, count: int, counted: Mask | None = None) -> Ints:
     """Exact, where `bincount` would go through doubles."""
     totals = np.zeros(count, np.int64)
     for block in blocks(len(groups)):
@@ -155,67 +167,5 @@ def minima(groups: Ints, values: Ints, count: int, empty: int) -> Ints:
 
 
 def code_type(count: int) -> type[np.signedinteger[Any]]:
-    """The type in which pandas keeps the codes of that many categories."""
+    """The narrowest type for that many codes. NumPy sorts the two narrow ones by radix."""
     return np.int8 if count < 2**7 - 1 else np.int16 if count < 2**15 - 1 else np.int32
-
-
-def names(texts: Sequence[str | None], rows: Ints | None = None) -> Names:
-    """`texts[rows]` as categories. The texts may repeat."""
-    numbers: dict[str, int] = {}
-    listed = [-1 if text is None else numbers.setdefault(text, len(numbers)) for text in texts]
-    codes = np.array(listed, code_type(len(numbers)))
-    return coded(codes if rows is None else take(codes, rows), tuple(numbers))
-
-
-def coded(codes: Ints, texts: tuple[str, ...]) -> Names:
-    dtype = _categories(texts) if len(texts) <= _SHARED_TEXTS else _categories.__wrapped__(texts)
-    return pd.Categorical.from_codes(codes, dtype=dtype, validate=False)
-
-
-@lru_cache(maxsize=256)
-def _categories(texts: tuple[str, ...]) -> pd.CategoricalDtype:
-    """The ranks of a job have the same few names, and pandas is slow to check them."""
-    return pd.CategoricalDtype(pd.Index(texts, dtype=object))
-
-
-def codes_of(column: "pd.Series[Any] | Names") -> Ints:
-    return np.asarray(_categorical(column).codes)
-
-
-def texts_of(column: "pd.Series[Any] | Names") -> list[str]:
-    return list(_categorical(column).categories.tolist())
-
-
-def values_of(column: "pd.Series[Any] | Names", missing: str | None = None) -> npt.NDArray[Any]:
-    return take(np.array(texts_of(column), object), codes_of(column), missing)
-
-
-def _categorical(column: "pd.Series[Any] | Names") -> Any:
-    return column.array if isinstance(column, pd.Series) else column
-
-
-def renamed(column: "pd.Series[Any] | Names", rename: Callable[[str], str | None]) -> Names:
-    return names([rename(text) for text in texts_of(column)], codes_of(column))
-
-
-def where_text(column: "pd.Series[Any] | Names", test: Callable[[str], object]) -> Mask:
-    """Test each distinct text once. Null fails."""
-    return take(np.array([bool(test(text)) for text in texts_of(column)], np.bool_), codes_of(column), False)
-
-
-def subset(table: pd.DataFrame, keep: Mask) -> pd.DataFrame:
-    """The rows to keep. A column that holds one value in no memory stays so."""
-    if keep.all():
-        return table
-    rows, columns = rows_where(keep), {}
-    for name, column in table.items():
-        values: Any = column.values
-        is_constant = getattr(values, "codes", values).strides == (0,)
-        columns[name] = values[: len(rows)] if is_constant else values[rows]
-    return pd.DataFrame(columns, copy=False)
-
-
-def filled(column: "pd.Series[Any] | Names", fallback: "pd.Series[Any] | Names") -> Names:
-    """The fallback's text in each row where the column is null."""
-    texts, codes, spare = texts_of(column), codes_of(column), codes_of(fallback).astype(np.int32)
-    return names([*texts, *texts_of(fallback)], np.where((codes < 0) & (spare >= 0), spare + len(texts), codes))

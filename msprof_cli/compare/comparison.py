@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from msprof_cli.arrays import Ints
 from msprof_cli.compare.joint_tree import join_trees
 from msprof_cli.compare.kinds import shared_mix, with_shared_names
 from msprof_cli.compare.matching import SIDES, Match, match_modules
@@ -17,7 +18,6 @@ from msprof_cli.profile.weights import StepWeights
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.attribution import INFERRED
 from msprof_cli.trace.inference.parts import Part
-from msprof_cli.trace.model import Ints
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree
 
 _ONCE_A_STEP = (Part.EMBEDDING, Part.HEAD, Part.OPTIMIZER)

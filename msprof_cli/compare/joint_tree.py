@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import Ints
 from msprof_cli.compare.matching import Match
 from msprof_cli.profile.tables import paths_of
-from msprof_cli.trace.model import Ints
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID, ROOT, Tree
 
 UNMATCHED = "none"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+from msprof_cli.arrays import Ints
 from msprof_cli.compare.names import Name, parse
 from msprof_cli.profile.model import Profile
 from msprof_cli.trace.kernels.categories import category_names
-from msprof_cli.trace.model import Ints
 from msprof_cli.trace.tree import Tree, rolled_up
 
 Floats = npt.NDArray[np.float64]

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Names, renamed
+from msprof_cli.arrays import Ints
+from msprof_cli.columns import Names
 from msprof_cli.readers.formats import ReadOptions, Source
 from msprof_cli.readers.registry import read_source
 from msprof_cli.trace.host import user_frame
 from msprof_cli.trace.kernels.categories import function_name
-from msprof_cli.trace.model import Ints, Kind, Need
-from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.model import Intervals, Kind, Need, Ranges
 
 _NOT_AN_ACTIVITY = re.compile(r"ProfilerStep#|gloo:|nccl:")
 
@@ -29,11 +29,11 @@ def read_activity(source: Source, place: int, starts: Ints, ends: Ints) -> Activ
     """`starts` and `ends` are sorted spans that do not overlap."""
     traces = read_source(source, ReadOptions(Need.FRAMES | Need.CALLS))
     trace = next(trace for trace in traces if trace.place == place)
-    host = concat([trace.ranges, trace.frames])
-    device = trace.work[trace.work["kind"] != Kind.COMM]
+    host = Ranges.concat([trace.ranges, trace.frames])
+    device = trace.work[trace.work.kind != Kind.COMM]
     return Activity(
-        _time_by_name(host, renamed(host["label"], _readable), starts, ends),
-        _time_by_name(device, renamed(device["name"], function_name), starts, ends),
+        _time_by_name(host, host.label.renamed(_readable), starts, ends),
+        _time_by_name(device, device.name.renamed(function_name), starts, ends),
     )
 
 
@@ -49,8 +49,8 @@ def _covered_by(times: Sequence[int] | Ints, starts: Ints, ends: Ints) -> Ints:
     return covered
 
 
-def _time_by_name(table: pd.DataFrame, labels: Names, starts: Ints, ends: Ints) -> dict[str, int]:
-    inside = _covered_by(table["end"].to_numpy(np.int64), starts, ends)
-    inside -= _covered_by(table["start"].to_numpy(np.int64), starts, ends)
-    totals = pd.Series(inside.clip(0)).groupby(np.asarray(labels)).sum()
+def _time_by_name(table: Intervals, labels: Names, starts: Ints, ends: Ints) -> dict[str, int]:
+    inside = _covered_by(table.end, starts, ends)
+    inside -= _covered_by(table.start, starts, ends)
+    totals = pd.Series(inside.clip(0)).groupby(labels.values()).sum()
     return {str(name): int(time) for name, time in totals.items() if time and not _NOT_AN_ACTIVITY.match(str(name))}

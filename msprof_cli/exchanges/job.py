@@ -11,10 +11,10 @@ import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
-from msprof_cli import arrays
 from msprof_cli.notices import Notice
 from msprof_cli.readers.flight.dump import FLIGHT_RECORDER, WORLDS
 from msprof_cli.readers.formats import Family, Source
+from msprof_cli.readers.legacy import arrays
 from msprof_cli.readers.msprobe.arguments import group_id
 from msprof_cli.readers.msprobe.folders import MSPROBE
 from msprof_cli.readers.ranks import ReadRanks

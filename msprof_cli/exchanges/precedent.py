@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from msprof_cli.arrays import codes_of, renamed
 from msprof_cli.exchanges.job import Array, Job, number_rows
+from msprof_cli.readers.legacy.arrays import codes_of, renamed
 from msprof_cli.trace.calls import NONE
 
 _CONTEXT = 24

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from msprof_cli import arrays
 from msprof_cli.exchanges.job import Array, Job
 from msprof_cli.readers.flight.dump import FLIGHT_RECORDER
 from msprof_cli.readers.flight.entries import HCCL_BATCH
+from msprof_cli.readers.legacy import arrays
 from msprof_cli.trace.calls import NONE, State
 
 

@@ -5,42 +5,42 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import aggregated, codes_of, counts, group, maxima, minima, sums, take, texts_of
+from msprof_cli.arrays import Ints, aggregated, counts, group, maxima, minima, sums, take
 from msprof_cli.profile.model import DETAIL_FIGURES, DETAIL_KEYS, PHASES
 from msprof_cli.profile.unplaced import purposes
 from msprof_cli.profile.work import work_columns
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.kernels.categories import category_of, dtype_of
 from msprof_cli.trace.kernels.flaws import Flaws
-from msprof_cli.trace.model import SHAPE_COLUMNS, Ints, Kind
+from msprof_cli.trace.model import Kind, Work
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.replays import op_calls
 
 _KIND_NAMES = np.array([kind.name.lower() for kind in Kind], object)
 
 
-def detail_rows(work: pd.DataFrame, found: Attribution, duration: Ints, flaws: Flaws) -> tuple[pd.DataFrame, Ints]:
+def detail_rows(work: Work, found: Attribution, duration: Ints, flaws: Flaws) -> tuple[pd.DataFrame, Ints]:
     """The profile's `details`, and the row of it that each piece of work went to."""
     module, backward, ops = found.module, found.backward, found.ops
-    kind = work["kind"].to_numpy()
+    kind = work.kind
     texts: dict[str, Any] = {
         "op": op_names(found.marks, ops.outer),
         "inner_op": op_names(found.marks, ops.inner),
-        "kernel": work["name"],
-        "op_type": work["op_type"],
-        "core": work["core"],
+        "kernel": work.name,
+        "op_type": work.op_type,
+        "core": work.core,
         "flaw": flaws.flaw,
-        "own_dtypes": work["input_dtypes"],
+        "own_dtypes": work.input_dtypes,
         "op_dtypes": ops.input_dtypes,
         "op_shapes": ops.input_shapes,
         "op_scalars": ops.scalars,
-        **{name: work[name] for name in (*SHAPE_COLUMNS, "pipe")},
+        **work.columns("input_shapes", "output_shapes", "output_dtypes", "pipe"),
     }
     kind_names, step_kind = np.unique(found.kinds, return_inverse=True)
     step_kind = take(step_kind.astype(np.int8), found.step)
-    detail, first = group(module, backward, kind, step_kind, ops.in_optimizer, *map(codes_of, texts.values()))
+    detail, first = group(module, backward, kind, step_kind, ops.in_optimizer, *(text.codes for text in texts.values()))
     count = len(first)
-    row = {name: take(np.array(texts_of(text), object), codes_of(text)[first], None) for name, text in texts.items()}
+    row = {name: take(np.array(text.texts, object), text.codes[first], None) for name, text in texts.items()}
     kinds = kind[first].tolist()
     dtypes = zip(row["kernel"], row["own_dtypes"], row.pop("op_dtypes"), strict=True)
     inner_calls = op_calls(work, ops.inner)

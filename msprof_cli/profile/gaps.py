@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Arrays, aggregated, counts, sums, values_of
+from msprof_cli.arrays import Arrays, Ints, aggregated, counts, sums
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.host import HostRecord, UserCode
 from msprof_cli.trace.idle import Idle
-from msprof_cli.trace.model import Ints
+from msprof_cli.trace.model import Ranges
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.stalls import CAUSES, Cause
 from msprof_cli.trace.timeline import Timeline
@@ -27,9 +27,7 @@ def gap_rows(idle: Idle, timeline: Timeline, numbers: Ints) -> pd.DataFrame:
     return pd.DataFrame({"rank": 0, "step": numbers[step], "cause": _LABELS[cause], "idle_ns": total[total > 0]})
 
 
-def place_rows(
-    idle: Idle, timeline: Timeline, found: Attribution, host: HostRecord, frames: pd.DataFrame
-) -> pd.DataFrame:
+def place_rows(idle: Idle, timeline: Timeline, found: Attribution, host: HostRecord, frames: Ranges) -> pd.DataFrame:
     """A stall is where the host was. The rest is in the module of the work that the device waited for."""
     module = found.module[timeline.gap_work]
     module[module == OUTSIDE_ID] = NO_MODULE_ID
@@ -46,13 +44,13 @@ def place_rows(
     lengths = [len(piece.gap) for piece in pieces]
     is_queued = np.repeat([piece.is_queued for piece in pieces], lengths)
     awaited = timeline.gap_work[np.concatenate([piece.gap for piece in pieces])]
-    op = values_of(op_names(found.marks, found.ops.outer[awaited]))
+    op = op_names(found.marks, found.ops.outer[awaited]).values()
     columns = {
         "module": found.module_at(thread, time),
         "cause": _LABELS[np.repeat([piece.cause for piece in pieces], lengths)],
-        "op": np.where(is_queued, op, values_of(host.op_at(thread, time))),
+        "op": np.where(is_queued, op, host.op_at(thread, time).values()),
         "call": np.concatenate([np.full(len(one.gap), None) if one.call is None else one.call for one in pieces]),
-        "site": values_of(UserCode(frames).innermost(thread, time)) if len(frames) else np.full(len(ns), None),
+        "site": UserCode(frames).innermost(thread, time).values() if len(frames) else np.full(len(ns), None),
     }
     columns |= {"gaps": np.ones(len(ns), np.int64), "idle_ns": ns}
     both = {name: np.concatenate([rows[name], columns[name]]) for name in rows}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import filled, renamed, take, values_of
+from msprof_cli.arrays import Ints, take
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, folded
 from msprof_cli.profile.details import detail_rows
@@ -22,7 +22,7 @@ from msprof_cli.readers.ranks import RankPlan
 from msprof_cli.schema import declared
 from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
 from msprof_cli.trace.kernels.flaws import Flaws
-from msprof_cli.trace.model import Ints, Need, Trace
+from msprof_cli.trace.model import Need, Trace
 from msprof_cli.trace.ops import op_shapes
 from msprof_cli.trace.tree import Tree
 
@@ -41,7 +41,7 @@ def load_kernels(path: Path, options: Selection, loading: Loading) -> tuple[pd.D
 
 def _rows(trace: Trace, options: Selection) -> tuple[pd.DataFrame, list[Notice]]:
     work, tree = trace.work, Tree()
-    duration = (work["end"] - work["start"]).to_numpy()
+    duration = work.duration
     found, details, detail = _attributed(trace, options, duration)
     details = details.assign(
         name=details["kernel"],
@@ -50,14 +50,12 @@ def _rows(trace: Trace, options: Selection) -> tuple[pd.DataFrame, list[Notice]]
     )
     numbers = found.steps.numbers[:0] if found.steps.source == "capture" else found.steps.numbers
     columns: dict[str, Any] = {
-        "device": work["device"],
-        **{name: _or_null(work[name].to_numpy()) for name in ("stream", "graph_id", "node_id")},
+        "device": work.device,
+        **{name: _or_null(getattr(work, name)) for name in ("stream", "graph_id", "node_id")},
         "step": _or_null(take(numbers, found.step)),
-        "start_ns": work["start"],
+        "start_ns": work.start,
         "duration_ns": duration,
-        "shapes": values_of(
-            renamed(filled(work["input_shapes"], op_shapes(trace, found.marks)), lambda text: text or None)
-        ),
+        "shapes": work.input_shapes.filled(op_shapes(trace, found.marks)).renamed(lambda text: text or None).values(),
     }
     for name in ("name", "kind", "category", "path", "phase", "op", "dtype"):
         columns[name] = np.where(details[name].isna(), np.array(None), details[name].to_numpy(object))[detail]

@@ -9,7 +9,8 @@ from typing import TypeVar
 import pandas as pd
 
 from msprof_cli.errors import EmptyCaptureError, InputError, OutputError, readable
-from msprof_cli.executor import Task, Workers, run_tasks
+from msprof_cli.executor import Workers, run_tasks
+from msprof_cli.executor.batch import Task
 from msprof_cli.notices import Notice, folded, notice
 from msprof_cli.profile.model import ByStructure, Profile, Selection, merged
 from msprof_cli.profile.peers import with_peer_waits

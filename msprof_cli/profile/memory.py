@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import codes_of, filled, take, values_of
+from msprof_cli.arrays import Ints, take
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import PHASES, Selection
 from msprof_cli.profile.sums import chosen_steps
 from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
 from msprof_cli.trace.marks import Role
-from msprof_cli.trace.memory import Memory
-from msprof_cli.trace.model import Ints, Trace
+from msprof_cli.trace.model import Allocations, Memory, Trace
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.ops import find_ops, op_names
 from msprof_cli.trace.tree import NO_MODULE_ID, Tree
@@ -47,13 +46,13 @@ def rank_memory(trace: Trace, options: Selection) -> RankMemory | None:
     if memory is None:
         return None
     found = attribute(trace, options.marks, instances=options.instances)
-    curve = memory.curve.assign(step=_steps_at(found, memory.curve["time"].to_numpy()))
+    curve = pd.DataFrame(memory.curve.columns()).assign(step=_steps_at(found, memory.curve.time))
     start = memory.start_bytes
     if options.steps is not None or options.kind:
         curve = curve[take(chosen_steps(trace, found, options), curve["step"].to_numpy(), False)]
         if curve.empty:
             return None
-        start = int(memory.curve["allocated"].get(curve.index[0] - 1, start))
+        start = int(pd.Series(memory.curve.allocated).get(curve.index[0] - 1, start))
     top = curve.iloc[int(curve["allocated"].argmax())]
     peak, reserved = max(int(top["allocated"]), start), int(curve["reserved"].max())
     steps = curve[curve["step"] >= 0].groupby("step")["allocated"].agg(peak_bytes="max", end_bytes="last").reset_index()
@@ -73,7 +72,7 @@ def rank_memory(trace: Trace, options: Selection) -> RankMemory | None:
     instant = int(top["time"]) if top["allocated"] >= start else int(curve["time"].iloc[0]) - 1
     holders = _holders(trace, memory, found, instant, peak, options)
     notices = [notice("relative_memory")] * memory.is_relative
-    notices += [notice("memory_without_host")] * (trace.ranges.empty and not memory.is_relative)
+    notices += [notice("memory_without_host")] * (not len(trace.ranges) and not memory.is_relative)
     held = holders[MARKS].rows
     if held["size_bytes"][held["module"] == BEFORE].sum() > memory.start_bytes + peak * _UNRECORDED_SHARE:
         notices.append(notice("allocations_missing"))
@@ -90,15 +89,15 @@ def _steps_at(found: Attribution, time: Ints) -> Ints:
 def _holders(
     trace: Trace, memory: Memory, found: Attribution, instant: int, peak: int, options: Selection
 ) -> dict[str, Holders]:
-    blocks = memory.blocks[(memory.blocks["start"] <= instant) & (memory.blocks["end"] > instant)]
+    blocks = memory.blocks[(memory.blocks.start <= instant) & (memory.blocks.end > instant)]
     # Events can share the peak's time stamp, and those after it are not held yet.
-    blocks = blocks.sort_values("start", kind="stable")
-    blocks = blocks[blocks["size"].cumsum() <= peak]
-    time = blocks["start"].to_numpy()
+    blocks = blocks[np.argsort(blocks.start, kind="stable")]
+    blocks = blocks[blocks.size.cumsum() <= peak]
+    time = blocks.start
     thread = _threads(trace, found, blocks)
     owners = found.calls.owners(thread, time)
     ops = find_ops(trace, found.marks, found.calls.nest, owners.call, (thread, time))
-    op = values_of(filled(op_names(found.marks, ops.outer), blocks["name"]))
+    op = op_names(found.marks, ops.outer).filled(blocks.name).values()
     inferred = found.inferred(instances=options.instances)
     modules = {
         MARKS: (found.tree, owners.module),
@@ -109,26 +108,26 @@ def _holders(
         tree = Tree()
         module = tree.absorb(whole_tree, options.depth)[module.clip(NO_MODULE_ID)]
         columns = {"module": module, "phase": PHASES[owners.backward.astype(np.int8)], "op": op}
-        rows = pd.DataFrame(columns | {"blocks": 1, "size_bytes": blocks["size"].to_numpy(np.int64)})
+        rows = pd.DataFrame(columns | {"blocks": 1, "size_bytes": blocks.size})
         rows = rows.groupby(list(columns), as_index=False, dropna=False, sort=False).sum().astype({"blocks": "Int64"})
-        before = pd.DataFrame({"module": [BEFORE], "size_bytes": peak - int(blocks["size"].sum())})
+        before = pd.DataFrame({"module": [BEFORE], "size_bytes": peak - int(blocks.size.sum())})
         rows = pd.concat([rows, before], ignore_index=True).sort_values("size_bytes", ascending=False, kind="stable")
         holders[str(structure)] = Holders(tree, rows[: 0 if memory.is_relative else None])
     return holders
 
 
-def _threads(trace: Trace, found: Attribution, blocks: pd.DataFrame) -> Ints:
+def _threads(trace: Trace, found: Attribution, blocks: Allocations) -> Ints:
     """Ascend names a block's op, but not its thread. That is the one in this op, or else the last to begin any."""
-    thread, time = blocks["thread"].to_numpy(), blocks["start"].to_numpy()
+    thread, time = blocks.thread, blocks.start
     if (thread >= 0).all():
         return thread
     nest = Nest(trace.ranges, found.marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE))
     threads = np.unique(nest.thread)
     if not len(threads):
         return thread
-    label, stated = values_of(trace.ranges["label"].iloc[nest.rows]), values_of(blocks["name"])
+    label, stated = trace.ranges.label[nest.rows].values(), blocks.name.values()
     ops = np.stack([nest.innermost(np.full(len(time), own), time) for own in threads])
-    is_named = (label[ops] == stated) & (codes_of(blocks["name"]) >= 0)
+    is_named = (label[ops] == stated) & (blocks.name.codes >= 0)
     score = np.where(ops < 0, -1, np.where(is_named, np.iinfo(np.int64).max, nest.start[ops]))
     return np.asarray(threads[score.argmax(axis=0)])
 

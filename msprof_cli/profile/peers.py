@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import Ints
 from msprof_cli.profile.model import MODULE_KEYS, PHASES, Profile
-from msprof_cli.trace.model import Ints
 from msprof_cli.trace.pipeline import stages_of
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import rows_where, take
+from msprof_cli.arrays import Ints, rows_where, take
 from msprof_cli.profile.details import detail_rows
 from msprof_cli.profile.model import PHASES, Selection
 from msprof_cli.profile.tables import paths_of
@@ -13,7 +13,7 @@ from msprof_cli.trace.attribution import INFERRED, Attribution, attribute
 from msprof_cli.trace.host import HostRecord
 from msprof_cli.trace.idle import idle_causes
 from msprof_cli.trace.kernels.flaws import Flaws
-from msprof_cli.trace.model import Ints, Trace
+from msprof_cli.trace.model import Trace
 from msprof_cli.trace.stalls import CAUSES
 from msprof_cli.trace.timeline import Timeline, split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
@@ -40,7 +40,7 @@ def spans_of(trace: Trace, options: Selection) -> Spans:
     found = found.within(np.isin(found.steps.numbers, list(options.steps or ())))
     timeline = split_steps(trace.work, found.step, len(found.steps))
 
-    start, end = (trace.work[edge].to_numpy() for edge in ("start", "end"))
+    start, end = trace.work.start, trace.work.end
     rows = rows_where(found.step >= 0)
     rows = rows[np.argsort(start[rows], kind="stable")]
     details, detail = detail_rows(trace.work, found, end - start, Flaws.none(len(start)))
@@ -49,10 +49,10 @@ def spans_of(trace: Trace, options: Selection) -> Spans:
         name=described["kernel"],
         path=paths_of(found.tree, found.module[rows]),
         step=found.steps.numbers[found.step[rows]],
-        **{name: trace.work[name].to_numpy()[rows] for name in ("start", "end", "device", "stream")},
+        **{name: getattr(trace.work, name)[rows] for name in ("start", "end", "device", "stream")},
     )
     closing = work.groupby("step")["end"].max().cummax()
-    wall = timeline.steps["wall_ns"].set_axis(found.steps.numbers[timeline.steps.index])
+    wall = pd.Series(timeline.steps.wall_ns, found.steps.numbers[timeline.steps.place])
     steps = pd.DataFrame({"start": closing - wall, "end": closing}).rename_axis("step").reset_index()
     tables = (
         steps,
@@ -94,7 +94,7 @@ def _gaps(trace: Trace, found: Attribution, timeline: Timeline, host: HostRecord
     rows = pd.concat([*pieces, pd.DataFrame({"gap": np.arange(count), "cause": idle.cause, "ns": idle.ns})])
     rows = rows[rows["ns"] > 0].groupby(["gap", "cause"], as_index=False).sum()
     gap = rows["gap"].to_numpy(np.int64)
-    opened = trace.work["start"].to_numpy()[timeline.gap_work[gap]] - timeline.gap_ns[gap]
+    opened = trace.work.start[timeline.gap_work[gap]] - timeline.gap_ns[gap]
     end = opened + rows.groupby("gap")["ns"].cumsum().to_numpy(np.int64)
     causes = np.array(CAUSES, object)[rows["cause"].to_numpy(np.int64)]
     step = found.steps.numbers[timeline.gap_step[gap]]

@@ -10,21 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import (
-    Arrays,
-    aggregated,
-    blocks,
-    codes_of,
-    filled,
-    find,
-    group,
-    renamed,
-    rows_where,
-    sums,
-    take,
-    texts_of,
-    values_of,
-)
+from msprof_cli.arrays import Arrays, Ints, Mask, aggregated, blocks, find, group, rows_where, sums, take
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, counted_notices, notice
 from msprof_cli.profile.details import detail_rows
@@ -38,7 +24,7 @@ from msprof_cli.trace.host import HostRecord
 from msprof_cli.trace.idle import Idle, idle_causes
 from msprof_cli.trace.kernels.categories import collective_of
 from msprof_cli.trace.kernels.flaws import Flaws, find_flaws, throttled_ns
-from msprof_cli.trace.model import RANGE_COLUMNS, Ints, Kind, Mask, Trace, table
+from msprof_cli.trace.model import Kind, Ranges, Trace
 from msprof_cli.trace.pipeline import is_message, stage_sign
 from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.timeline import Timeline, split_steps
@@ -53,7 +39,7 @@ def summarise(trace: Trace, options: Selection) -> ByStructure:
     found = attribute(trace, options.marks, instances=options.instances)
     host = HostRecord(trace, found.marks)
     # The ranges are the largest table, and this frees them unless the caller still holds the trace.
-    trace = replace(trace, ranges=table(RANGE_COLUMNS))
+    trace = replace(trace, ranges=Ranges())
     summariser = RankSummariser(trace, found, host, options)
     summaries: ByStructure = {}
     if options.structure != INFERRED or options.both_structures:
@@ -102,8 +88,8 @@ class RankSummariser:
         self.has_work, self.numbers = found.steps_with_work(), found.steps.numbers
         self.found = found.within(chosen)
         self.step = self.found.step
-        self.duration: Ints = self.work["end"].to_numpy() - self.work["start"].to_numpy()
-        self.kind: Ints = self.work["kind"].to_numpy()
+        self.duration: Ints = self.work.end - self.work.start
+        self.kind: Ints = self.work.kind
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -180,7 +166,7 @@ class RankSummariser:
             "kernels": int((self.kind != Kind.COPY).sum()),
             **dict(zip(KIND_TIMES, sums(self.kind, self.duration, len(Kind)).tolist(), strict=True)),
             "outside_ns": int(self.duration.sum(where=~in_steps)),
-            "early_ns": int(self.duration.sum(where=self.work["early"].to_numpy())),
+            "early_ns": int(self.duration.sum(where=self.work.early)),
             "step_source": found.steps.source,
             "steps_used": self.numbers[self.chosen].tolist(),
             "steps_not_chosen": self.numbers[self.has_work & ~self.asked_for].tolist(),
@@ -190,27 +176,27 @@ class RankSummariser:
             "launch_share": share(program_sites(self.work)[0] >= 0),
             "op_share": share(found.ops.inner >= 0),
             "module_share": share(self.module >= FIRST_MODULE_ID),
-            "graph_share": share(self.work["graph"].to_numpy()),
-            "captured_share": share(self.work["capture_thread"].to_numpy() >= 0),
+            "graph_share": share(self.work.graph),
+            "captured_share": share(self.work.capture_thread >= 0),
             "borrowed_share": share(found.borrowed),
             "markers": found.marks.markers(),
             "other_domains": found.marks.other_domains,
             "format": trace.format,
             "version": trace.version,
             "device": trace.device_name,
-            "devices": sorted(pd.unique(self.work["device"].to_numpy()).tolist()),
+            "devices": sorted(pd.unique(self.work.device).tolist()),
             **dict(zip(("cube_cores", "cube_mhz"), trace.cube or (None, None), strict=True)),
             **dict(zip(("throttled_ns", "lowest_mhz"), throttled_ns(trace, self.duration, self.step), strict=True)),
-            "waited_ns": 0 if self.as_first_release else int(self.work["waited"].sum()),
-            "blocked_share": share(self.work["issued"].to_numpy() >= self.work["end"].to_numpy()),
+            "waited_ns": 0 if self.as_first_release else int(self.work.waited.sum()),
+            "blocked_share": share(self.work.issued >= self.work.end),
             "settings": list(trace.settings),
             "stage": None if self.as_first_release else trace.stage,
             "stage_sign": self.stage_sign,
             "process": trace.process,
             "simulated": trace.simulated,
             "world_size": trace.world_size or 0,
-            "first_s": (int(self.work["start"].min()) + trace.epoch_ns) / 1e9,
-            "last_s": (int(self.work["end"].max()) + trace.epoch_ns) / 1e9,
+            "first_s": (int(self.work.start.min()) + trace.epoch_ns) / 1e9,
+            "last_s": (int(self.work.end.max()) + trace.epoch_ns) / 1e9,
         }
 
     def _cells(self, step: Ints, module: Ints, backward: Mask, **figures: tuple[Any, Any]) -> Arrays:
@@ -226,7 +212,7 @@ class RankSummariser:
 
         # A gap is the host's doing if the work that ends it had not been issued when the device fell idle.
         after = timeline.gap_work
-        issued, start = self.work["issued"].to_numpy(), self.work["start"].to_numpy()
+        issued, start = self.work.issued, self.work.start
         late = np.empty(len(after), np.bool_)
         for block in blocks(len(after)):
             late[block] = issued[after[block]] > start[after[block]] - timeline.gap_ns[block]
@@ -258,29 +244,32 @@ class RankSummariser:
 
     def _syncs(self) -> Arrays:
         syncs = self.trace.syncs
-        start, end, thread = (syncs[name].to_numpy() for name in ("start", "end", "thread"))
+        start, end, thread = syncs.start, syncs.end, syncs.thread
         # The profiler itself waits for the device once the last step is over.
-        is_over = start >= max(self.found.steps.marked_end, self.work["launch"].to_numpy().max())
+        is_over = start >= max(self.found.steps.marked_end, self.work.launch.max())
         step = np.where(is_over, -1, self._chosen_step_at(start))
         columns = {
             "step": take(self.numbers, step),
             "module": self.found.module_at(thread, start),
-            "name": values_of(syncs["name"], ""),
+            "name": syncs.name.values(""),
             "total_ns": end - start,
             "calls": np.ones(len(step), np.int64),
         }
         return {name: column[step >= 0] for name, column in columns.items()}
 
     def _timeline(self, timeline: Timeline, module_steps: Arrays, syncs: Arrays) -> pd.DataFrame:
-        places, found = timeline.steps.index.to_numpy(), self.found.completeness
+        places, found = timeline.steps.place, self.found.completeness
         step = self.numbers[places]
 
         def by_step(rows: Arrays, column: str) -> Ints:
             return sums(find(step, rows["step"]), rows[column], len(step) + 1)[:-1]
 
         return pd.DataFrame(
-            {"rank": 0, "step": step, "kind": self.found.kinds[timeline.steps.index]}
-            | {name: timeline.steps[name].to_numpy() for name in timeline.steps.columns}
+            {"rank": 0, "step": step, "kind": self.found.kinds[timeline.steps.place]}
+            | {
+                name: getattr(timeline.steps, name)
+                for name in ("wall_ns", "compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns", "has_lead")
+            }
             | {
                 "host_bound_ns": by_step(module_steps, "host_bound_ns"),
                 "host_wait_ns": by_step(syncs, "total_ns"),
@@ -289,7 +278,7 @@ class RankSummariser:
                 "bubble_ns": self.exposed_messages,
                 "stage_wait_ns": 0,
                 # What the step before lost would pass for this one's idle time.
-                "has_lead": timeline.steps["has_lead"].to_numpy() & ~take(found.is_incomplete, places - 1, False),
+                "has_lead": timeline.steps.has_lead & ~take(found.is_incomplete, places - 1, False),
                 "lost_ns": found.lost_ns[places],
                 "overlap_ns": self.overlap_ns[places],
             }
@@ -300,29 +289,29 @@ class RankSummariser:
         timeline = self.timeline
         step, exposed = self.step[self.kind == Kind.COMM], timeline.exposed_comm_ns
         by_step = sums(step, exposed, len(self.numbers) + 1, is_message(self.work, self.found))
-        return np.minimum(by_step[timeline.steps.index], timeline.steps["exposed_comm_ns"].to_numpy())
+        return np.minimum(by_step[timeline.steps.place], timeline.steps.exposed_comm_ns)
 
     @cached_property
     def collectives(self) -> tuple[Ints, Arrays]:
         """The rows of those that ranks can be compared by, in order of their starts, and what each is."""
         rows = rows_where(self.kind == Kind.COMM)
-        stated = renamed(self.work["collective"], lambda text: collective_of(text) and text)
-        called = filled(stated[rows], self.work["name"].iloc[rows])
-        name, communicator = codes_of(called), codes_of(self.work["group"])[rows]
+        stated = self.work.collective.renamed(lambda text: collective_of(text) and text)
+        called = stated[rows].filled(self.work.name[rows])
+        name, communicator = called.codes, self.work.group.codes[rows]
         series, first = group(name, communicator)
-        kernels, groups = texts_of(called), [*texts_of(self.work["group"]), ""]
+        kernels, groups = called.texts, [*self.work.group.texts, ""]
         kinds = [(collective_of(kernels[name[row]]), groups[communicator[row]]) for row in first]
         # The key must mean the same in every worker. Sends and receives have no common instance to compare.
         keys = [-1 if kind[0] in P2P_OPS else zlib.crc32(repr(kind).encode(errors="replace")) for kind in kinds]
         calls: Arrays = {
             "series": np.array(keys, np.int64)[series],
             "step": take(self.numbers, self.step[rows]).astype(np.int32),
-            "kernel": values_of(self.work["name"].iloc[rows]),
+            "kernel": self.work.name[rows].values(),
             "duration_ns": self.duration[rows],
-            "waited_ns": self.work["waited"].to_numpy()[rows] * (not self.as_first_release),
+            "waited_ns": self.work.waited[rows] * (not self.as_first_release),
             "exposed_ns": self.timeline.exposed_comm_ns,
         }
-        order = np.argsort(self.work["start"].to_numpy()[rows], kind="stable")
+        order = np.argsort(self.work.start[rows], kind="stable")
         order = order[(calls["series"][order] >= 0) & (calls["step"][order] >= 0)]
         return rows[order], {name: column[order] for name, column in calls.items()}
 

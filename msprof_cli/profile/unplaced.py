@@ -4,9 +4,8 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from msprof_cli.arrays import Arrays
+from msprof_cli.arrays import Arrays, Mask
 from msprof_cli.trace.kernels.categories import collective_of
-from msprof_cli.trace.model import Mask
 from msprof_cli.trace.tree import NO_MODULE_ID
 
 THE_REST = "the rest"

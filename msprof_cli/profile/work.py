@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Arrays, counts, rows_where
+from msprof_cli.arrays import Arrays, Ints, counts, rows_where
 from msprof_cli.trace.kernels.formulas import STREAMING, OpWork
 from msprof_cli.trace.kernels.of_kernels import kernel_work
 from msprof_cli.trace.kernels.of_ops import op_work
-from msprof_cli.trace.model import SHAPE_COLUMNS, UNKNOWN_SHAPES, Ints
+from msprof_cli.trace.model import UNKNOWN_SHAPES
 
 _DESCRIBING = (
     "kind",
@@ -20,7 +20,9 @@ _DESCRIBING = (
     "own_dtypes",
     "op_shapes",
     "op_scalars",
-    *SHAPE_COLUMNS,
+    "input_shapes",
+    "output_shapes",
+    "output_dtypes",
 )
 
 

@@ -18,7 +18,8 @@ from msprof_cli.readers.events import read_events
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
 from msprof_cli.readers.kineto.graph_captures import DETAILS_FILE, Recording, with_graph_captures
 from msprof_cli.readers.kineto.trace import FORMAT, kineto_recording
-from msprof_cli.trace.model import Need, Trace
+from msprof_cli.readers.legacy.model import Trace
+from msprof_cli.trace.model import Need
 
 # Where vLLM and SGLang write the traces of their graphs' capture.
 _CAPTURE_FOLDERS = ("capture_traces", "graph_capture_profile")

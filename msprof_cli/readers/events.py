@@ -12,14 +12,14 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Names, names, where_text
 from msprof_cli.readers.chrome import ChromeTrace, timestamps
+from msprof_cli.readers.legacy.arrays import Names, names, where_text
+from msprof_cli.readers.legacy.model import CLOCK_COLUMNS, Ints, table
+from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.trace.kernels.categories import is_communication
-from msprof_cli.trace.model import CLOCK_COLUMNS, Ints, Need, table
-from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.model import NO_TIME, Need
 from msprof_cli.trace.stalls import GARBAGE_COLLECTION
-from msprof_cli.trace.times import NO_TIME
 
 _NULL = msgspec.Raw(b"null")
 _FLOWS = frozenset({"fwdbwd", "async_npu"})

@@ -9,8 +9,9 @@ from pathlib import Path
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice
 from msprof_cli.readers.files import decode, read_head
+from msprof_cli.readers.legacy.model import Trace
 from msprof_cli.readers.sqlite import SQLITE_MAGIC, open_database
-from msprof_cli.trace.model import Need, Trace
+from msprof_cli.trace.model import Need
 
 HELPER = "`with msprof_cli.capture.annotate(model):`"
 

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import find, renamed, take, where_text
+from msprof_cli.readers.legacy.arrays import find, renamed, take, where_text
+from msprof_cli.readers.legacy.model import STALL_COLUMNS, WORK_COLUMNS, Ints, columns_of, table
 from msprof_cli.trace.kernels.categories import is_communication
-from msprof_cli.trace.model import STALL_COLUMNS, WORK_COLUMNS, Ints, Kind, columns_of, table
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME, Kind
 
 KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel")
 _LAUNCHES_WORK = re.compile(rf"{KERNEL_LAUNCH.pattern}|GraphLaunch")

@@ -5,7 +5,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME
 
 _PLAIN = r"^-?(\d{1,15}|[0-3]\d{15})(\.\d*)?$"
 _SCIENTIFIC = r"^-?\d(\.\d+)?[eE](-\d+|\+?0*(\d|1[0-5]))$"

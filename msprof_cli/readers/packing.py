@@ -1,102 +1,87 @@
-"""Dataclasses that hold tables, as a zip of Arrow streams. It is plain data, never a pickle, and has checksums."""
+"""Dataclasses that hold arrays, as a zip with checksums. It is plain data, never a pickle."""
 
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 from zipfile import BadZipFile, ZipFile
 
 import msgspec
 import numpy as np
-import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
-from msprof_cli.arrays import coded, codes_of, texts_of
+from msprof_cli.arrays import Array
+from msprof_cli.columns import Columns, Names
 
 ValueT = TypeVar("ValueT")
 DAMAGE = (OSError, EOFError, BadZipFile, KeyError, ValueError, RuntimeError, OverflowError, msgspec.DecodeError)
 _ROOT = "root.msgpack"
-_COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4")
+# A smaller array lies in the root, since each member of the zip takes time to open.
+_MEMBER_FROM_BYTES = 1 << 16
 
 
-class _PackedColumn(msgspec.Struct, array_like=True):
+class _PackedArray(msgspec.Struct, array_like=True):
     dtype: str
-    listed: list[Any] | None = None
-    """The values that are not in the Arrow stream: objects, or the one number of a constant column."""
-    texts: list[str] | None = None
-    """Where the numbers are codes, what they stand for."""
-
-
-class _PackedTable(msgspec.Struct):
     length: int
-    columns: dict[str, _PackedColumn]
-    stream: str | None
+    content: bytes | str | list[Any]
+    """Its bytes, the name of the member that has them compressed, or its objects."""
 
 
 def pack(value: object, path: Path) -> None:
-    def plain(own: object) -> object:
-        if isinstance(own, pd.DataFrame):
-            return _packed_table(own, archive)
-        if isinstance(own, Path):
-            return os.fsencode(own)
-        if isinstance(own, np.generic):
-            return own.item()
-        raise NotImplementedError(type(own))
+    def as_plain_data(part: object) -> object:
+        match part:
+            case np.ndarray():
+                return _pack_array(part, archive)
+            case Columns():
+                return len(part), part.stored_columns()
+            case pd.DataFrame():
+                return {name: (str(column.dtype), column.tolist()) for name, column in part.items()}
+            case Path():
+                return os.fsencode(part)
+            case np.generic():
+                return part.item()
+        raise NotImplementedError(type(part))
 
     with ZipFile(path, "w") as archive:
-        archive.writestr(_ROOT, msgspec.msgpack.encode(value, enc_hook=plain))
+        archive.writestr(_ROOT, msgspec.msgpack.encode(value, enc_hook=as_plain_data))
 
 
 def unpack(path: Path, kind: type[ValueT]) -> ValueT:
     """Raises one of `DAMAGE` unless the file is whole."""
 
-    def rebuilt(wanted: type, plain: Any) -> object:
+    def rebuild_column(plain: Any) -> object:
+        if isinstance(plain, dict):
+            return Names(_unpack_array(plain["codes"], archive), tuple(plain["texts"]))
+        return _unpack_array(plain, archive) if isinstance(plain, list) else plain
+
+    def rebuild(wanted: type, plain: Any) -> object:
+        if wanted is Path:
+            return Path(os.fsdecode(plain))
         if wanted is pd.DataFrame:
-            return _unpacked_table(msgspec.convert(plain, _PackedTable), archive)
-        return Path(os.fsdecode(plain))
+            return pd.DataFrame({name: pd.Series(values, dtype=dtype) for name, (dtype, values) in plain.items()})
+        if get_origin(wanted) is None and issubclass(wanted, Columns):
+            length, columns = plain
+            return wanted.from_stored(length, {name: rebuild_column(column) for name, column in columns.items()})
+        return _unpack_array(plain, archive)
 
     with ZipFile(path) as archive:
-        return msgspec.msgpack.decode(archive.read(_ROOT), type=kind, dec_hook=rebuilt)
+        return msgspec.msgpack.decode(archive.read(_ROOT), type=kind, dec_hook=rebuild)
 
 
-def _packed_table(rows: pd.DataFrame, archive: ZipFile) -> _PackedTable:
-    columns, arrays = {}, {}
-    for name in rows.columns:
-        column = rows[name]
-        is_coded = isinstance(column.dtype, pd.CategoricalDtype)
-        if not is_coded and not (isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf"):
-            columns[name] = _PackedColumn(str(column.dtype), column.tolist())
-            continue
-        numbers = codes_of(column) if is_coded else column.to_numpy()
-        is_constant = numbers.strides == (0,) or len(numbers) < 2
-        listed = numbers[:1].tolist() if is_constant else None
-        columns[name] = _PackedColumn(str(numbers.dtype), listed, texts_of(column) if is_coded else None)
-        if not is_constant:
-            arrays[name] = numbers
-    if not arrays:
-        return _PackedTable(len(rows), columns, None)
-    stream, batch = f"{len(archive.filelist)}.arrows", pa.record_batch(arrays)
-    with (
-        archive.open(stream, "w", force_zip64=True) as file,
-        pa.ipc.new_stream(file, batch.schema, options=_COMPRESSED) as writer,
-    ):
-        writer.write(batch)
-    return _PackedTable(len(rows), columns, stream)
+def _pack_array(values: Array, archive: ZipFile) -> _PackedArray:
+    if values.dtype == object:
+        return _PackedArray("object", len(values), values.tolist())
+    if values.nbytes < _MEMBER_FROM_BYTES:
+        return _PackedArray(values.dtype.str, len(values), values.tobytes())
+    member = f"{len(archive.filelist)}.lz4"
+    archive.writestr(member, pa.compress(np.ascontiguousarray(values).data, "lz4", asbytes=True))
+    return _PackedArray(values.dtype.str, len(values), member)
 
 
-def _unpacked_table(table: _PackedTable, archive: ZipFile) -> pd.DataFrame:
-    batch: Any = table.stream and pa.ipc.open_stream(archive.read(table.stream)).read_next_batch()
-
-    def numbers(name: str, column: _PackedColumn) -> npt.NDArray[Any]:
-        if column.listed is None:
-            return np.asarray(batch[name].to_numpy(zero_copy_only=False))
-        return np.broadcast_to(np.array(column.listed, column.dtype), table.length)
-
-    def values(name: str, column: _PackedColumn) -> Any:
-        if column.texts is not None:
-            return coded(numbers(name, column), tuple(column.texts))
-        if column.listed is not None and len(column.listed) == table.length:
-            return pd.Series(column.listed, dtype=column.dtype)
-        return numbers(name, column)
-
-    return pd.DataFrame({name: values(name, column) for name, column in table.columns.items()}, copy=False)
+def _unpack_array(plain: Any, archive: ZipFile) -> Array:
+    dtype, length, content = plain
+    if isinstance(content, list):
+        return np.fromiter(content, object, length)
+    if isinstance(content, str):
+        content = pa.decompress(archive.read(content), length * np.dtype(dtype).itemsize, "lz4")
+    return np.frombuffer(content, dtype)

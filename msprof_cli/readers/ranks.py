@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from msprof_cli.errors import InputError
-from msprof_cli.executor import Task, Workers
+from msprof_cli.executor import Workers
+from msprof_cli.executor.batch import Task
 from msprof_cli.readers.cache import cached, entry_for
 from msprof_cli.readers.formats import ReadOptions, Run, Source
 from msprof_cli.readers.mixed_runs import two_captures

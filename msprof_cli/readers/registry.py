@@ -11,9 +11,10 @@ from msprof_cli.readers.ascend import folders as ascend_folders
 from msprof_cli.readers.ascend import kernel_table as ascend_csv
 from msprof_cli.readers.flight import dump as flight_recorder
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
+from msprof_cli.readers.legacy.model import to_columns
 from msprof_cli.readers.msprobe import dump as msprobe
 from msprof_cli.readers.nsys import export as nsys
-from msprof_cli.trace.cleaning import cleaned
+from msprof_cli.trace.cleaning import clean
 from msprof_cli.trace.model import Trace
 
 # Tried in this order. Those that go by the path alone come first, so that their files need not be opened.
@@ -64,7 +65,7 @@ def read_source(source: Source, options: ReadOptions) -> list[Trace]:
     """A trace for each process in the source that has device work or, where those are asked for, calls."""
     if source.format.has_work and not source.is_recognised:
         identified(source.path)  # Its error says more than a reader's would.
-    traces = [cleaned(trace) for trace in source.format.read(source, options)]
+    traces = [clean(to_columns(trace)) for trace in source.format.read(source, options)]
     traces = [trace for trace in traces if len(trace.work) or trace.dump]
     if not traces and source.format.has_work and options.processes is None:
         remedy = source.format.remedies.get("work", "Capture again, while the model runs.")

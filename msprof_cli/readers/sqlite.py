@@ -18,10 +18,10 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from msprof_cli import limits
+from msprof_cli.columns import GrowingColumn
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, reading
-from msprof_cli.trace.growing import GrowingColumn
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 _BATCH_ROWS = 1 << 15

@@ -6,9 +6,9 @@ import threading
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Names, group, names, take
+from msprof_cli.readers.legacy.arrays import Names, group, names, take
+from msprof_cli.readers.legacy.model import Ints
 from msprof_cli.readers.sqlite import Database
-from msprof_cli.trace.model import Ints
 
 
 class Strings:

@@ -13,12 +13,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from msprof_cli.arrays import Names, names
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes
+from msprof_cli.readers.legacy.arrays import Names, names
+from msprof_cli.readers.legacy.model import Ints
 from msprof_cli.readers.microseconds import parse_microseconds
-from msprof_cli.trace.model import Ints
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME
 
 USE_ORIGINAL = "Use the file as the profiler wrote it, or import its columns as text before you save it."
 _HEADER_WITHIN_BYTES = 1 << 16

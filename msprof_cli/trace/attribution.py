@@ -6,19 +6,18 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import counts, rows_where, sums, take
+from msprof_cli.arrays import Ints, Mask, counts, rows_where, sums, take
 from msprof_cli.trace.backward import link_nodes
 from msprof_cli.trace.completeness import Completeness, check_steps
 from msprof_cli.trace.inference.period import period_edges
 from msprof_cli.trace.inference.structure import Inference
 from msprof_cli.trace.marks import MarkOptions, RangeRoles, read_marks
-from msprof_cli.trace.model import Ints, Mask, Trace
+from msprof_cli.trace.model import NO_TIME, Trace
 from msprof_cli.trace.module_calls import ModuleCalls, Owners
 from msprof_cli.trace.ops import Ops, find_ops
 from msprof_cli.trace.replays import program_sites, replayed_calls, with_captured_owners
 from msprof_cli.trace.step_kinds import ONLY_KIND, Texts, labelled_kinds, step_kinds
 from msprof_cli.trace.steps import Steps, marked_steps, steps_between, steps_from_calls
-from msprof_cli.trace.times import NO_TIME
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID, ROOT, Tree, rolled_up
 
 Structure = Literal["marks", "inferred"]
@@ -72,7 +71,7 @@ class Attribution:
         """Where the host was. An inferred module is that of the work that it launched last, or `ahead`, next."""
         if self.structure == MARKS or not len(time):
             return self.calls.owners(thread, time).module
-        launch = self.inference.work["launch"].to_numpy()
+        launch = self.inference.work.launch
         order = np.argsort(launch, kind="stable")
         place = np.searchsorted(launch[order], time, side="right") - (not ahead)
         last = take(order, place.clip(max=len(order) - 1))
@@ -84,13 +83,13 @@ def attribute(trace: Trace, options: MarkOptions | None = None, *, instances: bo
     """With the modules of the marks."""
     options = options or MarkOptions()
     if options.as_first_release:
-        trace = replace(trace, work=trace.work.assign(capture_thread=np.int32(-1)))
+        trace = replace(trace, work=trace.work.replace(capture_thread=np.int32(-1)))
     work, inference = trace.work, Inference(trace.work, trace.path)
     marks = read_marks(trace.ranges, options)
     steps = marked_steps(trace, marks, tiled=not options.as_first_release)
     calls = ModuleCalls(trace, marks, link_nodes(trace, marks), steps, instances=instances)
     is_run = ~np.isin(calls.nest.thread, trace.capture_threads) & ~calls.recomputed
-    live = calls.owners(work["thread"].to_numpy(), work["launch"].to_numpy())
+    live = calls.owners(work.thread, work.launch)
     owners = with_captured_owners(work, calls, live)
     if not len(steps):
         steps = _unmarked_steps(inference, calls, is_run, live, by_period=not options.as_first_release)
@@ -111,10 +110,10 @@ def attribute(trace: Trace, options: MarkOptions | None = None, *, instances: bo
 
 def _unmarked_steps(inference: Inference, calls: ModuleCalls, is_run: Mask, live: Owners, *, by_period: bool) -> Steps:
     work = inference.work
-    duration = (work["end"] - work["start"]).to_numpy()
+    duration = work.duration
     root_calls = rows_where(np.isin(calls.module, _main_root(calls.tree, live.module, duration)) & is_run)
     # A step that is replayed whole does not call the root module.
-    replays = duration.sum(where=work["graph"].to_numpy() & (live.module < FIRST_MODULE_ID))
+    replays = duration.sum(where=work.graph & (live.module < FIRST_MODULE_ID))
     misses_steps = len(root_calls) < 2 or replays > _NOTABLE_REPLAYS * duration.sum()
     edges = period_edges(inference) if by_period and misses_steps and len(work) else None
     return steps_from_calls(calls.nest.start[root_calls]) if edges is None else steps_between(edges, "period")

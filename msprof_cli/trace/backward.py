@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import rows_where, take
+from msprof_cli.arrays import Ints, rows_where, take
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import Ints, Trace
+from msprof_cli.trace.model import NO_TIME, Ranges, Trace
 from msprof_cli.trace.nesting import Nest
-from msprof_cli.trace.times import NO_TIME
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,10 @@ def link_nodes(trace: Trace, marks: RangeRoles) -> Nodes:
         return Nodes(nest, nest.thread, nest.start)
     thread, start = _by_sequence(trace.ranges, marks, nest)
 
-    linked = nest.innermost(trace.links["thread"].to_numpy(), trace.links["start"].to_numpy())
-    stated = take(nest.start, linked, NO_TIME) == trace.links["start"].to_numpy()
-    thread[linked[stated]] = trace.links["forward_thread"].to_numpy()[stated]
-    start[linked[stated]] = trace.links["forward_start"].to_numpy()[stated]
+    linked = nest.innermost(trace.links.thread, trace.links.start)
+    stated = take(nest.start, linked, NO_TIME) == trace.links.start
+    thread[linked[stated]] = trace.links.forward_thread[stated]
+    start[linked[stated]] = trace.links.forward_start[stated]
 
     # A wrapper also holds the work after its node, such as summing gradients, and takes that node's link.
     is_engine = marks.role[nest.rows] == Role.ENGINE
@@ -43,13 +41,13 @@ def link_nodes(trace: Trace, marks: RangeRoles) -> Nodes:
     return Nodes(nest, thread, start)
 
 
-def _by_sequence(ranges: pd.DataFrame, marks: RangeRoles, nest: Nest) -> tuple[Ints, Ints]:
+def _by_sequence(ranges: Ranges, marks: RangeRoles, nest: Nest) -> tuple[Ints, Ints]:
     """The last op with the node's sequence number to start before it.
 
     Many ops share a number, since the counter moves only when a node is made. Each thread has its own counter, so
     ops that checkpointing recomputes inside a node pair only with the nodes that are nested in a node too.
     """
-    sequence, thread, start = (ranges[name].to_numpy() for name in ("sequence", "thread", "start"))
+    sequence, thread, start = ranges.sequence, ranges.thread, ranges.start
     ops = rows_where(marks.having(Role.OP, Role.FRAMEWORK_OP) & (sequence >= 0))
     recomputed = nest.innermost(thread[ops], start[ops]) >= 0
     own_wrapper = (marks.role[nest.rows] == Role.NODE) & (take(marks.role[nest.rows], nest.parent) == Role.ENGINE)

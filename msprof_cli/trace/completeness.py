@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import codes_of, counts, group, minima, rows_where, sums
-from msprof_cli.trace.model import Ints, Kind, Mask, Trace
+from msprof_cli.arrays import Ints, Mask, counts, group, minima, rows_where, sums
+from msprof_cli.trace.model import NO_TIME, Kind, Trace, Work
 from msprof_cli.trace.steps import Steps
-from msprof_cli.trace.times import NO_TIME
 
 _STEADY = 0.02
 _FAR = 0.1
@@ -33,8 +31,8 @@ class Completeness:
 def check_steps(trace: Trace, steps: Steps, step: Ints, named_kinds: Ints) -> Completeness:
     """`named_kinds` is the same for steps that no label tells apart."""
     work, count = trace.work, len(steps)
-    duration = work["end"].to_numpy() - work["start"].to_numpy()
-    kernel_step = np.where(work["kind"].to_numpy() != Kind.COPY, step, -1)
+    duration = work.end - work.start
+    kernel_step = np.where(work.kind != Kind.COPY, step, -1)
     kernels, time = counts(kernel_step, count), sums(kernel_step, duration, count + 1)[:-1]
     lost = counts(steps.of_work(trace.lost), count) + counts(step[_without_duration(work, duration)], count)
 
@@ -50,9 +48,9 @@ def check_steps(trace: Trace, steps: Steps, step: Ints, named_kinds: Ints) -> Co
             short = short[_have_no_work_of_their_own(work, duration, kernel_step, is_whole, time)[short]]
             lost[short], size_class[short] = usual - kernels[short], 0
 
-    unplaced = (trace.lost["start"] == NO_TIME) & (trace.lost["launch"] == NO_TIME) & (trace.lost["step"] < 0)
+    unplaced = (trace.lost.start == NO_TIME) & (trace.lost.launch == NO_TIME) & (trace.lost.step < 0)
     has_work = kernels > 0
-    lost_ns = _longest(duration[work["kind"].to_numpy() == Kind.COMPUTE], lost, has_work.sum())
+    lost_ns = _longest(duration[work.kind == Kind.COMPUTE], lost, has_work.sum())
     is_incomplete = (lost > 0) & (lost_ns > _NOTABLE_LOSS * time)
     if unplaced.any() or trace.unlisted_ns:
         anywhere = _longest(duration, np.array([unplaced.sum()]), 1)[0] + trace.unlisted_ns
@@ -60,11 +58,11 @@ def check_steps(trace: Trace, steps: Steps, step: Ints, named_kinds: Ints) -> Co
     return Completeness(lost, lost_ns, is_incomplete, size_class)
 
 
-def _without_duration(work: pd.DataFrame, duration: Ints) -> Ints:
-    rows = rows_where((duration == 0) & (work["kind"].to_numpy() == Kind.COMPUTE))
+def _without_duration(work: Work, duration: Ints) -> Ints:
+    rows = rows_where((duration == 0) & (work.kind == Kind.COMPUTE))
     if not len(rows) or (duration % 1000).any():
         return rows
-    name = codes_of(work["name"])
+    name = work.name.codes
     shortest = minima(name[duration > 0], duration[duration > 0], int(name.max()) + 1, -NO_TIME)[name[rows]]
     kept: Ints = rows[(shortest > _SHORT_NS) & (shortest < -NO_TIME)]
     return kept
@@ -79,9 +77,9 @@ def _size_classes(kernels: Ints) -> tuple[Ints, int]:
     return (kernels > (1 + _FAR) * usual).astype(np.int64) - (kernels < (1 - _FAR) * usual), usual
 
 
-def _have_no_work_of_their_own(work: pd.DataFrame, duration: Ints, step: Ints, is_whole: Mask, time: Ints) -> Mask:
+def _have_no_work_of_their_own(work: Work, duration: Ints, step: Ints, is_whole: Mask, time: Ints) -> Mask:
     """A step that lost records is shorter than the whole ones, and runs nothing that they do not."""
-    name = codes_of(work["name"])
+    name = work.name.codes
     is_own = ~np.isin(name, np.unique(name[is_whole[step]]))
     own_ns = sums(step, duration, len(time) + 1, is_own)[:-1]
     found: Mask = (own_ns <= _FAR * time) & (time < np.median(time[is_whole[:-1]]))
@@ -99,11 +97,11 @@ def _longest(durations: Ints, lost: Ints, steps: int) -> Ints:
     return longest
 
 
-def overlaps(work: pd.DataFrame) -> tuple[Ints, Ints]:
+def overlaps(work: Work) -> tuple[Ints, Ints]:
     """The compute kernels that began before the one ahead of them on their stream had ended, and by how much."""
-    start, end, stream, device = (work[name].to_numpy() for name in ("start", "end", "stream", "device"))
+    start, end, stream, device = work.start, work.end, work.stream, work.device
     # The nodes of a graph run on streams of their own, whatever stream the file states.
-    rows = rows_where((work["kind"].to_numpy() == Kind.COMPUTE) & (stream >= 0) & ~work["graph"].to_numpy())
+    rows = rows_where((work.kind == Kind.COMPUTE) & (stream >= 0) & ~work.graph)
     queue, first = group(device[rows], stream[rows])
     order = np.argsort(start[rows], kind="stable")
     if len(first) > 1:

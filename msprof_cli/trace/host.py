@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import Names, blocks, codes_of, filled, names, renamed, subset, take, texts_of, where_text
+from msprof_cli.arrays import Ints, Mask, blocks, take
+from msprof_cli.columns import Names
 from msprof_cli.trace.calls import frame_text, site_text
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import Ints, Trace, stall_table
+from msprof_cli.trace.model import HostCalls, Ranges, Trace
 from msprof_cli.trace.nesting import Nest
-from msprof_cli.trace.stacking import concat
 from msprof_cli.trace.stalls import is_stall
 
 LONG_PAUSE_NS = 2_000_000
@@ -26,13 +25,13 @@ def user_frame(label: str) -> str | None:
 
 
 class UserCode:
-    def __init__(self, frames: pd.DataFrame) -> None:
-        labels = renamed(frames["label"], user_frame)
-        self._nest = Nest(frames, codes_of(labels) >= 0)
-        self._texts, self._codes = texts_of(labels), codes_of(labels)[self._nest.rows]
+    def __init__(self, frames: Ranges) -> None:
+        labels = frames.label.renamed(user_frame)
+        self._nest = Nest(frames, labels.codes >= 0)
+        self._texts, self._codes = labels.texts, labels.codes[self._nest.rows]
 
     def innermost(self, thread: Ints, time: Ints) -> Names:
-        return names(self._texts, take(self._codes, self._nest.innermost(thread, time)))
+        return Names.of(self._texts, take(self._codes, self._nest.innermost(thread, time)))
 
     def stacks(self, thread: Ints, time: Ints) -> list[str | None]:
         def outwards(frame: int) -> Iterator[str]:
@@ -48,26 +47,30 @@ class HostRecord:
 
     def __init__(self, trace: Trace, marks: RangeRoles) -> None:
         ranges = trace.ranges
-        self.stalls, is_stalling = trace.stalls, where_text(ranges["label"], is_stall)
-        if is_stalling.any():
-            own = subset(ranges, is_stalling)
-            self.stalls = concat([trace.stalls, stall_table(own.assign(name=own["label"]))])
-
-        start, end = ranges["start"].to_numpy(), ranges["end"].to_numpy()
-        instants = np.sort(np.concatenate([self.stalls["start"].to_numpy(), trace.syncs["start"].to_numpy()]))
+        stalling = ranges[ranges.label.where(is_stall)]
+        self.stalls = trace.stalls
+        if len(stalling):
+            as_calls = HostCalls(**stalling.columns("start", "end", "thread"), name=stalling.label)
+            self.stalls = HostCalls.concat([trace.stalls, as_calls])
+        start, end = ranges.start, ranges.end
+        instants = np.sort(np.concatenate([self.stalls.start, trace.syncs.start]))
         instants = np.append(instants, np.iinfo(np.int64).max)
         is_kept = marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE)
         for block in blocks(len(start)):
             following = take(instants, np.searchsorted(instants[:-1], start[block]))
             is_kept[block] &= (following < end[block]) | (end[block] - start[block] >= LONG_PAUSE_NS // 2)
-        self._ranges, self._role = subset(ranges[["start", "end", "thread", "label"]], is_kept), marks.role[is_kept]
+        self._ranges = Ranges(**ranges.columns("start", "end", "thread", "label"))[is_kept]
+        self._role = marks.role[is_kept]
 
     def op_at(self, thread: Ints, time: Ints) -> Names:
         """The outermost op, such as aten::item, else the innermost scope."""
+
+        def label_at(chosen: Mask) -> Names:
+            nest = Nest(self._ranges, chosen)
+            return self._ranges.label[nest.rows].take(nest.innermost(thread, time))
+
         is_op = self._role == Role.FRAMEWORK_OP
         ops = Nest(self._ranges, is_op)
-        is_op[ops.rows[ops.parent >= 0]] = False
-        label = self._ranges["label"]
-        nests = Nest(self._ranges, is_op), Nest(self._ranges, self._role != Role.FRAMEWORK_OP)
-        found = (take(codes_of(label)[nest.rows], nest.innermost(thread, time)) for nest in nests)
-        return filled(*(names(texts_of(label), codes) for codes in found))
+        is_outermost_op = is_op.copy()
+        is_outermost_op[ops.rows[ops.parent >= 0]] = False
+        return label_at(is_outermost_op).filled(label_at(~is_op))

@@ -5,14 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import pandas as pd
 
-from msprof_cli.arrays import codes_of, group, rows_where, take, texts_of, values_of
+from msprof_cli.arrays import Ints, group, rows_where, take
 from msprof_cli.trace.host import LONG_PAUSE_NS
-from msprof_cli.trace.model import Ints, Trace
+from msprof_cli.trace.model import NO_TIME, HostCalls, Trace, Work
 from msprof_cli.trace.stalls import ANY_THREAD, Cause, stall_cause
 from msprof_cli.trace.timeline import Busy, Timeline
-from msprof_cli.trace.times import NO_TIME
 
 # A task usually passes Ascend's queue in a tenth of this.
 _SLOW_QUEUE_NS = 200_000
@@ -47,15 +45,15 @@ class Idle(NamedTuple):
         return gap_ns
 
 
-def idle_causes(trace: Trace, timeline: Timeline, stalls: pd.DataFrame) -> Idle:
+def idle_causes(trace: Trace, timeline: Timeline, stalls: HostCalls) -> Idle:
     work, syncs, after = trace.work, trace.syncs, timeline.gap_work
-    issued = work["issued"].to_numpy()[after]
-    opened = work["start"].to_numpy()[after] - timeline.gap_ns
+    issued = work.issued[after]
+    opened = work.start[after] - timeline.gap_ns
     cause = np.where(issued > opened, np.int8(Cause.LAUNCH_BOUND), np.int8(Cause.BETWEEN_KERNELS))
     cause[issued == NO_TIME] = Cause.UNKNOWN
     if trace.format.startswith("ascend"):
         # With no runtime call, a task that was asked for in time may still have sat in the host's queue.
-        is_unissued = (work["issuer"].to_numpy()[after] < 0) & ~work["graph"].to_numpy()[after]
+        is_unissued = (work.issuer[after] < 0) & ~work.graph[after]
         cause[is_unissued & (issued <= opened)] = Cause.UNKNOWN
     rest = timeline.gap_ns.copy()
 
@@ -67,7 +65,7 @@ def idle_causes(trace: Trace, timeline: Timeline, stalls: pd.DataFrame) -> Idle:
         # Work that starts long after it was issued was held up by the device, not by its launch.
         held = opened[late] + rest[late] - until
         is_held = held >= LONG_PAUSE_NS
-        thread, launch = (work[name].to_numpy()[after[late[is_held]]] for name in ("thread", "launch"))
+        thread, launch = work.thread[after[late[is_held]]], work.launch[after[late[is_held]]]
         pieces.append(Piece(Cause.BETWEEN_KERNELS, late[is_held], held[is_held], thread, launch, is_queued=True))
     for piece in pieces:
         rest[piece.gap] -= piece.ns
@@ -88,17 +86,15 @@ class _Stalls(NamedTuple):
 class _LateGaps:
     """Gaps whose work had not been issued when they began, each up to the moment when it was."""
 
-    def __init__(self, work: pd.DataFrame, gap: Ints, after: Ints, start: Ints, end: Ints) -> None:
+    def __init__(self, work: Work, gap: Ints, after: Ints, start: Ints, end: Ints) -> None:
         self.gap, self.start, self.end = gap, start, end
-        self.thread, self.issuer, self.launch = (
-            work[name].to_numpy()[after] for name in ("thread", "issuer", "launch")
-        )
-        launches = work["launch"].to_numpy()
+        self.thread, self.issuer, self.launch = work.thread[after], work.issuer[after], work.launch[after]
+        launches = work.launch
         order = np.argsort(launches, kind="stable")
         # Backward runs on a thread of its own, which waits for the one that launched before it.
-        self.before = take(work["thread"].to_numpy()[order], np.searchsorted(launches[order], self.launch) - 1)
+        self.before = take(work.thread[order], np.searchsorted(launches[order], self.launch) - 1)
 
-    def pieces(self, stalls: pd.DataFrame, syncs: pd.DataFrame) -> Iterator[Piece]:
+    def pieces(self, stalls: HostCalls, syncs: HostCalls) -> Iterator[Piece]:
         """A gap is spent first in the framework, then in Ascend's task queue. Stalls take their part of both."""
         spans = _Stalls._make(map(np.concatenate, zip(_with_causes(stalls), self._with_lost_lead(syncs), strict=True)))
         spans = spans.at(np.argsort(spans.start, kind="stable"))
@@ -124,13 +120,13 @@ class _LateGaps:
         middle = self.start[rows] + (queued_from[rows] - self.start[rows]) // 2
         yield Piece(Cause.HOST_WORK, self.gap[rows], in_framework[rows], self.thread[rows], middle)
 
-    def _with_lost_lead(self, syncs: pd.DataFrame) -> _Stalls:
+    def _with_lost_lead(self, syncs: HostCalls) -> _Stalls:
         """A blocked host loses its lead over the device. That costs the gap that follows, up to the time blocked."""
-        start, end = syncs["start"].to_numpy(), syncs["end"].to_numpy()
+        start, end = syncs.start, syncs.end
         gap = np.searchsorted(self.start, end, side="right") - 1
         reach = np.clip(take(self.end, gap, NO_TIME), end, 2 * end - start)
         cause = np.full(len(start), Cause.BLOCKING_CALL)
-        return _Stalls(start, reach, syncs["thread"].to_numpy(), cause, values_of(syncs["name"]))
+        return _Stalls(start, reach, syncs.thread, cause, syncs.name.values())
 
     def _painted(self, spans: _Stalls, rows: Ints, start: Ints, end: Ints, left: Ints) -> Iterator[Piece]:
         """Each cause gets what the earlier ones leave. It is taken from `left`."""
@@ -150,10 +146,10 @@ class _LateGaps:
         left[rows] -= covered
 
 
-def _with_causes(stalls: pd.DataFrame) -> _Stalls:
-    causes = [stall_cause(name) for name in texts_of(stalls["name"])]
+def _with_causes(stalls: HostCalls) -> _Stalls:
+    causes = [stall_cause(name) for name in stalls.name.texts]
     numbers = np.array([Cause.UNKNOWN if own is None else own for own in causes], np.int64)
-    cause = take(numbers, codes_of(stalls["name"]))
+    cause = take(numbers, stalls.name.codes)
     # A collection holds the interpreter's lock, whichever thread runs it.
-    thread = np.where(cause == Cause.GARBAGE_COLLECTION, ANY_THREAD, stalls["thread"])
-    return _Stalls(stalls["start"].to_numpy(), stalls["end"].to_numpy(), thread, cause, values_of(stalls["name"]))
+    thread = np.where(cause == Cause.GARBAGE_COLLECTION, ANY_THREAD, stalls.thread)
+    return _Stalls(stalls.start, stalls.end, thread, cause, stalls.name.values())

@@ -6,11 +6,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import code_type, codes_of, group, texts_of
+from msprof_cli.arrays import Ints, Mask, code_type, group
 from msprof_cli.notices import Notice, notice
-from msprof_cli.trace.model import UNNAMED_DOMAIN, Ints, Mask, Origin
+from msprof_cli.trace.model import UNNAMED_DOMAIN, Origin, Ranges
 from msprof_cli.trace.step_labels import step_label
 
 DEFAULT_DOMAIN = "default"
@@ -86,10 +85,10 @@ class RangeRoles:
         return sorted({meaning.marker for meaning in self.meanings if meaning.marker})
 
 
-def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> RangeRoles:
-    columns = codes_of(ranges["label"]), ranges["origin"].to_numpy(), codes_of(ranges["domain"])
+def read_marks(ranges: Ranges, options: MarkOptions) -> RangeRoles:
+    columns = ranges.label.codes, ranges.origin, ranges.domain.codes
     meaning, first = group(*columns)
-    labels, domains = [*texts_of(ranges["label"]), ""], [*texts_of(ranges["domain"]), DEFAULT_DOMAIN]
+    labels, domains = [*ranges.label.texts, ""], [*ranges.domain.texts, DEFAULT_DOMAIN]
     distinct = [
         (labels[label].strip(), Origin(origin), domains[domain])
         for label, origin, domain in zip(*(column[first].tolist() for column in columns), strict=True)
@@ -98,7 +97,7 @@ def read_marks(ranges: pd.DataFrame, options: MarkOptions) -> RangeRoles:
     meanings = _without_echoes([_meaning(*key, options) for key in distinct], [label for label, _, _ in distinct])
     meanings, hidden = _without_twins(meanings)
     role = np.array([m.role for m in meanings], np.int8)[meaning]
-    role[ranges["backward"].to_numpy() & ((role == Role.OP) | (role == Role.FRAMEWORK_OP))] = Role.NODE
+    role[ranges.backward & ((role == Role.OP) | (role == Role.FRAMEWORK_OP))] = Role.NODE
     unused = {
         domain
         for (label, origin, domain), m in zip(distinct, meanings, strict=True)

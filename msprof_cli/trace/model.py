@@ -1,27 +1,25 @@
-"""One rank of a capture, in the same form for every vendor: columns, integer nanoseconds, names as categories."""
+"""One rank of a capture, in the same form for every vendor: columns, integer nanoseconds, names as codes."""
 
 from dataclasses import dataclass, field, replace
 from enum import Flag, IntEnum, auto
-from functools import lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
-import pandas as pd
 
+from msprof_cli.arrays import Ints, Mask
+from msprof_cli.columns import Columns, Names, name_column, number_column
 from msprof_cli.notices import Notice
 from msprof_cli.trace.calls import Dump
-from msprof_cli.trace.memory import Memory
-from msprof_cli.trace.times import NO_TIME
 
-Ints = npt.NDArray[np.signedinteger[Any]]
-Mask = npt.NDArray[np.bool_]
+NO_TIME = -(2**62)
+NEVER = 2**62
+"""Later than any time: the end of the last step, or of a block of memory that is never freed."""
 
-NO_MODULE = "(no module)"
-OUTSIDE_STEPS = "(outside steps)"
 UNNAMED_DOMAIN = "#"
-"""Before the number of an NVTX domain whose name is not in the file."""
+"""It stands before the number of an NVTX domain whose name is not in the file."""
+UNKNOWN_SHAPES = ""
+"""The shapes of work whose op has shapes that may belong to other work."""
 
 
 class Kind(IntEnum):
@@ -37,7 +35,7 @@ class Need(Flag):
     WORK = auto()
     """The shapes, types and arguments from which a kernel's FLOPs and bytes follow."""
     SHAPES = auto()
-    """Also those of Ascend's host ops."""
+    """The shapes of Ascend's host ops."""
     COUNTERS = auto()
     """Each kernel's blocks, and what Ascend's counters say bounds it."""
     GRAPH_IDS = auto()
@@ -60,132 +58,152 @@ class Origin(IntEnum):
     MSTX = 3
 
 
-TEXT = "category"
-# Shapes are written as on Ascend, with a semicolon between operands: 32,9216;4096,9216;4096
-SHAPE_COLUMNS = ("input_shapes", "output_shapes", "output_dtypes")
-UNKNOWN_SHAPES = ""
-"""For work whose op has shapes that may not be its own."""
-# Each column's type, and its value where a format does not give it.
-WORK_COLUMNS: dict[str, tuple[Any, Any]] = {
-    "start": (np.int64, NO_TIME),
-    "end": (np.int64, NO_TIME),
-    "kind": (np.int8, Kind.COMPUTE),
-    "name": (TEXT, None),
-    "op_type": (TEXT, None),  # Ascend's stable name for a kernel.
-    "core": (TEXT, None),  # The unit that ran it, such as AI_CPU.
-    "pipe": (TEXT, None),  # The busiest pipe of that unit.
-    "input_dtypes": (TEXT, None),  # FLOAT;DT_BF16
-    "group": (TEXT, None),  # A collective's communicator.
-    "collective": (TEXT, None),  # What the file says that it is. NCCL runs several through one kernel.
-    "device": (np.int16, 0),
-    "stream": (np.int32, -1),
-    "thread": (np.int32, -1),  # The thread and time at which the framework launched it, or its graph.
-    "launch": (np.int64, NO_TIME),
-    "capture_thread": (np.int32, -1),  # The same for a replayed kernel, when its graph was captured.
-    "capture_launch": (np.int64, NO_TIME),
-    "issued": (np.int64, NO_TIME),  # When the host had handed it to the device.
-    "issuer": (np.int32, -1),  # The thread that did so, where there is a task queue.
-    "waited": (np.int64, 0),  # How long a collective is known to have waited for its peers.
-    "blocks": (np.int32, 0),
-    "step": (np.int32, -1),  # The file's own Step Id.
-    "graph": (np.bool_, False),  # Part or all of a graph replay.
-    "graph_id": (np.int64, -1),
-    "node_id": (np.int64, -1),  # Its node in that graph.
-    "early": (np.bool_, False),  # Demonstrably launched before recording began.
-    **dict.fromkeys(SHAPE_COLUMNS, (TEXT, None)),
-}
-RANGE_COLUMNS: dict[str, tuple[Any, Any]] = {
-    "start": (np.int64, NO_TIME),
-    "end": (np.int64, NO_TIME),
-    "thread": (np.int32, -1),
-    "label": (TEXT, None),
-    "origin": (np.int8, Origin.OP),
-    "domain": (TEXT, None),  # Null for the default domain.
-    "sequence": (np.int32, -1),  # Autograd's sequence number.
-    "backward": (np.bool_, False),  # The file says that this op is an autograd node.
-    "input_dtypes": (TEXT, None),
-    "input_shapes": (TEXT, None),
-    "scalars": (TEXT, None),  # An attention's or a convolution's other arguments, as in 0.;True;1,1
-}
-# The starts of a forward op and of the autograd node that it made, where the file links them.
-LINK_COLUMNS: dict[str, tuple[Any, Any]] = {
-    "forward_thread": (np.int32, -1),
-    "forward_start": (np.int64, NO_TIME),
-    "thread": (np.int32, -1),
-    "start": (np.int64, NO_TIME),
-}
-# Host calls that launch nothing, but take time.
-STALL_COLUMNS: dict[str, tuple[Any, Any]] = {
-    "start": (np.int64, NO_TIME),
-    "end": (np.int64, NO_TIME),
-    "thread": (np.int32, -1),
-    "name": (TEXT, None),
-}
-# The device's clock, from each change on.
-CLOCK_COLUMNS: dict[str, tuple[Any, Any]] = {"start": (np.int64, NO_TIME), "mhz": (np.int64, 0)}
-# A row for each collective that waited for its peers. Ranks are indexes into its group.
-PEER_WAIT_COLUMNS: dict[str, tuple[Any, Any]] = {
-    "start": (np.int64, NO_TIME),
-    "end": (np.int64, NO_TIME),
-    "own_index": (np.int32, -1),
-    "awaited": (np.int32, -1),  # The peer that it waited longest for,
-    "awaited_ns": (np.int64, 0),
-    "others_ns": (np.int64, 0),  # and the longest that it waited for any other.
-    "awaited_at_once": (np.int32, 0),  # How many peers it greeted before any data moved, if that was the wait.
-}
+class Intervals(Columns):
+    start: Ints = number_column(np.int64, NO_TIME)
+    end: Ints = number_column(np.int64, NO_TIME)
 
 
-def table(schema: dict[str, tuple[Any, Any]], **given: Any) -> pd.DataFrame:
-    """A table of the model. A column that is left out, or given as one number, takes no memory."""
-    length = len(given.get("start", ()))
-    nulls = constant_text(None, length)
-    columns = {}
-    for name, (kind, default) in schema.items():
-        values = given.pop(name, default)
-        if kind == TEXT:
-            columns[name] = nulls if values is None else values
-        else:
-            columns[name] = np.broadcast_to(np.asarray(values, kind), length)
-    return pd.DataFrame(columns | given, copy=False)
+class HostIntervals(Intervals):
+    thread: Ints = number_column(np.int32, -1)
+    """A small number, which means the same thread in every table of a trace."""
 
 
-@lru_cache(maxsize=64)
-def constant_text(text: str | None, length: int) -> "pd.Categorical[Any]":
-    codes = np.broadcast_to(np.int8(-1 if text is None else 0), length)
-    return pd.Categorical.from_codes(codes, pd.Index([] if text is None else [text], dtype=object), validate=False)
+class Work(Intervals):
+    """Kernels, collectives and copies on the device.
+
+    Shapes and types are written as on Ascend, with a semicolon between operands: `32,9216;4096` and `FLOAT;DT_BF16`.
+    """
+
+    kind: Ints = number_column(np.int8, Kind.COMPUTE)
+    name: Names = name_column()
+    op_type: Names = name_column()  # Ascend's stable name for a kernel.
+    core: Names = name_column()  # The unit that ran it, such as AI_CPU.
+    pipe: Names = name_column()  # The busiest pipe of that unit.
+    input_dtypes: Names = name_column()
+    input_shapes: Names = name_column()
+    output_dtypes: Names = name_column()
+    output_shapes: Names = name_column()
+    group: Names = name_column()  # A collective's communicator.
+    collective: Names = name_column()  # What the file says that it is. NCCL runs several through one kernel.
+    device: Ints = number_column(np.int16, 0)
+    stream: Ints = number_column(np.int32, -1)
+    # Where and when the framework launched it, or the graph that it is part of.
+    thread: Ints = number_column(np.int32, -1)
+    launch: Ints = number_column(np.int64, NO_TIME)
+    # Where and when a replayed kernel was launched while its graph was being captured.
+    capture_thread: Ints = number_column(np.int32, -1)
+    capture_launch: Ints = number_column(np.int64, NO_TIME)
+    issued: Ints = number_column(np.int64, NO_TIME)  # When the host had handed it to the device.
+    issuer: Ints = number_column(np.int32, -1)  # The thread that did so, where there is a task queue.
+    waited: Ints = number_column(np.int64, 0)  # How long a collective is known to have waited for its peers.
+    blocks: Ints = number_column(np.int32, 0)
+    step: Ints = number_column(np.int32, -1)  # The file's own Step Id.
+    graph: Mask = number_column(np.bool_, False)  # It is part or all of a graph replay.
+    graph_id: Ints = number_column(np.int64, -1)
+    node_id: Ints = number_column(np.int64, -1)  # Its node in that graph.
+    early: Mask = number_column(np.bool_, False)  # It was demonstrably launched before recording began.
+
+    @cached_property
+    def duration(self) -> Ints:
+        return self.end - self.start
 
 
-# Made once, since a table with no rows still takes a millisecond.
-_NO_WORK, _NO_RANGES, _NO_LINKS, _NO_STALLS = map(table, (WORK_COLUMNS, RANGE_COLUMNS, LINK_COLUMNS, STALL_COLUMNS))
-_NO_CLOCK, NO_PEER_WAITS = table(CLOCK_COLUMNS), table(PEER_WAIT_COLUMNS)
+class Ranges(HostIntervals):
+    """Ops, marks and Python calls on the host."""
+
+    label: Names = name_column()
+    origin: Ints = number_column(np.int8, Origin.OP)
+    domain: Names = name_column()  # Null for the default domain.
+    sequence: Ints = number_column(np.int32, -1)  # Autograd's sequence number.
+    backward: Mask = number_column(np.bool_, False)  # The file says that this op is an autograd node.
+    input_dtypes: Names = name_column()
+    input_shapes: Names = name_column()
+    scalars: Names = name_column()  # An attention's or a convolution's other arguments, as in 0.;True;1,1
+
+
+class AutogradLinks(Columns):
+    """The starts of an autograd node and of the forward op that made it, where the file links them."""
+
+    thread: Ints = number_column(np.int32, -1)
+    start: Ints = number_column(np.int64, NO_TIME)
+    forward_thread: Ints = number_column(np.int32, -1)
+    forward_start: Ints = number_column(np.int64, NO_TIME)
+
+
+class HostCalls(HostIntervals):
+    """Calls that launch nothing, but take time."""
+
+    name: Names = name_column()
+
+
+class ClockChanges(Columns):
+    """The device's clock, from each change on."""
+
+    start: Ints = number_column(np.int64, NO_TIME)
+    mhz: Ints = number_column(np.int64, 0)
+
+
+class PeerWaits(Intervals):
+    """A row for each collective that waited for its peers. Ranks are indexes into its group."""
+
+    own_index: Ints = number_column(np.int32, -1)
+    awaited: Ints = number_column(np.int32, -1)  # The peer that it waited longest for.
+    awaited_ns: Ints = number_column(np.int64, 0)
+    others_ns: Ints = number_column(np.int64, 0)  # The longest that it waited for any other peer.
+    awaited_at_once: Ints = number_column(np.int32, 0)  # How many peers it greeted, if it waited before any data moved.
+
+
+class MemoryCurve(Columns):
+    """The bytes that PyTorch's allocator holds after each event, in the order of the host's time."""
+
+    time: Ints = number_column(np.int64, NO_TIME)
+    allocated: Ints = number_column(np.int64, 0)
+    reserved: Ints = number_column(np.int64, -1)
+
+
+class Allocations(HostIntervals):
+    size: Ints = number_column(np.int64, 0)
+    name: Names = name_column()  # The op that asked for it, where the file says.
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a capture tells of one device's memory."""
+
+    curve: MemoryCurve
+    blocks: Allocations
+    start_bytes: int
+    is_relative: bool = False
+    """The file has no totals, so the curve starts at 0."""
+    process_bytes: int | None = None
+    components: dict[str, int] = field(default_factory=dict)
+    """The most that each library reserved outside the allocator."""
 
 
 @dataclass(frozen=True)
 class Trace:
-    """`work` has a row for each piece of device work, once. Threads are small numbers, the same in every table.
-
-    Nothing changes a trace or its tables: a pass returns new columns.
-    """
+    """Nothing changes a trace or its tables: a pass returns new columns."""
 
     path: Path
     format: str
     rank: int | None
     """As the file states it."""
-    work: pd.DataFrame = field(default_factory=lambda: _NO_WORK)
-    ranges: pd.DataFrame = field(default_factory=lambda: _NO_RANGES)
-    links: pd.DataFrame = field(default_factory=lambda: _NO_LINKS)
-    syncs: pd.DataFrame = field(default_factory=lambda: _NO_STALLS)
+    work: Work = field(default_factory=Work)
+    """Each piece of device work, once."""
+    ranges: Ranges = field(default_factory=Ranges)
+    links: AutogradLinks = field(default_factory=AutogradLinks)
+    syncs: HostCalls = field(default_factory=HostCalls)
     """Host calls that block until the device has caught up."""
-    stalls: pd.DataFrame = field(default_factory=lambda: _NO_STALLS)
-    """Calls of the runtime or the interpreter that `stalls.is_stall` knows."""
-    peer_waits: pd.DataFrame = field(default_factory=lambda: NO_PEER_WAITS)
-    clock: pd.DataFrame = field(default_factory=lambda: _NO_CLOCK)
+    stalls: HostCalls = field(default_factory=HostCalls)
+    """Calls of the runtime or the interpreter that can keep a thread from launching work."""
+    peer_waits: PeerWaits = field(default_factory=PeerWaits)
+    clock: ClockChanges = field(default_factory=ClockChanges)
     memory: Memory | None = None
     settings: tuple[str, ...] = ()
-    """Those that bear on speed, as NAME=value."""
-    frames: pd.DataFrame = field(default_factory=lambda: _NO_RANGES)
+    """The environment variables that bear on speed, as NAME=value."""
+    frames: Ranges = field(default_factory=Ranges)
     """Python calls, labelled as in `train.py(167): sync_loss`."""
-    lost: pd.DataFrame = field(default_factory=lambda: _NO_WORK)
+    lost: Work = field(default_factory=Work)
     """Kernels that the file tells of but has no times for, with whatever places them in a step."""
     unlisted_ns: int = 0
     """Device time that the work lacks, by the profiler's own summary."""
@@ -197,15 +215,15 @@ class Trace:
     """Threads whose ranges come from another file, which was recorded while graphs were captured."""
     process: int | None = None
     place: int = 0
-    """Among the processes of its file, in rank order."""
+    """Its position among the processes of its file, in rank order."""
     world_size: int | None = None
     stage: int | None = None
-    """In its pipeline, where the job recorded that."""
+    """Its stage of a pipeline, where the job recorded that."""
     epoch_ns: int = 0
     """What to add to a time to set it against another file's."""
     device_name: str | None = None
     cube: tuple[int, int] | None = None
-    """An Ascend part's cube cores and their clock in MHz."""
+    """An Ascend part's cube cores, and their clock in MHz."""
     multiprocessors: int | None = None
     version: str | None = None
     simulated: bool = False
@@ -215,17 +233,5 @@ class Trace:
 
     def narrowed(self, needs: Need) -> "Trace":
         """Without its counters and frames, unless those are needed."""
-        work = self.work
-        if Need.COUNTERS not in needs:
-            kept = columns_of(work, *work.columns.drop(["pipe", "blocks"]))
-            work = table(WORK_COLUMNS, **kept)
-        return replace(self, work=work, frames=self.frames if Need.FRAMES in needs else _NO_RANGES)
-
-
-def columns_of(rows: pd.DataFrame, *names: str) -> dict[str, Any]:
-    """Those of the named columns that the rows have, as `table` takes them."""
-    return {name: rows[name].values for name in names if name in rows}
-
-
-def stall_table(calls: pd.DataFrame) -> pd.DataFrame:
-    return table(STALL_COLUMNS, **columns_of(calls, *STALL_COLUMNS))
+        work = self.work if Need.COUNTERS in needs else self.work.replace(pipe=None, blocks=0)
+        return replace(self, work=work, frames=self.frames if Need.FRAMES in needs else Ranges())

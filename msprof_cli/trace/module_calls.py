@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli import limits
-from msprof_cli.arrays import code_type, group, maxima, rows_where, take
+from msprof_cli.arrays import Ints, Mask, code_type, group, maxima, rows_where, take
 from msprof_cli.trace.backward import Nodes
 from msprof_cli.trace.marks import RangeRoles, Role, module_name
-from msprof_cli.trace.model import Ints, Mask, Trace
+from msprof_cli.trace.model import NO_TIME, Trace
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.steps import Steps
-from msprof_cli.trace.times import NO_TIME
 from msprof_cli.trace.tree import NO_MODULE_ID, ROOT, Tree
 
 
@@ -74,7 +73,7 @@ class ModuleCalls:
     def _find_autograd_threads(self, trace: Trace, marks: RangeRoles) -> list[int]:
         """Threads so named, and threads that run nodes but no forward op that a node points to, and no step."""
         forward = {*pd.unique(self._nodes.forward_thread[self._forward_start_outside_nodes()])}
-        forward |= {*pd.unique(trace.ranges["thread"].to_numpy()[marks.having(Role.STEP, Role.STEP_LABEL)])}
+        forward |= {*pd.unique(trace.ranges.thread[marks.having(Role.STEP, Role.STEP_LABEL)])}
         outside_nodes = self._nodes.nest.innermost(self.nest.thread, self.nest.start) < 0
         forward |= {_commonest(self.nest.thread[outside_nodes])}
         running = {*pd.unique(self._nodes.nest.thread)} - forward if forward - {-1} else set()

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import blocks, rows_where
-from msprof_cli.trace.model import Ints, Mask
+from msprof_cli.arrays import Ints, Mask, blocks, rows_where
+from msprof_cli.trace.model import HostIntervals
 
 
 class Nest:
@@ -16,8 +15,8 @@ class Nest:
     range of its thread that wholly holds it, so ranges that only partly overlap still form a tree.
     """
 
-    def __init__(self, ranges: pd.DataFrame, chosen: Mask) -> None:
-        start, end, thread = (ranges[name].to_numpy() for name in ("start", "end", "thread"))
+    def __init__(self, ranges: HostIntervals, chosen: Mask) -> None:
+        start, end, thread = ranges.start, ranges.end, ranges.thread
         self._spans: dict[int, slice] = {}
         self.rows: Ints = rows_where(chosen)
         """Each range's row in `ranges`."""

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from msprof_cli.arrays import Names, blocks, codes_of, names, rows_where, take, texts_of, where_text
+from msprof_cli.arrays import Ints, Mask, blocks, rows_where, take
+from msprof_cli.columns import Names
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import Ints, Mask, Trace
+from msprof_cli.trace.model import NO_TIME, Trace
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.replays import program_sites
-from msprof_cli.trace.times import NO_TIME
 
 # Real ops nest a dozen deep. The bound keeps a damaged file from taking quadratic time.
 _MOST_LEVELS = 64
@@ -39,7 +39,7 @@ class Ops:
 def find_ops(trace: Trace, marks: RangeRoles, modules: Nest, call: Ints, sites: tuple[Ints, Ints]) -> Ops:
     """For some threads and times, such as launches. `call` is the range of `modules` that each lies in."""
     is_op = marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE)
-    start, end = trace.ranges["start"].to_numpy(), trace.ranges["end"].to_numpy()
+    start, end = trace.ranges.start, trace.ranges.end
     thread, launch = sites
     outer, inner = np.full(len(call), -1, np.int32), np.full(len(call), -1, np.int32)
     for opening, closing in _windows(launch):
@@ -50,9 +50,9 @@ def find_ops(trace: Trace, marks: RangeRoles, modules: Nest, call: Ints, sites: 
             op = nest.innermost(thread[rows], launch[rows])
             inner[rows] = take(nest.rows, op)
             outer[rows] = take(nest.rows, _outer(nest, role, op, take(modules.start, call[rows], NO_TIME)))
-    recorded = (trace.ranges[name] for name in ("input_dtypes", "input_shapes", "scalars"))
-    dtypes, shapes, scalars = (names(texts_of(column), take(codes_of(column), inner)) for column in recorded)
-    updates = Nest(trace.ranges, where_text(trace.ranges["label"], lambda label: label.startswith("Optimizer.")))
+    dtypes, shapes = trace.ranges.input_dtypes.take(inner), trace.ranges.input_shapes.take(inner)
+    scalars = trace.ranges.scalars.take(inner)
+    updates = Nest(trace.ranges, trace.ranges.label.where(lambda label: label.startswith("Optimizer.")))
     in_optimizer = updates.innermost(thread, launch) >= 0
     return Ops(outer, inner, dtypes, shapes, scalars, in_optimizer)
 
@@ -80,11 +80,11 @@ def _outer(nest: Nest, role: Ints, inner: Ints, module_start: Ints) -> Ints:
 
 def op_shapes(trace: Trace, marks: RangeRoles) -> Names:
     """For each piece of work, the input shapes of the innermost op around its launch that has any."""
-    shapes = trace.ranges["input_shapes"]
-    nest = Nest(trace.ranges, marks.having(Role.OP, Role.FRAMEWORK_OP) & (codes_of(shapes) >= 0))
+    shapes = trace.ranges.input_shapes
+    nest = Nest(trace.ranges, marks.having(Role.OP, Role.FRAMEWORK_OP) & (shapes.codes >= 0))
     op = take(nest.rows, nest.innermost(*program_sites(trace.work)))
-    return names(texts_of(shapes), take(codes_of(shapes), op))
+    return Names.of(shapes.texts, take(shapes.codes, op))
 
 
 def op_names(marks: RangeRoles, rows: Ints) -> Names:
-    return names([meaning.text for meaning in marks.meanings], take(marks.meaning, rows))
+    return Names.of([meaning.text for meaning in marks.meanings], take(marks.meaning, rows))

@@ -7,39 +7,38 @@ from itertools import groupby
 from math import gcd
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import codes_of, filled, rows_where, take, texts_of, where_text
+from msprof_cli.arrays import Mask, rows_where, take
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.kernels.categories import category_of, collective_of
-from msprof_cli.trace.model import Kind, Mask
+from msprof_cli.trace.model import Kind, Work
 from msprof_cli.trace.ops import op_names
 
 _ALL_TO_ALL = re.compile("all_?to_?all", re.IGNORECASE)
 
 
-def is_message(work: pd.DataFrame, found: Attribution) -> Mask:
+def is_message(work: Work, found: Attribution) -> Mask:
     """For each communication call: whether it is a send or a receive. NCCL runs an all-to-all through those too."""
-    rows = rows_where(work["kind"].to_numpy() == Kind.COMM)
-    called = filled(work["collective"].iloc[rows], work["name"].iloc[rows])
-    is_exchange = where_text(op_names(found.marks, found.ops.outer[rows]), _ALL_TO_ALL.search)
-    return where_text(called, lambda name: collective_of(name) in P2P_OPS) & ~is_exchange
+    rows = rows_where(work.kind == Kind.COMM)
+    called = work.collective[rows].filled(work.name[rows])
+    is_exchange = op_names(found.marks, found.ops.outer[rows]).where(_ALL_TO_ALL.search)
+    return called.where(lambda name: collective_of(name) in P2P_OPS) & ~is_exchange
 
 
-def stage_sign(work: pd.DataFrame, found: Attribution) -> str | None:
+def stage_sign(work: Work, found: Attribution) -> str | None:
     """What tells the first stage, the middle ones and the last apart. None for a rank that sends no messages.
 
     A stage that is not the first receives before it multiplies, and a middle one has two neighbours.
     """
-    messages = rows_where(work["kind"].to_numpy() == Kind.COMM)[is_message(work, found)]
+    messages = rows_where(work.kind == Kind.COMM)[is_message(work, found)]
     messages = messages[found.step[messages] >= 0]
     if not len(messages):
         return None
     step, count = Counter(found.step[messages].tolist()).most_common(1)[0]
-    kernels = filled(work["op_type"], work["name"])
-    is_matmul = take(np.array([category_of(name) == "matmul" for name in texts_of(kernels)]), codes_of(kernels), False)
-    start = work["start"].to_numpy()
+    kernels = work.op_type.filled(work.name)
+    is_matmul = take(np.array([category_of(name) == "matmul" for name in kernels.texts]), kernels.codes, False)
+    start = work.start
     first_matmul = start[is_matmul & (found.step == step)].min(initial=np.iinfo(np.int64).max)
     return f"{count} {start[messages[found.step[messages] == step]].min() < first_matmul}"
 

@@ -4,20 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
-from msprof_cli.arrays import minima, rows_where, take, values_of
+from msprof_cli.arrays import Ints, minima, rows_where, take
 from msprof_cli.notices import notice
 from msprof_cli.trace.attribution import Attribution, attribute
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, StepTimes, call_table
 from msprof_cli.trace.host import UserCode
 from msprof_cli.trace.kernels.categories import collective_of, function_name
-from msprof_cli.trace.model import PEER_WAIT_COLUMNS, Ints, Kind, Trace
+from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, PeerWaits, Trace
 from msprof_cli.trace.pipeline import stage_sign
 from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.timeline import split_steps
-from msprof_cli.trace.times import NO_TIME
 from msprof_cli.trace.tree import FIRST_MODULE_ID
 from msprof_cli.trace.waits import nearest_calls
 
@@ -28,7 +26,7 @@ def placed_calls(trace: Trace) -> Dump:
     """A dump that comes with no timeline has placed its calls itself."""
     losses = [one for one in trace.notices if one.undermines]
     dump = replace(trace.dump or _kernels_as_calls(trace), simulated=trace.simulated, losses=losses)
-    if not len(dump.calls) or (trace.work.empty and trace.ranges.empty):
+    if not len(dump.calls) or (not len(trace.work) and not len(trace.ranges)):
         return dump
     found = attribute(trace)
     if dump.issuers:
@@ -48,7 +46,7 @@ def placed_calls(trace: Trace) -> Dump:
         "site": UserCode(trace.frames).stacks(thread, launch),
     }
     if not dump.issuers and len(trace.work):
-        places |= {"waited": take(trace.work["waited"].to_numpy(), kernel, 0)} | _awaited(dump, trace.peer_waits)
+        places |= {"waited": take(trace.work.waited, kernel, 0)} | _awaited(dump, trace.peer_waits)
         dump = replace(dump, steps=_step_times(trace, found, numbers), stage_sign=stage_sign(trace.work, found))
     calls = dump.calls
     for name, values in places.items():
@@ -58,10 +56,13 @@ def placed_calls(trace: Trace) -> Dump:
 
 
 def _kernels_as_calls(trace: Trace) -> Dump:
-    work = trace.work[trace.work["kind"] == Kind.COMM].sort_values("start", kind="stable")
-    groups = values_of(work["group"], DEFAULT_GROUP)
+    work = trace.work[trace.work.kind == Kind.COMM]
+    work = work[np.argsort(work.start, kind="stable")]
+    groups = work.group.values(DEFAULT_GROUP)
     calls = []
-    for name, group_name, start, end in zip(work["name"], groups, work["start"], work["end"], strict=True):
+    for name, group_name, start, end in zip(
+        work.name.values(), groups, work.start.tolist(), work.end.tolist(), strict=True
+    ):
         api = function_name(name)
         calls.append(Call(name, api, collective_of(name) or api, group_name, start=start, end=end))
     return Dump(call_table(calls), notices=[notice("ungrouped_kernels")] if DEFAULT_GROUP in groups else [])
@@ -69,27 +70,33 @@ def _kernels_as_calls(trace: Trace) -> Dump:
 
 def _kernel_of_each(calls: pa.Table, trace: Trace) -> Ints:
     """The row of the work that has the call's start and end, or -1."""
-    rows = rows_where(trace.work["kind"].to_numpy() == Kind.COMM)
-    return take(rows, _same_times(trace.work.iloc[rows], calls))
+    rows = rows_where(trace.work.kind == Kind.COMM)
+    return take(rows, _same_times(trace.work[rows], calls))
 
 
-def _same_times(rows: pd.DataFrame, calls: pa.Table) -> Ints:
-    start, end = rows["start"].to_numpy(), rows["end"].to_numpy()
-    return nearest_calls(start, end, calls["start"].to_numpy(), calls["end"].to_numpy())
+def _same_times(rows: Intervals, calls: pa.Table) -> Ints:
+    return nearest_calls(rows.start, rows.end, calls["start"].to_numpy(), calls["end"].to_numpy())
 
 
-def _awaited(dump: Dump, waits: pd.DataFrame) -> dict[str, Ints]:
+def _awaited(dump: Dump, waits: PeerWaits) -> dict[str, Ints]:
     """The calls' columns. It also notes the rank's own index in their groups."""
     row = _same_times(waits, dump.calls)
-    own = zip(dump.calls["group"].to_pylist(), take(waits["own_index"].to_numpy(), row).tolist(), strict=True)
+    own = zip(dump.calls["group"].to_pylist(), take(waits.own_index, row).tolist(), strict=True)
     dump.own_index |= {name: index for name, index in own if index >= 0}
-    return {name: take(waits[name].to_numpy(), row, PEER_WAIT_COLUMNS[name][1]) for name in _AWAITED}
+    return {
+        name: take(values, row, NONE if name == "awaited" else 0) for name, values in waits.columns(*_AWAITED).items()
+    }
 
 
 def _step_times(trace: Trace, found: Attribution, numbers: Ints) -> list[StepTimes]:
     steps = split_steps(trace.work, found.step, len(found.steps)).steps
-    steps["first"] = minima(found.step, trace.work["start"].to_numpy(), len(found.steps) + 1, -NO_TIME)[steps.index]
-    times = steps[["wall_ns", "compute_ns", "exposed_comm_ns", "idle_ns", "first"]].to_numpy().tolist()
-    return [
-        StepTimes(step, *own) for step, own in zip(take(numbers, steps.index.to_numpy()).tolist(), times, strict=True)
-    ]
+    first_work = minima(found.step, trace.work.start, len(found.steps) + 1, NEVER)[steps.place]
+    columns = (
+        take(numbers, steps.place),
+        steps.wall_ns,
+        steps.compute_ns,
+        steps.exposed_comm_ns,
+        steps.idle_ns,
+        first_work,
+    )
+    return [StepTimes(*row) for row in np.column_stack(columns).tolist()]

@@ -8,11 +8,11 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from msprof_cli.arrays import codes_of, group, rows_where, sums, take, texts_of
+from msprof_cli.arrays import Ints, group, rows_where, sums, take
 from msprof_cli.trace.completeness import Completeness
 from msprof_cli.trace.kernels.categories import category_of, function_name
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import Ints, Kind, Trace
+from msprof_cli.trace.model import Kind, Trace, Work
 from msprof_cli.trace.step_labels import DECODE, MIXED, PREFILL
 from msprof_cli.trace.steps import Steps
 
@@ -27,7 +27,7 @@ _LEAST_OPTIMIZER_SHARE = 0.01
 Texts = npt.NDArray[Any]
 
 
-def step_kinds(work: pd.DataFrame, step: Ints, labelled: Texts, completeness: Completeness) -> Texts:
+def step_kinds(work: Work, step: Ints, labelled: Texts, completeness: Completeness) -> Texts:
     """For each step: as its labels say, else as its attention kernels do, else a letter."""
     if labelled.any():
         return np.where(labelled == "", ONLY_KIND, labelled)
@@ -47,7 +47,7 @@ def labelled_kinds(trace: Trace, marks: RangeRoles, steps: Steps) -> Texts:
     """Empty for a step with no label."""
     rows = rows_where(marks.role == Role.STEP_LABEL)
     stated = np.array([meaning.text for meaning in marks.meanings], object)[marks.meaning[rows]]
-    step = steps.at(trace.ranges["start"].to_numpy()[rows])
+    step = steps.at(trace.ranges.start[rows])
     prefills, decodes = (step[np.isin(stated, (kind, MIXED))] for kind in (PREFILL, DECODE))
     return _named(prefills, decodes, len(steps))
 
@@ -58,15 +58,15 @@ def _named(prefills: Ints, decodes: Ints, count: int) -> Texts:
     return kinds
 
 
-def _time_by_kernel(work: pd.DataFrame, step: Ints) -> pd.DataFrame:
-    name, kind = codes_of(work["name"]), work["kind"].to_numpy()
+def _time_by_kernel(work: Work, step: Ints) -> pd.DataFrame:
+    name, kind = work.name.codes, work.kind
     cell, first = group(step, name, kind)
-    time = sums(cell, work["end"].to_numpy() - work["start"].to_numpy(), len(first))
+    time = sums(cell, work.end - work.start, len(first))
     kept = (step[first] >= 0) & (kind[first] == Kind.COMPUTE)
     first, time = first[kept], time[kept]
     same, example = group(name[first])
-    kernels = np.array(texts_of(work["name"]), object)[name[first[example]]]
-    op_types = take(np.array(texts_of(work["op_type"]), object), codes_of(work["op_type"])[first[example]], None)
+    kernels = np.array(work.name.texts, object)[name[first[example]]]
+    op_types = take(np.array(work.op_type.texts, object), work.op_type.codes[first[example]], None)
     pairs = list(zip(kernels, op_types, strict=True))
     category = np.array([category_of(kernel, Kind.COMPUTE, op_type) for kernel, op_type in pairs], object)
     decodes = np.array([bool(_DECODE_ATTENTION.search(op_type or function_name(kernel))) for kernel, op_type in pairs])

@@ -4,12 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import blocks, find, group, maxima, minima, rows_where, take
+from msprof_cli.arrays import Ints, blocks, find, group, maxima, minima, rows_where, take
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import Ints, Trace
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME, Trace, Work
 
 StepSource = Literal["markers", "root calls", "period", "capture"]
 _NEVER = 2**62
@@ -40,21 +38,21 @@ class Steps:
     def _begun_by(self, time: Ints) -> Ints:
         return np.searchsorted(self.start, time, side="right").astype(np.int32) - 1
 
-    def of_work(self, work: pd.DataFrame) -> Ints:
+    def of_work(self, work: Work) -> Ints:
         """By launch; with no launch record, by the file's step number, else by device time."""
-        launch, start = work["launch"].to_numpy(), work["start"].to_numpy()
+        launch, start = work.launch, work.start
         step = self.at(launch)
         unlinked = rows_where(launch == NO_TIME)
         if len(unlinked) and len(self):
             # The device lags the host, so a step's unlinked work may run on until its linked work ends.
             linked = rows_where(step >= 0)
-            reach = np.maximum(self.end, maxima(step[linked], work["end"].to_numpy()[linked], len(self), NO_TIME))
+            reach = np.maximum(self.end, maxima(step[linked], work.end[linked], len(self), NO_TIME))
             by_time = self._begun_by(start[unlinked])
             if len(linked) or self.source == "period":
                 by_time[reach[by_time] <= start[unlinked]] = -1
-            stated = find(self.numbers, work["step"].to_numpy()[unlinked])
+            stated = find(self.numbers, work.step[unlinked])
             step[unlinked] = np.where(stated >= 0, stated, by_time)
-        step[work["early"].to_numpy()] = -1
+        step[work.early] = -1
         return step
 
 
@@ -73,8 +71,8 @@ def marked_steps(trace: Trace, marks: RangeRoles, *, tiled: bool = True) -> Step
 
 def _outermost(trace: Trace, marks: RangeRoles, role: Role) -> Steps:
     rows = rows_where(marks.role == role)
-    rows = rows[~np.isin(trace.ranges["thread"].to_numpy()[rows], trace.capture_threads)]
-    start, end, origin = (trace.ranges[name].to_numpy()[rows] for name in ("start", "end", "origin"))
+    rows = rows[~np.isin(trace.ranges.thread[rows], trace.capture_threads)]
+    start, end, origin = trace.ranges.start[rows], trace.ranges.end[rows], trace.ranges.origin[rows]
     if not len(rows):
         return Steps("markers", rows, start, end)
     texts = [marks.meanings[meaning].text for meaning in marks.meaning[rows].tolist()]
@@ -95,11 +93,11 @@ def _outermost(trace: Trace, marks: RangeRoles, role: Role) -> Steps:
     return Steps("markers", numbers, start[is_outer], end[is_outer])
 
 
-def _from_step_numbers(work: pd.DataFrame) -> Steps:
-    rows = rows_where(work["step"].to_numpy() >= 0)
-    numbers, step = np.unique(work["step"].to_numpy()[rows], return_inverse=True)
-    start = minima(step, work["start"].to_numpy()[rows], len(numbers), _NEVER)
-    end = maxima(step, work["end"].to_numpy()[rows], len(numbers), NO_TIME)
+def _from_step_numbers(work: Work) -> Steps:
+    rows = rows_where(work.step >= 0)
+    numbers, step = np.unique(work.step[rows], return_inverse=True)
+    start = minima(step, work.start[rows], len(numbers), _NEVER)
+    end = maxima(step, work.end[rows], len(numbers), NO_TIME)
     order = np.argsort(start, kind="stable")
     return Steps("markers", numbers[order], start[order], end[order])
 

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import blocks, maxima, minima, rows_where, take
-from msprof_cli.trace.model import Ints, Kind
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.arrays import Ints, Mask, blocks, maxima, minima, rows_where, take
+from msprof_cli.columns import number_column
+from msprof_cli.trace.model import NO_TIME, Intervals, Kind, Work
 
 
 class Busy:
@@ -35,10 +34,24 @@ class Busy:
         return self._until(end) - self._until(start)
 
 
+class StepSplit(Intervals):
+    """A row for each step that has work, with the parts that add up to its wall time."""
+
+    place: Ints = number_column(np.int32, -1)  # In `Steps`.
+    compute_ns: Ints = number_column(np.int64, 0)
+    exposed_comm_ns: Ints = number_column(np.int64, 0)
+    exposed_copy_ns: Ints = number_column(np.int64, 0)
+    idle_ns: Ints = number_column(np.int64, 0)
+    has_lead: Mask = number_column(np.bool_, False)  # Earlier work shows how long the device idled before this step.
+
+    @property
+    def wall_ns(self) -> Ints:
+        return self.end - self.start
+
+
 @dataclass(frozen=True)
 class Timeline:
-    steps: pd.DataFrame
-    """A row for each step that has work, indexed by its place."""
+    steps: StepSplit
     gap_work: Ints
     """For each idle gap within a step: the work that ends it,"""
     gap_step: Ints
@@ -47,8 +60,8 @@ class Timeline:
     """For each communication operation, in the order of the work: the part that no compute hides."""
 
 
-def split_steps(work: pd.DataFrame, step: Ints, step_count: int) -> Timeline:
-    start, end, kind = (work[name].to_numpy() for name in ("start", "end", "kind"))
+def split_steps(work: Work, step: Ints, step_count: int) -> Timeline:
+    start, end, kind = work.start, work.end, work.kind
     order = np.argsort(start, kind="stable").astype(np.int32)
     places, opening, closing, has_lead = _windows(start, end, step, step_count, order)
 
@@ -61,16 +74,15 @@ def split_steps(work: pd.DataFrame, step: Ints, step_count: int) -> Timeline:
             del busy
             busy = Busy(start, end, order[kind[order] <= last_kind])
         busy_ns.append(busy.between(opening, closing))
-    steps = pd.DataFrame(
-        {
-            "wall_ns": closing - opening,
-            "compute_ns": busy_ns[Kind.COMPUTE],
-            "exposed_comm_ns": busy_ns[Kind.COMM] - busy_ns[Kind.COMPUTE],
-            "exposed_copy_ns": busy_ns[Kind.COPY] - busy_ns[Kind.COMM],
-            "idle_ns": closing - opening - busy_ns[Kind.COPY],
-            "has_lead": has_lead,
-        },
-        index=places,
+    steps = StepSplit(
+        place=places,
+        start=opening,
+        end=closing,
+        compute_ns=busy_ns[Kind.COMPUTE],
+        exposed_comm_ns=busy_ns[Kind.COMM] - busy_ns[Kind.COMPUTE],
+        exposed_copy_ns=busy_ns[Kind.COPY] - busy_ns[Kind.COMM],
+        idle_ns=closing - opening - busy_ns[Kind.COPY],
+        has_lead=has_lead,
     )
     # Windows begin and end on work, so each gap lies wholly in one window or in none.
     gap_work, gap_start, gap_end = busy.openers[1:], busy.end[:-1], busy.start[1:]

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from msprof_cli.trace.model import NO_MODULE, OUTSIDE_STEPS, Ints
+from msprof_cli.arrays import Ints
+
+NO_MODULE = "(no module)"
+OUTSIDE_STEPS = "(outside steps)"
 
 ROOT = -1
 NO_MODULE_ID = 0

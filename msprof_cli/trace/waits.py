@@ -8,9 +8,9 @@ from enum import IntEnum
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Arrays, group, rows_where, sums, take
+from msprof_cli.arrays import Arrays, Ints, group, rows_where, sums, take
 from msprof_cli.trace.calls import MOST_RANKS
-from msprof_cli.trace.model import NO_PEER_WAITS, PEER_WAIT_COLUMNS, Ints, columns_of, table
+from msprof_cli.trace.model import PeerWaits
 from msprof_cli.trace.timeline import Busy
 
 # A shorter wait is a handshake.
@@ -37,7 +37,7 @@ TASK_NAMES = {
 TASK_NAMES |= {"Notify Wait": SubTaskKind.WAIT, "Reduce Inline": SubTaskKind.COPY, "Reduce_TBE": SubTaskKind.COPY}
 
 
-def peer_waits(start: Ints, end: Ints, tasks: Arrays) -> tuple[Ints, pd.DataFrame]:
+def peer_waits(start: Ints, end: Ints, tasks: Arrays) -> tuple[Ints, PeerWaits]:
     """For calls with these times: how long each waited while no data moved, and for whom.
 
     `tasks` has call (a position among the calls), start, end, task, plane, size, own, and peer (-1 for none).
@@ -47,7 +47,7 @@ def peer_waits(start: Ints, end: Ints, tasks: Arrays) -> tuple[Ints, pd.DataFram
     is_sound = (tasks["call"] >= 0) & (tasks["task"] != SubTaskKind.OTHER) & (tasks["start"] > 0) & (tasks["end"] > 0)
     rows = rows_where(is_sound & np.isin(tasks["call"], tasks["call"][is_long]))
     if not len(rows):
-        return np.zeros(len(start), np.int64), NO_PEER_WAITS
+        return np.zeros(len(start), np.int64), PeerWaits()
     rows = rows[np.lexsort([tasks[name][rows] for name in ("start", "plane", "call")])]
     tasks = {name: column[rows] for name, column in (tasks | {"peer": np.where(is_remote, tasks["peer"], -1)}).items()}
     call, task, peer = (tasks[name] for name in ("call", "task", "peer"))
@@ -73,7 +73,9 @@ def peer_waits(start: Ints, end: Ints, tasks: Arrays) -> tuple[Ints, pd.DataFram
     awaited = _awaited(remote) if len(remote) else pd.DataFrame(columns=["awaited_ns"], dtype=np.int64)
     calls = awaited.index.to_numpy(np.int64)
     awaited["awaited_ns"] = np.minimum(awaited["awaited_ns"], waited[calls])
-    return waited, table(PEER_WAIT_COLUMNS, start=start[calls], end=end[calls], **columns_of(awaited, *awaited))
+    return waited, PeerWaits(
+        start=start[calls], end=end[calls], **{str(name): awaited[name].to_numpy() for name in awaited}
+    )
 
 
 def _awaited(tasks: pd.DataFrame) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from msprof_cli.report.database import LABELS, RUNS, stored_table
 from msprof_cli.schema import declared
-from msprof_cli.trace.model import OUTSIDE_STEPS
+from msprof_cli.trace.tree import OUTSIDE_STEPS
 
 
 class _Fields(NamedTuple):

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Names, names, renamed, texts_of
 from msprof_cli.exchanges.analysis import Analysis
 from msprof_cli.exchanges.job import Array, Job, first_rows, number_rows
 from msprof_cli.exchanges.pairing import CERTAINTIES, Exchanges
 from msprof_cli.exchanges.summaries import is_flawed
 from msprof_cli.exchanges.wording import innermost
 from msprof_cli.findings import Finding
+from msprof_cli.readers.legacy.arrays import Names, names, renamed, texts_of
 from msprof_cli.schema import declared
 from msprof_cli.trace.calls import NONE, RECEIVE, ROOT_RECEIVES, ROOT_SENDS, SEND, SEND_RECEIVE
 

@@ -15,7 +15,7 @@ from msprof_cli.profile.structures import AUTO
 from msprof_cli.report.model import Report
 from msprof_cli.schema import declared
 from msprof_cli.trace.attribution import INFERRED, MARKS
-from msprof_cli.trace.model import NO_MODULE
+from msprof_cli.trace.tree import NO_MODULE
 
 from .view import view
 

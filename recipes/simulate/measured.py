@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import Ints, Mask, group
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.ascend.folders import ASCEND
@@ -22,7 +23,7 @@ from msprof_cli.simulator.cost.estimates import ranged_ns
 from msprof_cli.simulator.cost.roofline import LONGEST_KERNEL_NS
 from msprof_cli.simulator.cost.work import Demand, Demands
 from msprof_cli.simulator.kernel import MOST_ELEMENTS, Kernel, Tensor, dtype_named
-from msprof_cli.trace.model import Ints, Kind, Mask, Need, Trace
+from msprof_cli.trace.model import Kind, Need, Trace
 
 from .timings import is_timings, read_timings
 
@@ -119,7 +120,7 @@ def _read_capture(profile: Path) -> Measured:
         rows.append(trace_rows)
         durations.append(trace_durations)
         notices += trace.notices
-        if instant := int((trace.work["kind"] == Kind.COMPUTE).sum()) - len(trace_rows):
+        if instant := int((trace.work.kind == Kind.COMPUTE).sum()) - len(trace_rows):
             notices.append(notice("instant_kernels", path=str(trace.path), count=instant))
         simulated |= trace.simulated
     if not known:
@@ -134,14 +135,13 @@ def _read_capture(profile: Path) -> Measured:
 
 def _kernels(trace: Trace, known: dict[tuple[str | None, ...], int]) -> tuple[Ints, Ints]:
     """Each kernel's row among the `known` shapes, which grow, and its duration."""
-    work = trace.work[(trace.work["kind"] == Kind.COMPUTE) & (trace.work["end"] > trace.work["start"])]
-    codes = pd.DataFrame({column: work[column].cat.codes for column in ("name", *_KEY)})
-    groups = codes.groupby(list(codes.columns), sort=False).ngroup().to_numpy()
-    firsts = work.iloc[np.unique(groups, return_index=True)[1]][["name", *_KEY]].astype(object)
+    work = trace.work[(trace.work.kind == Kind.COMPUTE) & (trace.work.duration > 0)]
+    columns = work.columns("name", *_KEY).values()
+    groups, firsts = group(*(column.codes for column in columns))
     rows = []
-    for name, op_type, *rest in firsts.where(firsts.notna(), None).itertuples(index=False):
+    for name, op_type, *rest in zip(*(column[firsts].values() for column in columns), strict=True):
         rows.append(known.setdefault((op_type or str(name).rsplit("_", 1)[-1], *rest), len(known)))
-    return np.array(rows, np.int32)[groups], (work["end"] - work["start"]).to_numpy()
+    return np.array(rows, np.int32)[groups], work.duration
 
 
 def _demand(op_type: str, *texts: str | None) -> Demand | str:

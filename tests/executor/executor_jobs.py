@@ -10,7 +10,8 @@ from pathlib import Path
 
 from msprof_cli import limits
 from msprof_cli.errors import InputError
-from msprof_cli.executor import Task, Workers, run_tasks
+from msprof_cli.executor import Workers, run_tasks
+from msprof_cli.executor.batch import Task
 
 
 def obey(path):

@@ -15,7 +15,8 @@ import pytest
 
 from msprof_cli import limits
 from msprof_cli.errors import InputError, UsageError
-from msprof_cli.executor import Task, Workers, run_tasks
+from msprof_cli.executor import Workers, run_tasks
+from msprof_cli.executor.batch import Task
 from support import ROOT, SAMPLES, report, run
 
 distributed = pytest.importorskip("distributed")

@@ -1,10 +1,10 @@
 """A new format is one module and one line, and reading never changes a trace."""
 
+import pickle
 import weakref
 
 import pytest
 
-from msprof_cli.arrays import names
 from msprof_cli.profile import details
 from msprof_cli.profile import sums as summary_rank
 from msprof_cli.profile.model import Selection
@@ -12,7 +12,7 @@ from msprof_cli.profile.sums import summarise
 from msprof_cli.readers import discover, registry
 from msprof_cli.readers.formats import Family, Format, ReadOptions
 from msprof_cli.trace import attribution
-from msprof_cli.trace.model import WORK_COLUMNS, Trace, table
+from msprof_cli.trace.model import Trace
 from support import SAMPLES, report
 from support.scene import repeated
 from support.scene_files import ascend
@@ -24,7 +24,7 @@ def _is_toy(probe):
 
 def _read_toy(source, _options):
     name, start, end, kind = zip(*map(str.split, source.path.read_text().splitlines()[1:]), strict=True)
-    work = table(WORK_COLUMNS, name=names(name), start=start, end=end, kind=kind)
+    work = Work(name=Names.of(name), start=start, end=end, kind=kind)
     return [Trace(source.path, source.format.name, None, work)]
 
 
@@ -46,9 +46,9 @@ def test_a_registered_format_serves_every_command(tmp_path, monkeypatch):
 @pytest.mark.parametrize("profile", ["pair/gpu.sqlite", "pair/npu"])
 def test_summarising_leaves_the_trace_whole(profile):
     trace = registry.read_source(discover.find_profile(SAMPLES / profile).sources[0], ReadOptions())[0]
-    before = {name: getattr(trace, name).copy(deep=True) for name in ("work", "ranges", "links", "syncs")}
+    before = pickle.dumps(trace)
     summarise(trace, Selection(steps=frozenset([1])))
-    assert len(trace.ranges) and all(getattr(trace, name).equals(rows) for name, rows in before.items())
+    assert len(trace.ranges) and pickle.dumps(trace) == before
 
 
 def test_a_ranks_host_ranges_are_freed_before_it_is_summarised(monkeypatch):

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import msprof_cli
-from msprof_cli.arrays import group, names
-from msprof_cli.trace.growing import GrowingColumn
-from msprof_cli.trace.stacking import joined_names
+from msprof_cli.arrays import group
+from msprof_cli.columns import GrowingColumn, Names, concat_names
 from support import SAMPLES
 
 
@@ -46,8 +45,8 @@ def test_a_column_holds_what_was_appended(seed):
 
 def test_names_outgrow_their_narrow_codes():
     parts = [[None, "a"], [f"n{n}" for n in range(200)], [f"m{n}" for n in range(40_000)], ["a"]]
-    joined = joined_names(map(names, parts))
-    assert [name if isinstance(name, str) else None for name in joined] == [name for part in parts for name in part]
+    joined = concat_names(map(Names.of, parts))
+    assert joined.values().tolist() == [name for part in parts for name in part]
 
 
 @pytest.mark.parametrize("values", [[-1, 0, 1], [-(2**63), 5, 2**63 - 1]])

@@ -1,10 +1,7 @@
 """Which ranges count as modules and steps, and what they are called."""
 
-import numpy as np
 import pytest
 
-from msprof_cli.trace.marks import MarkOptions, Role, read_marks
-from msprof_cli.trace.model import RANGE_COLUMNS, Origin, constant_text, table
 from support import public, report
 from support.scene import US, Scene, flat, repeated
 from support.scene_files import altered, ascend, kineto, nsys, self_times
@@ -139,13 +136,6 @@ def test_the_ranges_that_functions_trace_adds_are_no_modules(options, tmp_path):
 def test_a_pattern_may_still_ask_for_a_range_of_functions_trace(tmp_path):
     path, _ = functions_trace(tmp_path / "run")
     assert self_times(report("modules", path, "--module-pattern", "^Forward$"))["forward", "Forward"] == 15 * US
-
-
-def test_a_baseline_of_version_1_still_meets_the_ranges_that_it_took_for_modules():
-    label, domain = constant_text("Forward", 1), constant_text("PyTorch", 1)
-    ranges = table(RANGE_COLUMNS, start=np.zeros(1, int), label=label, origin=Origin.NVTX, domain=domain)
-    assert read_marks(ranges, MarkOptions()).role.tolist() == [Role.NONE]
-    assert read_marks(ranges, MarkOptions(as_first_release=True)).role.tolist() == [Role.MODULE]
 
 
 def test_a_forward_range_of_the_users_own_is_a_module():

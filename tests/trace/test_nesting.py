@@ -3,10 +3,10 @@
 import random
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from msprof_cli.arrays import find
+from msprof_cli.trace.model import Ranges, Work
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.timeline import split_steps
 
@@ -19,7 +19,9 @@ def tiny_blocks(monkeypatch):
 def random_ranges(rng):
     """Times are so few that many ranges tie, touch, cross or are empty."""
     spans = [sorted(rng.choices(range(40), k=2)) for _ in range(rng.randrange(40))]
-    return pd.DataFrame([(*span, rng.randrange(3)) for span in spans], columns=["start", "end", "thread"], dtype=int)
+    return Ranges(
+        start=[start for start, _ in spans], end=[end for _, end in spans], thread=[rng.randrange(3) for _ in spans]
+    )
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -28,7 +30,7 @@ def test_the_innermost_range_is_the_open_one_that_started_last(seed):
     nest = Nest(ranges, np.ones(len(ranges), bool))
     instants = [(thread, time) for thread in range(-1, 4) for time in range(-1, 41)]
     found = nest.innermost(*np.array(instants).T)
-    rows = ranges.to_numpy().tolist()
+    rows = list(zip(ranges.start, ranges.end, ranges.thread, strict=True))
     for (thread, time), place in zip(instants, found, strict=True):
         is_open = [(start, -end) for start, end, own in rows if own == thread and start <= time < end]
         assert (None if place < 0 else (nest.start[place], -nest.end[place])) == max(is_open, default=None)
@@ -59,14 +61,14 @@ def test_the_split_of_wall_time_agrees_with_painting_each_nanosecond(seed):
     rng = random.Random(seed)
     starts = [(step, step * 50 + rng.randrange(50)) for step in range(3) for _ in range(rng.randrange(1, 9))]
     rows = [(step, start, start + rng.randrange(1, 25), rng.randrange(3)) for step, start in starts]
-    work = pd.DataFrame(rows, columns=["step", "start", "end", "kind"])
-    timeline = split_steps(work, work["step"].to_numpy(), 3)
+    work = Work(**dict(zip(["step", "start", "end", "kind"], zip(*rows, strict=True), strict=True)))
+    timeline = split_steps(work, work.step, 3)
 
-    opening = work["start"].min()
-    for step, found in timeline.steps.iterrows():
-        closing = work["end"][work["step"] <= step].max()
+    opening = work.start.min()
+    for step in range(3):
+        closing = work.end[work.step <= step].max()
         painted = [min((k for _, a, b, k in rows if a <= t < b), default=3) for t in range(opening, closing)]
         parts = ["compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"]
-        assert found[parts].tolist() == [painted.count(kind) for kind in range(4)]
+        assert [getattr(timeline.steps, part)[step] for part in parts] == [painted.count(kind) for kind in range(4)]
         assert timeline.gap_ns[timeline.gap_step == step].sum() == painted.count(3)
         opening = closing

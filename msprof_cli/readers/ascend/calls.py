@@ -13,6 +13,8 @@ from msprof_cli.notices import left_out, notice
 from msprof_cli.readers.ascend.folders import ASCEND
 from msprof_cli.readers.ascend.settings import METADATA_PATHS, job_metadata, stage_in
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
+from msprof_cli.readers.legacy.model import Trace
+from msprof_cli.readers.legacy.waits import waited_by_transit
 from msprof_cli.readers.sqlite import Database
 from msprof_cli.readers.strings import Strings
 from msprof_cli.readers.tables import TableLayout
@@ -28,8 +30,6 @@ from msprof_cli.trace.calls import (
     call_table,
     op_of,
 )
-from msprof_cli.trace.model import Trace
-from msprof_cli.trace.waits import waited_by_transit
 
 _NAME = re.compile(r"(.*?[A-Za-z])_+\d+_(-?\d{1,18})(?:_\d+)?")
 MATRIX_FILE = "communication_matrix.json"

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import (
+from msprof_cli.readers.legacy.arrays import (
     Names,
     codes_of,
     filled,
@@ -18,11 +18,11 @@ from msprof_cli.arrays import (
     texts_of,
     where_text,
 )
+from msprof_cli.readers.legacy.model import RANGE_COLUMNS, WORK_COLUMNS, Ints, Mask, table
+from msprof_cli.readers.legacy.nesting import Nest
+from msprof_cli.readers.legacy.timeline import Busy
 from msprof_cli.trace.kernels.categories import ascend_op_type, collective_of, without_binary_suffix
-from msprof_cli.trace.model import RANGE_COLUMNS, WORK_COLUMNS, Ints, Kind, Mask, Need, Origin, table
-from msprof_cli.trace.nesting import Nest
-from msprof_cli.trace.timeline import Busy
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME, Kind, Need, Origin
 
 COLLECTIVE_CORES = ("HCCL", "COMMUNICATION")
 WAITING_CALL = re.compile(r"aclrtSynchronize\w*|aclrtMemcpy")

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Names, find, names, renamed, rows_where, subset, take, where_text
 from msprof_cli.notices import Notice, counted_notices
 from msprof_cli.readers.ascend.calls import database_calls
 from msprof_cli.readers.ascend.common import (
@@ -26,22 +25,21 @@ from msprof_cli.readers.ascend.settings import METADATA_PATHS, job_metadata, set
 from msprof_cli.readers.ascend.waits import ANALYSIS_FILE, database_waits, has_sub_tasks, read_sub_tasks, summary_waits
 from msprof_cli.readers.events import NO_MODEL
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
-from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
-from msprof_cli.readers.strings import Strings
-from msprof_cli.trace.cleaning import UNNAMED
-from msprof_cli.trace.model import (
+from msprof_cli.readers.legacy.arrays import Names, find, names, renamed, rows_where, subset, take, where_text
+from msprof_cli.readers.legacy.model import (
     CLOCK_COLUMNS,
     NO_PEER_WAITS,
     WORK_COLUMNS,
     Ints,
-    Kind,
-    Need,
     Trace,
     constant_text,
     table,
 )
-from msprof_cli.trace.stacking import concat
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.readers.legacy.stacking import concat
+from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
+from msprof_cli.readers.strings import Strings
+from msprof_cli.trace.cleaning import UNNAMED
+from msprof_cli.trace.model import NO_TIME, Kind, Need
 
 FORMAT = "ascend-db"
 _COPY, _FILL, _IN_GRAPH, _EXECUTE, _KERNEL = 1, 2, 4, 8, 16

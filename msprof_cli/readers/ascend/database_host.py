@@ -3,26 +3,24 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import filled, find, group, names, renamed, rows_where, subset, take, where_text
 from msprof_cli.readers.ascend.common import WAITING_CALL, through_queue
-from msprof_cli.readers.shapes import operand_shapes
-from msprof_cli.readers.sqlite import Columns, Database, Keep, integer, key, time
-from msprof_cli.readers.strings import Strings, Threads
-from msprof_cli.trace.model import (
+from msprof_cli.readers.legacy.arrays import filled, find, group, names, renamed, rows_where, subset, take, where_text
+from msprof_cli.readers.legacy.model import (
     LINK_COLUMNS,
     RANGE_COLUMNS,
     STALL_COLUMNS,
     Ints,
-    Need,
-    Origin,
     columns_of,
     constant_text,
     stall_table,
     table,
 )
-from msprof_cli.trace.stacking import concat
+from msprof_cli.readers.legacy.stacking import concat
+from msprof_cli.readers.shapes import operand_shapes
+from msprof_cli.readers.sqlite import Columns, Database, Keep, integer, key, time
+from msprof_cli.readers.strings import Strings, Threads
+from msprof_cli.trace.model import NO_TIME, Need, Origin
 from msprof_cli.trace.stalls import GARBAGE_COLLECTION, is_stall
-from msprof_cli.trace.times import NO_TIME
 
 _API = "PYTORCH_API"
 _OP, _QUEUE, _PYTHON_CALL = 50001, 50002, 50003

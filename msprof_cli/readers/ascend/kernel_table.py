@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Names, codes_of, filled, names, texts_of, where_text
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.ascend.calls import STEP_SUMMARY
@@ -19,10 +18,11 @@ from msprof_cli.readers.ascend.settings import METADATA_PATHS, job_metadata, sta
 from msprof_cli.readers.ascend.waits import SUMMARY_FILE, summary_waits
 from msprof_cli.readers.files import read_text
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
+from msprof_cli.readers.legacy.arrays import Names, codes_of, filled, names, texts_of, where_text
+from msprof_cli.readers.legacy.model import SHAPE_COLUMNS, WORK_COLUMNS, Ints, Trace, table
+from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.readers.tables import TableLayout
-from msprof_cli.trace.model import SHAPE_COLUMNS, WORK_COLUMNS, Ints, Kind, Need, Trace, table
-from msprof_cli.trace.stacking import concat
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME, Kind, Need
 
 _WHOLE_FOLDER = "Pass the whole *_ascend_pt folder from torch_npu.profiler, not its kernel table alone."
 # Headings without case, spaces or punctuation: torch_npu's, then msprof's.

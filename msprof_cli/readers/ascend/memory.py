@@ -3,15 +3,15 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import where_text
 from msprof_cli.errors import InputError
 from msprof_cli.readers.formats import Source
+from msprof_cli.readers.legacy.arrays import where_text
+from msprof_cli.readers.legacy.memory import NEVER_FREED, Memory
+from msprof_cli.readers.legacy.model import Ints
 from msprof_cli.readers.sqlite import Database, integer, key, time
 from msprof_cli.readers.strings import Strings
 from msprof_cli.readers.tables import USE_ORIGINAL, Cells, TableLayout
-from msprof_cli.trace.memory import NEVER_FREED, Memory
-from msprof_cli.trace.model import Ints
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME
 
 # The other series are CANN's own allocator (GE), the sum of the two, and the process.
 _PYTORCH = "PTA"

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import codes_of, find, renamed, subset, take, where_text
 from msprof_cli.notices import Notice, counted_notices
 from msprof_cli.readers.ascend.calls import listed_calls
 from msprof_cli.readers.ascend.common import (
@@ -28,23 +27,22 @@ from msprof_cli.readers.ascend.waits import SUMMARY_FILE, summary_waits, timelin
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.formats import Source
 from msprof_cli.readers.kineto.trace import backward_links, frame_table, op_ranges
-from msprof_cli.readers.values import as_count
-from msprof_cli.trace.model import (
+from msprof_cli.readers.legacy.arrays import codes_of, find, renamed, subset, take, where_text
+from msprof_cli.readers.legacy.model import (
     NO_PEER_WAITS,
     WORK_COLUMNS,
     Ints,
-    Kind,
     Mask,
-    Need,
     Trace,
     columns_of,
     constant_text,
     stall_table,
     table,
 )
-from msprof_cli.trace.stacking import concat, joined_names
+from msprof_cli.readers.legacy.stacking import concat, joined_names
+from msprof_cli.readers.values import as_count
+from msprof_cli.trace.model import NO_TIME, Kind, Need
 from msprof_cli.trace.stalls import GARBAGE_COLLECTION, is_stall
-from msprof_cli.trace.times import NO_TIME
 
 _DEVICE_TRACK = "Ascend Hardware"
 _SIMULATED_TRACK = "Simulated by msprof-cli"

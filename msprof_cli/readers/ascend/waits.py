@@ -5,15 +5,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import codes_of, find, rows_where, take, texts_of
 from msprof_cli.errors import InputError
 from msprof_cli.readers.ascend.calls import timed_entries
+from msprof_cli.readers.legacy.arrays import codes_of, find, rows_where, take, texts_of
+from msprof_cli.readers.legacy.model import NO_PEER_WAITS, Ints, Mask
+from msprof_cli.readers.legacy.nesting import Nest
+from msprof_cli.readers.legacy.waits import TASK_NAMES, SubTaskKind, nearest_calls, peer_waits, waited_by_transit
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database
 from msprof_cli.readers.strings import Strings
 from msprof_cli.readers.values import read_json
-from msprof_cli.trace.model import NO_PEER_WAITS, Ints, Kind, Mask
-from msprof_cli.trace.nesting import Nest
-from msprof_cli.trace.waits import TASK_NAMES, SubTaskKind, nearest_calls, peer_waits, waited_by_transit
+from msprof_cli.trace.model import Kind
 
 SUMMARY_FILE = "communication.json"
 ANALYSIS_FILE = "analysis.db"

@@ -11,7 +11,7 @@ from msprof_cli.readers.events import Events
 from msprof_cli.readers.values import as_count, as_dict, as_list, as_rank, as_ranks, as_text, shapes_text
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, call_table, op_of
 from msprof_cli.trace.kernels.categories import collective_of, function_name
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME
 
 # Where the peer, or the root, stands among an op's concrete inputs.
 _ADDRESS_AT = {"send": 2, "recv": 2, "broadcast": 2, "reduce": 3, "scatter": 3, "gather": 3}

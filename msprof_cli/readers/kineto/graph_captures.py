@@ -13,17 +13,27 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from msprof_cli.arrays import codes_of, group, names, rows_where, subset, take, texts_of, values_of, where_text
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, left_out, notice
 from msprof_cli.readers.files import read_text
 from msprof_cli.readers.gpu import KERNEL_LAUNCH, capture_numbers
+from msprof_cli.readers.legacy.arrays import (
+    codes_of,
+    group,
+    names,
+    rows_where,
+    subset,
+    take,
+    texts_of,
+    values_of,
+    where_text,
+)
+from msprof_cli.readers.legacy.model import UNKNOWN_SHAPES, Ints, Mask, Trace
+from msprof_cli.readers.legacy.nesting import Nest
+from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.trace.kernels.categories import category_of
-from msprof_cli.trace.model import UNKNOWN_SHAPES, Ints, Kind, Mask, Origin, Trace
-from msprof_cli.trace.nesting import Nest
-from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.model import NO_TIME, Kind, Origin
 from msprof_cli.trace.step_labels import step_label
-from msprof_cli.trace.times import NO_TIME
 
 DETAILS_FILE = "execution_details.json"
 _COPY_LAUNCH = re.compile(r"Mem(cpy|set)\w*Async")

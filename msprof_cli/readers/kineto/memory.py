@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.memory import NEVER_FREED, Memory
-from msprof_cli.trace.model import constant_text
+from msprof_cli.readers.legacy.memory import NEVER_FREED, Memory
+from msprof_cli.readers.legacy.model import constant_text
 
 _HOST = 0
 

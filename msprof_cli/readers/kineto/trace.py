@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import find, subset, where_text
 from msprof_cli.errors import InputError
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.readers.events import Events
@@ -13,19 +12,10 @@ from msprof_cli.readers.gpu import join_launches
 from msprof_cli.readers.kineto.calls import kineto_calls
 from msprof_cli.readers.kineto.graph_captures import Recording
 from msprof_cli.readers.kineto.memory import kineto_memory
+from msprof_cli.readers.legacy.arrays import find, subset, where_text
+from msprof_cli.readers.legacy.model import LINK_COLUMNS, RANGE_COLUMNS, Mask, Trace, columns_of, stall_table, table
 from msprof_cli.readers.values import as_count, as_dict, as_list
-from msprof_cli.trace.model import (
-    LINK_COLUMNS,
-    RANGE_COLUMNS,
-    Kind,
-    Mask,
-    Need,
-    Origin,
-    Trace,
-    columns_of,
-    stall_table,
-    table,
-)
+from msprof_cli.trace.model import Kind, Need, Origin
 from msprof_cli.trace.stalls import ANY_THREAD, GARBAGE_COLLECTION, is_stall
 
 FORMAT = "kineto"

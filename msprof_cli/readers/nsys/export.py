@@ -11,18 +11,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Names, find, names, renamed, subset, take, where_text
 from msprof_cli.errors import InputError, readable
 from msprof_cli.notices import counted_notices, notice
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
 from msprof_cli.readers.gpu import join_launches, without_version
+from msprof_cli.readers.legacy.arrays import Names, find, names, renamed, subset, take, where_text
+from msprof_cli.readers.legacy.model import Ints, Trace, constant_text, stall_table
+from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.readers.nsys import nvtx
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
 from msprof_cli.readers.strings import Strings, Threads
-from msprof_cli.trace.model import Ints, Kind, Need, Trace, constant_text, stall_table
-from msprof_cli.trace.stacking import concat
+from msprof_cli.trace.model import NO_TIME, Kind, Need
 from msprof_cli.trace.stalls import is_stall
-from msprof_cli.trace.times import NO_TIME
 
 FORMAT = "nsys"
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"

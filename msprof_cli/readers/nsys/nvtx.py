@@ -9,13 +9,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from msprof_cli.arrays import Names, names
+from msprof_cli.readers.legacy.arrays import Names, names
+from msprof_cli.readers.legacy.model import RANGE_COLUMNS, UNNAMED_DOMAIN, Ints, Mask, table
+from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.readers.sqlite import Database, integer
 from msprof_cli.readers.strings import Threads
-from msprof_cli.trace.model import RANGE_COLUMNS, UNNAMED_DOMAIN, Ints, Mask, Need, Origin, table
-from msprof_cli.trace.stacking import concat
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME, Need, Origin
 
 TABLE = "NVTX_EVENTS"
 PROCESS_SHIFT = 24

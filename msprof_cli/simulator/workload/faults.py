@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import Mask
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.comm.fabric import SlowLink
 from msprof_cli.simulator.cost.demand import demand_of
 from msprof_cli.simulator.kernel import Kernel
 from msprof_cli.simulator.workload.program import MAIN_THREAD, Program, SpanKind
-from msprof_cli.trace.model import NO_MODULE, Mask
+from msprof_cli.trace.tree import NO_MODULE
 
 # The range that stands for each stall: on a GPU, and on Ascend.
 _STALL_NAMES = {

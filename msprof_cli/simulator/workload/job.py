@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msprof_cli.arrays import Ints
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.fabric import Exchange, Fabric, Route
@@ -17,7 +18,6 @@ from msprof_cli.simulator.kernel import Kernel
 from msprof_cli.simulator.workload.faults import Faults, launches_inside
 from msprof_cli.simulator.workload.layout import Layout
 from msprof_cli.simulator.workload.program import Program
-from msprof_cli.trace.model import Ints
 
 # Made-up figures for the planted fault: the AI CPU has no cost model.
 AI_CPU_FIXED_NS, AI_CPU_SLOWDOWN = 50_000, 10

@@ -14,7 +14,7 @@ from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.fabric import Exchange
 from msprof_cli.simulator.data import load
 from msprof_cli.simulator.kernel import Kernel
-from msprof_cli.trace.model import NO_MODULE
+from msprof_cli.trace.tree import NO_MODULE
 
 Work = Kernel | Exchange
 COLLECTIVE_NAMES = load("collectives")

@@ -13,12 +13,12 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
+from msprof_cli.arrays import Ints
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.cost.correction import Floats
 from msprof_cli.simulator.workload.job import Costs, PipelineStage, SimulatedJob
 from msprof_cli.simulator.workload.layout import NEIGHBOURS, Communicator
 from msprof_cli.simulator.workload.program import Program
-from msprof_cli.trace.model import Ints
 
 Times = tuple[Ints, Ints]
 """Starts and ends."""

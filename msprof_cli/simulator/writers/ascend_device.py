@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from msprof_cli.arrays import Ints
 from msprof_cli.simulator.comm.fabric import Route
 from msprof_cli.simulator.comm.link import SubTask
 from msprof_cli.simulator.kernel import Kernel, dtypes_text, shapes_text
@@ -24,7 +25,6 @@ from msprof_cli.simulator.writers.names import (
     core_of,
     process_id,
 )
-from msprof_cli.trace.model import Ints
 
 _WRAPPER_MARGIN_NS = 200
 _TASK_IDS = 1 << 16

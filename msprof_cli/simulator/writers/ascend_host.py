@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from msprof_cli.arrays import Ints
 from msprof_cli.simulator.workload.program import MAIN_THREAD, QUEUE_THREAD, Program, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch, Times
 from msprof_cli.simulator.writers.database import StringPool, Tables
 from msprof_cli.simulator.writers.names import ENUMS, EPOCH_NS, process_id, thread_ids
-from msprof_cli.trace.model import Ints
 
 REPLAY_CALL = "aclmdlRIExecuteAsync"
 _INSIDE_DEQUEUE_NS, _EXECUTE_NS = 200, 500

@@ -15,8 +15,8 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.schema import CreateIndex, CreateTable, ExecutableDDLElement
 
 from msprof_cli import __version__
+from msprof_cli.arrays import Ints
 from msprof_cli.simulator.data import load
-from msprof_cli.trace.model import Ints
 
 SIMULATED = {"SIMULATED": f"msprof-cli {__version__}"}
 _TYPES: dict[str, Any] = {"": sa.INTEGER, "TEXT": sa.TEXT, "NUMERIC": sa.NUMERIC, "REAL": sa.REAL, "KEY": sa.INTEGER}

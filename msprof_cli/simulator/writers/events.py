@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from msprof_cli.arrays import Ints
 from msprof_cli.simulator.workload.program import SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch, Times
 from msprof_cli.simulator.writers.names import process_id, thread_ids
 from msprof_cli.simulator.writers.text import concatenated, joined, microseconds
-from msprof_cli.trace.model import Ints
 
 Parts = tuple[Any, ...]
 """The pieces of a text, as `joined` takes them."""

@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 import numpy.typing as npt
 
+from msprof_cli.arrays import Ints
 from msprof_cli.simulator.comm.fabric import Exchange
 from msprof_cli.simulator.cost.demand import demand_of
 from msprof_cli.simulator.data import load
@@ -12,7 +13,6 @@ from msprof_cli.simulator.kernel import DTYPES, Kernel
 from msprof_cli.simulator.workload.layout import Communicator
 from msprof_cli.simulator.workload.program import COLLECTIVE_NAMES, MAIN_THREAD, Program, Work
 from msprof_cli.simulator.workload.timeline import Stretch, Times
-from msprof_cli.trace.model import Ints
 
 # 2026-01-01 00:00:00 UTC. A fixed date keeps the same seed giving the same content.
 EPOCH_NS = 1_767_225_600 * 10**9

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from msprof_cli.arrays import Ints, Mask
 from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.program import AUTOGRAD_THREAD, MAIN_THREAD, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch
@@ -21,7 +22,6 @@ from msprof_cli.simulator.writers.names import (
     thread_ids,
 )
 from msprof_cli.simulator.writers.text import joined
-from msprof_cli.trace.model import Ints, Mask
 
 NSYS_FILE = "gpu.sqlite"
 _SCHEMA = "nsys_tables"

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from msprof_cli.arrays import Ints
 from msprof_cli.simulator.comm.fabric import Route
 from msprof_cli.simulator.comm.link import SubTask
 from msprof_cli.simulator.kernel import Kernel
@@ -26,7 +27,6 @@ from msprof_cli.simulator.writers.names import (
     thread_ids,
 )
 from msprof_cli.simulator.writers.rank_folder import output_folder
-from msprof_cli.trace.model import Ints
 
 # The file is a bare list of events, with no header, so a track of its own marks it as simulated.
 _TRACKS = {"CANN": 7, "Ascend Hardware": 13, "HCCL": 15, "Simulated by msprof-cli": 31}

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import group, rows_where, take
+from msprof_cli.arrays import Ints, Mask, group, rows_where, take
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.sequence import is_backward_core, split_at_cores
 from msprof_cli.trace.inference.stretches import BetweenCores, Crossing, Reading, Way, is_recomputation, read_stretches
-from msprof_cli.trace.model import Ints, Mask
 
 _FEED_FORWARD = {Part.DOWN, Part.MLP, Part.EXPERTS}
 _ALIKE = 1.5

@@ -4,15 +4,13 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import codes_of, rows_where, take, where_text
+from msprof_cli.arrays import Ints, rows_where, take
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.passes import Passes
 from msprof_cli.trace.inference.stretches import Crossing, Way
 from msprof_cli.trace.inference.structure import Inference
-from msprof_cli.trace.model import Ints, Kind
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME, Kind, Work
 
 _FEWEST_KERNELS = 4
 _MOST_ANCHORS = 16
@@ -29,16 +27,16 @@ def period_edges(inference: Inference) -> Ints | None:
     rows = kernels.rows[kernels.spelled]
     if not len(rows):
         return None
-    is_early = work["early"].to_numpy()[rows]
+    is_early = work.early[rows]
     first = int(is_early.argmin())
     if device.passes and not device.passes.has_foreign_layers:
         cuts = _between_passes(device.passes, kernels.text, first)
     else:
         # Collectives run at their own pace, so their place among the others varies.
-        letters = rows_where((work["kind"].to_numpy()[rows] == Kind.COMPUTE) & ~is_early)
+        letters = rows_where((work.kind[rows] == Kind.COMPUTE) & ~is_early)
         text = np.frombuffer(kernels.text.encode(), np.int8)[letters].tobytes().decode()
-        duration = (work["end"] - work["start"]).to_numpy()[rows[letters]]
-        cuts = _between_repeats(codes_of(work["name"])[rows[letters]], text, duration)
+        duration = work.duration[rows[letters]]
+        cuts = _between_repeats(work.name.codes[rows[letters]], text, duration)
         cuts = np.where(cuts > 0, np.append(letters, len(rows))[cuts], first)
     if len(cuts) < 3:
         return None
@@ -50,16 +48,16 @@ def period_edges(inference: Inference) -> Ints | None:
     return edges if len(edges) > 2 else None
 
 
-def _times(work: pd.DataFrame, rows: Ints, places: Ints) -> Ints:
+def _times(work: Work, rows: Ints, places: Ints) -> Ints:
     """Just after the launch of the work before each place. A step begins with the copies of its inputs."""
-    launch, start = work["launch"].to_numpy()[rows], work["start"].to_numpy()[rows]
+    launch, start = work.launch[rows], work.start[rows]
     time = np.maximum.accumulate(launch if (launch > NO_TIME).mean() > 0.5 else start)
-    others = rows_where(~where_text(work["name"], lambda name: "HtoD" in name)[rows])
+    others = rows_where(~work.name.where(lambda name: "HtoD" in name)[rows])
     inputs = places - 1 - take(others, np.searchsorted(others, places) - 1)
     # The copies before the first step can be the model's weights, and much else may come before it.
     inputs[0] = min(inputs[:2])
     opens = places - inputs
-    duration = (work["end"].to_numpy()[rows] - start) * ~work["early"].to_numpy()[rows]
+    duration = (work.end[rows] - start) * ~work.early[rows]
     is_set_up = duration[: opens[0]].sum() > (1 - _ALIKE) * duration[opens[0] : opens[1]].sum()
     edges: Ints = take(time, opens - 1, NO_TIME) + 1
     edges[0] = edges[0] if is_set_up else NO_TIME + 1

@@ -4,12 +4,10 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import codes_of, filled, group, rows_where, take, texts_of
+from msprof_cli.arrays import Ints, group, rows_where, take
 from msprof_cli.trace.inference.letters import letter_of
-from msprof_cli.trace.model import Ints, Kind
-from msprof_cli.trace.times import NO_TIME
+from msprof_cli.trace.model import NO_TIME, Kind, Work
 
 # A collective that the layer waits for can overlap the weight gradient's matmul, but little more.
 _MOST_KERNELS_BESIDE = 2
@@ -32,10 +30,10 @@ class KernelText:
     text: str
 
 
-def kernel_text(work: pd.DataFrame, rows: Ints) -> KernelText:
-    start, end, kind = (work[name].to_numpy() for name in ("start", "end", "kind"))
+def kernel_text(work: Work, rows: Ints) -> KernelText:
+    start, end, kind = work.start, work.end, work.kind
     rows = rows[np.argsort(start[rows], kind="stable")]
-    rows = _in_launch_order(work["launch"].to_numpy()[rows], rows)
+    rows = _in_launch_order(work.launch[rows], rows)
     letters = _letters(work)[rows]
     is_spelled = kind[rows] != Kind.COPY
     collectives = rows_where(letters == ord("c"))
@@ -55,12 +53,12 @@ def _in_launch_order(launch: Ints, rows: Ints) -> Ints:
     return rows[np.argsort(launch, kind="stable")]
 
 
-def _letters(work: pd.DataFrame) -> Ints:
-    stated = filled(work["op_type"], work["collective"]) if texts_of(work["collective"]) else work["op_type"]
-    name, op_type, kind = codes_of(work["name"]), codes_of(stated), work["kind"].to_numpy()
+def _letters(work: Work) -> Ints:
+    stated = work.op_type.filled(work.collective) if work.collective.texts else work.op_type
+    name, op_type, kind = work.name.codes, stated.codes, work.kind
     same, first = group(name, op_type, kind)
-    kernels = np.array(texts_of(work["name"]), object)[name[first]]
-    op_types = take(np.array(texts_of(stated), object), op_type[first], None)
+    kernels = np.array(work.name.texts, object)[name[first]]
+    op_types = take(np.array(stated.texts, object), op_type[first], None)
     distinct = "".join(map(letter_of, kernels, kind[first].tolist(), op_types))
     return np.frombuffer(distinct.encode(), np.int8)[same]
 

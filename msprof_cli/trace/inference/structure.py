@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli import limits
-from msprof_cli.arrays import rows_where, where_text
+from msprof_cli.arrays import Ints, Mask, rows_where
 from msprof_cli.trace.inference.parts import IN_LAYER, PARENTS, Part
 from msprof_cli.trace.inference.passes import Passes, find_passes
 from msprof_cli.trace.inference.sequence import KernelText, kernel_text
 from msprof_cli.trace.inference.stretches import Way
-from msprof_cli.trace.model import Ints, Kind, Mask
+from msprof_cli.trace.model import Kind, Work
 from msprof_cli.trace.tree import NO_MODULE_ID, ROOT, Tree
 
 _IS_IN_LAYER = np.isin(np.arange(len(Part)), IN_LAYER)
@@ -39,12 +39,12 @@ class InferredModules:
 class Inference:
     """Steps and modules both draw on it, and often neither needs it, so it is worked out on first use."""
 
-    def __init__(self, work: pd.DataFrame, path: Path) -> None:
+    def __init__(self, work: Work, path: Path) -> None:
         self.work, self._path = work, path
 
     @cached_property
     def devices(self) -> list[Device]:
-        device, start, end = (self.work[name].to_numpy() for name in ("device", "start", "end"))
+        device, start, end = self.work.device, self.work.start, self.work.end
         found = []
         for number in pd.unique(device):
             kernels = kernel_text(self.work, rows_where(device == number))
@@ -79,8 +79,8 @@ class Inference:
         before, after = (kernels.rows[kernels.spelled[letter]] for letter in (following - 1, following))
         backward[rows] = backward[before]
         is_in_layer = _IS_IN_LAYER[slot[after] % len(Part)] & (slot[before] != Part.NONE)
-        is_input = where_text(self.work["name"], lambda name: "HtoD" in name)[rows]
-        is_copy = self.work["kind"].to_numpy()[rows] == Kind.COPY
+        is_input = self.work.name.where(lambda name: "HtoD" in name)[rows]
+        is_copy = self.work.kind[rows] == Kind.COPY
         inside = is_copy & (is_in_layer | ((slot[before] != Part.NONE) & ~is_input))
         slot[rows[inside]], backward[rows[inside]] = slot[after[inside]], backward[after[inside]]
 

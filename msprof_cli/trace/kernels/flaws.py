@@ -8,22 +8,11 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import (
-    Names,
-    codes_of,
-    filled,
-    maxima,
-    names,
-    rows_where,
-    sums,
-    take,
-    texts_of,
-    where_text,
-)
+from msprof_cli.arrays import Ints, maxima, rows_where, sums, take
+from msprof_cli.columns import Names
 from msprof_cli.trace.kernels.categories import category_of
-from msprof_cli.trace.model import Ints, Kind, Trace, constant_text
+from msprof_cli.trace.model import Kind, Trace, Work
 
 FEW_BLOCKS = "few blocks"
 # A shorter kernel is mostly its start-up, which more blocks would not shorten.
@@ -39,7 +28,7 @@ class Flaws(NamedTuple):
 
     @classmethod
     def none(cls, count: int) -> "Flaws":
-        return cls(constant_text(None, count), np.broadcast_to(np.int64(0), count))
+        return cls(Names.constant(None, count), np.broadcast_to(np.int64(0), count))
 
 
 @cache
@@ -55,30 +44,30 @@ def find_flaws(trace: Trace, duration: Ints) -> Flaws:
     flaw, saving = np.full(len(duration), -1, np.int8), np.zeros(len(duration), np.int64)
     for number, (_, rows, saved) in enumerate(found):
         flaw[rows], saving[rows] = number, saved
-    return Flaws(names([name for name, _, _ in found], flaw), saving)
+    return Flaws(Names.of([name for name, _, _ in found], flaw), saving)
 
 
 def _few_blocks(trace: Trace, duration: Ints) -> Iterator[tuple[str, Ints, Ints]]:
     work, cores = trace.work, trace.multiprocessors or (trace.cube and trace.cube[0])
-    blocks = work["blocks"].to_numpy()
+    blocks = work.blocks
     if cores and blocks.max(initial=0) > 0:
         # Ascend has two vector cores for each cube.
-        share = blocks / (cores * (1 + where_text(work["core"], ("AI_VECTOR_CORE", "MIX_AIV").__contains__)))
-        is_long = (duration >= _LONG_KERNEL_NS) & (work["kind"].to_numpy() == Kind.COMPUTE)
+        share = blocks / (cores * (1 + work.core.where(("AI_VECTOR_CORE", "MIX_AIV").__contains__)))
+        is_long = (duration >= _LONG_KERNEL_NS) & (work.kind == Kind.COMPUTE)
         rows = rows_where(is_long & (share > 0) & (share <= 0.5))
         yield FEW_BLOCKS, rows, (duration[rows] * (1 - share[rows])).astype(np.int64)
 
 
-def _unfused_runs(work: pd.DataFrame, duration: Ints) -> Iterator[tuple[str, Ints, Ints]]:
-    kernels = filled(work["op_type"], work["name"])
-    types = {*texts_of(work["op_type"])}
-    letters = "".join(_letter(text, text in types) for text in texts_of(kernels))
+def _unfused_runs(work: Work, duration: Ints) -> Iterator[tuple[str, Ints, Ints]]:
+    kernels = work.op_type.filled(work.name)
+    types = {*work.op_type.texts}
+    letters = "".join(_letter(text, text in types) for text in kernels.texts)
     runs = {name: run["pattern"] for name, run in _rules()["runs"].items() if {*run["needs"]} <= {*letters}}
     if not runs:
         return
-    order = rows_where(work["kind"].to_numpy() == Kind.COMPUTE)
-    order = order[np.lexsort((work["start"].to_numpy()[order], work["stream"].to_numpy()[order]))]
-    sequence = np.frombuffer(letters.encode(), np.uint8)[codes_of(kernels)[order]]
+    order = rows_where(work.kind == Kind.COMPUTE)
+    order = order[np.lexsort((work.start[order], work.stream[order]))]
+    sequence = np.frombuffer(letters.encode(), np.uint8)[kernels.codes[order]]
     order, sequence = order[sequence != ord("-")], sequence[sequence != ord("-")]
     for name, pattern in runs.items():
         spans = np.array([found.span() for found in re.finditer(pattern.encode(), sequence.tobytes())]).reshape(-1, 2)
@@ -106,12 +95,12 @@ def _letter(kernel: str, is_op_type: bool) -> str:
 
 def throttled_ns(trace: Trace, duration: Ints, step: Ints) -> tuple[int, int | None]:
     """What the compute kernels in steps lost to a clock below the capture's highest, and the lowest that they met."""
-    mhz = trace.clock["mhz"].to_numpy()
+    mhz = trace.clock.mhz
     if not len(mhz) or mhz.min() > _THROTTLED_BELOW * mhz.max():
         return 0, None
-    order = np.argsort(trace.clock["start"].to_numpy(), kind="stable")
-    rows = rows_where((trace.work["kind"].to_numpy() == Kind.COMPUTE) & (step >= 0))
-    sample = np.searchsorted(trace.clock["start"].to_numpy()[order], trace.work["start"].to_numpy()[rows], "right") - 1
+    order = np.argsort(trace.clock.start, kind="stable")
+    rows = rows_where((trace.work.kind == Kind.COMPUTE) & (step >= 0))
+    sample = np.searchsorted(trace.clock.start[order], trace.work.start[rows], "right") - 1
     own = take(mhz[order], sample, mhz.max())
     is_slow = own <= _THROTTLED_BELOW * mhz.max()
     lost = duration[rows][is_slow] * (1 - own[is_slow] / mhz.max())

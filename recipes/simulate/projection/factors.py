@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from msprof_cli.arrays import Ints, Mask
 from msprof_cli.errors import MsprofError
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES, Floats
 from msprof_cli.simulator.chip import Chip
@@ -17,7 +18,6 @@ from msprof_cli.simulator.cost.estimates import Estimate, collective_range, esti
 from msprof_cli.simulator.kernel import dtype_named
 from msprof_cli.trace.calls import Dump
 from msprof_cli.trace.kernels.categories import dtype_of
-from msprof_cli.trace.model import Ints, Mask
 
 LOW, LIKELY, HIGH = range(3)
 # Assumed: how far off a scaling by bandwidth may be, and how far a time that cannot even be scaled.

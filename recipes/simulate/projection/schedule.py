@@ -6,12 +6,11 @@ The work keeps its order. The host keeps its pace between launches, scaled, and 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import rows_where
+from msprof_cli.arrays import Ints, Mask, rows_where
 from msprof_cli.profile.roofline import Floats
 from msprof_cli.trace.host import LONG_PAUSE_NS
-from msprof_cli.trace.model import Ints, Kind, Mask, Trace
+from msprof_cli.trace.model import NO_TIME, Kind, Trace
 from msprof_cli.trace.timeline import Busy
-from msprof_cli.trace.times import NO_TIME
 
 # A launch that takes longer was held back by a full queue, which is the device's doing.
 _LONGEST_LAUNCH_NS = 20_000
@@ -21,10 +20,9 @@ _LONGEST_PAUSE_NS = 2_000
 class Schedule:
     def __init__(self, trace: Trace, host_ratio: float) -> None:
         work = trace.work
-        self._order = order = np.argsort(work["start"].to_numpy(), kind="stable")
-        start, end, kind, launch, issued = (
-            work[name].to_numpy()[order] for name in ("start", "end", "kind", "launch", "issued")
-        )
+        self._order = order = np.argsort(work.start, kind="stable")
+        start, end, kind = work.start[order], work.end[order], work.kind[order]
+        launch, issued = work.launch[order], work.issued[order]
         self._first, self._measured = int(start[0]), (end - start).clip(1)
         self._is_compute = kind == Kind.COMPUTE
         self._exposed = _exposed_ns(start, end, self._is_compute)
@@ -70,11 +68,11 @@ def _host_pace(trace: Trace, launch: Ints, issued: Ints, ratio: float) -> tuple[
 
     is_held = (issued - launch > _LONGEST_LAUNCH_NS) & (launch > NO_TIME) & (not trace.format.startswith("ascend"))
     syncs = trace.syncs
-    begins = np.concatenate([syncs["start"].to_numpy(), launch[is_held] + _LONGEST_LAUNCH_NS])
-    ends = np.concatenate([syncs["end"].to_numpy(), issued[is_held]])
+    begins = np.concatenate([syncs.start, launch[is_held] + _LONGEST_LAUNCH_NS])
+    ends = np.concatenate([syncs.end, issued[is_held]])
     blocked = Busy(begins, ends, np.argsort(begins, kind="stable")).between(before, latest)
     own = (latest - before - blocked).clip(0)
     # A long pause is the program's own work, such as loading data, which another chip does not change.
     scaled = np.where(own < LONG_PAUSE_NS, own * ratio, own)
-    waits = np.searchsorted(np.sort(syncs["end"].to_numpy()), np.maximum.accumulate(launch), side="right")
+    waits = np.searchsorted(np.sort(syncs.end), np.maximum.accumulate(launch), side="right")
     return scaled, waits

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Names, code_type, coded, codes_of, take, texts_of
-from msprof_cli.trace.growing import GrowingColumn
+from msprof_cli.columns import GrowingColumn
+from msprof_cli.readers.legacy.arrays import Names, code_type, coded, codes_of, take, texts_of
 
 
 class NameColumn:

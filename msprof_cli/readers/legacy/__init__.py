@@ -1,0 +1,1 @@
+"""The tables as DataFrames, for the readers that still build those."""

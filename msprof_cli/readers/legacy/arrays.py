@@ -1,0 +1,221 @@
+"""Joins and groupings on plain arrays. A row number of -1 means "none" throughout."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from msprof_cli.readers.legacy.model import Ints, Mask
+
+if TYPE_CHECKING:
+    Names: TypeAlias = pd.Categorical[Any]
+else:
+    Names = pd.Categorical
+
+# Ids that fill at least this share of their span are joined through a plain table, with no sort.
+_DENSE = 1 / 8
+_BLOCK_ROWS = 1 << 16
+_SHARED_TEXTS = 500
+_REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+
+Arrays = dict[str, npt.NDArray[Any]]
+"""A table as plain columns."""
+
+
+def blocks(count: int) -> Iterator[slice]:
+    """Work that is done a block at a time has temporaries that are small, and stay in the processor's cache."""
+    return (slice(first, first + _BLOCK_ROWS) for first in range(0, count, _BLOCK_ROWS))
+
+
+def rows_where(mask: Mask) -> Ints:
+    rows, filled = np.empty(np.count_nonzero(mask), np.int32), 0
+    for block in blocks(len(mask)):
+        found = np.flatnonzero(mask[block])
+        rows[filled : filled + len(found)] = found + block.start
+        filled += len(found)
+    return rows
+
+
+def take(values: npt.NDArray[Any], rows: Ints, missing: Any = -1) -> npt.NDArray[Any]:
+    if not len(values):
+        return np.full(len(rows), missing, values.dtype)
+    taken: npt.NDArray[Any] = values[rows]
+    if rows.min(initial=0) < 0:
+        taken[rows < 0] = missing
+    return taken
+
+
+def find(keys: Ints, wanted: Ints) -> Ints:
+    """For each wanted value, the last row of `keys` that holds it. Negative values are never found."""
+    found = np.full(len(wanted), -1, np.int32)
+    if not len(keys) or not len(wanted) or (highest := int(min(keys.max(), wanted.max()))) < 0:
+        return found
+    lowest = max(int(keys.min()), int(wanted.min()), 0)
+    if 0 <= (highest - lowest) * _DENSE <= len(keys):
+
+        def slots(values: Ints) -> Ints:
+            return np.where((values >= lowest) & (values <= highest), values - lowest, -1)
+
+        # Values out of range go to a spare last slot.
+        table = np.full(highest - lowest + 2, -1, np.int32)
+        for block in blocks(len(keys)):
+            table[slots(keys[block])] = np.arange(*block.indices(len(keys)), dtype=np.int32)
+        table[-1] = -1
+        for block in blocks(len(wanted)):
+            found[block] = table[slots(wanted[block])]
+        return found
+    order = np.argsort(keys, kind="stable").astype(np.int32)
+    found = take(order, np.searchsorted(keys[order], wanted, side="right") - 1)
+    found[(keys[found] != wanted) | (wanted < 0)] = -1
+    return found
+
+
+def group(*columns: npt.NDArray[Any]) -> tuple[Ints, Ints]:
+    """Number the distinct rows of some integer columns, in order of appearance.
+
+    Returns each row's group and each group's first row.
+    """
+    if len(columns[0]) <= _BLOCK_ROWS:
+        return _group_at_once(columns)
+    numbers, firsts, known = np.empty(len(columns[0]), np.int32), [], 0
+    for block in blocks(len(numbers)):
+        local, first = _group_at_once([column[block] for column in columns])
+        numbers[block] = local + known
+        firsts.append(first + block.start)
+        known += len(first)
+    candidates = np.concatenate(firsts)
+    merged, first = _group_at_once([column[candidates] for column in columns])
+    for block in blocks(len(numbers)):
+        numbers[block] = merged[numbers[block]]
+    return numbers, candidates[first]
+
+
+def _group_at_once(columns: Sequence[npt.NDArray[Any]]) -> tuple[Ints, Ints]:
+    key, span = np.zeros(len(columns[0]), np.int64), 1
+    for column in columns:
+        lowest, highest = (int(column.min()), int(column.max())) if len(column) else (0, 0)
+        if lowest == highest:
+            continue
+        if highest - lowest >= 2**31:
+            column, lowest, highest = pd.factorize(column)[0], 0, len(column)
+        if span * (highest - lowest + 1) >= 2**62:
+            key, distinct = pd.factorize(key)
+            span = len(distinct)
+        key *= highest - lowest + 1
+        key += column
+        key -= lowest
+        span *= highest - lowest + 1
+    if span == 1:
+        return np.zeros(len(key), np.int32), np.zeros(min(len(key), 1), np.int32)
+    numbers, distinct = pd.factorize(key, size_hint=1024)
+    first = np.maximum.accumulate(numbers).searchsorted(np.arange(len(distinct)))
+    return numbers.astype(np.int32), first.astype(np.int32)
+
+
+def aggregated(columns: Arrays, keys: Sequence[str], figures: Mapping[str, str]) -> tuple[Arrays, Ints]:
+    """A row for each distinct key, with the `sum`, `min` or `max` of each figure; and the row that each went to.
+
+    A group-by of pandas takes milliseconds however few the rows, which a job of many small ranks pays for each.
+    """
+    row, first = group(*(pd.factorize(columns[key])[0] for key in keys))
+    found = {key: columns[key][first] for key in keys}
+    for name, how in figures.items():
+        found[name] = np.zeros_like(columns[name][first]) if how == "sum" else columns[name][first]
+        _REDUCTIONS[how].at(found[name], row, columns[name])
+    return found, row
+
+
+def sums(groups: Ints, values: npt.NDArray[Any], count: int, counted: Mask | None = None) -> Ints:
+    """Exact, where `bincount` would go through doubles."""
+    totals = np.zeros(count, np.int64)
+    for block in blocks(len(groups)):
+        added = values[block] if counted is None else values[block] * counted[block]
+        np.add.at(totals, groups[block], added.astype(np.int64, copy=False))
+    return totals
+
+
+def counts(groups: Ints, count: int) -> Ints:
+    """How many rows each group has. Rows of group -1 are left out."""
+    return sums(groups, np.broadcast_to(1, len(groups)), count + 1)[:-1]
+
+
+def maxima(groups: Ints, values: Ints, count: int, empty: int) -> Ints:
+    highest = np.full(count, empty, np.int64)
+    np.maximum.at(highest, groups, values)
+    return highest
+
+
+def minima(groups: Ints, values: Ints, count: int, empty: int) -> Ints:
+    lowest = np.full(count, empty, np.int64)
+    np.minimum.at(lowest, groups, values)
+    return lowest
+
+
+def code_type(count: int) -> type[np.signedinteger[Any]]:
+    """The type in which pandas keeps the codes of that many categories."""
+    return np.int8 if count < 2**7 - 1 else np.int16 if count < 2**15 - 1 else np.int32
+
+
+def names(texts: Sequence[str | None], rows: Ints | None = None) -> Names:
+    """`texts[rows]` as categories. The texts may repeat."""
+    numbers: dict[str, int] = {}
+    listed = [-1 if text is None else numbers.setdefault(text, len(numbers)) for text in texts]
+    codes = np.array(listed, code_type(len(numbers)))
+    return coded(codes if rows is None else take(codes, rows), tuple(numbers))
+
+
+def coded(codes: Ints, texts: tuple[str, ...]) -> Names:
+    dtype = _categories(texts) if len(texts) <= _SHARED_TEXTS else _categories.__wrapped__(texts)
+    return pd.Categorical.from_codes(codes, dtype=dtype, validate=False)
+
+
+@lru_cache(maxsize=256)
+def _categories(texts: tuple[str, ...]) -> pd.CategoricalDtype:
+    """The ranks of a job have the same few names, and pandas is slow to check them."""
+    return pd.CategoricalDtype(pd.Index(texts, dtype=object))
+
+
+def codes_of(column: "pd.Series[Any] | Names") -> Ints:
+    return np.asarray(_categorical(column).codes)
+
+
+def texts_of(column: "pd.Series[Any] | Names") -> list[str]:
+    return list(_categorical(column).categories.tolist())
+
+
+def values_of(column: "pd.Series[Any] | Names", missing: str | None = None) -> npt.NDArray[Any]:
+    return take(np.array(texts_of(column), object), codes_of(column), missing)
+
+
+def _categorical(column: "pd.Series[Any] | Names") -> Any:
+    return column.array if isinstance(column, pd.Series) else column
+
+
+def renamed(column: "pd.Series[Any] | Names", rename: Callable[[str], str | None]) -> Names:
+    return names([rename(text) for text in texts_of(column)], codes_of(column))
+
+
+def where_text(column: "pd.Series[Any] | Names", test: Callable[[str], object]) -> Mask:
+    """Test each distinct text once. Null fails."""
+    return take(np.array([bool(test(text)) for text in texts_of(column)], np.bool_), codes_of(column), False)
+
+
+def subset(table: pd.DataFrame, keep: Mask) -> pd.DataFrame:
+    """The rows to keep. A column that holds one value in no memory stays so."""
+    if keep.all():
+        return table
+    rows, columns = rows_where(keep), {}
+    for name, column in table.items():
+        values: Any = column.values
+        is_constant = getattr(values, "codes", values).strides == (0,)
+        columns[name] = values[: len(rows)] if is_constant else values[rows]
+    return pd.DataFrame(columns, copy=False)
+
+
+def filled(column: "pd.Series[Any] | Names", fallback: "pd.Series[Any] | Names") -> Names:
+    """The fallback's text in each row where the column is null."""
+    texts, codes, spare = texts_of(column), codes_of(column), codes_of(fallback).astype(np.int32)
+    return names([*texts, *texts_of(fallback)], np.where((codes < 0) & (spare >= 0), spare + len(texts), codes))
