@@ -18,9 +18,8 @@ def shared_options(given: Selection, stored: Sequence[Profile]) -> Selection:
     marks = given.marks
     for own in (profile.marks for profile in stored if profile.marks):
         marks = replace(marks, **{name: getattr(marks, name) or getattr(own, name) for name in _MARK_FLAGS})
-    marks = replace(marks, as_first_release=any(profile.is_first_release for profile in stored))
     # Options that choose marks say that marks are wanted, and a baseline of version 1 has nothing else.
-    is_marked = marks.module_pattern or marks.domains or marks.as_first_release
+    is_marked = marks.module_pattern or marks.domains or any(profile.is_first_release for profile in stored)
     structure = MARKS if given.structure == AUTO and is_marked else given.structure
     return replace(given, depth=min(depths, default=None), marks=marks, structure=structure)
 

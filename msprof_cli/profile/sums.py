@@ -68,7 +68,7 @@ def chosen_steps(trace: Trace, found: Attribution, options: Selection) -> Mask:
 def whole_steps(found: Attribution, chosen: Mask, options: Selection) -> Mask:
     """Without the incomplete steps, where whole ones of their kind can stand for them."""
     is_whole = chosen & ~found.completeness.is_incomplete
-    kept: Mask = chosen & (is_whole | ~np.isin(found.kinds, found.kinds[is_whole]) | options.marks.as_first_release)
+    kept: Mask = chosen & (is_whole | ~np.isin(found.kinds, found.kinds[is_whole]))
     return kept
 
 
@@ -82,7 +82,6 @@ class RankSummariser:
 
     def __init__(self, trace: Trace, found: Attribution, host: HostRecord, options: Selection) -> None:
         self.trace, self.work, self.host = trace, trace.work, host
-        self.as_first_release = options.marks.as_first_release
         self.asked_for = chosen_steps(trace, found, options)
         self.chosen = chosen = whole_steps(found, self.asked_for, options)
         self.has_work, self.numbers = found.steps_with_work(), found.steps.numbers
@@ -101,7 +100,7 @@ class RankSummariser:
 
     @cached_property
     def flaws(self) -> Flaws:
-        return Flaws.none(len(self.work)) if self.as_first_release else find_flaws(self.trace, self.duration)
+        return find_flaws(self.trace, self.duration)
 
     @cached_property
     def overlap_ns(self) -> Ints:
@@ -110,7 +109,7 @@ class RankSummariser:
 
     @cached_property
     def stage_sign(self) -> str | None:
-        return None if self.as_first_release else stage_sign(self.work, self.found)
+        return stage_sign(self.work, self.found)
 
     def _doubts(self) -> list[Notice]:
         found, total = self.found.completeness, int(self.duration.sum(where=self.step >= 0)) or 1
@@ -187,10 +186,10 @@ class RankSummariser:
             "devices": sorted(pd.unique(self.work.device).tolist()),
             **dict(zip(("cube_cores", "cube_mhz"), trace.cube or (None, None), strict=True)),
             **dict(zip(("throttled_ns", "lowest_mhz"), throttled_ns(trace, self.duration, self.step), strict=True)),
-            "waited_ns": 0 if self.as_first_release else int(self.work.waited.sum()),
+            "waited_ns": int(self.work.waited.sum()),
             "blocked_share": share(self.work.issued >= self.work.end),
             "settings": list(trace.settings),
-            "stage": None if self.as_first_release else trace.stage,
+            "stage": trace.stage,
             "stage_sign": self.stage_sign,
             "process": trace.process,
             "simulated": trace.simulated,
@@ -216,7 +215,7 @@ class RankSummariser:
         late = np.empty(len(after), np.bool_)
         for block in blocks(len(after)):
             late[block] = issued[after[block]] > start[after[block]] - timeline.gap_ns[block]
-        host_bound = timeline.gap_ns if self.as_first_release else self.idle.without_held(timeline.gap_ns)
+        host_bound = self.idle.without_held(timeline.gap_ns)
         module = self.module[after]
         module[module == OUTSIDE_ID] = NO_MODULE_ID
         idle = {"idle_ns": (timeline.gap_ns, None), "host_bound_ns": (host_bound, late)}
@@ -308,7 +307,7 @@ class RankSummariser:
             "step": take(self.numbers, self.step[rows]).astype(np.int32),
             "kernel": self.work.name[rows].values(),
             "duration_ns": self.duration[rows],
-            "waited_ns": self.work.waited[rows] * (not self.as_first_release),
+            "waited_ns": self.work.waited[rows],
             "exposed_ns": self.timeline.exposed_comm_ns,
         }
         order = np.argsort(self.work.start[rows], kind="stable")

@@ -16,7 +16,7 @@ from msprof_cli.trace.model import NO_TIME, Trace
 from msprof_cli.trace.module_calls import ModuleCalls, Owners
 from msprof_cli.trace.ops import Ops, find_ops
 from msprof_cli.trace.replays import program_sites, replayed_calls, with_captured_owners
-from msprof_cli.trace.step_kinds import ONLY_KIND, Texts, labelled_kinds, step_kinds
+from msprof_cli.trace.step_kinds import Texts, labelled_kinds, step_kinds
 from msprof_cli.trace.steps import Steps, marked_steps, steps_between, steps_from_calls
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID, ROOT, Tree, rolled_up
 
@@ -82,23 +82,21 @@ class Attribution:
 def attribute(trace: Trace, options: MarkOptions | None = None, *, instances: bool = False) -> Attribution:
     """With the modules of the marks."""
     options = options or MarkOptions()
-    if options.as_first_release:
-        trace = replace(trace, work=trace.work.replace(capture_thread=np.int32(-1)))
     work, inference = trace.work, Inference(trace.work, trace.path)
     marks = read_marks(trace.ranges, options)
-    steps = marked_steps(trace, marks, tiled=not options.as_first_release)
-    calls = ModuleCalls(trace, marks, link_nodes(trace, marks), steps, instances=instances)
+    steps = marked_steps(trace, marks)
+    calls = ModuleCalls(trace, marks, link_nodes(trace, marks))
+    if instances:
+        calls = calls.with_instances(steps)
     is_run = ~np.isin(calls.nest.thread, trace.capture_threads) & ~calls.recomputed
     live = calls.owners(work.thread, work.launch)
     owners = with_captured_owners(work, calls, live)
     if not len(steps):
-        steps = _unmarked_steps(inference, calls, is_run, live, by_period=not options.as_first_release)
+        steps = _unmarked_steps(inference, calls, is_run, live)
     step = steps.of_work(work)
     labelled = labelled_kinds(trace, marks, steps)
     completeness = check_steps(trace, steps, step, pd.factorize(labelled)[0])
-    kinds = np.full(len(steps), ONLY_KIND, object)
-    if not options.as_first_release:
-        kinds = step_kinds(work, step, labelled, completeness)
+    kinds = step_kinds(work, step, labelled, completeness)
 
     replayed, replayed_work = replayed_calls(work, calls, live.call, owners.call)
     called = np.concatenate([calls.module[is_run], replayed])
@@ -108,14 +106,14 @@ def attribute(trace: Trace, options: MarkOptions | None = None, *, instances: bo
     return Attribution(marks, calls, inference, steps, kinds, completeness, step, ops, owners.borrowed, *modules)
 
 
-def _unmarked_steps(inference: Inference, calls: ModuleCalls, is_run: Mask, live: Owners, *, by_period: bool) -> Steps:
+def _unmarked_steps(inference: Inference, calls: ModuleCalls, is_run: Mask, live: Owners) -> Steps:
     work = inference.work
     duration = work.duration
     root_calls = rows_where(np.isin(calls.module, _main_root(calls.tree, live.module, duration)) & is_run)
     # A step that is replayed whole does not call the root module.
     replays = duration.sum(where=work.graph & (live.module < FIRST_MODULE_ID))
     misses_steps = len(root_calls) < 2 or replays > _NOTABLE_REPLAYS * duration.sum()
-    edges = period_edges(inference) if by_period and misses_steps and len(work) else None
+    edges = period_edges(inference) if misses_steps and len(work) else None
     return steps_from_calls(calls.nest.start[root_calls]) if edges is None else steps_between(edges, "period")
 
 

@@ -55,8 +55,6 @@ class MarkOptions:
     module_pattern: str | None = None
     step_pattern: str | None = None
     domains: tuple[str, ...] = ()
-    as_first_release: bool = False
-    """To equal a baseline of version 1: steps come from markers or root calls, and end where those do."""
 
 
 class Meaning(NamedTuple):
@@ -154,7 +152,7 @@ def _meaning(label: str, origin: Origin, domain: str, options: MarkOptions) -> M
         return Meaning(Role.NONE)
     if step := re.search(options.step_pattern, label) if options.step_pattern else _STEP.fullmatch(label):
         return Meaning(Role.STEP, (step[1] or "") if step.groups() else "", "step markers")
-    if not options.as_first_release and (served := step_label(label)):
+    if served := step_label(label):
         return Meaning(Role.STEP_LABEL, served.kind, "a server's step labels")
     if module := _as_module(label, origin, domain, options):
         return module
@@ -183,8 +181,7 @@ def _as_module(label: str, origin: Origin, domain: str, options: MarkOptions) ->
         return Meaning(Role.MODULE, found[1], _DICT_LABELS)
     if origin == Origin.MSTX and (in_domain or domain.casefold() == "module"):
         return Meaning(Role.MODULE, label, "MSTX ranges")
-    # A baseline of version 1 has these ranges in its paths.
-    if domain == _FUNCTIONS_DOMAIN and _FUNCTION_LABEL.match(label) and not options.as_first_release:
+    if domain == _FUNCTIONS_DOMAIN and _FUNCTION_LABEL.match(label):
         return None
     is_ours = not (_LIBRARY_DOMAIN.match(domain) or _LIBRARY_LABEL.match(label) or _OP.fullmatch(label))
     if origin == Origin.NVTX and (in_domain or is_ours) and not label.startswith((_ENGINE, "ProfilerStep#")):

@@ -1,5 +1,6 @@
 """Giving each module range its path, and finding the module that owns an instant on a thread."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli import limits
-from msprof_cli.arrays import Ints, Mask, code_type, group, maxima, rows_where, take
+from msprof_cli.arrays import Ints, Mask, code_type, group, maxima, places_in_groups, rows_where, take
 from msprof_cli.trace.backward import Nodes
 from msprof_cli.trace.marks import RangeRoles, Role, module_name
 from msprof_cli.trace.model import NO_TIME, Trace
@@ -27,10 +28,8 @@ class Owners:
 
 
 class ModuleCalls:
-    def __init__(self, trace: Trace, marks: RangeRoles, nodes: Nodes, steps: Steps, *, instances: bool) -> None:
-        self.tree = Tree()
+    def __init__(self, trace: Trace, marks: RangeRoles, nodes: Nodes) -> None:
         self.nest = Nest(trace.ranges, marks.having(Role.MODULE))
-        self.module: Ints = np.full(len(self.nest), NO_MODULE_ID, np.int32)
         self._nodes = nodes
         self._path: Path = trace.path
         self._labels = [meaning.text for meaning in marks.meanings]
@@ -45,8 +44,20 @@ class ModuleCalls:
         self.recomputed: Mask = node >= 0
         """Calls that activation checkpointing repeats inside an autograd node."""
         self._main_thread = _commonest(self.nest.thread[~np.isin(self.nest.thread, self._autograd_threads)])
-        self._ordinal = self._number_siblings(steps) if instances else np.broadcast_to(np.int32(-1), len(self.nest))
+        self._name_calls(np.broadcast_to(np.int32(-1), len(self.nest)))
 
+    def with_instances(self, steps: Steps) -> "ModuleCalls":
+        """The same calls, with siblings of one name kept apart as `Layer#0`, `Layer#1` and so on."""
+        numbered = copy.copy(self)
+        numbered._name_calls(self._number_siblings(steps))
+        return numbered
+
+    def _name_calls(self, ordinal: Ints) -> None:
+        self.tree = Tree()
+        self.module: Ints = np.full(len(self.nest), NO_MODULE_ID, np.int32)
+        self._ordinal = ordinal
+        nodes = self._nodes
+        node = nodes.nest.innermost(self.nest.thread, self.nest.start)
         # A recomputed call lacks its ancestors, so it is grafted where its node's forward op says that it belongs.
         grafted = self.recomputed & (take(self.nest.start, self.nest.parent, NO_TIME) < take(nodes.nest.start, node))
         self._name_levels(rows_where(~self.recomputed), grafted, node)
@@ -89,7 +100,7 @@ class ModuleCalls:
         name = pd.factorize(np.array([self._name(call) for call in first], object))[0][pair]
         step = np.where(parent < 0, steps.at(self.nest.start), -1)
         family = group(parent, step, name)[0]
-        ordinal = pd.Series(family).groupby(family).cumcount().to_numpy(np.int32, copy=True)
+        ordinal = places_in_groups(family)
         ordinal[(parent < 0) & ((step < 0) | self.recomputed)] = 0
         kin, first = group(take(name, parent), name)
         return np.where(maxima(kin, ordinal.astype(np.int64), len(first), 0)[kin] > 0, ordinal, -1)

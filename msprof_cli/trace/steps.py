@@ -56,17 +56,17 @@ class Steps:
         return step
 
 
-def marked_steps(trace: Trace, marks: RangeRoles, *, tiled: bool = True) -> Steps:
+def marked_steps(trace: Trace, marks: RangeRoles) -> Steps:
     """From step markers, else a server's labels, else the step numbers of the work itself. There may be none.
 
-    With `tiled`, a step lasts until the next begins: a server samples its tokens after its label has closed.
+    A step lasts until the next begins: a server samples its tokens after its label has closed.
     """
     marked, labelled = (_outermost(trace, marks, role) for role in (Role.STEP, Role.STEP_LABEL))
     # A profiler that is never told of the steps puts one marker around them all.
     steps = labelled if len(marked) < min(len(labelled), 2) else marked
     if not len(steps):
         return _from_step_numbers(trace.work)
-    return replace(steps, end=np.append(steps.start[1:], _NEVER), marked_end=int(steps.end[-1])) if tiled else steps
+    return replace(steps, end=np.append(steps.start[1:], _NEVER), marked_end=int(steps.end[-1]))
 
 
 def _outermost(trace: Trace, marks: RangeRoles, role: Role) -> Steps:

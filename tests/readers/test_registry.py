@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 
+from msprof_cli.columns import Names
 from msprof_cli.profile import details
 from msprof_cli.profile import sums as summary_rank
 from msprof_cli.profile.model import Selection
@@ -12,7 +13,7 @@ from msprof_cli.profile.sums import summarise
 from msprof_cli.readers import discover, registry
 from msprof_cli.readers.formats import Family, Format, ReadOptions
 from msprof_cli.trace import attribution
-from msprof_cli.trace.model import Trace
+from msprof_cli.trace.model import Trace, Work
 from support import SAMPLES, report
 from support.scene import repeated
 from support.scene_files import ascend
