@@ -33,6 +33,3 @@ class Outcome:
     """They go in the report's summary."""
     calibrated: bool = False
     """Whether the cost of its kernels was ever held against a measurement."""
-
-
-Request = OpRequest  # Its name in the first release's manual.

@@ -45,9 +45,6 @@ class FrameworkCall(NamedTuple):
     work: Sequence[Work]
 
 
-Call = FrameworkCall  # Its name in the first release's manual.
-
-
 class Gradient(NamedTuple):
     """The autograd node that an op leaves behind."""
 
