@@ -10,7 +10,7 @@ from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import KIND_TIMES, Profile
 from msprof_cli.profile.weights import Mix, StepWeights
 from msprof_cli.schema import declared
-from msprof_cli.trace.step_labels import LABELLED_KINDS
+from msprof_cli.trace.marks import LABELLED_KINDS
 
 _NOTABLE_CHANGE = 0.02
 

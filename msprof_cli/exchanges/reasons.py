@@ -13,8 +13,8 @@ from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.model import Profile, Selection
 from msprof_cli.profile.stages import imbalance
 from msprof_cli.profile.tables import unique_labels
+from msprof_cli.trace.host import HOST_CAUSES, Cause
 from msprof_cli.trace.model import Need
-from msprof_cli.trace.stalls import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID
 from msprof_cli.words import duration
 

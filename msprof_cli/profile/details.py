@@ -13,8 +13,8 @@ from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.kernels.categories import category_of, dtype_of
 from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.model import Kind, Work
+from msprof_cli.trace.module_calls import op_calls
 from msprof_cli.trace.ops import op_names
-from msprof_cli.trace.replays import op_calls
 
 _KIND_NAMES = np.array([kind.name.lower() for kind in Kind], object)
 

@@ -5,11 +5,10 @@ import pandas as pd
 
 from msprof_cli.arrays import Arrays, Ints, aggregated, counts, sums
 from msprof_cli.trace.attribution import Attribution
-from msprof_cli.trace.host import HostRecord, UserCode
+from msprof_cli.trace.host import CAUSES, Cause, HostRecord, UserCode
 from msprof_cli.trace.idle import Idle
 from msprof_cli.trace.model import Ranges
 from msprof_cli.trace.ops import op_names
-from msprof_cli.trace.stalls import CAUSES, Cause
 from msprof_cli.trace.timeline import Timeline
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
 

@@ -10,11 +10,10 @@ from msprof_cli.profile.details import detail_rows
 from msprof_cli.profile.model import PHASES, Selection
 from msprof_cli.profile.tables import paths_of
 from msprof_cli.trace.attribution import INFERRED, Attribution, attribute
-from msprof_cli.trace.host import HostRecord
+from msprof_cli.trace.host import CAUSES, HostRecord
 from msprof_cli.trace.idle import idle_causes
 from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.model import Trace
-from msprof_cli.trace.stalls import CAUSES
 from msprof_cli.trace.timeline import Timeline, split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 

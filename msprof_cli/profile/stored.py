@@ -18,10 +18,10 @@ from msprof_cli.readers.files import decode, read_head, read_text, reading
 from msprof_cli.readers.values import as_ranks
 from msprof_cli.schema import Field, declared
 from msprof_cli.trace.attribution import INFERRED, MARKS
+from msprof_cli.trace.host import Cause
 from msprof_cli.trace.kernels.categories import category_of
 from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.model import Kind
-from msprof_cli.trace.stalls import Cause
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
 from msprof_cli.words import spans

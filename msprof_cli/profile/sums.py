@@ -19,14 +19,14 @@ from msprof_cli.profile.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, PHASES
 from msprof_cli.profile.structures import AUTO, wants_inferring
 from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
 from msprof_cli.trace.calls import P2P_OPS
-from msprof_cli.trace.completeness import overlaps
 from msprof_cli.trace.host import HostRecord
 from msprof_cli.trace.idle import Idle, idle_causes
 from msprof_cli.trace.kernels.categories import collective_of
 from msprof_cli.trace.kernels.flaws import Flaws, find_flaws, throttled_ns
 from msprof_cli.trace.model import Kind, Ranges, Trace
+from msprof_cli.trace.module_calls import program_sites
 from msprof_cli.trace.pipeline import is_message, stage_sign
-from msprof_cli.trace.replays import program_sites
+from msprof_cli.trace.steps import overlaps
 from msprof_cli.trace.timeline import Timeline, split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
 from msprof_cli.words import spans

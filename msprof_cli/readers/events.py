@@ -17,9 +17,9 @@ from msprof_cli.readers.legacy.arrays import Names, names, where_text
 from msprof_cli.readers.legacy.model import CLOCK_COLUMNS, Ints, table
 from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.readers.shapes import operand_shapes
+from msprof_cli.trace.host import GARBAGE_COLLECTION
 from msprof_cli.trace.kernels.categories import is_communication
 from msprof_cli.trace.model import NO_TIME, Need
-from msprof_cli.trace.stalls import GARBAGE_COLLECTION
 
 _NULL = msgspec.Raw(b"null")
 _FLOWS = frozenset({"fwdbwd", "async_npu"})

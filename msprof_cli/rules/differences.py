@@ -18,7 +18,7 @@ from msprof_cli.rules.slow_ranks import slow_ranks, slow_stage
 from msprof_cli.rules.symptoms import compared_symptoms
 from msprof_cli.rules.wording import SMALLEST_SHARE, advice_for
 from msprof_cli.schema import declared
-from msprof_cli.trace.stalls import HOST_CAUSES, Cause
+from msprof_cli.trace.host import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import NO_MODULE_ID
 from msprof_cli.words import duration, percent
 

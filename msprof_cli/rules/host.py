@@ -9,7 +9,7 @@ from msprof_cli.findings import Finding
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.rules.wording import advice_for, finding, rule
-from msprof_cli.trace.stalls import Cause
+from msprof_cli.trace.host import Cause
 from msprof_cli.words import counted, duration
 
 _FORCED = [cause.label for cause in (Cause.BLOCKING_CALL, Cause.LAUNCH_BOUND)]

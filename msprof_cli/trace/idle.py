@@ -7,9 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from msprof_cli.arrays import Ints, group, rows_where, take
-from msprof_cli.trace.host import LONG_PAUSE_NS
+from msprof_cli.trace.host import ANY_THREAD, LONG_PAUSE_NS, Cause, stall_cause
 from msprof_cli.trace.model import NO_TIME, HostCalls, Trace, Work
-from msprof_cli.trace.stalls import ANY_THREAD, Cause, stall_cause
 from msprof_cli.trace.timeline import Busy, Timeline
 
 # A task usually passes Ascend's queue in a tenth of this.

@@ -10,8 +10,8 @@ from msprof_cli.arrays import Ints, Mask, blocks, rows_where, take
 from msprof_cli.columns import Names
 from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import NO_TIME, Trace
+from msprof_cli.trace.module_calls import program_sites
 from msprof_cli.trace.nesting import Nest
-from msprof_cli.trace.replays import program_sites
 
 # Real ops nest a dozen deep. The bound keeps a damaged file from taking quadratic time.
 _MOST_LEVELS = 64

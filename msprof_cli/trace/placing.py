@@ -13,8 +13,8 @@ from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, StepTimes, c
 from msprof_cli.trace.host import UserCode
 from msprof_cli.trace.kernels.categories import collective_of, function_name
 from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, PeerWaits, Trace
+from msprof_cli.trace.module_calls import program_sites
 from msprof_cli.trace.pipeline import stage_sign
-from msprof_cli.trace.replays import program_sites
 from msprof_cli.trace.timeline import split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID
 from msprof_cli.trace.waits import nearest_calls

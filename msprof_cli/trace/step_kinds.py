@@ -9,12 +9,10 @@ import numpy.typing as npt
 import pandas as pd
 
 from msprof_cli.arrays import Ints, group, rows_where, sums, take
-from msprof_cli.trace.completeness import Completeness
 from msprof_cli.trace.kernels.categories import category_of, function_name
-from msprof_cli.trace.marks import RangeRoles, Role
+from msprof_cli.trace.marks import DECODE, MIXED, PREFILL, RangeRoles, Role
 from msprof_cli.trace.model import Kind, Trace, Work
-from msprof_cli.trace.step_labels import DECODE, MIXED, PREFILL
-from msprof_cli.trace.steps import Steps
+from msprof_cli.trace.steps import Completeness, Steps
 
 ONLY_KIND = "a"
 _DECODE_ATTENTION = re.compile(

@@ -18,8 +18,8 @@ from msprof_cli.report.model import Report
 from msprof_cli.rules.symptoms import symptoms
 from msprof_cli.rules.wording import advice_for, least_share, source_of
 from msprof_cli.schema import declared
+from msprof_cli.trace.host import CAUSES, Cause
 from msprof_cli.trace.model import Need
-from msprof_cli.trace.stalls import CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
 from msprof_cli.words import duration
 

@@ -17,7 +17,7 @@ from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, T
 from msprof_cli.report.model import Report
 from msprof_cli.rules.wording import SMALLEST_SHARE
 from msprof_cli.schema import SIDE_NAMES
-from msprof_cli.trace.stalls import HOST_CAUSES, Cause
+from msprof_cli.trace.host import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
 from msprof_cli.words import duration, percent
 

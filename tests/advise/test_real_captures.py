@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from msprof_cli.trace.stalls import HOST_CAUSES
+from msprof_cli.trace.host import HOST_CAUSES
 from support import public, report
 
 # For the other captures, tests/readers/test_real_captures.py checks that the gaps add up.

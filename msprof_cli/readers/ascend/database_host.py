@@ -19,8 +19,8 @@ from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.readers.sqlite import Columns, Database, Keep, integer, key, time
 from msprof_cli.readers.strings import Strings, Threads
+from msprof_cli.trace.host import GARBAGE_COLLECTION, is_stall
 from msprof_cli.trace.model import NO_TIME, Need, Origin
-from msprof_cli.trace.stalls import GARBAGE_COLLECTION, is_stall
 
 _API = "PYTORCH_API"
 _OP, _QUEUE, _PYTHON_CALL = 50001, 50002, 50003

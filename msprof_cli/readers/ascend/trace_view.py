@@ -41,8 +41,8 @@ from msprof_cli.readers.legacy.model import (
 )
 from msprof_cli.readers.legacy.stacking import concat, joined_names
 from msprof_cli.readers.values import as_count
+from msprof_cli.trace.host import GARBAGE_COLLECTION, is_stall
 from msprof_cli.trace.model import NO_TIME, Kind, Need
-from msprof_cli.trace.stalls import GARBAGE_COLLECTION, is_stall
 
 _DEVICE_TRACK = "Ascend Hardware"
 _SIMULATED_TRACK = "Simulated by msprof-cli"

@@ -32,8 +32,8 @@ from msprof_cli.readers.legacy.model import UNKNOWN_SHAPES, Ints, Mask, Trace
 from msprof_cli.readers.legacy.nesting import Nest
 from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.trace.kernels.categories import category_of
+from msprof_cli.trace.marks import step_label
 from msprof_cli.trace.model import NO_TIME, Kind, Origin
-from msprof_cli.trace.step_labels import step_label
 
 DETAILS_FILE = "execution_details.json"
 _COPY_LAUNCH = re.compile(r"Mem(cpy|set)\w*Async")

@@ -15,8 +15,8 @@ from msprof_cli.readers.kineto.memory import kineto_memory
 from msprof_cli.readers.legacy.arrays import find, subset, where_text
 from msprof_cli.readers.legacy.model import LINK_COLUMNS, RANGE_COLUMNS, Mask, Trace, columns_of, stall_table, table
 from msprof_cli.readers.values import as_count, as_dict, as_list
+from msprof_cli.trace.host import ANY_THREAD, GARBAGE_COLLECTION, is_stall
 from msprof_cli.trace.model import Kind, Need, Origin
-from msprof_cli.trace.stalls import ANY_THREAD, GARBAGE_COLLECTION, is_stall
 
 FORMAT = "kineto"
 # Traces from 2021 use the second spelling of each.

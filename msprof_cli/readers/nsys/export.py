@@ -21,8 +21,8 @@ from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.readers.nsys import nvtx
 from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
 from msprof_cli.readers.strings import Strings, Threads
+from msprof_cli.trace.host import is_stall
 from msprof_cli.trace.model import NO_TIME, Kind, Need
-from msprof_cli.trace.stalls import is_stall
 
 FORMAT = "nsys"
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
