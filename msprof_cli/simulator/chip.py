@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from msprof_cli.errors import InputError
-from msprof_cli.simulator.cost.correction import Correction
-from msprof_cli.simulator.cost.spread import Spread
+from msprof_cli.simulator.cost.residuals import Correction, Spread
 from msprof_cli.simulator.data import load
 
 FAMILIES = ("A2", "A3", "310P", "950", "GPU")
@@ -19,6 +18,7 @@ class Bounds(NamedTuple):
     most: float
     whole: bool = False
     step: float = 1e-3
+    """A fit adds this before it takes a logarithm, since a figure may be 0."""
 
 
 def _sections() -> dict[str, dict[str, Any]]:
@@ -78,7 +78,8 @@ class Chip:
             self.used.add(figure)
             return self.figures[figure].value
         section, key = figure.split(".")
-        if (inherited := f"{PARENTS.get(section)}.{key}") in BOUNDS:
+        inherited = f"{PARENTS.get(section)}.{key}"
+        if inherited in BOUNDS:
             return self[inherited]
         if figure not in DEFAULTS:
             raise MissingFigureError(self.name, figure)

@@ -12,13 +12,14 @@ import numpy as np
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.readers.files import read_toml
 from msprof_cli.simulator.chip import BOUNDS, DEFAULTS, FAMILIES, KERNEL_FAMILIES, PARENTS, SECTIONS, Chip, Figure
-from msprof_cli.simulator.cost.correction import Correction, Floats
-from msprof_cli.simulator.cost.spread import Spread
+from msprof_cli.simulator.cost.residuals import Correction, Floats, Spread
 
 VERSION = 2
 _FOLDER = Path(__file__).with_name("chips")
 _ALIASES = {"910c": "a3", "910_93": "a3"}
+# These bounds are far beyond what a fit writes. They keep a damaged file from giving slow or infinite estimates.
 _MOST_SCALES, _MOST_POINTS = 32, 5000
+_LEAST_SIZE, _LARGEST_NUMBER, _LARGEST_WIDTH = 1e-3, 1e30, 1e6
 _TOP_KEYS = "version", "name", "family", "base", "borrows", "sources", "correction", "spread"
 _SPREADS = (*KERNEL_FAMILIES, "all_reduce", "transport")
 _REMEDY = "Correct the chip file; docs/simulate.md describes its format."
@@ -29,15 +30,15 @@ def shipped_chips() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("[!_]*.toml"))
 
 
-def _shipped(name: str) -> Path | None:
+def _find_shipped(name: str) -> Path | None:
     wanted = name.strip().lower().removeprefix("ascend").strip()
     return next((path for path in _FOLDER.glob("*.toml") if path.stem.lower() == _ALIASES.get(wanted, wanted)), None)
 
 
 def load_chip(chip: str | Path) -> Chip:
     """A shipped chip by its name, or a chip file by its path."""
-    path = Path(chip)
-    if (shipped := _shipped(str(chip))) and not shipped.name.startswith("_"):
+    path, shipped = Path(chip), _find_shipped(str(chip))
+    if shipped and not shipped.name.startswith("_"):
         path = shipped
     elif not (path.suffix or len(path.parts) > 1 or path.is_file()):
         raise UsageError(f"There is no chip {str(chip)!r}. Give one of {', '.join(shipped_chips())}, or a chip file.")
@@ -87,8 +88,8 @@ class _ChipFile:
         corrections = self.table(top.get("correction", {}), "[correction]")
         spreads = self.table(top.get("spread", {}), "[spread]", _SPREADS)
         if "borrows" in top:
-            base = _borrowing(base, self.base(top["borrows"]))
-        base = _without(base, _replaced_sections(figures))
+            base = _borrow_kernel_figures(base, self.base(top["borrows"]))
+        base = _drop_sections(base, _replaced_sections(figures))
         return Chip(
             self.text(top.get("name", self.path.stem), "name"),
             family,
@@ -106,7 +107,7 @@ class _ChipFile:
             raise self.fault(f"it must start with `version = {VERSION}`")
 
     def base(self, name: object) -> Chip:
-        path = _shipped(self.text(name, "base"))
+        path = _find_shipped(self.text(name, "base"))
         if path is None:
             raise self.fault(f"base is {name!r}, which is not one of {', '.join(shipped_chips())}")
         return _ChipFile(path).chip()
@@ -141,7 +142,7 @@ class _ChipFile:
         try:
             widths = np.array([parts["width"], parts["short_us"]], float)
             ends = np.array([parts["least"], parts["most"]], float)
-            is_sound = widths.shape == (2,) and ((widths >= 0) & (widths < 1e6)).all() and _is_sound(ends, 2)
+            is_sound = widths.shape == (2,) and ((widths >= 0) & (widths < _LARGEST_WIDTH)).all() and _is_sound(ends, 2)
             if is_sound and (ends > 0).all() and isinstance(parts["types"], list):
                 (width, short_us), (least, most) = widths.tolist(), ends.tolist()
                 return Spread(width, short_us, tuple(map(str, parts["types"])), tuple(least), tuple(most))
@@ -150,10 +151,10 @@ class _ChipFile:
         raise self.fault(f"spread {name!r} needs {', '.join(Spread._fields)} as `simulate fit` writes them")
 
 
-def _borrowing(chip: Chip, lender: Chip) -> Chip:
-    """With the lender's figures for kernels, as assumptions."""
+def _borrow_kernel_figures(chip: Chip, lender: Chip) -> Chip:
+    """The lender's figures count as assumptions."""
     lent = {name: figure.value for name, figure in lender.figures.items() if name.split(".")[0] in KERNEL_FAMILIES}
-    return _without(chip, KERNEL_FAMILIES).with_figures(lent, f"Assumed equal to the {lender.name}'s")
+    return _drop_sections(chip, KERNEL_FAMILIES).with_figures(lent, f"Assumed equal to the {lender.name}'s")
 
 
 def _replaced_sections(figures: Collection[str]) -> set[str]:
@@ -164,7 +165,7 @@ def _replaced_sections(figures: Collection[str]) -> set[str]:
     return full | {section for section, parent in under.items() if parent in full}
 
 
-def _without(chip: Chip, sections: Collection[str]) -> Chip:
+def _drop_sections(chip: Chip, sections: Collection[str]) -> Chip:
     figures = {name: figure for name, figure in chip.figures.items() if name.split(".")[0] not in sections}
     spreads = {name: spread for name, spread in chip.spreads.items() if name not in sections}
     return replace(chip, figures=figures, spreads=spreads)
@@ -173,10 +174,10 @@ def _without(chip: Chip, sections: Collection[str]) -> Chip:
 def _is_sound(rows: Floats, most: int) -> bool:
     if rows.shape[1:] != (4,) or len(rows) > most:
         return False
-    return bool((abs(rows) < 1e30).all() and (rows[:, :3] > 1e-3).all())
+    return bool((abs(rows) < _LARGEST_NUMBER).all() and (rows[:, :3] > _LEAST_SIZE).all())
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
     return json.dumps("".join(letter if letter.isprintable() else " " for letter in text), ensure_ascii=False)
 
 
@@ -184,16 +185,18 @@ def render_chip(chip: Chip) -> str:
     """A chip file that stands alone, so that later changes to the shipped chips do not move it."""
     texts = dict.fromkeys(figure.source for figure in chip.figures.values())
     sources = {text: f"s{number}" for number, text in enumerate(texts, 1)}
-    lines = [f"version = {VERSION}", f"name = {_quoted(chip.name)}", f"family = {_quoted(chip.family)}"]
-    lines += ["", "[sources]", *(f"{key} = {_quoted(text)}" for text, key in sources.items())]
+    lines = [f"version = {VERSION}", f"name = {_quote(chip.name)}", f"family = {_quote(chip.family)}"]
+    lines += ["", "[sources]", *(f"{key} = {_quote(text)}" for text, key in sources.items())]
     for section, keys in SECTIONS.items():
         present = {key: chip.figures[f"{section}.{key}"] for key in keys if f"{section}.{key}" in chip.figures}
-        lines += ["", f"[{section}]"] if present else []
-        lines += [f'{key} = {{ value = {f.value:.7g}, source = "{sources[f.source]}" }}' for key, f in present.items()]
+        if present:
+            lines += ["", f"[{section}]"]
+        for key, (value, source) in present.items():
+            lines.append(f'{key} = {{ value = {value:.7g}, source = "{sources[source]}" }}')
     for name, spread in chip.spreads.items():
         lines += ["", f"[spread.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in spread._asdict().items())]
     for kind, correction in chip.corrections.items():
-        lines += ["", f"[correction.{_quoted(kind)}]"]
+        lines += ["", f"[correction.{_quote(kind)}]"]
         for key, rows in (("scales", correction.scales), ("points", correction.points)):
             lines += [f"{key} = [", *(f"  [{', '.join(f'{number:.9g}' for number in row)}]," for row in rows), "]"]
     return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-"""The `simulate` commands. Each option's default is that of the function behind the command."""
+"""The `simulate` commands. An option that is not given is left out, so that the default behind it applies."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from msprof_cli.arguments import Assignment
-from msprof_cli.cli.options import INPUT, Callback, Decorator, report_options
+from msprof_cli.cli.options import INPUT, Callback, Decorator, profile_options, report_options
+from msprof_cli.errors import UsageError
+from msprof_cli.schema import SIDE_NAMES
 
 from . import types
-from .projection.command import project
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -22,7 +23,7 @@ _PRESETS = (
     "tiny, llama3-8b, llama3-70b, qwen3-0.6b, qwen3-8b, qwen3-30b-a3b, mixtral-8x7b, deepseek-v2-lite, deepseek-v3"
 )
 
-chip_option = click.option("--chip", required=True, metavar="CHIP", help=f"{_CHIPS}, or a chip file.")
+_chip_option = click.option("--chip", required=True, metavar="CHIP", help=f"{_CHIPS}, or a chip file.")
 
 
 def _count(*names: str, most: int, text: str, least: int = 1) -> Decorator:
@@ -33,22 +34,27 @@ def _choice(name: str, choices: str, text: str) -> Decorator:
     return click.option(name, type=click.Choice(choices.split(), case_sensitive=False), help=text)
 
 
-def _given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None and value != ()}
+def _arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that were given, with those about where the profile goes as one `destination`."""
+    from msprof_cli.simulator.profile import Destination
+
+    given = {name: value for name, value in options.items() if value is not None and value != ()}
+    places = {name: given.pop(name) for name in ("folder", "chrome", "overwrite", "sides") if name in given}
+    return {**given, "destination": Destination(**places)}
 
 
-def profile_outputs(function: Callback) -> Callback:
+def _profile_outputs(function: Callback) -> Callback:
     folder = click.Path(path_type=Path, readable=False)
     function = report_options(folder=True)(function)
     function = click.option("--overwrite", is_flag=True, help="Replace an earlier simulated profile.")(function)
     return click.option("--chrome", type=folder, metavar="DIR", help="Write Chrome traces to this folder.")(function)
 
 
-def on_capture(function: Callback) -> Callback:
+def _on_capture(function: Callback) -> Callback:
     """The argument and chip of a command that reads a capture, and the argument's help."""
     about = "PROFILE is an Ascend capture with shapes (Level1 or above), its kernel_details.csv, or a table of times."
     function.__doc__ = f"{function.__doc__}\n\n{about}"
-    return click.argument("profile", type=INPUT)(chip_option(function))
+    return click.argument("profile", type=INPUT)(_chip_option(function))
 
 
 @click.group()
@@ -60,7 +66,7 @@ def command() -> None:
 
 
 @command.command()
-@chip_option
+@_chip_option
 @click.option("--model", help=f"A Hugging Face config.json, or a preset: {_PRESETS} (default: qwen3-8b).")
 @_choice("--mode", "inference decode training", "A whole prompt (the default), one new token, or a training step.")
 @_count("--layers", most=8192, text="Layers (default: the model's).")
@@ -92,7 +98,7 @@ def command() -> None:
 )
 @click.option("--baseline", metavar="CHIP", help="Write a pair: DIR/baseline on this chip, and DIR/candidate.")
 @click.option("--sides", type=types.SIDES, help="Other names for the pair's two folders, such as gpu,npu.")
-@profile_outputs
+@_profile_outputs
 def model(**options: Any) -> "Report":
     """Simulate a transformer job, and write its profile with -o DIR.
 
@@ -100,16 +106,18 @@ def model(**options: Any) -> "Report":
     """
     from .model import simulate_model
 
-    return simulate_model(**_given(options))
+    if options["sides"] not in (None, SIDE_NAMES) and not options["baseline"]:
+        raise UsageError("--sides names the folders of a pair, so it needs --baseline CHIP.")
+    return simulate_model(**_arguments(options))
 
 
 @command.command()
 @click.argument("name")
-@chip_option
+@_chip_option
 @click.option("--shape", "shapes", type=types.SHAPE, multiple=True, help="An input, such as 4096,1024. Repeatable.")
 @click.option("--dtype", help="Such as fp32, fp16, bf16 or int8.")
 @click.option("--set", "settings", type=Assignment(), multiple=True, help="Change a setting of the op. Repeatable.")
-@profile_outputs
+@_profile_outputs
 def op(**options: Any) -> "Report":
     """Simulate one operator: its checks, kernels and time.
 
@@ -119,29 +127,29 @@ def op(**options: Any) -> "Report":
       sum          aclnnSum; a shape for each input; --set copies=
       matmul       two shapes, M,K and K,N
     """
-    from .op import simulate_op
+    from .benchmarks import simulate_op
 
-    return simulate_op(**_given(options))
+    return simulate_op(**_arguments(options))
 
 
 @command.command()
-@chip_option
+@_chip_option
 @_choice("--link", "roce hccs", "RDMA between servers (the default), or the link inside a server.")
 @click.option("--sizes", "--size", type=types.SIZES, help="Block sizes, such as 1M,5G or 16K:2M (the default).")
 @click.option("--total", type=types.SIZE, help="Bytes to write in one batch of blocks (default: 128M).")
 @click.option("--qps", type=int, metavar="N", help="Queue pairs for each connection, 1 to 32 (default: 1).")
 @click.option("--qp-threshold", type=types.SIZE, help="Bytes for each queue pair that is used (default: 512K).")
-@profile_outputs
+@_profile_outputs
 def transport(**options: Any) -> "Report":
     """Simulate writes from one device to another."""
-    from .transport import simulate_transport
+    from .benchmarks import simulate_transport
 
-    return simulate_transport(**_given(options))
+    return simulate_transport(**_arguments(options))
 
 
 @command.command()
 @click.argument("op", required=False)
-@chip_option
+@_chip_option
 @_count("--ranks", least=2, most=16384, text="Ranks in the group (default: 8).")
 @click.option("--sizes", "--size", type=types.SIZES, help="Buffer sizes, such as 1M,64M or 4K:512M (the default).")
 @_choice(
@@ -149,45 +157,59 @@ def transport(**options: Any) -> "Report":
 )
 @_count("--devices-per-server", most=16384, text="Ranks in each server (default: all of its devices).")
 @_choice("--dtype", "bf16 fp16 fp32 int8 int32", "Default: bf16.")
-@profile_outputs
+@_profile_outputs
 def collective(**options: Any) -> "Report":
     """Simulate a collective over a range of sizes.
 
     OP is all_reduce (the default), all_gather, reduce_scatter, broadcast or all_to_all.
     """
-    from .collective import simulate_collective
+    from .benchmarks import simulate_collective
 
-    return simulate_collective(**_given(options))
+    return simulate_collective(**_arguments(options))
 
 
 @command.command()
-@on_capture
+@_on_capture
 @report_options()
 def replay(profile: Path, chip: str) -> "Report":
     """List the kernels furthest from what they should cost."""
-    from .replay import simulate_replay
+    from .accuracy import simulate_replay
 
     return simulate_replay(profile, chip=chip)
 
 
 @command.command()
-@on_capture
+@_on_capture
 @report_options()
 def check(profile: Path, chip: str) -> "Report":
     """Give the simulator's error against measured kernels."""
-    from .check import simulate_check
+    from .accuracy import simulate_check
 
     return simulate_check(profile, chip=chip)
 
 
 @command.command()
-@on_capture
+@_on_capture
 @report_options(endings=(".toml",))
 def fit(profile: Path, chip: str) -> "Report":
     """Fit a chip to measured kernels; keep it with -o FILE.toml."""
-    from .fit import simulate_fit
+    from .accuracy import simulate_fit
 
     return simulate_fit(profile, chip=chip)
 
 
-command.add_command(project)
+@command.command(short_help="Say what a capture's step would take on another chip.")
+@click.argument("profile", type=INPUT)
+@click.option("--chip", required=True, metavar="CHIP", help="The chip to project onto, or a chip file.")
+@click.option("--from-chip", metavar="CHIP", help="The capture's own chip, where the capture does not name it.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier projection.")
+@profile_options
+@report_options(folder=True)
+def project(profile: Path, **options: Any) -> "Report":
+    """Say what a step of PROFILE would take on another chip, module by module.
+
+    PROFILE is any capture with shapes. With -o DIR, the projection is kept as a baseline for `calibrate`.
+    """
+    from .projection.recipe import simulate_project
+
+    return simulate_project(profile, **options)

@@ -17,11 +17,9 @@ from msprof_cli.readers.discover import find_profile
 from msprof_cli.readers.formats import ReadOptions
 from msprof_cli.readers.registry import read_source
 from msprof_cli.simulator.chip import Chip, MissingFigureError
-from msprof_cli.simulator.cost.correction import Floats
-from msprof_cli.simulator.cost.demand import RULES, demand_of
-from msprof_cli.simulator.cost.estimates import ranged_ns
-from msprof_cli.simulator.cost.roofline import LONGEST_KERNEL_NS
-from msprof_cli.simulator.cost.work import Demand, Demands
+from msprof_cli.simulator.cost.demand import RULES, Demand, Demands, demand_of
+from msprof_cli.simulator.cost.estimates import LONGEST_KERNEL_NS, ranged_ns
+from msprof_cli.simulator.cost.residuals import Floats
 from msprof_cli.simulator.kernel import MOST_ELEMENTS, Kernel, Tensor, dtype_named
 from msprof_cli.trace.model import Kind, Need, Trace
 

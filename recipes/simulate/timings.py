@@ -9,8 +9,8 @@ from typing import NamedTuple
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import decode, read_head
 from msprof_cli.readers.tables import Cells, TableLayout
-from msprof_cli.simulator.cost.roofline import LONGEST_KERNEL_NS
-from msprof_cli.simulator.cost.work import AttentionShape, Demand, attention_demand, matmul_demand, moe_demand
+from msprof_cli.simulator.cost.demand import AttentionShape, Demand, attention_demand, matmul_demand, moe_demand
+from msprof_cli.simulator.cost.estimates import LONGEST_KERNEL_NS
 from msprof_cli.simulator.kernel import DTYPES, dtype_named
 from msprof_cli.trace.kernels.formulas import FORWARD_PRODUCTS, attention_flops
 
@@ -27,7 +27,8 @@ _LAYOUT = TableLayout(
     "a table of times",
 )
 _DTYPES = "bf16", "fp16", "fp32", "fp8", "int8"
-_LARGEST_SIZE = 10**9
+_LARGEST_SIZE = 10**9  # No real kernel has such a side, so it is a slip.
+_QUOTED_LETTERS = 40  # Enough of a bad cell to find it in the file.
 _REMEDY = "Correct or remove that row; docs/simulate.md describes the table."
 
 
@@ -70,7 +71,8 @@ def _without_thousands_marks(cells: Cells) -> Cells:
 
 def _timing(texts: Mapping[str, str], numbers: Mapping[str, float]) -> TimedOp:
     def fault(column: str, wanted: str) -> ValueError:
-        return ValueError(f"{column} must be {wanted}, but is {repr(texts[column][:40]) if texts[column] else 'empty'}")
+        given = repr(texts[column][:_QUOTED_LETTERS]) if texts[column] else "empty"
+        return ValueError(f"{column} must be {wanted}, but is {given}")
 
     op, dtype = texts["op"].lower(), dtype_named(texts["dtype"])
     if op not in _SIZES:
@@ -110,8 +112,4 @@ def _attention(
     return attention_demand(dtype, shape, flops, 2 * (query + key) * DTYPES[dtype].width, training=False)
 
 
-def _moe(dtype: str, m: int, n: int, k: int, experts: int, top_k: int) -> Demand:
-    return moe_demand(dtype, m, n, k, experts, top_k)
-
-
-_DEMANDS: dict[str, Callable[..., Demand]] = {"matmul": _matmul, "attention": _attention, "moe": _moe}
+_DEMANDS: dict[str, Callable[..., Demand]] = {"matmul": _matmul, "attention": _attention, "moe": moe_demand}

@@ -12,11 +12,11 @@ from msprof_cli.simulator.kernel import MOST_ELEMENTS
 _NUMBER = r"(\d{1,15}(?:\.\d{1,9})?)"
 _DELAY = rf"\s*(?:=\s*{_NUMBER}\s*(us|ms|s))?"
 _STALLS = ("data_loader", "garbage_collection", "compilation", "allocation")
-_LARGEST_BYTES = 1 << 40
-_LARGEST_FACTOR = 1000
-_LONGEST_DELAY_NS = 600 * 10**9
-_MOST_SIZES = 200
-_MOST_SIDES = 32
+_DEFAULT_FACTOR, _DEFAULT_DELAY_MS = 5, 20  # A fault of this size stands well out of the noise.
+_LEAST_FACTOR = 1.001  # A factor of 1 would plant nothing.
+# These limits are far beyond any real job. They turn a slip into an error, and not into a run that never ends.
+_LARGEST_BYTES, _LARGEST_FACTOR, _LONGEST_DELAY_NS = 1 << 40, 1000, 600 * 10**9
+_MOST_SIZES, _MOST_SIDES = 200, 32
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -33,9 +33,10 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 def _groups(pattern: str, text: str) -> tuple[Any, ...]:
-    if not (found := re.fullmatch(pattern, text.strip(), re.IGNORECASE)):
+    match = re.fullmatch(pattern, text.strip(), re.IGNORECASE)
+    if not match:
         raise ValueError(text)
-    return found.groups()
+    return match.groups()
 
 
 def _within(number: float, least: float, most: float) -> Any:
@@ -71,7 +72,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def _factor(text: str | None) -> float:
-    return 5 if text is None else float(_within(float(text), 1.001, _LARGEST_FACTOR))
+    return _DEFAULT_FACTOR if text is None else float(_within(float(text), _LEAST_FACTOR, _LARGEST_FACTOR))
 
 
 def _slow_module(text: str) -> tuple[str, float]:
@@ -85,7 +86,7 @@ def _slow_link(text: str) -> tuple[tuple[int, int], float]:
 
 
 def _delay_ns(number: str | None, unit: str | None) -> int:
-    delay_ns = float(number or 20) * {"us": 1e3, "ms": 1e6, "s": 1e9}[(unit or "ms").lower()]
+    delay_ns = float(number or _DEFAULT_DELAY_MS) * {"us": 1e3, "ms": 1e6, "s": 1e9}[(unit or "ms").lower()]
     return round(float(_within(delay_ns, 1, _LONGEST_DELAY_NS)))
 
 

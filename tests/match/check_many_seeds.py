@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msprof_cli
 from msprof_cli.recipes.simulate.model import simulate_model
+from msprof_cli.simulator.profile import Destination
 from msprof_cli.simulator.workload.faults import LateRank
 
 LAYOUTS = [(2, 2, 2), (4, 2, 1), (4, 1, 2), (1, 4, 2), (8, 1, 1), (1, 8, 1)]
@@ -33,7 +34,7 @@ def main(healthy, late_jobs):
         job = {"model": "tiny", "mode": "training", "microbatches": 2, "steps": 4, "noise": chance.choice([0.01, 0.05])}
         with tempfile.TemporaryDirectory() as folder:
             fault = {} if late is None else {"late_rank": LateRank(late, 20_000_000)}
-            simulate_model(chip="910B3", seed=seed, folder=Path(folder), **job, **layout, **fault)
+            simulate_model(chip="910B3", seed=seed, destination=Destination(Path(folder)), **job, **layout, **fault)
             for name, ranks in (("all", None), ("quarter", chance.sample(range(8), 2))):
                 counts["healthy" if late is None else "late", name, found := outcome(folder, ranks, late)] += 1
                 if found == "certain, another rank" or (late is not None and not ranks and found != "certain, right"):

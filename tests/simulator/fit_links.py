@@ -14,7 +14,7 @@ from scipy import optimize
 from msprof_cli.simulator.chip import BOUNDS
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.fabric import Exchange, Fabric
-from msprof_cli.simulator.cost.spread import Spread
+from msprof_cli.simulator.cost.residuals import Spread
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.simulator import ALL_REDUCE_SIZES, PUBLISHED_ALL_REDUCES, PUBLISHED_BANDWIDTHS

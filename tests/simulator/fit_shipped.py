@@ -15,10 +15,10 @@ import numpy as np
 from msprof_cli.recipes.simulate.measured import read_measured
 from msprof_cli.simulator.chip import KERNEL_FAMILIES, Figure
 from msprof_cli.simulator.chip_file import load_chip, render_chip
-from msprof_cli.simulator.cost.fitting import Sample, adjusted, fit_chip, telling_figures
-from msprof_cli.simulator.cost.roofline import predict_ns
-from msprof_cli.simulator.cost.spread import Spread, range_factors
-from msprof_cli.simulator.cost.work import Demand, Demands, precision_of
+from msprof_cli.simulator.cost.demand import Demand, Demands, precision_of
+from msprof_cli.simulator.cost.estimates import predict_ns
+from msprof_cli.simulator.cost.fitting import Sample, adjust_figures, fit_chip, telling_figures
+from msprof_cli.simulator.cost.residuals import Spread, range_factors
 
 TABLE = "timings_910b.csv", "910B2"
 QWEN3, ALEXNET = ("ascend/qwen3_tables/rank_0_ascend_pt", "910B4"), ("ascend/alexnet_db_level1", "910B2")
@@ -98,7 +98,7 @@ def fitted(start, batch, source="Trial"):
     is_vector = batch.shapes[0].demand.family == "vector"
     weights = weights * (1 + 0.3 * batch.times / batch.times.mean()) ** 0.5 if is_vector else 1
     names = telling_figures(start, batch.samples())
-    return adjusted(start, names, lambda trial: weights * (batch.predicted(trial) / batch.times - 1), source)
+    return adjust_figures(start, names, lambda trial: weights * (batch.predicted(trial) / batch.times - 1), source)
 
 
 def held_out(start, shapes):

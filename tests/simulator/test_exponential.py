@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from msprof_cli.simulator.ops.exponential import Generator, npu_sim_exponential_
-from msprof_cli.simulator.ops.philox import philox
+from msprof_cli.simulator.ops.exponential import Generator, npu_sim_exponential_, philox
 from support import report, run
 
 

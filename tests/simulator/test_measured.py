@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from msprof_cli.simulator.chip_file import load_chip
-from msprof_cli.simulator.cost.demand import demand_of
-from msprof_cli.simulator.cost.roofline import kernel_ns, roofline_ns
-from msprof_cli.simulator.cost.work import Demands
+from msprof_cli.simulator.cost.demand import Demands, demand_of
+from msprof_cli.simulator.cost.estimates import kernel_ns, roofline_ns
 from msprof_cli.simulator.kernel import Kernel, Tensor
 from support import SAMPLES, public, report, run
 from support.simulator import (

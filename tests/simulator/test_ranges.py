@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from msprof_cli.simulator.chip_file import load_chip
-from msprof_cli.simulator.cost.spread import Spread, range_factors
+from msprof_cli.simulator.cost.residuals import Spread, range_factors
 from support import ROOT, report, run
 
 STORED = ROOT / "tests" / "stored" / "chip_v2.toml"

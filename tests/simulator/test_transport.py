@@ -4,9 +4,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from msprof_cli.simulator.comm.ibverbs import BatchEntry, DeviceTransport, HcclResult, HostTransport
-from msprof_cli.simulator.comm.memory import IoRanges, Region
-from msprof_cli.simulator.comm.requests import QueuePairs
+from msprof_cli.simulator.comm.ibverbs import BatchEntry, DeviceTransport, HcclResult, HostTransport, IoRanges, Region
+from msprof_cli.simulator.comm.link import QueuePairs
 from support import report, run
 from support.simulator import PUBLISHED_BANDWIDTHS
 

@@ -11,9 +11,9 @@ from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.simulator.comm.fabric import Exchange
 from msprof_cli.simulator.kernel import Kernel
 from msprof_cli.simulator.workload.architecture import PRESETS
-from msprof_cli.simulator.workload.footprint import footprint
 from msprof_cli.simulator.workload.layout import Layout
 from msprof_cli.simulator.workload.settings import Workload
+from msprof_cli.simulator.workload.shares import footprint
 from msprof_cli.simulator.workload.transformer import record_stages
 from support import ROOT, report, run
 from support.simulator import assert_reads_as_its_truth, simulate_model
@@ -149,7 +149,7 @@ def test_a_job_that_does_not_fit_says_so_first_and_still_succeeds():
 
 
 def test_w8a8_halves_the_layers_weights_and_leaves_the_head():
-    plain, small = workload("llama3-8b", layers=1), workload("llama3-8b", layers=1, quantized=True)
+    plain, small = workload("llama3-8b", layers=1), workload("llama3-8b", layers=1, quant="w8a8")
     in_a_layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
     assert footprint(plain).weights_bytes - footprint(small).weights_bytes == in_a_layer
     weights = [kernel.inputs[1] for kernel in launched(small, "QuantBatchMatmulV3")]

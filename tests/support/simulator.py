@@ -5,9 +5,8 @@ import json
 
 import numpy as np
 
-from msprof_cli.simulator.cost.demand import demand_of
+from msprof_cli.simulator.cost.demand import Demands, demand_of
 from msprof_cli.simulator.cost.fitting import Sample, fit_figures
-from msprof_cli.simulator.cost.work import Demands
 from msprof_cli.simulator.kernel import Kernel, Tensor
 from support import ROOT, report
 

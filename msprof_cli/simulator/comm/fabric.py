@@ -1,4 +1,4 @@
-"""Communication between the ranks of a job, which fill one server after another."""
+"""Communication between the ranks of a job, which fill one server after another, by HCCL's cost formulas."""
 
 import math
 from collections import Counter
@@ -8,14 +8,53 @@ from typing import NamedTuple
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.chip import Chip
-from msprof_cli.simulator.comm.algorithms import Effort, check_algorithm, effort
-from msprof_cli.simulator.comm.link import DeviceLink, SubTask
-from msprof_cli.simulator.comm.requests import QueuePairs
+from msprof_cli.simulator.comm.link import DeviceLink, QueuePairs, SubTask
 from msprof_cli.simulator.kernel import DTYPES
 
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
 # HCCL_BUFFSIZE: a longer collective goes through the staging buffer in several rounds.
 _STAGING_BYTES = 200 << 20
-_LARGEST_BYTES = 1 << 40
+_LARGEST_BYTES = 1 << 40  # No device holds as much, and its requests would be too many to list.
+
+
+class Effort(NamedTuple):
+    """A collective takes `steps` in a row. It sends `sent` buffers over one link, and reduces `reduced` of them."""
+
+    steps: int
+    sent: float
+    reduced: float = 0
+
+
+def _check_algorithm(op: str, algorithm: str) -> None:
+    if (op == "all_to_all") != (algorithm == "pairwise"):
+        raise UsageError(f"{op} cannot use {algorithm}: all_to_all uses pairwise, and nothing else does.")
+
+
+def _effort(op: str, algorithm: str, ranks: int) -> Effort:
+    _check_algorithm(op, algorithm)
+    others, doublings = (ranks - 1) / ranks, math.ceil(math.log2(ranks))
+    if algorithm == "pairwise":
+        return Effort(ranks - 1, others)
+    if op == "broadcast" and algorithm in ("ring", "rhd"):
+        steps = ranks - 1 if algorithm == "ring" else doublings
+        return Effort(steps, steps)
+    if algorithm == "mesh":
+        half = Effort(1, 1 / ranks, others)
+    elif algorithm == "rhd" and ranks.bit_count() > 1:
+        # Ranks beyond a power of two first fold into a partner. HCCL gives the formula for AllReduce; this is half.
+        volume = 2 - 2.0 ** (1 - doublings)
+        half = Effort(doublings, volume, volume)
+    else:
+        half = Effort(ranks - 1 if algorithm == "ring" else doublings, others, others)
+    # These two scatter the buffer and then gather it. The others are one such half.
+    repeats = 2 if op in ("all_reduce", "broadcast") else 1
+    return Effort(repeats * half.steps, repeats * half.sent, half.reduced if "reduce" in op else 0)
+
+
+def bus_factor(op: str, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines it."""
+    others = (ranks - 1) / ranks
+    return {"all_reduce": 2 * others, "broadcast": 1.0}.get(op, others)
 
 
 class Exchange(NamedTuple):
@@ -25,7 +64,7 @@ class Exchange(NamedTuple):
     group: str
     """tp, dp, or the `next` or `previous` pipeline stage."""
     elements: int
-    """Of the whole buffer, or of one entry of a batch."""
+    """The size of the whole buffer, or of one entry of a batch."""
     dtype: str
     blocks_compute: bool = True
     entries: int = 1
@@ -151,7 +190,9 @@ class Fabric:
 
     def _inner_leg(self, exchange: Exchange, inner: int, outer: int) -> Leg:
         pairwise = exchange.op == "all_to_all"
-        algorithm = (self.algorithm if outer == 1 else None) or ("pairwise" if pairwise else "mesh")
+        algorithm = "pairwise" if pairwise else "mesh"
+        if self.algorithm and outer == 1:
+            algorithm = self.algorithm
         link = DeviceLink.of(self.chip, "server", self.queue_pairs)
         if algorithm == "mesh":
             # Behind a switch, the peers share one lane.
@@ -159,11 +200,11 @@ class Fabric:
             if exchange.op == "all_reduce" and outer == 1 and "all_reduce.small_us" in self.chip.figures:
                 return self._fitted_all_reduce(link, exchange.size_bytes, inner)
         size = exchange.size_bytes / (outer if pairwise else 1)
-        return self._leg(algorithm, link, effort(exchange.op, algorithm, inner), size, width=inner, stride=1)
+        return self._leg(algorithm, link, _effort(exchange.op, algorithm, inner), size, width=inner, stride=1)
 
     def _fitted_all_reduce(self, link: DeviceLink, size: int, ranks: int) -> Leg:
         """The quicker of two ways: one that starts at once and moves data slowly, and one that is the opposite."""
-        chip, sent = self.chip, max(1, round(effort("all_reduce", "mesh", ranks).sent * size))
+        chip, sent = self.chip, max(1, round(_effort("all_reduce", "mesh", ranks).sent * size))
         link = link.slowed(chip["server.efficiency"] / chip["all_reduce.link_efficiency"])
         at_peak_ns, wire_ns = size / chip["server.gb_per_s"], link.transfer_ns(sent)
         small_us = chip["all_reduce.small_us"] + ranks * chip["all_reduce.small_us_per_rank"]
@@ -173,14 +214,14 @@ class Fabric:
 
     def _outer_leg(self, exchange: Exchange, inner: int, outer: int) -> Leg:
         algorithm = self.algorithm or ("pairwise" if exchange.op == "all_to_all" else "nhr")
-        check_algorithm(exchange.op, algorithm)
+        _check_algorithm(exchange.op, algorithm)
         if algorithm == "mesh":
             raise UsageError(f"A mesh serves inside a server of {self.server_size} devices. Use ring, rhd or nhr.")
         link = DeviceLink.of(self.chip, "network", self.queue_pairs)
         if algorithm == "pairwise":
             work, size = Effort(inner * (outer - 1), (outer - 1) / outer), float(exchange.size_bytes)
         else:
-            work, size = effort(exchange.op, algorithm, outer), exchange.size_bytes / inner
+            work, size = _effort(exchange.op, algorithm, outer), exchange.size_bytes / inner
         return self._leg(algorithm, link, work, size, width=outer, stride=inner)
 
     def _leg(self, algorithm: str, link: DeviceLink, work: Effort, size: float, *, width: int, stride: int) -> Leg:

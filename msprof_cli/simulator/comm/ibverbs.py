@@ -1,12 +1,13 @@
-"""HCCL's ibverbs (RoCE) transport: its checks, lookups and work requests, with its own result codes."""
+"""HCCL's ibverbs (RoCE) transport: its checks, memory lookups and work requests, with its own result codes."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import pairwise
 from typing import NamedTuple
 
-from msprof_cli.simulator.comm.memory import IoRanges, Region, RegionTable
-from msprof_cli.simulator.comm.requests import (
+from msprof_cli.simulator.comm.link import (
     MOST_QUEUE_PAIRS,
     NOTIFY_BYTES,
     QueuePairs,
@@ -15,10 +16,57 @@ from msprof_cli.simulator.comm.requests import (
     split_over_queue_pairs,
 )
 
+# These are HCCL's own constants.
 _DEVICE_IDS = range(32)
 _MOST_CUSTOM_BYTES = 2 << 20
-_MEMORY_MESSAGE_BYTES = 48
-_NO_RANGES = IoRanges(Region(0, 0, 0), Region(0, 0, 0))
+_HEADER_BYTES, _QP_COUNT_BYTES, _BUFFER_COUNT_BYTES, _MEMORY_MESSAGE_BYTES = 5, 4, 8, 48
+_USER_MEMORY_MESSAGES, _DRAIN_MESSAGES = 5, 2
+
+
+class Region(NamedTuple):
+    address: int
+    size: int
+    key: int
+    device_address: int = 0
+    """Where the region starts for the network card. IO ranges have none, since they are not translated."""
+
+
+class Location(NamedTuple):
+    address: int
+    key: int
+
+
+class RegionTable:
+    def __init__(self, regions: Sequence[Region]) -> None:
+        # Of exact duplicates, the first keeps its key.
+        distinct = {(region.address, region.size): region for region in reversed(regions) if region.size}
+        self._regions = sorted(distinct.values())
+
+    @property
+    def overlaps(self) -> bool:
+        return any(first.address + first.size > second.address for first, second in pairwise(self._regions))
+
+    def find(self, address: int, length: int) -> Location | None:
+        """The whole span must lie in one region, even if the next one touches it."""
+        after = bisect_right(self._regions, address, key=lambda region: region.address)
+        region = self._regions[after - 1] if after else None
+        if region is None or address + length > region.address + region.size:
+            return None
+        return Location(region.device_address + address - region.address, region.key)
+
+
+class IoRanges(NamedTuple):
+    input: Region = Region(0, 0, 0)
+    output: Region = Region(0, 0, 0)
+
+    def sized_like(self, other: "IoRanges") -> "IoRanges":
+        return IoRanges(self.input._replace(size=other.input.size), self.output._replace(size=other.output.size))
+
+    def find(self, address: int, length: int) -> Location | None:
+        """As in HCCL, only the start is tested, whatever the length, and the output range includes its end."""
+        if 0 <= address - self.input.address < self.input.size:
+            return Location(address, self.input.key)
+        return Location(address, self.output.key) if 0 <= address - self.output.address <= self.output.size else None
 
 
 class HcclResult(IntEnum):
@@ -65,10 +113,18 @@ class HostTransport:
     def exchange_bytes(self) -> int:
         """What the two ends send each other over the socket, to describe their memory and notifies."""
         multi_qp = self.qps > 1 and self.family in ("A2", "A3") and (self.aicpu or self.single_op)
-        messages = self.user_memory * (5 + multi_qp * self.qps) + 2 * self.drain + self.qps * self.notifies
-        buffers = self.independent_op * (8 + _MEMORY_MESSAGE_BYTES * self.user_buffers)
-        custom = 0 if self.hybrid else self.custom_bytes
-        return 5 + 4 * multi_qp + _MEMORY_MESSAGE_BYTES * messages + custom + buffers
+        total, messages = _HEADER_BYTES, self.qps * self.notifies
+        if multi_qp:
+            total += _QP_COUNT_BYTES
+        if self.user_memory:
+            messages += _USER_MEMORY_MESSAGES + (self.qps if multi_qp else 0)
+        if self.drain:
+            messages += _DRAIN_MESSAGES
+        if self.independent_op:
+            total += _BUFFER_COUNT_BYTES + _MEMORY_MESSAGE_BYTES * self.user_buffers
+        if not self.hybrid:
+            total += self.custom_bytes
+        return total + _MEMORY_MESSAGE_BYTES * messages
 
 
 class BatchEntry(NamedTuple):
@@ -90,8 +146,8 @@ class DeviceTransport:
     device_id: int = 0
     local_regions: Sequence[Region] = ()
     remote_regions: Sequence[Region] = ()
-    local_ranges: IoRanges = _NO_RANGES
-    remote_ranges: IoRanges = _NO_RANGES
+    local_ranges: IoRanges = field(default_factory=IoRanges)
+    remote_ranges: IoRanges = field(default_factory=IoRanges)
     posted: list[WorkRequest] = field(default_factory=list, init=False)
     doorbells: list[int] = field(default_factory=list, init=False)
     _regions: tuple[RegionTable, RegionTable] | None = field(default=None, init=False)
@@ -114,8 +170,8 @@ class DeviceTransport:
 
     def resolve(self, remote_address: int, local_address: int, length: int) -> tuple[HcclResult, WorkRequest | None]:
         """The addresses and keys that go on the wire. Remote IO ranges borrow the sizes of the local ones."""
-        theirs, ours = self._regions or (self.remote_ranges.sized_like(self.local_ranges), self.local_ranges)
-        remote, local = theirs.find(remote_address, length), ours.find(local_address, length)
+        far, near = self._regions or (self.remote_ranges.sized_like(self.local_ranges), self.local_ranges)
+        remote, local = far.find(remote_address, length), near.find(local_address, length)
         if remote is None or local is None:
             return HcclResult.INTERNAL, None
         return HcclResult.SUCCESS, WorkRequest(length, remote.address, local.address, remote.key, local.key)

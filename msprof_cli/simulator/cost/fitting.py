@@ -8,15 +8,17 @@ import numpy as np
 from scipy import linalg, optimize
 
 from msprof_cli.simulator.chip import BOUNDS, KERNEL_FAMILIES, SECTIONS, Chip
-from msprof_cli.simulator.cost.correction import Correction, Floats, likeness
-from msprof_cli.simulator.cost.roofline import roofline_ns
-from msprof_cli.simulator.cost.spread import Spread
-from msprof_cli.simulator.cost.work import Demands, precision_of
+from msprof_cli.simulator.cost.demand import Demands, precision_of
+from msprof_cli.simulator.cost.estimates import roofline_ns
+from msprof_cli.simulator.cost.residuals import Correction, Floats, Spread, likeness
 from msprof_cli.simulator.data import load
 
 # The expected spread of a log time about the roofline, and of a log figure about its starting value.
 # The second holds the figures near the chip's own when there are only a few shapes.
 _TIME_SPREAD, _FIGURE_SPREAD = 0.1, 0.5
+_INSIDE_BOUNDS = 1e-3  # The solver must start strictly inside its bounds.
+_DECIMALS = 4  # The solver stops just short of a bound, which would leave a figure of 0 as 1e-14.
+_TOLERANCE = 1e-5  # A smaller gain than this is far below the noise of any time.
 # Fewer errors than this cannot tell how wide a range must be.
 _FEWEST_FOR_A_SPREAD = 10
 # How far a measured shape tells about others, in doublings of M, N and K: a row for each scale of variation.
@@ -28,6 +30,7 @@ _REACHES = np.array(
         [0.02, 0.02, 0.02],  # Quirks of one shape, such as what the kernel before it leaves in L2.
     ]
 )
+# Before the data is seen, each scale is expected to explain about 4%, and may explain from 0.3% to a factor of 7.
 _USUAL_LOG_VARIANCE, _LOG_VARIANCE_SPREAD = np.log(0.04**2), 2
 _LOG_VARIANCE_BOUNDS = np.log(0.003**2), np.log(4)
 # The work grows with the cube of the shapes.
@@ -59,10 +62,10 @@ def telling_figures(chip: Chip, samples: Sequence[Sample]) -> list[str]:
 
 def fit_figures(chip: Chip, samples: Sequence[Sample], source: str) -> Chip:
     """The samples are of one family."""
-    return adjusted(chip, telling_figures(chip, samples), lambda trial: _log_errors(trial, samples), source)
+    return adjust_figures(chip, telling_figures(chip, samples), lambda trial: _log_errors(trial, samples), source)
 
 
-def adjusted(chip: Chip, names: Sequence[str], errors_of: Callable[[Chip], Floats], source: str) -> Chip:
+def adjust_figures(chip: Chip, names: Sequence[str], errors_of: Callable[[Chip], Floats], source: str) -> Chip:
     """The loss grows only linearly with large errors, so that odd shapes do not rule."""
     least, most, _, step = np.array([BOUNDS[name] for name in names], float).T
     start, lowest, highest = (
@@ -76,11 +79,11 @@ def adjusted(chip: Chip, names: Sequence[str], errors_of: Callable[[Chip], Float
     def misfit(logs: Floats) -> Floats:
         return np.append(errors_of(with_logs(logs)) / _TIME_SPREAD, (logs - start) / _FIGURE_SPREAD)
 
-    # The solver must start strictly inside its bounds.
-    inside = np.clip(start, lowest + 1e-3, highest - 1e-3)
-    best = with_logs(optimize.least_squares(misfit, inside, bounds=(lowest, highest), loss="soft_l1", ftol=1e-5).x)
-    # It also stops just short of them, which would leave a figure of 0 as 1e-14.
-    return best.with_figures({name: round(best[name], 4) for name in names}, source)
+    inside = np.clip(start, lowest + _INSIDE_BOUNDS, highest - _INSIDE_BOUNDS)
+    best = with_logs(
+        optimize.least_squares(misfit, inside, bounds=(lowest, highest), loss="soft_l1", ftol=_TOLERANCE).x
+    )
+    return best.with_figures({name: round(best[name], _DECIMALS) for name in names}, source)
 
 
 def _layers(sizes: Floats, calls: Floats) -> Floats:
@@ -128,9 +131,11 @@ def _spread(chip: Chip, samples: Sequence[Sample], log_errors: Floats) -> Spread
 def fit_chip(chip: Chip, samples: Sequence[Sample], source: str) -> tuple[Chip, dict[str, Floats]]:
     """The fitted chip, and the leave-one-out errors of each family. Families with no samples stay as they are."""
     # A parent section comes before those that take figures from it.
-    families = {name: own for name in KERNEL_FAMILIES if (own := [s for s in samples if s.work.family == name])}
-    for own in families.values():
-        chip = fit_figures(chip, own, source)
+    families: dict[str, list[Sample]] = {}
+    for sample in sorted(samples, key=lambda sample: KERNEL_FAMILIES.index(sample.work.family)):
+        families.setdefault(sample.work.family, []).append(sample)
+    for family in families.values():
+        chip = fit_figures(chip, family, source)
     # An earlier correction was relative to the earlier figures. A kind's first word names its model.
     refitted = {sample.work.kind.split()[0] for sample in samples}
     corrections = {kind: old for kind, old in chip.corrections.items() if kind.partition(" ")[0] not in refitted}
@@ -142,7 +147,7 @@ def fit_chip(chip: Chip, samples: Sequence[Sample], source: str) -> tuple[Chip, 
         corrections[kind], kind_errors = fit_correction(sizes, calls, -_log_errors(chip, alike))
         parts = np.split(kind_errors, np.cumsum([len(sample.measured_ns) for sample in alike])[:-1])
         errors |= {sample.work.key: part for sample, part in zip(alike, parts, strict=True)}
-    left_out = {name: np.concatenate([errors[sample.work.key] for sample in own]) for name, own in families.items()}
+    left_out = {name: np.concatenate([errors[sample.work.key] for sample in families[name]]) for name in families}
     enough = [name for name in families if len(left_out[name]) >= _FEWEST_FOR_A_SPREAD]
     spreads = {**chip.spreads, **{name: _spread(chip, families[name], left_out[name]) for name in enough}}
     fitted = replace(chip, corrections=corrections, spreads=spreads)

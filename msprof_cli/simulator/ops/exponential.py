@@ -12,21 +12,23 @@ import numpy.typing as npt
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.kernel import Kernel, Tensor, dtype_named
 from msprof_cli.simulator.ops.interface import OpRequest, Outcome
-from msprof_cli.simulator.ops.philox import philox
 from msprof_cli.simulator.workload.program import FrameworkCall
 
 SHAPES = [(1024, 1024)]
 DTYPE = "fp32"
 SETTINGS = {"lambd": 1.0, "seed": 0, "offset": 0}
 
+# These are the real op's constants.
 FAMILIES = ("A2", "A3", "950")
 _DTYPES = ("fp16", "bf16", "fp32")
 _MOST_SIDES = 8
 _BLOCK, _MOST_BLOCKS = 256, 78 * 2048 // 256
-_WORDS = 4
 _A2_OFFSET_STEP = 12
 _SMALLEST = np.float32(2.0**-24)
-_SHOWN = 5
+# These are from Salmon and others, "Parallel random numbers: as easy as 1, 2, 3", 2011.
+_MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
+_WORDS, _ROUNDS, _WORD = 4, 10, 0xFFFFFFFF
+_SHOWN = 5  # This many values are enough to compare with a device's.
 
 
 @dataclass
@@ -73,6 +75,18 @@ def _begin(shape: tuple[int, ...], dtype: str, lambd: float, generator: Generato
     return state
 
 
+def philox(key: int, counter: int, subsequences: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint32]:
+    """Philox4x32-10: a column of four words for each subsequence, which is the high half of the 128-bit counter."""
+    keys = key & _WORD, key >> 32 & _WORD
+    halves: list[npt.NDArray[Any]] = [np.full_like(subsequences, counter % 2**64), subsequences]
+    a, b, c, d = (half >> shift & _WORD for half in halves for shift in (0, 32))
+    for _ in range(_ROUNDS):
+        first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
+        a, b, c, d = second >> 32 ^ b ^ keys[0], second & _WORD, first >> 32 ^ d ^ keys[1], first & _WORD
+        keys = (keys[0] + _KEY_STEPS[0]) & _WORD, (keys[1] + _KEY_STEPS[1]) & _WORD
+    return np.array([a, b, c, d], np.uint32)
+
+
 def _rounds(elements: int, lambd: float, seed: int, offset: int) -> Iterator[npt.NDArray[Any]]:
     """The values in order: in each round, every thread's first word, then every thread's second, and so on."""
     threads = np.arange(_threads(elements), dtype=np.uint64)
@@ -103,7 +117,7 @@ def npu_sim_exponential_(
     return tensor
 
 
-def _rounded(values: npt.NDArray[np.float32], dtype: str) -> npt.NDArray[Any]:
+def _round_to(values: npt.NDArray[np.float32], dtype: str) -> npt.NDArray[Any]:
     if dtype == "bf16":
         # NumPy has no such type. It is the upper half of an fp32, rounded to the nearest even.
         bits = values.view(np.uint32)
@@ -128,7 +142,7 @@ def simulate(request: OpRequest) -> Outcome:
         blocks = _threads(tensor.elements) // _BLOCK
         cores = math.ceil(blocks / math.ceil(blocks / request.chip["hardware.vector_cores"]))
         kernels.append(Kernel("SimThreadExponential", (tensor,), (tensor,), cores=cores))
-        first = _rounded(next(_rounds(tensor.elements, lambd, *state))[:_SHOWN], tensor.dtype).tolist()
+        first = _round_to(next(_rounds(tensor.elements, lambd, *state))[:_SHOWN], tensor.dtype).tolist()
     leaf = "aclnnSimThreadExponential" if state else "aclnnInplaceZero"
     call = FrameworkCall("npu::npu_sim_exponential_", leaf, kernels)
     return Outcome(call, {"first_values": first, "next_offset": generator.offset})

@@ -19,10 +19,11 @@ DTYPE = "fp32"
 SETTINGS = {"copies": 1}
 
 Array = npt.NDArray[Any]
+# These are the real op's constants.
 _DTYPES = ("fp16", "fp32", "int8", "int32", "uint8")
 _MOST_SIDES = 8
 _INPUTS_A_KERNEL = 16
-_MOST_INPUTS = 10_000
+_MOST_INPUTS = 10_000  # This limit is ours: each input may add kernels to the report.
 
 
 class AclnnStatus(IntEnum):
@@ -55,7 +56,7 @@ def _broadcast_shape(tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
     return None if any(len(choice) > 1 for choice in choices) else tuple(choice.pop() for choice in choices)
 
 
-def _invalid(tensors: Sequence[Tensor], out: Tensor) -> str | None:
+def _refusal(tensors: Sequence[Tensor], out: Tensor) -> str | None:
     """The first of the real op's checks that fails."""
     if not tensors:
         return "the list is empty"
@@ -66,7 +67,8 @@ def _invalid(tensors: Sequence[Tensor], out: Tensor) -> str | None:
         return "the tensors differ in type"
     if any(len(tensor.shape) > _MOST_SIDES for tensor in (*tensors, out)):
         return f"a tensor has more than {_MOST_SIDES} dimensions"
-    if (shape := _broadcast_shape(tensors)) is None:
+    shape = _broadcast_shape(tensors)
+    if shape is None:
         return "the inputs do not broadcast together"
     return None if shape == out.shape else f"the output's shape is not {shape}"
 
@@ -110,7 +112,7 @@ def aclnn_sum_get_workspace_size(tensors: Sequence[Array | None] | None, out: Ar
     if tensors is None or len(arrays) < len(tensors) or out is None:
         return SumPlan(AclnnStatus.PARAM_NULLPTR)
     *inputs, output = (Tensor(a.shape, dtype_named(a.dtype.name) or a.dtype.name) for a in (*arrays, out))
-    if _invalid(inputs, output) or not out.flags.writeable:
+    if _refusal(inputs, output) or not out.flags.writeable:
         return SumPlan(AclnnStatus.PARAM_INVALID)
     kernels = _kernels(inputs, output, [not array.flags.c_contiguous for array in (*arrays, out)])
     return SumPlan(AclnnStatus.SUCCESS, _workspace_bytes(kernels), SumExecutor(kernels, arrays, out))
@@ -135,7 +137,7 @@ def simulate(request: OpRequest) -> Outcome:
         raise UsageError(f"Shapes times copies must be from 1 to {_MOST_INPUTS:,}.")
     tensors = [Tensor(shape, request.dtype) for shape in request.shapes] * request.settings["copies"]
     out = Tensor(_broadcast_shape(tensors) or (), request.dtype)
-    if cause := _invalid(tensors, out):
+    if cause := _refusal(tensors, out):
         raise UsageError(f"aclnnSum would return {AclnnStatus.PARAM_INVALID:d} (ACLNN_ERR_PARAM_INVALID): {cause}.")
     kernels = _kernels(tensors, out, [False] * (len(tensors) + 1))
     facts = {

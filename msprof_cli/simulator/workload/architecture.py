@@ -10,7 +10,8 @@ from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.files import read_text, reading
 from msprof_cli.simulator.data import load
 
-_LARGEST_SIZE = 1 << 24
+_LARGEST_SIZE = 1 << 24  # No model comes near this, and products of larger sizes would overflow.
+_LONGEST_FAMILY = 60  # It is part of many modules' names.
 _REMEDY = "Give the config.json of a decoder-only Hugging Face model, or a preset."
 
 
@@ -75,10 +76,10 @@ class _Config:
             raise InputError(path, f"it is not valid JSON: {error}", _REMEDY) from error
         if not isinstance(top, dict):
             raise InputError(path, "it is not a JSON object", _REMEDY)
-        top = _lowered(top)
+        top = _lower_keys(top)
         # A multimodal model keeps its language model one level down.
         self.inner = isinstance(top.get("text_config"), dict)
-        self.values = top | _lowered(top["text_config"]) if self.inner else top
+        self.values = top | _lower_keys(top["text_config"]) if self.inner else top
 
     def size(self, *keys: str, default: int | None = None) -> int:
         """The first of `keys` that is given; families spell them differently."""
@@ -97,16 +98,16 @@ class _Config:
     def family(self) -> str:
         classes = self.values.get("architectures")
         name = classes[0] if isinstance(classes, list) and classes else str(self.values.get("model_type", "")).title()
-        return re.sub(r"For[A-Z]\w*$|(LMHead)?Model$|[\W_]", "", str(name))[:60] or "Transformer"
+        return re.sub(r"For[A-Z]\w*$|(LMHead)?Model$|[\W_]", "", str(name))[:_LONGEST_FAMILY] or "Transformer"
 
     def architecture(self) -> Architecture:
         hidden, heads = self.size("hidden_size", "n_embd", "d_model"), self.size("num_attention_heads", "n_head")
         experts = self.size("num_experts", "num_local_experts", "n_routed_experts", default=0)
         # GPT-2 implies its MLP's size, and a model with only MoE layers may not give one.
-        usual = 4 * hidden if "n_embd" in self.values else self.size("moe_intermediate_size", default=0) or None
-        intermediate = self.size("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner", default=usual)
+        usual = 4 * hidden if "n_embd" in self.values else self.size("moe_intermediate_size", default=0)
+        intermediate = self.size("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner", default=usual or None)
         expert_size = self.size("moe_intermediate_size", default=intermediate)
-        found = Architecture(
+        plain = Architecture(
             self.family(),
             self.size("num_hidden_layers", "num_layers", "n_layer"),
             hidden,
@@ -122,11 +123,11 @@ class _Config:
             or self.size("n_shared_experts", default=0) * expert_size,
             self.size("first_k_dense_replace", default=0),
         )
-        if heads % found.kv_heads:
+        if heads % plain.kv_heads:
             raise InputError(self.path, "num_key_value_heads does not divide num_attention_heads", _REMEDY)
-        if found.active_experts > experts:
+        if plain.active_experts > experts:
             raise InputError(self.path, f"num_experts_per_tok is more than its {experts} experts", _REMEDY)
-        return self.with_latent_attention(found) if "kv_lora_rank" in self.values else found
+        return self.with_latent_attention(plain) if "kv_lora_rank" in self.values else plain
 
     def with_latent_attention(self, plain: Architecture) -> Architecture:
         """The defaults are DeepSeek's. Some configs give the rotated part as `head_dim`."""
@@ -149,5 +150,5 @@ class _Config:
         return [notice("plain_decoder", path=str(self.path), left_out=names)] if names else []
 
 
-def _lowered(values: dict[str, Any]) -> dict[str, Any]:
+def _lower_keys(values: dict[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in values.items() if value is not None}

@@ -4,26 +4,27 @@ from msprof_cli.simulator.kernel import Kernel, Tensor
 from msprof_cli.simulator.workload.program import FrameworkCall, Gradient
 
 Step = tuple[FrameworkCall, Gradient | None]
+_LONGEST_MASK = 2048  # Ascend's flash attention takes a compressed causal mask of this size.
 
 
 def call(op: str, op_type: str, inputs: list[Tensor], outputs: list[Tensor], leaf: str = "") -> FrameworkCall:
     return FrameworkCall(op, f"aclnn{leaf or op_type}", [Kernel(op_type, tuple(inputs), tuple(outputs))])
 
 
-def resized(tensor: Tensor, *shape: int) -> Tensor:
+def resize(tensor: Tensor, *shape: int) -> Tensor:
     return Tensor(shape, tensor.dtype)
 
 
 def linear(x: Tensor, width: int) -> Step:
     rows, depth = x.shape
-    weight, y = resized(x, width, depth), resized(x, rows, width)
+    weight, y = resize(x, width, depth), resize(x, rows, width)
     gradients = [call("aten::mm", "MatMulV2", [y, b], [c], "Mm") for b, c in ((weight, x), (x, weight))]
     return call("aten::linear", "MatMulV2", [x, weight], [y], "Matmul"), Gradient("MmBackward0", gradients)
 
 
 def grouped_linear(x: Tensor, width: int, experts: int) -> Step:
     rows, depth = x.shape
-    weights, y = resized(x, experts, depth, width), resized(x, rows, width)
+    weights, y = resize(x, experts, depth, width), resize(x, rows, width)
     forward, *gradients = (
         call("aten::_grouped_mm", "GroupedMatmul", [a, b], [c])
         for a, b, c in ((x, weights, y), (y, weights, x), (x, y, weights))
@@ -39,18 +40,18 @@ def int8_linear(x: Tensor, width: int, experts: int = 0) -> list[Step]:
     inputs = [small, Tensor((*stack, depth, width), "int8"), Tensor((*stack, width), "fp32"), token_scales]
     names = ("aten::_scaled_grouped_mm", "GroupedMatmul") if experts else ("aten::_scaled_mm", "QuantBatchMatmulV3")
     quantising = call("fused::dynamic_quant", "DynamicQuant", [x], [small, token_scales])
-    return [(quantising, None), (call(*names, inputs, [resized(x, rows, width)]), None)]
+    return [(quantising, None), (call(*names, inputs, [resize(x, rows, width)]), None)]
 
 
 def linear_by_head(x: Tensor, width: int, heads: int) -> Step:
     """`x` is the input of one head, and each head has weights of its own."""
     rows, depth = x.shape
-    inputs = [resized(x, heads, rows, depth), resized(x, heads, depth, width)]
-    return call("aten::bmm", "BatchMatMulV2", inputs, [resized(x, heads, rows, width)], "BatchMatMul"), None
+    inputs = [resize(x, heads, rows, depth), resize(x, heads, depth, width)]
+    return call("aten::bmm", "BatchMatMulV2", inputs, [resize(x, heads, rows, width)], "BatchMatMul"), None
 
 
 def embedding(x: Tensor, vocabulary: int) -> Step:
-    table, ids = resized(x, vocabulary, x.shape[1]), Tensor(x.shape[:1], "int32")
+    table, ids = resize(x, vocabulary, x.shape[1]), Tensor(x.shape[:1], "int32")
     op = "aten::embedding_dense_backward"
     gradient = call(op, "EmbeddingDenseGradV2", [x, ids], [table], "EmbeddingDenseBackward")
     forward = call("aten::embedding", "GatherV2", [table, ids], [x], "Embedding")
@@ -58,7 +59,7 @@ def embedding(x: Tensor, vocabulary: int) -> Step:
 
 
 def rms_norm(x: Tensor) -> Step:
-    scale, spread = resized(x, x.shape[-1]), Tensor((x.shape[0], 1), "fp32")
+    scale, spread = resize(x, x.shape[-1]), Tensor((x.shape[0], 1), "fp32")
     gradient = call("aten::_fused_rms_norm_backward", "RmsNormGrad", [x, x, spread, scale], [x, scale])
     return call("aten::rms_norm", "RmsNorm", [x, scale], [x, spread]), Gradient("FusedRmsNormBackward0", [gradient])
 
@@ -69,7 +70,7 @@ def add(x: Tensor) -> Step:
 
 
 def rotary(x: Tensor, head_size: int) -> Step:
-    angles = resized(x, x.shape[0], head_size)
+    angles = resize(x, x.shape[0], head_size)
     gradient = call("fused::rotary_embedding_backward", "RotaryPositionEmbeddingGrad", [x, angles, angles], [x])
     forward = call("fused::rotary_embedding", "RotaryPositionEmbedding", [x, angles, angles], [x])
     return forward, Gradient("RotaryEmbeddingBackward0", [gradient])
@@ -79,7 +80,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Step:
     """Tensors are (position, batch, width)."""
     queries, batch, _ = query.shape
     statistics = Tensor((batch, heads, queries, 8), "fp32")
-    causal_mask = Tensor((min(queries, 2048),) * 2, "bool")
+    causal_mask = Tensor((min(queries, _LONGEST_MASK),) * 2, "bool")
     inputs = [query, key, value, causal_mask] if queries > 1 else [query, key, value]
     op = "aten::scaled_dot_product_attention"
     gradient = call(f"{op}_backward", "FlashAttentionScoreGrad", [*inputs, query, query, statistics], inputs[:3])
@@ -88,13 +89,13 @@ def attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Step:
 
 
 def swiglu(y: Tensor) -> Step:
-    x = resized(y, y.shape[0], 2 * y.shape[1])
+    x = resize(y, y.shape[0], 2 * y.shape[1])
     gradient = call("fused::silu_and_mul_backward", "SwiGluGrad", [y, x], [x])
     return call("fused::silu_and_mul", "SwiGlu", [x], [y]), Gradient("SiluAndMulBackward0", [gradient])
 
 
 def top_k(scores: Tensor, k: int) -> Step:
-    chosen = resized(scores, scores.shape[0], k)
+    chosen = resize(scores, scores.shape[0], k)
     gradient = call("aten::_softmax_backward_data", "SoftmaxGrad", [scores, scores], [scores], "SoftmaxBackward")
     forward = call("fused::topk_softmax", "MoeGatingTopKSoftmax", [scores], [chosen, Tensor(chosen.shape, "int32")])
     return forward, Gradient("TopkSoftmaxBackward0", [gradient])

@@ -11,9 +11,8 @@ from msprof_cli.arrays import Ints
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.fabric import Exchange, Fabric, Route
-from msprof_cli.simulator.cost.correction import Floats
-from msprof_cli.simulator.cost.estimates import Estimate, kernel_estimate, route_estimate
-from msprof_cli.simulator.cost.roofline import kernel_ns
+from msprof_cli.simulator.cost.estimates import Estimate, kernel_estimate, kernel_ns, route_estimate
+from msprof_cli.simulator.cost.residuals import Floats
 from msprof_cli.simulator.kernel import Kernel
 from msprof_cli.simulator.workload.faults import Faults, launches_inside
 from msprof_cli.simulator.workload.layout import Layout
@@ -30,9 +29,9 @@ class Costs(NamedTuple):
     """How long the work of one stage takes."""
 
     kernel_ns: Floats
-    """Of each launch, with a row for each variant of the program."""
+    """The time of each launch, with a row for each variant of the program."""
     exchange_ns: dict[int, Floats]
-    """Of each distinct exchange, on each rank."""
+    """The time of each distinct exchange, on each rank."""
     host_factor: float = 1
 
 
@@ -40,7 +39,7 @@ class Costs(NamedTuple):
 class SimulatedJob:
     fabric: Fabric
     programs: list[Program]
-    """One for each pipeline stage."""
+    """A program for each pipeline stage."""
     layout: Layout = field(default_factory=Layout)
     steps: int = 1
     noise: float = 0
@@ -51,7 +50,7 @@ class SimulatedJob:
     replay: Program | None = None
     """In graph mode, the host's step. The programs then run on the host only once, to be captured."""
     records_capture: bool = False
-    """Whether the profile begins with that run."""
+    """Whether the profile begins with the run in which the graph is captured."""
 
     @property
     def chip(self) -> Chip:
@@ -119,7 +118,10 @@ class PipelineStage:
         members = {group: [self.job.layout.members(group, rank) for rank in self.ranks] for group in self.groups}
         return Costs(
             np.array([self._kernel_costs(variant, of_kernel) for variant in self.variants]),
-            {at: np.array([route_ns[at, own] for own in members[each.group]]) for at, each in self.exchanges.items()},
+            {
+                at: np.array([route_ns[at, group] for group in members[call.group]])
+                for at, call in self.exchanges.items()
+            },
         )
 
     def _kernel_costs(self, program: Program, of_kernel: Callable[[Kernel], float]) -> Floats:

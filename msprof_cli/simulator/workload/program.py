@@ -21,8 +21,7 @@ COLLECTIVE_NAMES = load("collectives")
 MAIN_THREAD, AUTOGRAD_THREAD, QUEUE_THREAD = range(3)
 # Ranges never share an instant with their neighbours, since exporters test containment strictly.
 _EDGE_NS = 400
-_MODULE_NS = 2000
-_WAKE_NS = 1000
+_MODULE_NS, _WAKE_NS = 2000, 1000  # Assumed times to enter a module, and to hand a launch to another thread.
 _SPAN_COLUMNS = ["kind", "name", "start", "end", "thread", "sequence", "instance"]
 _LAUNCH_COLUMNS = ["work", "span", "phase", "path", "start", "end", "dispatch", "issued"]
 _END = _SPAN_COLUMNS.index("end")
@@ -62,9 +61,9 @@ class Program:
     """Times are nanoseconds from the start of the step, were the host never to wait."""
 
     spans: pd.DataFrame
-    """kind, name, start, end, thread, sequence, and a module's instance number."""
+    """A row for each range on the host, with `_SPAN_COLUMNS`. Only a module has an instance number."""
     launches: pd.DataFrame
-    """work and span (positions), thread, phase, path, the call's start and end, and the driver's: dispatch, issued."""
+    """`work` and `span` are positions. The call runs from `start` to `end`, the driver from `dispatch` to `issued`."""
     works: list[Work]
     sync_ns: int
     """Where the host waits for the device, at the end of the step."""

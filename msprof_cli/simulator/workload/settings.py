@@ -1,34 +1,39 @@
-"""What a transformer job is asked to do, and the checks on that."""
+"""What a transformer job is asked to do, the checks on that, and the order of its passes."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from msprof_cli.errors import UsageError
 from msprof_cli.simulator.workload.architecture import Architecture
 from msprof_cli.simulator.workload.layout import MOST_RANKS, Layout
 
-MODES = ("inference", "decode", "training")
 # One step of every rank is held in memory, and any number of steps can follow.
 _MOST_LAYER_CALLS, _MOST_LAYER_CALLS_ON_ALL_RANKS = 8192, 400_000
+
+
+class Pass(NamedTuple):
+    microbatch: int
+    forward: bool
 
 
 @dataclass(frozen=True)
 class Workload:
     architecture: Architecture
     layout: Layout
-    mode: str
-    batch: int
-    sequence: int
-    microbatches: int
-    dtype: str
-    quantized: bool = False
-    """W8A8: the layers' matmuls take int8 weights and activations. The router and the head do not."""
+    mode: Literal["inference", "decode", "training"] = "inference"
+    batch: int = 1
+    sequence: int = 2048
+    microbatches: int = 1
+    dtype: str = "bf16"
+    quant: str | None = None
+    """With `w8a8`, the layers' matmuls take int8 weights and activations. The router and the head do not."""
     schedule: str = "gpipe"
     recompute: bool = False
     routing_skew: float = 1
     """The tokens of the last rank in each expert group, over the group's mean."""
     graph: bool = False
-    marks: bool = True
-    """Whether the profile shows modules. Without them it also lacks a graph's capture, as if that came before it."""
+    no_marks: bool = False
+    """The profile then shows no modules. It also lacks a graph's capture, as if that came before it."""
 
     def __post_init__(self) -> None:
         self._check_mode()
@@ -36,9 +41,7 @@ class Workload:
         self._check_experts()
 
     def _check_mode(self) -> None:
-        if self.mode not in MODES:
-            raise UsageError(f"The mode must be one of {', '.join(MODES)}.")
-        if self.training and self.quantized:
+        if self.training and self.quant:
             raise UsageError("--quant w8a8 is for --mode inference or decode.")
         if not self.training and (self.recompute or self.schedule != "gpipe"):
             option = "--recompute" if self.recompute else f"--schedule {self.schedule}"
@@ -74,7 +77,8 @@ class Workload:
         if self.layout.stage_size % ep:
             raise UsageError(f"--ep {ep} does not divide tp x dp, which is {self.layout.stage_size}. Change --dp.")
         # A token never goes to one expert twice.
-        if self.routing_skew > (most := min(ep, model.experts / model.active_experts)):
+        most = min(ep, model.experts / model.active_experts)
+        if self.routing_skew > most:
             raise UsageError(f"With this model and --ep {ep}, no rank can get more than --routing-skew {most:g}.")
 
     @property
@@ -83,7 +87,7 @@ class Workload:
 
     @property
     def new_tokens(self) -> int:
-        """In each sequence."""
+        """The tokens that a step works on in each sequence."""
         return 1 if self.mode == "decode" else self.sequence
 
     @property
@@ -94,3 +98,16 @@ class Workload:
     def layers_of(self, stage: int) -> range:
         layers, pp = self.architecture.layers, self.layout.pp
         return range(stage * layers // pp, (stage + 1) * layers // pp)
+
+    def passes(self, stage: int) -> list[Pass]:
+        """The order in which a pipeline stage takes its microbatches forward and backward."""
+        forwards = [Pass(microbatch, forward=True) for microbatch in range(self.microbatches)]
+        backwards = [Pass(microbatch, forward=False) for microbatch in range(self.microbatches)]
+        if not self.training:
+            return forwards
+        if self.schedule == "gpipe":
+            return forwards + backwards[::-1]
+        # 1F1B: a stage runs ahead by one microbatch for each later stage, and then alternates.
+        ahead = min(self.layout.pp - 1 - stage, self.microbatches)
+        steady = [turn for pair in zip(forwards[ahead:], backwards, strict=False) for turn in pair]
+        return forwards[:ahead] + steady + backwards[self.microbatches - ahead :]

@@ -1,17 +1,22 @@
-"""One rank's share of a model: its widths, tokens and parameters."""
+"""One rank's share of a model: its widths, tokens and parameters, and the memory that those need."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
+from msprof_cli.simulator.kernel import DTYPES
 from msprof_cli.simulator.workload.settings import Workload
+
+# Weights, gradients, the optimiser's two fp32 moments, and its fp32 copy of 16-bit weights.
+_TRAINING_BYTES_A_PARAMETER = 16
 
 
 class Parameters(NamedTuple):
     plain: int
-    """Never quantised: embeddings, norms, routers and the head."""
+    """Embeddings, norms, routers and the head, which are never quantised."""
     linear: int = 0
     routed: int = 0
-    """In the routed experts."""
+    """The parameters of the routed experts."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Share:
 
     @property
     def head(self) -> Parameters:
-        """With the final norm."""
+        """It includes the final norm."""
         return Parameters(self.embedding.plain + self.workload.architecture.hidden)
 
     def layer(self, index: int) -> Parameters:
@@ -80,5 +85,64 @@ class Share:
 
     def buckets(self, stage: int) -> list[Parameters]:
         """The parameters of the stage's embedding, layers and head."""
-        layers = [self.layer(index) for index in self.workload.layers_of(stage)]
-        return [self.embedding] * (stage == 0) + layers + [self.head] * (stage == self.workload.layout.pp - 1)
+        buckets = [self.layer(index) for index in self.workload.layers_of(stage)]
+        if stage == 0:
+            buckets.insert(0, self.embedding)
+        if stage == self.workload.layout.pp - 1:
+            buckets.append(self.head)
+        return buckets
+
+
+class Footprint(NamedTuple):
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    kv_cache_bytes: int
+    activations_bytes: int
+
+
+def footprint(workload: Workload) -> Footprint:
+    """The memory of the fullest device, without workspaces, communication buffers or fragmentation."""
+    return max((_of_stage(Share(workload, busy=True), stage) for stage in range(workload.layout.pp)), key=sum)
+
+
+def _of_stage(share: Share, stage: int) -> Footprint:
+    workload, width = share.workload, DTYPES[share.workload.dtype].width
+    buckets = share.buckets(stage)
+    parameters, plain = sum(map(sum, buckets)), sum(bucket.plain for bucket in buckets)
+    weights = width * plain + (1 if workload.quant else width) * (parameters - plain)
+    activations = width * _activations(share, stage)
+    if workload.training:
+        return Footprint(weights, weights, _TRAINING_BYTES_A_PARAMETER * parameters - 2 * weights, 0, activations)
+    model = workload.architecture
+    # Every tensor-parallel rank keeps the whole of a latent cache.
+    a_token = model.kv_rank + model.rope_size or 2 * share.heads_width(model.kv_heads)
+    tokens = workload.batch * workload.microbatches * workload.sequence
+    return Footprint(weights, 0, 0, width * a_token * tokens * len(workload.layers_of(stage)), activations)
+
+
+def _activations(share: Share, stage: int) -> int:
+    """In elements. Training keeps each layer's for every microbatch in flight, and inference one layer's at a time."""
+    workload, model = share.workload, share.workload.architecture
+    layers = [_layer_activations(share, index) for index in workload.layers_of(stage)]
+    is_last = stage == workload.layout.pp - 1
+    if not workload.training:
+        return max(*layers, workload.batch * model.vocabulary if is_last else 0)
+    logits = workload.tokens * share.shard(model.vocabulary) if is_last else 0
+    in_flight = max(accumulate(1 if turn.forward else -1 for turn in workload.passes(stage)))
+    if workload.recompute:
+        return in_flight * (len(layers) * workload.tokens * model.hidden + logits) + max(layers)
+    return in_flight * (sum(layers) + logits)
+
+
+def _layer_activations(share: Share, index: int) -> int:
+    """What its backward pass needs: the inputs of its norms, matmuls, attention and activation."""
+    model = share.workload.architecture
+    attention = 2 * share.heads_width(model.heads) + 2 * share.heads_width(model.kv_heads)
+    if model.kv_rank:
+        heads = 2 * share.shard(model.heads) * (model.key_size + model.rope_size + model.head_size)
+        attention = heads + 2 * (model.query_rank + model.kv_rank)
+    sparse = model.is_sparse(index)
+    mlp = 3 * share.shard(model.shared_intermediate if sparse else model.intermediate)
+    experts = share.expert_rows * (2 * model.hidden + 3 * share.expert_width) if sparse else 0
+    return share.workload.tokens * (4 * model.hidden + attention + mlp) + experts

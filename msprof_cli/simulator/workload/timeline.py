@@ -15,17 +15,18 @@ import pandas as pd
 
 from msprof_cli.arrays import Ints
 from msprof_cli.errors import UsageError
-from msprof_cli.simulator.cost.correction import Floats
+from msprof_cli.simulator.cost.residuals import Floats
 from msprof_cli.simulator.workload.job import Costs, PipelineStage, SimulatedJob
 from msprof_cli.simulator.workload.layout import NEIGHBOURS, Communicator
 from msprof_cli.simulator.workload.program import Program
 
 Times = tuple[Ints, Ints]
 """Starts and ends."""
-FIRST_STEP_NS = 1_000_000
-_BETWEEN_STEPS_NS = 5000
-_BETWEEN_KERNELS_NS = 1000
-_START_SPREAD_NS = 100_000
+# These gaps are made up. They keep events from sharing an instant, as in real captures.
+FIRST_STEP_NS, _BETWEEN_STEPS_NS, _BETWEEN_KERNELS_NS = 1_000_000, 5000, 1000
+_START_SPREAD_NS = 100_000  # Times the noise, this is how far apart the hosts start a step.
+_MOST_DEVIATIONS = 3  # Noise is cut off here, so that it never looks like a fault.
+# A longer job would overflow a profile's clock, and a larger one would fill a disk.
 _LONGEST_NS, _MOST_LAUNCHES = 10**17, 500_000_000
 # The launches held at once, which bounds the memory.
 _LAUNCHES_A_RANK, _LAUNCHES_IN_ALL = 60_000, 3_000_000
@@ -38,22 +39,21 @@ class Stretch:
     rank: int
     stage: PipelineStage
     steps: Ints
-    is_last: bool
     begin: Ints
     pace: Floats
     """The step's noise: a factor on the host's and the device's times."""
     delay: Ints
     """How late the host starts the step."""
     stall: Ints
-    """How long it waits for the device at the end."""
+    """How long the host waits for the device at the end."""
     start: Ints
     end: Ints
     ready: Ints
     """For an exchange, when its last rank arrived."""
     stage_starts: Ints
-    """Of every rank of the stage, from the step's beginning."""
+    """The starts on every rank of the stage, counted from the step's beginning."""
     is_capture: bool = False
-    """No step, but the host's one run of the program in graph mode. The device does nothing then."""
+    """Whether this is the host's one run of the program in graph mode, in which the device does nothing."""
 
     @property
     def is_replay(self) -> bool:
@@ -61,12 +61,12 @@ class Stretch:
 
     @property
     def program(self) -> Program:
-        """The one that has this rank's kernels."""
+        """The program that has this rank's kernels."""
         return self.stage.variants[self.stage.variant_of[self.rank]]
 
     @property
     def host(self) -> Program:
-        """The one that the host runs."""
+        """The program that the host runs."""
         return self.stage.host if self.is_replay else self.program
 
     @cached_property
@@ -83,6 +83,10 @@ class Stretch:
     @property
     def is_first(self) -> bool:
         return bool(self.steps[0, 0] == 0)
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.steps[-1, 0] == self.stage.job.steps - 1)
 
     @property
     def device(self) -> int:
@@ -104,10 +108,10 @@ class Stretch:
     def driver_times(self, offsets: npt.ArrayLike) -> Ints:
         """When a thread that never waits for the device passes these points of the program."""
         points: Ints = np.asarray(offsets, np.int64)
-        return self.begin + (points * self.pace).astype(np.int64) + self.delay * (points > 0)
+        return self.begin + (points * self.pace).astype(np.int64) + np.where(points > 0, self.delay, 0)
 
     def host_times(self, offsets: npt.ArrayLike) -> Ints:
-        return self.driver_times(offsets) + self.stall * (np.asarray(offsets) > self.host.sync_ns)
+        return self.driver_times(offsets) + np.where(np.asarray(offsets) > self.host.sync_ns, self.stall, 0)
 
     def span_times(self, spans: pd.DataFrame) -> Times:
         return self.host_times(spans["start"]), self.host_times(spans["end"])
@@ -132,7 +136,8 @@ class _Streams:
         job = stage.job
         shape = (len(pace), len(stage.ranks), len(stage.work))
         self.delay = (np.abs(random.standard_normal(shape[:2])) * job.noise * _START_SPREAD_NS).astype(np.int64)
-        if (late := job.faults.late_rank) and late.rank in stage.ranks:
+        late = job.faults.late_rank
+        if late and late.rank in stage.ranks:
             self.delay[:, stage.ranks.index(late.rank)] += late.delay_ns
         # The one launch of a graph issues all of its work.
         issued = np.broadcast_to(stage.host.launches["issued"].to_numpy(np.int64), len(stage.work))
@@ -206,7 +211,7 @@ class _Streams:
 
 
 def _jitter(random: np.random.Generator, noise: float, shape: tuple[int, ...]) -> Floats:
-    return np.exp(noise * np.clip(random.standard_normal(shape), -3, 3))
+    return np.exp(noise * np.clip(random.standard_normal(shape), -_MOST_DEVIATIONS, _MOST_DEVIATIONS))
 
 
 def _run_together(stages: list[_Streams]) -> None:
@@ -238,7 +243,7 @@ def step_range(job: SimulatedJob) -> tuple[float, float]:
 
     def step_ns(costs: list[Costs]) -> int:
         pace, random = np.ones((1, 1)), np.random.default_rng(job.seed)
-        stages = [_Streams(stage, own, pace, random) for stage, own in zip(job.stages, costs, strict=True)]
+        stages = [_Streams(stage, cost, pace, random) for stage, cost in zip(job.stages, costs, strict=True)]
         _run_together(stages)
         return max(int(stage.step_ns()[0]) for stage in stages)
 
@@ -266,7 +271,6 @@ def simulate(job: SimulatedJob) -> Iterator[Stretch]:
         for streams in stages:
             stall = streams.stall()
             for at, rank in enumerate(streams.stage.ranks):
-                times = (begin + values[:, at] for values in (streams.start, streams.end, streams.ready))
-                waits = streams.delay[:, [at]], stall[:, [at]]
-                is_last = first + at_once >= job.steps
-                yield Stretch(rank, streams.stage, steps, is_last, begin, pace, *waits, *times, streams.start)  # type: ignore[call-arg]
+                start, end, ready = (begin + times[:, at] for times in (streams.start, streams.end, streams.ready))
+                host = begin, pace, streams.delay[:, [at]], stall[:, [at]]
+                yield Stretch(rank, streams.stage, steps, *host, start, end, ready, streams.start)

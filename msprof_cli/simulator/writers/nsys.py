@@ -12,21 +12,14 @@ from msprof_cli.arrays import Ints, Mask
 from msprof_cli.simulator.workload.job import SimulatedJob
 from msprof_cli.simulator.workload.program import AUTOGRAD_THREAD, MAIN_THREAD, SpanKind
 from msprof_cli.simulator.workload.timeline import Stretch
-from msprof_cli.simulator.writers.database import SIMULATED, StringPool, Tables, appending
-from msprof_cli.simulator.writers.names import (
-    cuda_calls,
-    cuda_correlations,
-    cuda_names,
-    input_dims,
-    process_id,
-    thread_ids,
-)
-from msprof_cli.simulator.writers.text import joined
+from msprof_cli.simulator.writers import records
+from msprof_cli.simulator.writers.bulk import SIMULATED, StringPool, Tables, appending, join_text
+from msprof_cli.simulator.writers.records import process_id, thread_ids
 
 NSYS_FILE = "gpu.sqlite"
 _SCHEMA = "nsys_tables"
-_MACHINE_BIT = 1 << 48
-_CUDA_STREAM_OFFSET = 5
+# These are as in real exports, where the compute stream is number 7.
+_MACHINE_BIT, _PID_SHIFT, _CUDA_STREAM_OFFSET = 1 << 48, 24, 5
 _CALL_VERSIONS = {"cudaLaunchKernel": 7000, "cudaDeviceSynchronize": 3020}
 _GRAPH_CALL_VERSIONS = dict.fromkeys(("cudaGraphLaunch", "cudaStreamBeginCapture", "cudaStreamEndCapture"), 10000)
 # A node's id has that of its graph in the high half. Instantiating a graph clones it.
@@ -34,7 +27,7 @@ _CAPTURED_NODES, _CLONED_NODES = 1 << 32, 2 << 32
 
 
 def _global_pid(rank: int) -> int:
-    return _MACHINE_BIT + (process_id(rank) << 24)
+    return _MACHINE_BIT + (process_id(rank) << _PID_SHIFT)
 
 
 def _global_tid(rank: int, threads: npt.ArrayLike) -> Ints:
@@ -46,7 +39,7 @@ class NsysWriter:
         self._job, self._path = job, folder / NSYS_FILE
         self._strings = StringPool()
         self._cores = int(job.chip["hardware.matrix_cores"])
-        self._kernel_names = {stage: self._strings.of(cuda_names(stage.program)) for stage in job.stages}
+        self._kernel_names = {stage: self._strings.of(records.cuda_names(stage.program)) for stage in job.stages}
         versions = _CALL_VERSIONS | (_GRAPH_CALL_VERSIONS if job.replay else {})
         self._call_names = {name: self._strings[f"{name}_v{version}"] for name, version in versions.items()}
         with appending(self._path, _SCHEMA) as tables:
@@ -59,9 +52,8 @@ class NsysWriter:
             threads[AUTOGRAD_THREAD] = "pt_autograd_0"
         ids = np.array([_global_tid(rank, list(threads)) for rank in ranks])
         tables.insert("ThreadNames", nameId=self._strings.of(threads.values()), globalTid=ids)
-        tables.insert(
-            "META_DATA_EXPORT", name=["EXPORT_SCHEMA_VERSION", *SIMULATED], value=["3.20.2", *SIMULATED.values()]
-        )
+        facts = {"EXPORT_SCHEMA_VERSION": "3.20.2", **SIMULATED}
+        tables.insert("META_DATA_EXPORT", name=list(facts), value=list(facts.values()))
         # An export covers one machine and states no ranks, so each rank gets the device of its own number.
         names = [f"NVIDIA {job.chip.name}"] * len(ranks)
         tables.insert("TARGET_INFO_GPU", id=ranks, name=names, smCount=self._cores, cuDevice=ranks)
@@ -81,12 +73,12 @@ class NsysWriter:
         spans = program.spans[~program.spans["kind"].isin(unseen)]
         kind, sequence = spans["kind"].to_numpy(), spans["sequence"].to_numpy()
         start, end = stretch.span_times(spans)
-        dims = {} if stretch.is_replay else input_dims(program)
+        dims = {} if stretch.is_replay else records.input_dims(program)
 
         def suffix(applies: Mask, label: str, numbers: Ints) -> pa.Array:
-            return pc.if_else(np.tile(applies, len(start)), joined(start.shape, label, numbers), "")
+            return pc.if_else(np.tile(applies, len(start)), join_text(start.shape, label, numbers), "")
 
-        text = joined(
+        text = join_text(
             start.shape,
             spans["name"].tolist(),
             suffix(kind == SpanKind.STEP, "", stretch.steps),
@@ -98,7 +90,7 @@ class NsysWriter:
         tables.insert("NVTX_EVENTS", start=start, end=end, text=text, globalTid=tids)
 
     def _write_calls(self, tables: Tables, stretch: Stretch) -> None:
-        names, threads, (start, end), ids = cuda_calls(stretch)
+        names, threads, (start, end), ids = records.cuda_calls(stretch)
         tables.insert(
             "CUPTI_ACTIVITY_KIND_RUNTIME",
             start=start,
@@ -118,7 +110,7 @@ class NsysWriter:
         insert(start=cloned, end=cloned, globalTid=_global_tid(capture.rank, MAIN_THREAD), **clones)
 
     def _write_kernels(self, tables: Tables, stretch: Stretch) -> None:
-        stage, rank, ids = stretch.stage, stretch.rank, cuda_correlations(stretch)
+        stage, rank, ids = stretch.stage, stretch.rank, records.cuda_correlations(stretch)
         nodes = {"graphNodeId": _CLONED_NODES + np.arange(len(stage.work))} if stretch.is_replay else {}
         tables.insert(
             "CUPTI_ACTIVITY_KIND_KERNEL",

@@ -58,8 +58,8 @@ def _cost(row: Mapping[Any, Any], source: Chip | None, target: Chip) -> list[flo
     work = row["flops"] / calls, row["traffic_bytes"] / calls
 
     def on(chip: Chip | None) -> Estimate | None:
-        found = (estimate(chip, row["category"], row["shape"], dtype, *work) for dtype in dtypes) if chip else ()
-        return next(filter(None, found), None)
+        estimates = (estimate(chip, row["category"], row["shape"], dtype, *work) for dtype in dtypes) if chip else ()
+        return next(filter(None, estimates), None)
 
     there, here = on(target), on(source)
     if there is None:

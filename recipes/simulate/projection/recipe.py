@@ -29,8 +29,8 @@ from msprof_cli.trace.tree import OUTSIDE_ID
 
 from ...modules.recipe import modules_report
 from ..basis import figures_table
+from ..view import project_view
 from .rank import VARIANTS, ProjectedRank, project_rank
-from .view import view
 
 _WITH_SHAPES = (
     "Capture with record_shapes=True; with nsys, under emit_nvtx(record_shapes=True); on Ascend, at "
@@ -84,7 +84,7 @@ def simulate_project(
     notices = notices_about(measured, wanted.steps) + [notice("unknown_source")] * (summary["from_chip"] is None)
     notices += [notice("mostly_scaled", share=1 - summary["modelled_share"])] * (summary["modelled_share"] < 0.8)
     inputs = [*measured.inputs, target.path]
-    return Report("simulate project", summary, tables, inputs=inputs, view=view, notices=notices)
+    return Report("simulate project", summary, tables, inputs=inputs, view=project_view, notices=notices)
 
 
 def _merged(plan: RankPlan, read: ReadRanks[ProjectedRank], variant: str, depth: int | None) -> ByStructure:

@@ -1,4 +1,4 @@
-"""Filling a SQLite file in bulk: a data file declares the tables, and whole columns go in through Arrow."""
+"""Writing many rows at once, through Arrow: strings built from columns, and the tables of a SQLite file."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ import adbc_driver_manager
 import adbc_driver_sqlite
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.schema import CreateIndex, CreateTable, ExecutableDDLElement
@@ -20,6 +21,33 @@ from msprof_cli.simulator.data import load
 
 SIMULATED = {"SIMULATED": f"msprof-cli {__version__}"}
 _TYPES: dict[str, Any] = {"": sa.INTEGER, "TEXT": sa.TEXT, "NUMERIC": sa.NUMERIC, "REAL": sa.REAL, "KEY": sa.INTEGER}
+
+
+def join_text(shape: tuple[int, ...], *parts: Any) -> pa.Array:
+    """A string for each cell of `shape`, with the parts end to end.
+
+    A part is one text, a list with a text for each column, numbers that broadcast, or what this function returned.
+    """
+    columns = []
+    for part in parts:
+        if isinstance(part, list):
+            part = pa.array(part, pa.string()).take(np.tile(np.arange(shape[1]), shape[0]))
+        elif not isinstance(part, str | pa.Array):
+            part = pa.array(np.broadcast_to(part, shape).ravel()).cast(pa.string())
+        columns.append(part)
+    return pc.binary_join_element_wise(*columns, "")
+
+
+def microseconds(nanoseconds: Any) -> pa.Array:
+    """Exact decimals, which floats would not give."""
+    whole, rest = np.divmod(nanoseconds, 1000)
+    return join_text(whole.shape, whole, ".", pc.utf8_lpad(join_text(rest.shape, rest), 3, "0"))
+
+
+def concatenate(strings: pa.Array) -> Any:
+    """Their bytes, end to end."""
+    whole = pc.binary_join(pa.ListArray.from_arrays([0, len(strings)], strings), "")
+    return whole[0].as_buffer()
 
 
 @cache
