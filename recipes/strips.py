@@ -17,7 +17,7 @@ from msprof_cli.profile.spans import Spans
 from msprof_cli.profile.stored import is_stored
 from msprof_cli.profile.typical import RankSpans, aligned, paired_steps, read_spans
 from msprof_cli.report.blocks import Block, Column, Strips, Text
-from msprof_cli.trace.kernels.categories import short_name
+from msprof_cli.trace.kernels.names import short_name
 from msprof_cli.words import duration, numbered
 
 _MOST_KINDS = 3

@@ -8,7 +8,7 @@ import numpy.typing as npt
 from msprof_cli.arrays import Ints
 from msprof_cli.compare.names import Name, parse
 from msprof_cli.profile.model import Profile
-from msprof_cli.trace.kernels.categories import category_names
+from msprof_cli.trace.kernels.lookup import category_names
 from msprof_cli.trace.tree import Tree, rolled_up
 
 Floats = npt.NDArray[np.float64]

@@ -12,7 +12,7 @@ from msprof_cli.columns import Names
 from msprof_cli.readers.formats import ReadOptions, Source
 from msprof_cli.readers.registry import read_source
 from msprof_cli.trace.host import user_frame
-from msprof_cli.trace.kernels.categories import function_name
+from msprof_cli.trace.kernels.names import function_name
 from msprof_cli.trace.model import Intervals, Kind, Need, Ranges
 
 _NOT_AN_ACTIVITY = re.compile(r"ProfilerStep#|gloo:|nccl:")

@@ -10,8 +10,8 @@ from msprof_cli.profile.model import DETAIL_FIGURES, DETAIL_KEYS, PHASES
 from msprof_cli.profile.unplaced import purposes
 from msprof_cli.profile.work import work_columns
 from msprof_cli.trace.attribution import Attribution
-from msprof_cli.trace.kernels.categories import category_of, dtype_of
 from msprof_cli.trace.kernels.flaws import Flaws
+from msprof_cli.trace.kernels.lookup import KernelMeaning, look_up
 from msprof_cli.trace.model import Kind, Work
 from msprof_cli.trace.module_calls import op_calls
 from msprof_cli.trace.ops import op_names
@@ -41,16 +41,16 @@ def detail_rows(work: Work, found: Attribution, duration: Ints, flaws: Flaws) ->
     detail, first = group(module, backward, kind, step_kind, ops.in_optimizer, *(text.codes for text in texts.values()))
     count = len(first)
     row = {name: take(np.array(text.texts, object), text.codes[first], None) for name, text in texts.items()}
-    kinds = kind[first].tolist()
-    dtypes = zip(row["kernel"], row["own_dtypes"], row.pop("op_dtypes"), strict=True)
+    meanings = list(map(look_up, row["kernel"], kind[first].tolist(), row["op_type"]))
+    dtypes = zip(meanings, row["own_dtypes"], row.pop("op_dtypes"), strict=True)
     inner_calls = op_calls(work, ops.inner)
     row |= {
         "module": module[first],
         "phase": PHASES[backward[first].astype(np.int8)],
         "step_kind": take(kind_names, step_kind[first], None),
         "kind": _KIND_NAMES[kind[first]],
-        "category": np.array(list(map(category_of, row["kernel"], kinds, row["op_type"], row["inner_op"])), object),
-        "dtype": np.array([dtype_of(kernel, own or of_op) for kernel, own, of_op in dtypes], object),
+        "category": np.array(list(map(KernelMeaning.category_under, meanings, row["inner_op"])), object),
+        "dtype": np.array([meaning.dtype_given(own or of_op) for meaning, own, of_op in dtypes], object),
         "calls": counts(detail, count),
         "total_ns": sums(detail, duration, count),
         "saving_ns": sums(detail, flaws.saving_ns, count),

@@ -19,9 +19,8 @@ from msprof_cli.readers.values import as_ranks
 from msprof_cli.schema import Field, declared
 from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.host import Cause
-from msprof_cli.trace.kernels.categories import category_of
+from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.marks import MarkOptions
-from msprof_cli.trace.model import Kind
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
 from msprof_cli.words import spans
@@ -212,7 +211,7 @@ def _in_todays_categories(details: pd.DataFrame, by_step: pd.DataFrame) -> dict[
     """The rules learn new kernels, and a kernel must be in one category on both sides of a comparison."""
     named = details[["kernel", "op_type", "inner_op"]].astype(object)
     named = named.where(named.notna(), None)
-    todays = [category_of(kernel, Kind.COMPUTE, op_type, op) for kernel, op_type, op in named.itertuples(index=False)]
+    todays = [look_up(kernel, op_type=op_type).category_under(op) for kernel, op_type, op in named.to_numpy()]
     rows = details.assign(today=details["category"].mask(details["kind"] == "compute", pd.Series(todays)))
     if (rows["today"] == rows["category"]).all():
         return {}

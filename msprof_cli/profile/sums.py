@@ -21,8 +21,8 @@ from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
 from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.host import HostRecord
 from msprof_cli.trace.idle import Idle, idle_causes
-from msprof_cli.trace.kernels.categories import collective_of
 from msprof_cli.trace.kernels.flaws import Flaws, find_flaws, throttled_ns
+from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.model import Kind, Ranges, Trace
 from msprof_cli.trace.module_calls import program_sites
 from msprof_cli.trace.pipeline import is_message, stage_sign
@@ -294,12 +294,12 @@ class RankSummariser:
     def collectives(self) -> tuple[Ints, Arrays]:
         """The rows of those that ranks can be compared by, in order of their starts, and what each is."""
         rows = rows_where(self.kind == Kind.COMM)
-        stated = self.work.collective.renamed(lambda text: collective_of(text) and text)
+        stated = self.work.collective.renamed(lambda text: look_up(text).collective and text)
         called = stated[rows].filled(self.work.name[rows])
         name, communicator = called.codes, self.work.group.codes[rows]
         series, first = group(name, communicator)
         kernels, groups = called.texts, [*self.work.group.texts, ""]
-        kinds = [(collective_of(kernels[name[row]]), groups[communicator[row]]) for row in first]
+        kinds = [(look_up(kernels[name[row]]).collective, groups[communicator[row]]) for row in first]
         # The key must mean the same in every worker. Sends and receives have no common instance to compare.
         keys = [-1 if kind[0] in P2P_OPS else zlib.crc32(repr(kind).encode(errors="replace")) for kind in kinds]
         calls: Arrays = {

@@ -5,7 +5,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from msprof_cli.arrays import Arrays, Mask
-from msprof_cli.trace.kernels.categories import collective_of
+from msprof_cli.trace.kernels.lookup import Trait, look_up
 from msprof_cli.trace.tree import NO_MODULE_ID
 
 THE_REST = "the rest"
@@ -17,9 +17,9 @@ def purposes(details: Arrays, in_optimizer: Mask) -> npt.NDArray[np.object_]:
     is_update = in_optimizer | (details["category"] == "optimizer")
     is_training = (is_update | (details["phase"] == "backward") | (details["category"] == "attention backward")).any()
     calls = np.where(kind == "comm", kernel, "")
-    reduces = np.array([bool(name) and collective_of(name) in ("all_reduce", "reduce_scatter") for name in calls])
+    reduces = np.array([bool(name) and look_up(name).collective in ("all_reduce", "reduce_scatter") for name in calls])
     # Ascend does not say which way a copy goes, so there the op must.
-    is_input = np.array(["HtoD" in name for name in kernel]) | (
+    is_input = np.array([look_up(name).has(Trait.UPLOAD) for name in kernel]) | (
         (kernel == "MEMCPY_ASYNC") & (details["op"] == "aten::to")
     )
     tests = {

@@ -7,8 +7,7 @@ import pandas as pd
 
 from msprof_cli.arrays import Arrays, Ints, counts, rows_where
 from msprof_cli.trace.kernels.formulas import STREAMING, OpWork
-from msprof_cli.trace.kernels.of_kernels import kernel_work
-from msprof_cli.trace.kernels.of_ops import op_work
+from msprof_cli.trace.kernels.work import kernel_work, op_work
 from msprof_cli.trace.model import UNKNOWN_SHAPES
 
 _DESCRIBING = (

@@ -18,7 +18,7 @@ from msprof_cli.readers.legacy.model import CLOCK_COLUMNS, Ints, table
 from msprof_cli.readers.legacy.stacking import concat
 from msprof_cli.readers.shapes import operand_shapes
 from msprof_cli.trace.host import GARBAGE_COLLECTION
-from msprof_cli.trace.kernels.categories import is_communication
+from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.model import NO_TIME, Need
 
 _NULL = msgspec.Raw(b"null")
@@ -167,7 +167,7 @@ def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
 
 def _is_about_a_call(event: _Event) -> bool:
     name = event.name or ""
-    return is_communication(name) if event.cat in ("kernel", "Kernel") else name.startswith(_CALL_PREFIXES)
+    return look_up(name).is_communication if event.cat in ("kernel", "Kernel") else name.startswith(_CALL_PREFIXES)
 
 
 def _texts(values: list[Any]) -> Names:

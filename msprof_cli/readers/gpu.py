@@ -7,7 +7,7 @@ import pandas as pd
 
 from msprof_cli.readers.legacy.arrays import find, renamed, take, where_text
 from msprof_cli.readers.legacy.model import STALL_COLUMNS, WORK_COLUMNS, Ints, columns_of, table
-from msprof_cli.trace.kernels.categories import is_communication
+from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.model import NO_TIME, Kind
 
 KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel")
@@ -25,7 +25,7 @@ def join_launches(work: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame
     correlation, known = work["correlation"].to_numpy(), calls["correlation"].to_numpy()
     call = find(known, correlation)
     kind = work["kind"].to_numpy().copy()
-    kind[(kind == Kind.COMPUTE) & where_text(work["name"], is_communication)] = Kind.COMM
+    kind[(kind == Kind.COMPUTE) & where_text(work["name"], lambda name: look_up(name).is_communication)] = Kind.COMM
     issued = take(calls["end"].to_numpy(), call, NO_TIME)
     launch = take(calls["start"].to_numpy(), call, NO_TIME)
     # Ids count upwards, so one below every recorded call's was handed out before recording began.

@@ -12,7 +12,7 @@ from msprof_cli.profile.stages import imbalance
 from msprof_cli.rules.kernels import brief, heaviest_names, optimizer_module
 from msprof_cli.rules.wording import advice_for, finding, rule
 from msprof_cli.trace.calls import P2P_OPS
-from msprof_cli.trace.kernels.categories import collective_of
+from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.tree import NO_MODULE_ID
 from msprof_cli.words import duration, percent
 
@@ -68,7 +68,7 @@ def _transfer(profile: MeanStep) -> Iterator[Finding]:
 
 def _calls(profile: MeanStep) -> pd.DataFrame:
     rows = profile.details[profile.details["kind"] == "comm"]
-    name = pd.Series([collective_of(kernel) or brief(kernel) for kernel in rows["kernel"]], rows.index, object)
+    name = pd.Series([look_up(kernel).collective or brief(kernel) for kernel in rows["kernel"]], rows.index, object)
     return rows.assign(name=name, what=name)
 
 

@@ -11,8 +11,8 @@ from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES, odd_sides
 from msprof_cli.rules.wording import compared_rule, finding, rule
 from msprof_cli.trace.inference.parts import Part
-from msprof_cli.trace.kernels.categories import gist
 from msprof_cli.trace.kernels.flaws import FEW_BLOCKS
+from msprof_cli.trace.kernels.names import gist
 from msprof_cli.trace.tree import NO_MODULE_ID
 from msprof_cli.words import percent, shortened
 

@@ -11,7 +11,7 @@ import numpy as np
 from msprof_cli.arrays import Mask, rows_where, take
 from msprof_cli.trace.attribution import Attribution
 from msprof_cli.trace.calls import P2P_OPS
-from msprof_cli.trace.kernels.categories import category_of, collective_of
+from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.model import Kind, Work
 from msprof_cli.trace.ops import op_names
 
@@ -23,7 +23,7 @@ def is_message(work: Work, found: Attribution) -> Mask:
     rows = rows_where(work.kind == Kind.COMM)
     called = work.collective[rows].filled(work.name[rows])
     is_exchange = op_names(found.marks, found.ops.outer[rows]).where(_ALL_TO_ALL.search)
-    return called.where(lambda name: collective_of(name) in P2P_OPS) & ~is_exchange
+    return called.where(lambda name: look_up(name).collective in P2P_OPS) & ~is_exchange
 
 
 def stage_sign(work: Work, found: Attribution) -> str | None:
@@ -37,7 +37,7 @@ def stage_sign(work: Work, found: Attribution) -> str | None:
         return None
     step, count = Counter(found.step[messages].tolist()).most_common(1)[0]
     kernels = work.op_type.filled(work.name)
-    is_matmul = take(np.array([category_of(name) == "matmul" for name in kernels.texts]), kernels.codes, False)
+    is_matmul = take(np.array([look_up(name).category == "matmul" for name in kernels.texts]), kernels.codes, False)
     start = work.start
     first_matmul = start[is_matmul & (found.step == step)].min(initial=np.iinfo(np.int64).max)
     return f"{count} {start[messages[found.step[messages] == step]].min() < first_matmul}"

@@ -11,7 +11,8 @@ from msprof_cli.notices import notice
 from msprof_cli.trace.attribution import Attribution, attribute
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, StepTimes, call_table
 from msprof_cli.trace.host import UserCode
-from msprof_cli.trace.kernels.categories import collective_of, function_name
+from msprof_cli.trace.kernels.lookup import look_up
+from msprof_cli.trace.kernels.names import function_name
 from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, PeerWaits, Trace
 from msprof_cli.trace.module_calls import program_sites
 from msprof_cli.trace.pipeline import stage_sign
@@ -64,7 +65,7 @@ def _kernels_as_calls(trace: Trace) -> Dump:
         work.name.values(), groups, work.start.tolist(), work.end.tolist(), strict=True
     ):
         api = function_name(name)
-        calls.append(Call(name, api, collective_of(name) or api, group_name, start=start, end=end))
+        calls.append(Call(name, api, look_up(name).collective or api, group_name, start=start, end=end))
     return Dump(call_table(calls), notices=[notice("ungrouped_kernels")] if DEFAULT_GROUP in groups else [])
 
 

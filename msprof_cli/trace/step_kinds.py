@@ -1,6 +1,5 @@
 """Telling steps that do different work apart. Time alone never does: a slow step is not another kind."""
 
-import re
 from string import ascii_lowercase
 from typing import Any
 
@@ -9,15 +8,12 @@ import numpy.typing as npt
 import pandas as pd
 
 from msprof_cli.arrays import Ints, group, rows_where, sums, take
-from msprof_cli.trace.kernels.categories import category_of, function_name
+from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.marks import DECODE, MIXED, PREFILL, RangeRoles, Role
 from msprof_cli.trace.model import Kind, Trace, Work
 from msprof_cli.trace.steps import Completeness, Steps
 
 ONLY_KIND = "a"
-_DECODE_ATTENTION = re.compile(
-    r"decode|paged_?attention|incre_?flash|_fwd_grouped_kernel|kernel_mha|xqa", re.IGNORECASE
-)
 _LEAST_TIME_RATIO = 2
 _LEAST_OWN_SHARE = 0.5
 _LEAST_OPTIMIZER_SHARE = 0.01
@@ -66,8 +62,8 @@ def _time_by_kernel(work: Work, step: Ints) -> pd.DataFrame:
     kernels = np.array(work.name.texts, object)[name[first[example]]]
     op_types = take(np.array(work.op_type.texts, object), work.op_type.codes[first[example]], None)
     pairs = list(zip(kernels, op_types, strict=True))
-    category = np.array([category_of(kernel, Kind.COMPUTE, op_type) for kernel, op_type in pairs], object)
-    decodes = np.array([bool(_DECODE_ATTENTION.search(op_type or function_name(kernel))) for kernel, op_type in pairs])
+    category = np.array([look_up(kernel, op_type=op_type).category for kernel, op_type in pairs], object)
+    decodes = np.array([look_up(kernel, op_type=op_type).is_for_decode for kernel, op_type in pairs])
     flags = {name: (category == name)[same] for name in ("attention", "attention backward", "optimizer")}
     return pd.DataFrame({"step": step[first], "name": same, "ns": time, "decodes": decodes[same].astype(bool)} | flags)
 

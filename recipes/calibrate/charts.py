@@ -12,7 +12,7 @@ from msprof_cli.compare.sides import difference, of_both, ratio
 from msprof_cli.compare.tables import CAUSES
 from msprof_cli.report.blocks import Block, Column, HeatMap, Icicle, OnPage, TreeTable, Waterfall
 from msprof_cli.schema import SIDE_NAMES
-from msprof_cli.trace.kernels.categories import short_name
+from msprof_cli.trace.kernels.names import short_name
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, rolled_up
 
 from ..describe import in_preorder

@@ -10,7 +10,7 @@ from msprof_cli.compare.sides import difference, next_to, of_both
 from msprof_cli.report.blocks import Column, Table
 from msprof_cli.rules.wording import SMALLEST_SHARE
 from msprof_cli.schema import SIDE_NAMES
-from msprof_cli.trace.kernels.categories import gist
+from msprof_cli.trace.kernels.names import gist
 
 _MOST_OPENED = 3
 _MOST_KERNELS = 5

@@ -22,7 +22,7 @@ from msprof_cli.report.blocks import (
     declared_columns,
 )
 from msprof_cli.report.model import Report
-from msprof_cli.trace.kernels.categories import short_name
+from msprof_cli.trace.kernels.names import short_name
 from msprof_cli.trace.tree import OUTSIDE_STEPS
 from msprof_cli.words import duration, percent
 

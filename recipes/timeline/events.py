@@ -8,7 +8,7 @@ import pandas as pd
 
 from msprof_cli.catalogue import cause_name
 from msprof_cli.profile.spans import Spans
-from msprof_cli.trace.kernels.categories import short_name
+from msprof_cli.trace.kernels.names import short_name
 
 Event = dict[str, Any]
 _FIRST_STREAM_TRACK = 4

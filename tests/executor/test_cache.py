@@ -77,6 +77,6 @@ def test_an_upgrade_that_keeps_the_version_number_does_not_reuse_the_cache(tmp_p
     package = shutil.copytree(ROOT / "msprof_cli", tmp_path / "msprof_cli")
     shutil.copytree(ROOT / "recipes", package / "recipes")
     assert ",matmul," in categories()
-    rules = package / "trace/categories.toml"
+    rules = package / "trace/kernels/rules.toml"
     rules.write_text(rules.read_text().replace("\nmatmul = ", "\nproduct = "))
     assert ",product," in categories()

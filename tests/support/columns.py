@@ -4,7 +4,7 @@ from pathlib import Path
 from textwrap import fill
 
 from msprof_cli import schema
-from msprof_cli.trace.kernels.categories import category_names
+from msprof_cli.trace.kernels.lookup import category_names
 
 FIRST = ["modules", "calibrate", "inspect", "kernels", "match", "history"]
 

@@ -2,7 +2,8 @@ import csv
 
 import pytest
 
-from msprof_cli.trace.kernels.categories import ascend_op_type, category_of, collective_of, is_communication
+from msprof_cli.trace.kernels.lookup import look_up
+from msprof_cli.trace.kernels.names import ascend_op_type
 from support import public
 
 
@@ -14,21 +15,21 @@ def pairs(kind):
 
 @pytest.mark.parametrize(("gpu", "npu", "same"), pairs("kernel"))
 def test_kernels_that_do_the_same_share_a_category(gpu, npu, same):
-    categories = {category_of(gpu), category_of(npu, op_type=ascend_op_type(npu))}
+    categories = {look_up(gpu).category, look_up(npu, op_type=ascend_op_type(npu)).category}
     assert "other" not in categories and (len(categories) == 1) == same
 
 
 @pytest.mark.parametrize(("gpu", "npu", "same"), pairs("collective"))
 def test_collectives_are_told_apart(gpu, npu, same):
-    assert is_communication(gpu)
-    assert (is_communication(npu) and collective_of(gpu) == collective_of(npu)) == same
+    assert look_up(gpu).is_communication
+    assert (look_up(npu).is_communication and look_up(gpu).collective == look_up(npu).collective) == same
 
 
 @pytest.mark.parametrize("fused", ["aclnnMatmulAllReduce", "aclnnAllGatherMatmul"])
 def test_a_matmul_with_a_fused_collective_is_compute(fused):
-    assert not is_communication(fused)
-    assert category_of(fused, op_type=ascend_op_type(fused)) == "matmul"
+    assert not look_up(fused).is_communication
+    assert look_up(fused, op_type=ascend_op_type(fused)).category == "matmul"
 
 
 def test_on_ascend_the_op_type_decides():
-    assert category_of("aclnnMatmul_MatMulCommon_MatMulV2", op_type="TransData") == "layout"
+    assert look_up("aclnnMatmul_MatMulCommon_MatMulV2", op_type="TransData").category == "layout"

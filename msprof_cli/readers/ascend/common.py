@@ -21,7 +21,8 @@ from msprof_cli.readers.legacy.arrays import (
 from msprof_cli.readers.legacy.model import RANGE_COLUMNS, WORK_COLUMNS, Ints, Mask, table
 from msprof_cli.readers.legacy.nesting import Nest
 from msprof_cli.readers.legacy.timeline import Busy
-from msprof_cli.trace.kernels.categories import ascend_op_type, collective_of, without_binary_suffix
+from msprof_cli.trace.kernels.lookup import Trait, look_up
+from msprof_cli.trace.kernels.names import ascend_op_type, without_binary_suffix
 from msprof_cli.trace.model import NO_TIME, Kind, Need, Origin
 
 COLLECTIVE_CORES = ("HCCL", "COMMUNICATION")
@@ -34,10 +35,6 @@ KERNEL_TASK = re.compile(r"AI_?(CORE|CPU|VECTOR_CORE)|MIX_AI[CV]|DSA_SQE|KERNEL_
 PIPES = {"aic_mac_ratio": "cube", "aic_scalar_ratio": "scalar", "aic_mte1_ratio": "load", "aic_mte2_ratio": "load"}
 PIPES |= {"aic_fixpipe_ratio": "store", "aiv_vec_ratio": "vector", "aiv_scalar_ratio": "scalar"}
 PIPES |= {"aiv_mte2_ratio": "load", "aiv_mte3_ratio": "store"}
-_EXPERT_EXCHANGE = re.compile("MoeDistribute")
-# An op with a collective fused into it has a twin on the AI CPU, which drives the transfers for as long as it runs.
-_FUSED_OP = re.compile("matmul|MoeDistribute", re.IGNORECASE)
-_FUSED_OPS_TWIN = re.compile("(matmul|MoeDistribute|mc2).{0,64}aicpu", re.IGNORECASE)
 _COLLECTIVE_NAME = re.compile(r"(.*?[A-Za-z])_+(\d+)_-?\d+(?:_\d+)?")
 
 
@@ -56,14 +53,17 @@ def finished_work(work: pd.DataFrame, needs: Need) -> pd.DataFrame:
     if any(text != without_binary_suffix(text) for text in texts_of(work["op_type"])):
         work = work.assign(op_type=renamed(work["op_type"], without_binary_suffix))
 
-    is_twin = where_text(work["name"], _FUSED_OPS_TWIN.search) & (Need.CALLS not in needs)  # It is the call.
-    is_fused = where_text(work["name"], _FUSED_OP.search) & ~is_twin
+    is_twin = where_text(work["name"], lambda name: look_up(name).has(Trait.FUSED_COLLECTIVE_TWIN))
+    is_twin &= Need.CALLS not in needs  # It is the call.
+    is_fused = where_text(work["name"], lambda name: look_up(name).has(Trait.MAY_FUSE_COLLECTIVE)) & ~is_twin
     work = subset(work, ~_during(work, is_twin, is_fused))
 
     kind = work["kind"].to_numpy()
-    carrier = where_text(work["name"], _carries_collective) | where_text(work["core"], COLLECTIVE_CORES.__contains__)
+    carrier = where_text(work["name"], lambda name: look_up(name).carries_collective)
+    carrier |= where_text(work["core"], COLLECTIVE_CORES.__contains__)
     carrier &= kind == Kind.COMPUTE
-    moves_tokens = where_text(work["op_type"], _EXPERT_EXCHANGE.match) & (kind == Kind.COMPUTE)
+    moves_tokens = where_text(work["op_type"], lambda name: look_up(name).has(Trait.EXPERT_EXCHANGE))
+    moves_tokens &= kind == Kind.COMPUTE
     if not carrier.any() and not moves_tokens.any():
         return work
     counted = _during(work, carrier, kind == Kind.COMM)
@@ -97,11 +97,6 @@ def _with_replays_launched(work: pd.DataFrame) -> pd.DataFrame:
         if name != "issued":
             columns[f"capture_{name}"] = np.where(is_replayed, own, missing).astype(own.dtype)
     return subset(work.assign(**columns), ~is_execute)
-
-
-def _carries_collective(kernel: str) -> bool:
-    is_hccl = collective_of(kernel) is not None or kernel.lower().startswith(("hccl", "hcom"))
-    return kernel.endswith("AivKernel") or (is_hccl and (kernel.endswith("AicpuKernel") or kernel.startswith("aiv_")))
 
 
 def replayed(graph: Mask, kind: Ints, connection: Ints) -> Mask:

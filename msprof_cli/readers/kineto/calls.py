@@ -10,7 +10,8 @@ from msprof_cli.notices import notice
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.values import as_count, as_dict, as_list, as_rank, as_ranks, as_text, shapes_text
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, call_table, op_of
-from msprof_cli.trace.kernels.categories import collective_of, function_name
+from msprof_cli.trace.kernels.lookup import look_up
+from msprof_cli.trace.kernels.names import function_name
 from msprof_cli.trace.model import NO_TIME
 
 # Where the peer, or the root, stands among an op's concrete inputs.
@@ -69,7 +70,7 @@ def _nccl_calls(kernels: Sequence[_CallEvent], parameters: Sequence[_CallEvent],
         args = kernel.args
         if "Collective name" not in args:
             args = by_id.get(as_count(args.get("External id")), {}) | args
-        kernel_op = collective_of(kernel.name) or function_name(kernel.name)
+        kernel_op = look_up(kernel.name).collective or function_name(kernel.name)
         api = as_text(args.get("Collective name")) or kernel_op
         is_batch = "coalesced" in api and op_of(api) == api
         op = kernel_op if is_batch else op_of(api)

@@ -31,7 +31,7 @@ from msprof_cli.readers.legacy.arrays import (
 from msprof_cli.readers.legacy.model import UNKNOWN_SHAPES, Ints, Mask, Trace
 from msprof_cli.readers.legacy.nesting import Nest
 from msprof_cli.readers.legacy.stacking import concat
-from msprof_cli.trace.kernels.categories import category_of
+from msprof_cli.trace.kernels.lookup import Trait, look_up
 from msprof_cli.trace.marks import step_label
 from msprof_cli.trace.model import NO_TIME, Kind, Origin
 
@@ -76,7 +76,7 @@ def _paired(nodes: pd.DataFrame, kernels: Texts) -> Ints | None:
         ours, theirs = np.argsort(kernels, kind="stable"), np.argsort(launched, kind="stable")
         return theirs[np.argsort(ours)] if (kernels[ours] == launched[theirs]).all() else None
     op = nodes["op"].fillna("").to_numpy(object)
-    is_matmul = pd.Series([category_of(kernel) == "matmul" for kernel in kernels])
+    is_matmul = pd.Series([look_up(kernel).category == "matmul" for kernel in kernels])
     has_matmul = is_matmul.groupby(nodes["op_call"].to_numpy()).transform("any")
     for name, kernel, found in zip(op, kernels, has_matmul, strict=True):
         if (_MATMUL_OP.fullmatch(name) and not found) or (name.startswith("triton_") and name != kernel):
@@ -218,7 +218,8 @@ def _fitted_replays(trace: Trace, rows: Ints, recordings: _Recordings) -> Iterat
     first = group(launch[rows])[1]
     tokens = _sizes_at(trace, launch[rows[first]], lambda label: (found := step_label(label)) and found.tokens)
     # ROCm replays a copy or a fill as a kernel of its own.
-    is_copy = (work["kind"].to_numpy() == Kind.COPY) | where_text(work["name"], lambda name: "__amd_rocclr" in name)
+    is_copy = where_text(work["name"], lambda name: look_up(name).has(Trait.ROCM_COPY))
+    is_copy |= work["kind"].to_numpy() == Kind.COPY
     kernels = np.array(texts_of(work["name"]), object)
     fits: dict[tuple[bytes, int], _Candidates | None] = {}
     for replay, size in zip(np.split(rows, first[1:]), tokens.tolist(), strict=True):

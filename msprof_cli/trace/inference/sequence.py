@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from msprof_cli.arrays import Ints, group, rows_where, take
-from msprof_cli.trace.inference.letters import letter_of
+from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.model import NO_TIME, Kind, Work
 
 # A collective that the layer waits for can overlap the weight gradient's matmul, but little more.
@@ -59,7 +59,7 @@ def _letters(work: Work) -> Ints:
     same, first = group(name, op_type, kind)
     kernels = np.array(work.name.texts, object)[name[first]]
     op_types = take(np.array(stated.texts, object), op_type[first], None)
-    distinct = "".join(map(letter_of, kernels, kind[first].tolist(), op_types))
+    distinct = "".join(meaning.role for meaning in map(look_up, kernels, kind[first].tolist(), op_types))
     return np.frombuffer(distinct.encode(), np.int8)[same]
 
 

@@ -1,1 +1,1 @@
-"""How many FLOPs and bytes an op of a given shape needs. docs/efficiency.md gives the formulas and their limits."""
+"""What a kernel is: the meaning of its name, the flaws that slow it, and the FLOPs and bytes that it needs."""

@@ -1,4 +1,4 @@
-"""The formulas, which the readers' shapes and the simulator's kernels both go through."""
+"""How many FLOPs an op of a given shape needs, for captures and the simulator alike. See docs/efficiency.md."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,9 @@ Sides = tuple[int, ...]
 MATMUL, ATTENTION, CONVOLUTION, STREAMING = "matmul", "attention", "convolution", "streaming"
 # Flash attention multiplies each query with each key this often.
 FORWARD_PRODUCTS, BACKWARD_PRODUCTS = 2, 5
-TILE = 16
+TILE = 16  # The side of the matrices that Ascend's cube multiplies in one cycle.
+_MAX_SIDE_DIGITS = 12  # A longer number is damage, since no device holds such a tensor.
+_WIDEST_TILE = 2 * TILE  # That of 8-bit types. Padding adds less than one tile to a side.
 CUBE_FLOPS_A_CYCLE = 2 * TILE**3
 WIDTHS = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "bool": 1, "int4": 0.5}
 WIDTHS |= {f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -26,7 +28,11 @@ class OpWork(NamedTuple):
 def sides_of(text: str | None) -> list[Sides]:
     """`32,8;;4` as [(32, 8), (), (4,)]. The tensors of a list follow one another."""
     tensors = (text or "").replace("|", ";").split(";")
-    return [tuple(int(side) for side in tensor.split(",") if side.isdecimal() and len(side) < 13) for tensor in tensors]
+    return [tuple(map(int, filter(_is_side, tensor.split(",")))) for tensor in tensors]
+
+
+def _is_side(text: str) -> bool:
+    return text.isdecimal() and len(text) <= _MAX_SIDE_DIGITS
 
 
 def spelled(*shapes: Sides) -> str:
@@ -73,29 +79,37 @@ def stored_convolution(op_type: str, stored: list[Sides], traffic_bytes: float) 
     """
     if len(stored) != 3 or any(len(shape) not in (4, 5) or 0 in shape for shape in stored):
         return None
-    order = (2, 0, 1) if op_type.endswith("Input") else (0, 2, 1) if op_type.endswith("Filter") else (0, 1, 2)
-    image, weight, result = (stored[at] for at in order)
+    if op_type.endswith("Input"):
+        weight, result, image = stored
+    elif op_type.endswith("Filter"):
+        image, result, weight = stored
+    else:
+        image, weight, result = stored
     if len(image) == 5:
         filters, window = math.prod(weight[1:3]), max(1, weight[0] // image[1])
-        image, weight = (image[0], image[1] * image[4], *image[2:4]), (filters, weight[0] * weight[3] // window, window)
+        image = image[0], image[1] * image[4], *image[2:4]
+        weight = filters, weight[0] * weight[3] // window, window
     elif weight[0] != result[1]:
         return None
     flops = 2 * elements((result[0], *result[2:4])) * elements(weight)
     return OpWork(CONVOLUTION, spelled(image, weight), flops, traffic_bytes)
 
 
-def untiled(shape: Sides) -> Sides:
+def _untile(shape: Sides) -> Sides:
     """The FRACTAL_NZ format stores a matrix as (columns / 16, rows / 16, 16, 16), or 32 columns wide in 8 bits."""
-    if len(shape) < 4 or shape[-2] != TILE or shape[-1] not in (TILE // 2, TILE, 2 * TILE):
+    if len(shape) < 4 or shape[-2] != TILE or shape[-1] not in (TILE // 2, TILE, _WIDEST_TILE):
         return shape
     return (*shape[:-4], shape[-3] * shape[-2], shape[-4] * shape[-1])
 
 
 def stored_matmul_sizes(stored: list[Sides], *, is_batched: bool) -> tuple[int, int, int, int] | None:
     """Batch, M, N and K, from the two operands and the result as Ascend stores them."""
-    plain = [untiled(shape) for shape in stored]
-    found = _matmul_sizes(stored, slack=1) if is_batched or plain == stored else None
-    return _matmul_sizes(plain, slack=2 * TILE) if found is None and plain != stored else found
+    plain = [_untile(shape) for shape in stored]
+    if plain == stored:
+        return _matmul_sizes(stored, slack=1)
+    # A batch of small matrices can look like one tiled matrix.
+    sizes = _matmul_sizes(stored, slack=1) if is_batched else None
+    return sizes or _matmul_sizes(plain, slack=_WIDEST_TILE)
 
 
 def _matmul_sizes(shapes: list[Sides], *, slack: int) -> tuple[int, int, int, int] | None:

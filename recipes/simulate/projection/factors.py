@@ -17,14 +17,13 @@ from msprof_cli.simulator.comm.fabric import Exchange, Fabric
 from msprof_cli.simulator.cost.estimates import Estimate, collective_range, estimate
 from msprof_cli.simulator.kernel import dtype_named
 from msprof_cli.trace.calls import Dump
-from msprof_cli.trace.kernels.categories import dtype_of
+from msprof_cli.trace.kernels.lookup import Trait, look_up, recorded_dtype
 
 LOW, LIKELY, HIGH = range(3)
 # Assumed: how far off a scaling by bandwidth may be, and how far a time that cannot even be scaled.
 _SCALED_SPREAD, _UNSCALED_SPREAD = 2, 3
 _OP_KEYS = ["module", "phase", "step_kind", "inner_op", "op_type", "shape", "dtype"]
 _MODELLED = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
-_OVER_THE_HOST_LINK = "HtoD|DtoH|HtoH"
 
 
 def _scaled(figure: str, source: Chip | None, target: Chip) -> Floats:
@@ -43,7 +42,8 @@ def kernel_factors(details: pd.DataFrame, source: Chip | None, target: Chip) -> 
     factors = np.where(
         is_modelled[:, None], of_op / measured[:, None], _scaled("hardware.memory_gb_per_s", source, target)
     )
-    crosses = (details["kind"] == "copy") & details["kernel"].str.contains(_OVER_THE_HOST_LINK)
+    uses_host_link = np.array([look_up(name).has(Trait.HOST_LINK) for name in details["kernel"]], bool)
+    crosses = (details["kind"] == "copy") & uses_host_link
     factors[crosses.to_numpy()] = 1 / _SCALED_SPREAD, 1, _SCALED_SPREAD
     return factors, is_modelled
 
@@ -89,7 +89,7 @@ def collective_times(
 def _collective_ns(target: Chip, dump: Dump, op: str, group: str, shape: str, dtype: str) -> float:
     """NaN unless the capture states its size, type and group."""
     size = re.fullmatch(r"\[(\d+)\]", shape)
-    kind = dtype_named(dtype_of("", dtype.replace("BFP16", "BF16")) or dtype)
+    kind = dtype_named(recorded_dtype(dtype.replace("BFP16", "BF16")) or dtype)
     members = dump.members.get(group) or _members_seen(dump, group)
     if not size or not kind or len(members) < 2 or op not in _MODELLED:
         return math.nan

@@ -1,0 +1,99 @@
+"""The alphabet in which a run of kernels is a text, so that rules about their order can be regular expressions.
+
+A norm, a matmul, attention and another matmul are the text "NMAM". No rule spells a letter out: "up to 24 kernels
+that are no matmul" is `up_to(24, none_of(MATMULS))`. Several letters joined by `+` are a set, such as `MATMULS`.
+"""
+
+from enum import StrEnum
+
+
+class Letter(StrEnum):
+    """No value may have a meaning of its own in a regular expression."""
+
+    MATMUL = "M"
+    EXPERT_MATMUL = "G"
+    FUSED_MLP = "F"
+    SPLIT_K_SUM = "k"  # The second half of a split-K matmul.
+    ATTENTION = "A"
+    ATTENTION_BACKWARD = "B"
+    ATTENTION_HELPER = "a"
+    ROTARY_OR_CACHE = "o"
+    NORM = "N"
+    NORM_BACKWARD = "n"
+    TRITON_REDUCTION = "T"  # Its name says no more, but it is often a norm.
+    ACTIVATION = "X"
+    SOFTMAX = "S"
+    SOFTMAX_BACKWARD = "s"
+    LOSS = "L"
+    LOSS_BACKWARD = "l"
+    CHOOSE_EXPERTS = "K"
+    MOVE_TOKENS = "R"  # To the experts, or back.
+    SAMPLE = "g"
+    OPTIMIZER = "O"
+    LOOKUP = "i"
+    SCATTER = "I"  # Also the backward of a lookup or of a convolution.
+    CONVOLUTION = "v"
+    COLLECTIVE = "c"
+    COLLECTIVE_WITH_NORM = "C"
+    SEND_OR_RECEIVE = "P"
+    ADD = "+"
+    MULTIPLY = "*"
+    DIVIDE = "/"
+    NEGATE = "~"
+    POWER = "p"
+    ROOT = "q"
+    EXP = "x"
+    SINE = "w"  # Or cosine.
+    REDUCTION = "r"
+    CAST = "t"
+    LAYOUT = "y"
+    FILL = "z"
+    QUANTIZE = "Q"
+    DROPOUT = "d"
+    ELEMENTWISE = "e"  # Any that has no letter of its own.
+    UNKNOWN = "_"
+    # Only unfused runs need these told apart from the broader letters above.
+    MEAN = "E"
+    TANH = "h"
+    CONCAT = "j"
+    MASK = "f"
+
+
+MATMULS = Letter.MATMUL + Letter.EXPERT_MATMUL + Letter.FUSED_MLP
+NORMS = Letter.NORM + Letter.NORM_BACKWARD + Letter.TRITON_REDUCTION
+# A norm that is written out in simple ops has exactly one root.
+SIGNS_OF_FORWARD_NORM = Letter.NORM + Letter.TRITON_REDUCTION + Letter.ROOT
+LOSSES = Letter.LOSS + Letter.LOSS_BACKWARD
+ROUTING = Letter.CHOOSE_EXPERTS + Letter.MOVE_TOKENS
+COLLECTIVES = Letter.COLLECTIVE + Letter.COLLECTIVE_WITH_NORM
+SCALING = Letter.MULTIPLY + Letter.DIVIDE
+ARITHMETIC = SCALING + Letter.ADD + Letter.CAST + Letter.ELEMENTWISE
+
+
+def any_of(*letters: str) -> str:
+    """The pattern of one kernel that has one of these letters."""
+    return f"[{''.join(letters)}]"
+
+
+def none_of(*letters: str) -> str:
+    """The pattern of one kernel that has none of these letters."""
+    return f"[^{''.join(letters)}]"
+
+
+def up_to(count: int, kernel: str) -> str:
+    """The pattern of at most `count` such kernels, as many as there are."""
+    return f"{kernel}{{0,{count}}}"
+
+
+def within(count: int, skipped: str, wanted: str) -> str:
+    """The pattern of the nearest `wanted`, with at most `count` kernels like `skipped` before it."""
+    return f"{up_to(count, skipped)}?{wanted}"
+
+
+def has_any(text: str, *letters: str) -> bool:
+    return any(letter in text for letter in "".join(letters))
+
+
+def past_last(text: str, *letters: str) -> int:
+    """The place after the last kernel that has one of these letters, or 0 if there is none."""
+    return max(map(text.rfind, "".join(letters))) + 1
