@@ -7,11 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from msprof_cli.arrays import Ints, Mask, blocks, take
+from msprof_cli.arrays import Ints, Mask, blocks
 from msprof_cli.columns import Names
 from msprof_cli.trace.calls import frame_text, site_text
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import HostCalls, Ranges, Trace
+from msprof_cli.trace.model import NEVER, HostCalls, Ranges, Trace
 from msprof_cli.trace.nesting import Nest
 
 
@@ -39,7 +39,13 @@ CAUSES = [cause.label for cause in Cause]
 HOST_CAUSES = CAUSES[: Cause.BETWEEN_KERNELS]
 GARBAGE_COLLECTION = "Python GC"
 ANY_THREAD = -1
-"""For a stall that holds up the whole process."""
+"""The thread of a stall that holds up the whole process."""
+LONG_PAUSE_NS = 2_000_000
+"""No op takes the host this long to launch, so a longer gap between launches is other work."""
+_LONG_RANGE_NS = LONG_PAUSE_NS // 2  # A shorter range is under half of any long pause, so it cannot explain one.
+_MOST_NAME_CHARS = 200  # A stall's name is short. The bound keeps a huge label from slowing the patterns.
+_CACHED_NAMES = 1 << 14  # Ranks share their names. The bound keeps labels that never repeat from filling memory.
+_PYTHON_CALL = re.compile(r"(.*)\((\d{1,9})\): (.*)")
 
 _PATTERNS = {
     Cause.GARBAGE_COLLECTION: GARBAGE_COLLECTION,
@@ -52,73 +58,69 @@ _PATTERNS = {
 }
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=_CACHED_NAMES)
 def stall_cause(name: str) -> Cause | None:
-    return next((cause for cause, pattern in _PATTERNS.items() if re.fullmatch(pattern, name[:200])), None)
+    for cause, pattern in _PATTERNS.items():
+        if re.fullmatch(pattern, name[:_MOST_NAME_CHARS]):
+            return cause
+    return None
 
 
 def is_stall(name: str) -> bool:
     return stall_cause(name) is not None
 
 
-LONG_PAUSE_NS = 2_000_000
-"""No op takes the host this long to launch, so a longer gap between launches is other work."""
-_PYTHON_CALL = re.compile(r"(.*)\((\d{1,9})\): (.*)")
-
-
 def user_frame(label: str) -> str | None:
     """`train.py:167 in sync_loss` for a Python call in the user's own code."""
-    found = _PYTHON_CALL.fullmatch(label)
-    return frame_text(found[1], int(found[2]), found[3]) if found else None
+    match = _PYTHON_CALL.fullmatch(label)
+    return frame_text(match[1], int(match[2]), match[3]) if match else None
 
 
 class UserCode:
+    """The Python calls of the user's own code, without those of libraries."""
+
     def __init__(self, frames: Ranges) -> None:
         labels = frames.label.renamed(user_frame)
-        self._nest = Nest(frames, labels.codes >= 0)
-        self._texts, self._codes = labels.texts, labels.codes[self._nest.rows]
+        self._nest = Nest(frames, ~labels.is_null())
+        self._labels = labels[self._nest.rows]
 
     def innermost(self, thread: Ints, time: Ints) -> Names:
-        return Names.of(self._texts, take(self._codes, self._nest.innermost(thread, time)))
+        return self._labels.take(self._nest.innermost(thread, time))
 
     def stacks(self, thread: Ints, time: Ints) -> list[str | None]:
-        def outwards(frame: int) -> Iterator[str]:
-            while frame >= 0:
-                yield self._texts[self._codes[frame]]
-                frame = self._nest.parent[frame]
+        return [site_text(self._outwards(frame)) for frame in self._nest.innermost(thread, time).tolist()]
 
-        return [site_text(outwards(frame)) for frame in self._nest.innermost(thread, time).tolist()]
+    def _outwards(self, frame: int) -> Iterator[str]:
+        while frame >= 0:
+            yield self._labels.texts[self._labels.codes[frame]]
+            frame = self._nest.parent[frame]
 
 
 class HostRecord:
     """The few ranges that can explain an idle device, so that the many others need not be kept."""
 
     def __init__(self, trace: Trace, marks: RangeRoles) -> None:
-        ranges = trace.ranges
-        stalling = ranges[ranges.label.where(is_stall)]
-        self.stalls = trace.stalls
-        if len(stalling):
-            as_calls = HostCalls(**stalling.columns("start", "end", "thread"), name=stalling.label)
-            self.stalls = HostCalls.concat([trace.stalls, as_calls])
-        start, end = ranges.start, ranges.end
-        instants = np.sort(np.concatenate([self.stalls.start, trace.syncs.start]))
-        instants = np.append(instants, np.iinfo(np.int64).max)
+        ranges = HostCalls(**trace.ranges.columns("start", "end", "thread"), name=trace.ranges.label)
+        is_stalling = ranges.name.where(is_stall)
+        self.stalls = HostCalls.concat([trace.stalls, ranges[is_stalling]]) if is_stalling.any() else trace.stalls
+        # An op is kept if it is long, or if a stall or a blocking call begins in it.
+        instants = np.sort(np.concatenate([self.stalls.start, trace.syncs.start, [NEVER]]))
         is_kept = marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE)
-        for block in blocks(len(start)):
-            following = take(instants, np.searchsorted(instants[:-1], start[block]))
-            is_kept[block] &= (following < end[block]) | (end[block] - start[block] >= LONG_PAUSE_NS // 2)
-        self._ranges = Ranges(**ranges.columns("start", "end", "thread", "label"))[is_kept]
+        for block in blocks(len(ranges)):
+            start, end = ranges.start[block], ranges.end[block]
+            next_instant = instants[np.searchsorted(instants[:-1], start)]
+            is_kept[block] &= (next_instant < end) | (end - start >= _LONG_RANGE_NS)
+        self._ranges = ranges[is_kept]
         self._role = marks.role[is_kept]
 
     def op_at(self, thread: Ints, time: Ints) -> Names:
         """The outermost op, such as aten::item, else the innermost scope."""
-
-        def label_at(chosen: Mask) -> Names:
-            nest = Nest(self._ranges, chosen)
-            return self._ranges.label[nest.rows].take(nest.innermost(thread, time))
-
         is_op = self._role == Role.FRAMEWORK_OP
         ops = Nest(self._ranges, is_op)
-        is_outermost_op = is_op.copy()
-        is_outermost_op[ops.rows[ops.parent >= 0]] = False
-        return label_at(is_outermost_op).filled(label_at(~is_op))
+        is_outermost = is_op.copy()
+        is_outermost[ops.rows[ops.parent >= 0]] = False
+        return self._name_at(is_outermost, thread, time).filled(self._name_at(~is_op, thread, time))
+
+    def _name_at(self, chosen: Mask, thread: Ints, time: Ints) -> Names:
+        nest = Nest(self._ranges, chosen)
+        return self._ranges.name[nest.rows].take(nest.innermost(thread, time))

@@ -1,18 +1,16 @@
 """One cause for each nanosecond in which the device is idle, from what the launching threads were doing."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
-from msprof_cli.arrays import Ints, group, rows_where, take
+from msprof_cli.arrays import Array, Ints, Texts, group, rows_where, take
 from msprof_cli.trace.host import ANY_THREAD, LONG_PAUSE_NS, Cause, stall_cause
 from msprof_cli.trace.model import NO_TIME, HostCalls, Trace, Work
 from msprof_cli.trace.timeline import Busy, Timeline
 
-# A task usually passes Ascend's queue in a tenth of this.
-_SLOW_QUEUE_NS = 200_000
+_SLOW_QUEUE_NS = 200_000  # A task usually passes Ascend's queue in a tenth of this.
 
 
 class Piece(NamedTuple):
@@ -23,17 +21,17 @@ class Piece(NamedTuple):
     ns: Ints
     thread: Ints
     time: Ints
-    call: npt.NDArray[np.object_] | None = None
+    call: Texts | None = None
     is_queued: bool = False
-    """The framework had moved on, so the thread and time are those of the launch."""
+    """Whether the framework had moved on. If so, the thread and time are those of the launch."""
 
 
 class Idle(NamedTuple):
+    """`cause` and `ns` have an item for each gap, and describe the part of it that no piece holds."""
+
     pieces: list[Piece]
     cause: Ints
-    """For each gap, the cause of what no piece holds."""
     ns: Ints
-    """For each gap, how much that is."""
 
     def without_held(self, gap_ns: Ints) -> Ints:
         """Each gap, less the time for which the device held up work that had been issued late."""
@@ -45,30 +43,23 @@ class Idle(NamedTuple):
 
 
 def idle_causes(trace: Trace, timeline: Timeline, stalls: HostCalls) -> Idle:
-    work, syncs, after = trace.work, trace.syncs, timeline.gap_work
-    issued = work.issued[after]
-    opened = work.start[after] - timeline.gap_ns
-    cause = np.where(issued > opened, np.int8(Cause.LAUNCH_BOUND), np.int8(Cause.BETWEEN_KERNELS))
+    work, awaited = trace.work, timeline.gap_work
+    issued = work.issued[awaited]
+    opened = work.start[awaited] - timeline.gap_ns
+    is_late = issued > opened
+    cause = np.where(is_late, np.int8(Cause.LAUNCH_BOUND), np.int8(Cause.BETWEEN_KERNELS))
     cause[issued == NO_TIME] = Cause.UNKNOWN
     if trace.format.startswith("ascend"):
         # With no runtime call, a task that was asked for in time may still have sat in the host's queue.
-        is_unissued = (work.issuer[after] < 0) & ~work.graph[after]
-        cause[is_unissued & (issued <= opened)] = Cause.UNKNOWN
-    rest = timeline.gap_ns.copy()
+        cause[(work.issuer[awaited] < 0) & ~work.graph[awaited] & ~is_late] = Cause.UNKNOWN
 
-    late = rows_where(issued > opened)
     pieces = []
-    if len(late):
-        until = np.minimum(issued[late], opened[late] + rest[late])
-        pieces = list(_LateGaps(work, late, after[late], opened[late], until).pieces(stalls, syncs))
-        # Work that starts long after it was issued was held up by the device, not by its launch.
-        held = opened[late] + rest[late] - until
-        is_held = held >= LONG_PAUSE_NS
-        thread, launch = work.thread[after[late[is_held]]], work.launch[after[late[is_held]]]
-        pieces.append(Piece(Cause.BETWEEN_KERNELS, late[is_held], held[is_held], thread, launch, is_queued=True))
+    if is_late.any():
+        pieces = list(_LateGaps(work, timeline, rows_where(is_late)).pieces(stalls, trace.syncs))
+    rest_ns = timeline.gap_ns.copy()
     for piece in pieces:
-        rest[piece.gap] -= piece.ns
-    return Idle(pieces, cause, rest)
+        rest_ns[piece.gap] -= piece.ns
+    return Idle(pieces, cause, rest_ns)
 
 
 class _Stalls(NamedTuple):
@@ -76,79 +67,85 @@ class _Stalls(NamedTuple):
     end: Ints
     thread: Ints
     cause: Ints
-    name: npt.NDArray[np.object_]
+    name: Texts
 
-    def at(self, rows: npt.NDArray[Any]) -> "_Stalls":
+    def at(self, rows: Array) -> "_Stalls":
         return _Stalls(self.start[rows], self.end[rows], self.thread[rows], self.cause[rows], self.name[rows])
+
+
+def _stalls_of_calls(calls: HostCalls) -> _Stalls:
+    causes = [stall_cause(name) for name in calls.name.texts]
+    numbers = np.array([Cause.UNKNOWN if cause is None else cause for cause in causes], np.int64)
+    cause = take(numbers, calls.name.codes)
+    # A collection holds the interpreter's lock, whichever thread runs it.
+    thread = np.where(cause == Cause.GARBAGE_COLLECTION, ANY_THREAD, calls.thread)
+    return _Stalls(calls.start, calls.end, thread, cause, calls.name.values())
 
 
 class _LateGaps:
     """Gaps whose work had not been issued when they began, each up to the moment when it was."""
 
-    def __init__(self, work: Work, gap: Ints, after: Ints, start: Ints, end: Ints) -> None:
-        self.gap, self.start, self.end = gap, start, end
-        self.thread, self.issuer, self.launch = work.thread[after], work.issuer[after], work.launch[after]
-        launches = work.launch
-        order = np.argsort(launches, kind="stable")
+    def __init__(self, work: Work, timeline: Timeline, gap: Ints) -> None:
+        awaited = timeline.gap_work[gap]
+        self.gap = gap
+        self.start = work.start[awaited] - timeline.gap_ns[gap]
+        self.end = np.minimum(work.issued[awaited], work.start[awaited])
+        self.held_ns = work.start[awaited] - self.end
+        self.thread, self.issuer, self.launch = work.thread[awaited], work.issuer[awaited], work.launch[awaited]
         # Backward runs on a thread of its own, which waits for the one that launched before it.
-        self.before = take(work.thread[order], np.searchsorted(launches[order], self.launch) - 1)
+        order = np.argsort(work.launch, kind="stable")
+        self.previous_thread = take(work.thread[order], np.searchsorted(work.launch[order], self.launch) - 1)
 
-    def pieces(self, stalls: HostCalls, syncs: HostCalls) -> Iterator[Piece]:
+    def pieces(self, stalling_calls: HostCalls, syncs: HostCalls) -> Iterator[Piece]:
         """A gap is spent first in the framework, then in Ascend's task queue. Stalls take their part of both."""
-        spans = _Stalls._make(map(np.concatenate, zip(_with_causes(stalls), self._with_lost_lead(syncs), strict=True)))
-        spans = spans.at(np.argsort(spans.start, kind="stable"))
+        columns = zip(_stalls_of_calls(stalling_calls), self._stalls_of_syncs(syncs), strict=True)
+        stalls = _Stalls._make(map(np.concatenate, columns))
+        stalls = stalls.at(np.argsort(stalls.start, kind="stable"))
         is_queued = (self.issuer != self.thread) & (self.issuer >= 0) & (self.end - self.launch >= _SLOW_QUEUE_NS)
         queued_from = np.where(is_queued, np.clip(self.launch, self.start, self.end), self.end)
-        in_framework, in_queue = queued_from - self.start, self.end - queued_from
-        # Gaps that the same stalling threads can hold up are painted together.
-        threads = [self.thread, self.before, self.issuer]
-        threads = [np.where(np.isin(own, spans.thread), own, ANY_THREAD) for own in threads]
-        alike, first = group(*threads)
+        framework_ns, queue_ns = queued_from - self.start, self.end - queued_from
+
+        # Gaps that the same stalling threads can hold up are dealt with together.
+        threads = self.thread, self.previous_thread, self.issuer
+        alike, first = group(*(np.where(np.isin(thread, stalls.thread), thread, ANY_THREAD) for thread in threads))
         for number, row in enumerate(first.tolist()):
-            own = spans.at(np.isin(spans.thread, [ANY_THREAD, *(thread[row] for thread in threads)]))
             rows = rows_where(alike == number)
             # Once a task is in the queue, only the queue's thread or the whole process can hold it up.
-            of_queue = own.at(np.isin(own.thread, [ANY_THREAD, threads[-1][row]]))
-            yield from self._painted(own, rows, self.start[rows], queued_from[rows], in_framework)
-            for piece in self._painted(of_queue, rows, queued_from[rows], self.end[rows], in_queue):
+            stops_queue = (stalls.thread == ANY_THREAD) | (stalls.thread == self.issuer[row])
+            stops_any = stops_queue | (stalls.thread == self.thread[row]) | (stalls.thread == self.previous_thread[row])
+            yield from self._blame(stalls.at(stops_any), rows, self.start[rows], queued_from[rows], framework_ns)
+            for piece in self._blame(stalls.at(stops_queue), rows, queued_from[rows], self.end[rows], queue_ns):
                 late = np.searchsorted(self.gap, piece.gap)
                 yield piece._replace(thread=self.thread[late], time=self.launch[late], is_queued=True)
-        rows = rows_where(in_queue > 0)
-        yield Piece(Cause.TASK_QUEUE, self.gap[rows], in_queue[rows], self.thread[rows], self.launch[rows], None, True)
-        rows = rows_where(in_framework >= LONG_PAUSE_NS)
+
+        yield self._at_launch(Cause.TASK_QUEUE, rows_where(queue_ns > 0), queue_ns)
+        rows = rows_where(framework_ns >= LONG_PAUSE_NS)
         middle = self.start[rows] + (queued_from[rows] - self.start[rows]) // 2
-        yield Piece(Cause.HOST_WORK, self.gap[rows], in_framework[rows], self.thread[rows], middle)
+        yield Piece(Cause.HOST_WORK, self.gap[rows], framework_ns[rows], self.thread[rows], middle)
+        # Work that starts long after it was issued was held up by the device, not by its launch.
+        yield self._at_launch(Cause.BETWEEN_KERNELS, rows_where(self.held_ns >= LONG_PAUSE_NS), self.held_ns)
 
-    def _with_lost_lead(self, syncs: HostCalls) -> _Stalls:
+    def _at_launch(self, cause: Cause, rows: Ints, ns: Ints) -> Piece:
+        return Piece(cause, self.gap[rows], ns[rows], self.thread[rows], self.launch[rows], is_queued=True)
+
+    def _stalls_of_syncs(self, syncs: HostCalls) -> _Stalls:
         """A blocked host loses its lead over the device. That costs the gap that follows, up to the time blocked."""
-        start, end = syncs.start, syncs.end
-        gap = np.searchsorted(self.start, end, side="right") - 1
-        reach = np.clip(take(self.end, gap, NO_TIME), end, 2 * end - start)
-        cause = np.full(len(start), Cause.BLOCKING_CALL)
-        return _Stalls(start, reach, syncs.thread, cause, syncs.name.values())
+        gap = np.searchsorted(self.start, syncs.end, side="right") - 1
+        end = np.clip(take(self.end, gap, NO_TIME), syncs.end, syncs.end + (syncs.end - syncs.start))
+        return _Stalls(syncs.start, end, syncs.thread, np.full(len(syncs), Cause.BLOCKING_CALL), syncs.name.values())
 
-    def _painted(self, spans: _Stalls, rows: Ints, start: Ints, end: Ints, left: Ints) -> Iterator[Piece]:
-        """Each cause gets what the earlier ones leave. It is taken from `left`."""
-        begins, ends, thread, causes, calls = spans
-        if not len(begins) or not (end > start).any():
+    def _blame(self, stalls: _Stalls, rows: Ints, start: Ints, end: Ints, unexplained_ns: Ints) -> Iterator[Piece]:
+        """Each cause gets the part of these spans that the earlier ones leave. It is taken off `unexplained_ns`."""
+        if not len(stalls.start) or not (end > start).any():
             return
-        touched = Busy(begins, ends, np.arange(len(begins))).between(start, end) > 0
-        rows, start, end = rows[touched], start[touched], end[touched]
-        covered = np.zeros(len(rows), np.int64)
-        for cause in np.unique(causes).tolist():
-            ns = Busy(begins, ends, rows_where(causes <= cause)).between(start, end) - covered
-            covered += ns
-            own, has = rows_where(causes == cause), ns > 0
-            span = own[np.searchsorted(begins[own], end[has]) - 1]
-            shown_by = np.where(thread[span] == ANY_THREAD, self.thread[rows[has]], thread[span])
-            yield Piece(Cause(cause), self.gap[rows[has]], ns[has], shown_by, begins[span], calls[span])
-        left[rows] -= covered
-
-
-def _with_causes(stalls: HostCalls) -> _Stalls:
-    causes = [stall_cause(name) for name in stalls.name.texts]
-    numbers = np.array([Cause.UNKNOWN if own is None else own for own in causes], np.int64)
-    cause = take(numbers, stalls.name.codes)
-    # A collection holds the interpreter's lock, whichever thread runs it.
-    thread = np.where(cause == Cause.GARBAGE_COLLECTION, ANY_THREAD, stalls.thread)
-    return _Stalls(stalls.start, stalls.end, thread, cause, stalls.name.values())
+        is_stalled = Busy(stalls.start, stalls.end, np.arange(len(stalls.start))).between(start, end) > 0
+        rows, start, end = rows[is_stalled], start[is_stalled], end[is_stalled]
+        explained_ns = np.zeros(len(rows), np.int64)
+        for cause in np.unique(stalls.cause).tolist():
+            ns = Busy(stalls.start, stalls.end, rows_where(stalls.cause <= cause)).between(start, end) - explained_ns
+            explained_ns += ns
+            of_cause, has_part = rows_where(stalls.cause == cause), ns > 0
+            latest = stalls.at(of_cause[np.searchsorted(stalls.start[of_cause], end[has_part]) - 1])
+            thread = np.where(latest.thread == ANY_THREAD, self.thread[rows[has_part]], latest.thread)
+            yield Piece(Cause(cause), self.gap[rows[has_part]], ns[has_part], thread, latest.start, latest.name)
+        unexplained_ns[rows] -= explained_ns

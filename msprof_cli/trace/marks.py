@@ -13,40 +13,13 @@ from msprof_cli.trace.model import UNNAMED_DOMAIN, Origin, Ranges
 
 PREFILL, DECODE, MIXED = LABELLED_KINDS = "prefill", "decode", "mixed"
 
-# Requests, and in brackets their tokens or more figures. The detailed form begins with all the step's tokens.
+# vLLM counts requests, with their tokens in brackets. Its detailed form begins with all the step's tokens.
 _VLLM = re.compile(r"execute_(?:(\d{1,9})_)?context_(\d+)\((\d{1,9})?.*?\)_generation_(\d+)\((\d{1,9})?.*")
 _OLD_VLLM = re.compile(r"execute_new_(\d+)_cached_(\d+)")
 _SGLANG = re.compile(r"step\[([A-Z_0-9]+)\b(.*)\]|(prefill|decode)\[(.*)\]")
 _SGLANG_KINDS = {"extend": PREFILL, "prefill": PREFILL, "split_prefill": PREFILL, "mixed": MIXED, "idle": ""}
 
-
-class StepLabel(NamedTuple):
-    kind: str
-    """Empty for a step with no requests."""
-    tokens: int | None = None
-
-
-def step_label(label: str) -> StepLabel | None:
-    if found := _VLLM.fullmatch(label):
-        total, prompts, prompt_tokens, generations, generated_tokens = found.groups()
-        tokens = int(total or 0) or int(prompt_tokens or 0) + int(generated_tokens or 0)
-        return StepLabel(_kind(prompts, generations), tokens or None)
-    if found := _OLD_VLLM.fullmatch(label):
-        return StepLabel(_kind(*found.groups()))
-    if found := _SGLANG.fullmatch(label):
-        mode, figures = (found[1] or found[3]).lower(), found[2] or found[4] or ""
-        size = re.search(r"\btoks?=(\d{1,9})", figures) or re.search(r"\bbs=(\d{1,9})", figures)
-        # The other modes are those of speculative decoding.
-        return StepLabel(_SGLANG_KINDS.get(mode, DECODE), int(size[1]) if size else None)
-    return None
-
-
-def _kind(prompts: str, generations: str) -> str:
-    has_prompts, has_generations = (bool(count.strip("0")) for count in (prompts, generations))
-    return MIXED if has_prompts and has_generations else PREFILL if has_prompts else DECODE if has_generations else ""
-
-
-DEFAULT_DOMAIN = "default"
+_DEFAULT_DOMAIN = "default"
 _MODULE_EVENTS = "nn.Module events"
 _DICT_LABELS = "dict labels"
 _ENGINE = "autograd::engine::evaluate_function: "
@@ -61,12 +34,14 @@ _LIBRARY_DOMAIN = re.compile(
     re.IGNORECASE,
 )
 _LIBRARY_LABEL = re.compile(r"nccl[A-Z:]|cublas|cudnn[A-Z]|MPI_|cub::|thrust::|nvte_|FSDP::|\{")
-# What `nsys --pytorch=functions-trace` records beside the modules. A user's own `Forward` is in another domain.
+# `nsys --pytorch=functions-trace` records these beside the modules. A user's own `Forward` is in another domain.
 _FUNCTIONS_DOMAIN = "PyTorch"
 _FUNCTION_LABEL = re.compile(r"Forward$|torch\.")
 _COUNTER = re.compile(r"(?<=\S)(?:[ _#-]+\d+|\[\d+\]|(?:(?<=[Ll]ayer)|(?<=[Bb]lock))\d+)$")
 _ATTRIBUTE_PATH = re.compile(r"[A-Za-z_]\w*(?:\.\w+|\[\d+\])+")
 _INDEX = re.compile(r"(?:^|\.)\d+(?=\.|$)|\[\d+\]")
+# Marks that hide module events with over this many times as many names are likely strays, and get a notice.
+_HIDDEN_EVENTS_FACTOR = 2
 
 
 class Role(IntEnum):
@@ -99,6 +74,18 @@ class Meaning(NamedTuple):
     """The kind of mark, in words."""
 
 
+class _Label(NamedTuple):
+    text: str
+    origin: Origin
+    domain: str
+
+
+class StepLabel(NamedTuple):
+    kind: str
+    """It is empty for a step with no requests."""
+    tokens: int | None = None
+
+
 @dataclass(frozen=True)
 class RangeRoles:
     meanings: list[Meaning]
@@ -110,8 +97,7 @@ class RangeRoles:
     notices: list[Notice]
 
     def having(self, *roles: Role) -> Mask:
-        wanted: Mask = np.isin(np.arange(len(Role)), roles)[self.role]
-        return wanted
+        return np.array([role in roles for role in Role])[self.role]
 
     def markers(self) -> list[str]:
         return sorted({meaning.marker for meaning in self.meanings if meaning.marker})
@@ -119,116 +105,147 @@ class RangeRoles:
 
 def read_marks(ranges: Ranges, options: MarkOptions) -> RangeRoles:
     columns = ranges.label.codes, ranges.origin, ranges.domain.codes
-    meaning, first = group(*columns)
-    labels, domains = [*ranges.label.texts, ""], [*ranges.domain.texts, DEFAULT_DOMAIN]
-    distinct = [
-        (labels[label].strip(), Origin(origin), domains[domain])
-        for label, origin, domain in zip(*(column[first].tolist() for column in columns), strict=True)
-    ]
-    options, notices = _applicable(options, distinct)
-    meanings = _without_echoes([_meaning(*key, options) for key in distinct], [label for label, _, _ in distinct])
-    meanings, hidden = _without_twins(meanings)
-    role = np.array([m.role for m in meanings], np.int8)[meaning]
+    place, first = group(*columns)
+    texts, domains = [*ranges.label.texts, ""], [*ranges.domain.texts, _DEFAULT_DOMAIN]
+    distinct = zip(*(column[first].tolist() for column in columns), strict=True)
+    labels = [_Label(texts[text].strip(), Origin(origin), domains[domain]) for text, origin, domain in distinct]
+    options, notices = _drop_unused_options(options, labels)
+    meanings = _drop_echoes([_meaning_of(label, options) for label in labels], labels)
+    meanings, hiding = _prefer_marks_to_events(meanings)
+    role = np.array([meaning.role for meaning in meanings], np.int8)[place]
     role[ranges.backward & ((role == Role.OP) | (role == Role.FRAMEWORK_OP))] = Role.NODE
-    unused = {
-        domain
-        for (label, origin, domain), m in zip(distinct, meanings, strict=True)
-        if m.role == Role.NONE
-        and (origin == Origin.MSTX or (domain.startswith(UNNAMED_DOMAIN) and not _LIBRARY_LABEL.match(label)))
-    }
-    meaning = meaning.astype(code_type(len(meanings)))
-    return RangeRoles(meanings, meaning, role, sorted(unused - {"communication"}), notices + hidden)
+    unused = [label for label, meaning in zip(labels, meanings, strict=True) if meaning.role == Role.NONE]
+    other_domains = sorted({label.domain for label in unused if _might_be_module(label)} - {"communication"})
+    return RangeRoles(meanings, place.astype(code_type(len(meanings))), role, other_domains, notices + hiding)
 
 
-def _applicable(options: MarkOptions, distinct: list[tuple[str, Origin, str]]) -> tuple[MarkOptions, list[Notice]]:
-    """Without the options that find nothing here. In a comparison they are often meant for the other side."""
+def _might_be_module(label: _Label) -> bool:
+    is_unnamed = label.domain.startswith(UNNAMED_DOMAIN)
+    return label.origin == Origin.MSTX or (is_unnamed and not _LIBRARY_LABEL.match(label.text))
+
+
+def _drop_unused_options(options: MarkOptions, labels: list[_Label]) -> tuple[MarkOptions, list[Notice]]:
+    """Drop the options that find nothing where the defaults do. In a comparison they are often for the other side."""
 
     def finds(role: Role, tried: MarkOptions) -> bool:
-        return any(_meaning(*key, tried).role == role for key in distinct)
+        return any(_meaning_of(label, tried).role == role for label in labels)
 
     notices = []
     usual = replace(options, step_pattern=None)
     if options != usual and not finds(Role.STEP, options) and finds(Role.STEP, usual):
-        options = usual
         notices.append(notice("step_pattern_unused"))
+        options = usual
     usual = replace(options, module_pattern=None, domains=())
     if options != usual and not finds(Role.MODULE, options) and finds(Role.MODULE, usual):
-        flags = ["--module-pattern"] * bool(options.module_pattern) + ["--domain"] * bool(options.domains)
+        flags = {"--module-pattern": options.module_pattern, "--domain": options.domains}
+        notices.append(notice("module_options_unused", flags=[flag for flag, given in flags.items() if given]))
         options = usual
-        notices.append(notice("module_options_unused", flags=flags))
     return options, notices
 
 
-def _without_twins(meanings: list[Meaning]) -> tuple[list[Meaning], list[Notice]]:
+def _prefer_marks_to_events(meanings: list[Meaning]) -> tuple[list[Meaning], list[Notice]]:
     """The user's marks win over the profiler's module events. With both, each module would lie inside its own twin."""
-    marked = {m.text for m in meanings if m.role == Role.MODULE and m.marker != _MODULE_EVENTS}
+    events = {meaning for meaning in meanings if meaning.marker == _MODULE_EVENTS}
+    marked = {meaning.text for meaning in meanings if meaning.role == Role.MODULE and meaning not in events}
     if not marked:
         return meanings, []
-    recorded = {m.text for m in meanings if m.marker == _MODULE_EVENTS}
-    kept = [m._replace(role=Role.NONE) if m.marker == _MODULE_EVENTS else m for m in meanings]
-    hides_most = len(recorded) > 2 * len(marked)
-    return kept, [notice("marks_hide_events", marks=len(marked), events=len(recorded))] if hides_most else []
+    kept = [meaning._replace(role=Role.NONE) if meaning in events else meaning for meaning in meanings]
+    if len(events) > _HIDDEN_EVENTS_FACTOR * len(marked):
+        return kept, [notice("marks_hide_events", marks=len(marked), events=len(events))]
+    return kept, []
 
 
-def _without_echoes(meanings: list[Meaning], labels: list[str]) -> list[Meaning]:
+def _drop_echoes(meanings: list[Meaning], labels: list[_Label]) -> list[Meaning]:
     """vLLM follows each call with an empty range that repeats the module, with its outputs if any, and no inputs."""
-    pairs = list(zip(meanings, labels, strict=True))
-    with_inputs = {m.text for m, label in pairs if m.marker == _DICT_LABELS and "'Inputs':" in label}
+    texts = {place: labels[place].text for place, meaning in enumerate(meanings) if meaning.marker == _DICT_LABELS}
+    with_inputs = {meanings[place].text for place, text in texts.items() if "'Inputs':" in text}
+    kept = meanings.copy()
+    for place, text in texts.items():
+        if "'Outputs':" in text or (meanings[place].text in with_inputs and "'Inputs':" not in text):
+            kept[place] = Meaning(Role.NONE)
+    return kept
 
-    def is_echo(module: str, label: str) -> bool:
-        return "'Outputs':" in label or (module in with_inputs and "'Inputs':" not in label)
 
-    return [Meaning(Role.NONE) if m.marker == _DICT_LABELS and is_echo(m.text, label) else m for m, label in pairs]
-
-
-def _meaning(label: str, origin: Origin, domain: str, options: MarkOptions) -> Meaning:
-    if not label:
+def _meaning_of(label: _Label, options: MarkOptions) -> Meaning:
+    text = label.text
+    if not text:
         return Meaning(Role.NONE)
-    if step := re.search(options.step_pattern, label) if options.step_pattern else _STEP.fullmatch(label):
-        return Meaning(Role.STEP, (step[1] or "") if step.groups() else "", "step markers")
-    if served := step_label(label):
+    step = re.search(options.step_pattern, text) if options.step_pattern else _STEP.fullmatch(text)
+    if step:
+        return Meaning(Role.STEP, _first_group(step), "step markers")
+    if served := step_label(text):
         return Meaning(Role.STEP_LABEL, served.kind, "a server's step labels")
-    if module := _as_module(label, origin, domain, options):
+    if module := _as_module(label, options):
         return module
-    if label.startswith(_ENGINE):
-        return Meaning(Role.ENGINE, label.removeprefix(_ENGINE), "autograd nodes")
-    if origin == Origin.OP and _NODE.fullmatch(label):
-        return Meaning(Role.NODE, label, "autograd nodes")
-    if _OP.fullmatch(label) and not _LIBRARY_LABEL.match(label):
-        return Meaning(Role.FRAMEWORK_OP, label, "ops")
-    return Meaning(Role.OP, label) if origin == Origin.OP and not _STEP.fullmatch(label) else Meaning(Role.NONE)
+    if text.startswith(_ENGINE):
+        return Meaning(Role.ENGINE, text.removeprefix(_ENGINE), "autograd nodes")
+    if label.origin == Origin.OP and _NODE.fullmatch(text):
+        return Meaning(Role.NODE, text, "autograd nodes")
+    if _OP.fullmatch(text) and not _LIBRARY_LABEL.match(text):
+        return Meaning(Role.FRAMEWORK_OP, text, "ops")
+    return Meaning(Role.OP, text) if label.origin == Origin.OP and not _STEP.fullmatch(text) else Meaning(Role.NONE)
 
 
-def _as_module(label: str, origin: Origin, domain: str, options: MarkOptions) -> Meaning | None:
-    in_domain = domain.casefold() in [name.casefold() for name in options.domains]
-    if options.domains and not (in_domain and origin in (Origin.NVTX, Origin.MSTX)):
+def _first_group(match: re.Match[str]) -> str:
+    """A user's pattern need not have a group, and its group need not take part in the match."""
+    return match.groups("")[0] if match.groups() else ""
+
+
+def _as_module(label: _Label, options: MarkOptions) -> Meaning | None:
+    text, origin, domain = label
+    is_chosen = domain.casefold() in [name.casefold() for name in options.domains]
+    if options.domains and not (is_chosen and origin in (Origin.NVTX, Origin.MSTX)):
         return None
     if options.module_pattern:
-        found = re.search(options.module_pattern, label)
-        name = found and ((found[1] if found.groups() else None) or label)
-        return Meaning(Role.MODULE, name, "ranges that match --module-pattern") if name else None
+        match = re.search(options.module_pattern, text)
+        if not match:
+            return None
+        return Meaning(Role.MODULE, _first_group(match) or text, "ranges that match --module-pattern")
     if origin == Origin.MODULE_CALL:
-        return Meaning(Role.MODULE, re.sub(r"^nn\.Module: |_\d+$", "", label), _MODULE_EVENTS)
-    if found := _MODULE_SCOPE.fullmatch(label):
-        return Meaning(Role.MODULE, found[1], "record_function marks")
-    if found := _MODULE_DICT.match(label):
-        return Meaning(Role.MODULE, found[1], _DICT_LABELS)
-    if origin == Origin.MSTX and (in_domain or domain.casefold() == "module"):
-        return Meaning(Role.MODULE, label, "MSTX ranges")
-    if domain == _FUNCTIONS_DOMAIN and _FUNCTION_LABEL.match(label):
+        return Meaning(Role.MODULE, re.sub(r"^nn\.Module: |_\d+$", "", text), _MODULE_EVENTS)
+    if match := _MODULE_SCOPE.fullmatch(text):
+        return Meaning(Role.MODULE, match[1], "record_function marks")
+    if match := _MODULE_DICT.match(text):
+        return Meaning(Role.MODULE, match[1], _DICT_LABELS)
+    if origin == Origin.MSTX and (is_chosen or domain.casefold() == "module"):
+        return Meaning(Role.MODULE, text, "MSTX ranges")
+    if origin != Origin.NVTX or text.startswith((_ENGINE, "ProfilerStep#")):
         return None
-    is_ours = not (_LIBRARY_DOMAIN.match(domain) or _LIBRARY_LABEL.match(label) or _OP.fullmatch(label))
-    if origin == Origin.NVTX and (in_domain or is_ours) and not label.startswith((_ENGINE, "ProfilerStep#")):
-        return Meaning(Role.MODULE, label, "NVTX ranges")
+    if domain == _FUNCTIONS_DOMAIN and _FUNCTION_LABEL.match(text):
+        return None
+    is_from_library = _LIBRARY_DOMAIN.match(domain) or _LIBRARY_LABEL.match(text) or _OP.fullmatch(text)
+    return Meaning(Role.MODULE, text, "NVTX ranges") if is_chosen or not is_from_library else None
+
+
+def step_label(label: str) -> StepLabel | None:
+    """Read the label that vLLM, SGLang or ATOM puts around each step of a server."""
+    if match := _VLLM.fullmatch(label):
+        total, prompts, prompt_tokens, generations, generated_tokens = match.groups("0")
+        tokens = int(total) or int(prompt_tokens) + int(generated_tokens)
+        return StepLabel(_kind_of_batch(prompts, generations), tokens or None)
+    if match := _OLD_VLLM.fullmatch(label):
+        return StepLabel(_kind_of_batch(*match.groups()))
+    if match := _SGLANG.fullmatch(label):
+        mode, figures = (match[1] or match[3]).lower(), match[2] or match[4] or ""
+        size = re.search(r"\btoks?=(\d{1,9})", figures) or re.search(r"\bbs=(\d{1,9})", figures)
+        # The other modes are those of speculative decoding.
+        return StepLabel(_SGLANG_KINDS.get(mode, DECODE), int(size[1]) if size else None)
     return None
 
 
+def _kind_of_batch(prompts: str, generations: str) -> str:
+    """The counts of requests stay text, since a damaged one can have more digits than `int` takes."""
+    if prompts.strip("0"):
+        return MIXED if generations.strip("0") else PREFILL
+    return DECODE if generations.strip("0") else ""
+
+
 def module_name(label: str, parent_label: str | None) -> str:
-    """A module's own name: no counter or layer index, and of an attribute path only what its parent's lacks."""
+    """The label without its counter or layer index. An attribute path also loses the part that names its parent."""
     if not _ATTRIBUTE_PATH.fullmatch(label):
         return _COUNTER.sub("", label)
     # A module that the layers share, such as a rotary embedding, keeps the first layer's index under every parent.
-    label, parent = (_INDEX.sub(".0", text) for text in (label, parent_label or ""))
+    label, parent = _INDEX.sub(".0", label), _INDEX.sub(".0", parent_label or "")
     if parent and label.startswith(f"{parent}."):
         label = label.removeprefix(parent)
     return _INDEX.sub("", label).lstrip(".") or "(item)"

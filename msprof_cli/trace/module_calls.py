@@ -2,13 +2,12 @@
 
 import copy
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from msprof_cli import limits
 from msprof_cli.arrays import Ints, Mask, code_type, group, maxima, places_in_groups, rows_where, take
+from msprof_cli.columns import Names, constant
 from msprof_cli.trace.backward import Nodes
 from msprof_cli.trace.marks import RangeRoles, Role, module_name
 from msprof_cli.trace.model import NO_TIME, Trace, Work
@@ -24,27 +23,28 @@ class Owners:
     """The module range open on the thread itself, or -1."""
     backward: Mask
     borrowed: Mask
-    """Backward work with no link, charged to the range open on the main thread."""
+    """Whether it is backward work with no link, and so is charged to the range open on the main thread."""
 
 
 class ModuleCalls:
+    """A call is a module range, known by its place in `nest`. `module` gives each call's number in `tree`."""
+
     def __init__(self, trace: Trace, marks: RangeRoles, nodes: Nodes) -> None:
         self.nest = Nest(trace.ranges, marks.having(Role.MODULE))
         self._nodes = nodes
-        self._path: Path = trace.path
+        self._path = trace.path
         self._labels = [meaning.text for meaning in marks.meanings]
         self._label = marks.meaning[self.nest.rows]
-        self.depth = self.nest.depths()
-        limits.enforce("depth", deepest := int(self.depth.max(initial=0)), trace.path)
-        self.depth = self.depth.astype(code_type(deepest))  # NumPy sorts narrow keys by radix.
-        self._forward_call = self.nest.innermost(nodes.forward_thread, nodes.forward_start)
-
-        node = nodes.nest.innermost(self.nest.thread, self.nest.start)
-        self._autograd_threads = self._find_autograd_threads(trace, marks)
-        self.recomputed: Mask = node >= 0
+        depth = self.nest.depths()
+        deepest = int(depth.max(initial=0))
+        limits.enforce("depth", deepest, trace.path)
+        self.depth = depth.astype(code_type(deepest))
+        self._forward_call = self.nest.innermost(nodes.forward_thread, nodes.forward_start)  # For each node.
+        self._node = nodes.nest.innermost(self.nest.thread, self.nest.start)  # For each call.
+        self.recomputed: Mask = self._node >= 0
         """Calls that activation checkpointing repeats inside an autograd node."""
-        self._main_thread = _commonest(self.nest.thread[~np.isin(self.nest.thread, self._autograd_threads)])
-        self._name_calls(np.broadcast_to(np.int32(-1), len(self.nest)))
+        self._autograd_threads = sorted(trace.autograd_threads | self._find_backward_threads(trace, marks))
+        self._name_calls(constant(-1, np.int32, len(self.nest)))
 
     def with_instances(self, steps: Steps) -> "ModuleCalls":
         """The same calls, with siblings of one name kept apart as `Layer#0`, `Layer#1` and so on."""
@@ -52,97 +52,100 @@ class ModuleCalls:
         numbered._name_calls(self._number_siblings(steps))
         return numbered
 
-    def _name_calls(self, ordinal: Ints) -> None:
-        self.tree = Tree()
-        self.module: Ints = np.full(len(self.nest), NO_MODULE_ID, np.int32)
-        self._ordinal = ordinal
-        nodes = self._nodes
-        node = nodes.nest.innermost(self.nest.thread, self.nest.start)
-        # A recomputed call lacks its ancestors, so it is grafted where its node's forward op says that it belongs.
-        grafted = self.recomputed & (take(self.nest.start, self.nest.parent, NO_TIME) < take(nodes.nest.start, node))
-        self._name_levels(rows_where(~self.recomputed), grafted, node)
-        self._name_levels(rows_where(self.recomputed), grafted, node)
-
     def owners(self, thread: Ints, time: Ints) -> Owners:
         call = self.nest.innermost(thread, time)
         module = take(self.module, call, NO_MODULE_ID)
         node = self._nodes.nest.innermost(thread, time)
         on_autograd_thread = np.isin(thread, self._autograd_threads)
 
-        inside = rows_where(node >= 0)
-        inside = inside[self._nodes.forward_thread[node[inside]] >= 0]
-        follows_link = inside[take(self.nest.start, call[inside], NO_TIME) < self._nodes.nest.start[node[inside]]]
+        # Work in a linked node belongs to the module of its forward op, unless a call began within the node.
+        linked = rows_where(take(self._nodes.forward_thread, node) >= 0)
+        follows_link = linked[take(self.nest.start, call[linked], NO_TIME) < self._nodes.nest.start[node[linked]]]
         module[follows_link] = take(self.module, self._forward_call[node[follows_link]], NO_MODULE_ID)
 
         borrowed = on_autograd_thread & (call < 0)
-        borrowed[inside] = False
-        rows = rows_where(borrowed)
-        lent = self.nest.innermost(np.full(len(rows), self._main_thread), time[rows])
-        module[rows], borrowed[rows] = take(self.module, lent, NO_MODULE_ID), lent >= 0
+        borrowed[linked] = False
+        if borrowed.any():
+            rows = rows_where(borrowed)
+            main_thread = _commonest(self.nest.thread[~np.isin(self.nest.thread, self._autograd_threads)])
+            main_call = self.nest.innermost(np.full(len(rows), main_thread), time[rows])
+            module[rows], borrowed[rows] = take(self.module, main_call, NO_MODULE_ID), main_call >= 0
         return Owners(module, call, (node >= 0) | on_autograd_thread, borrowed)
 
-    def _find_autograd_threads(self, trace: Trace, marks: RangeRoles) -> list[int]:
-        """Threads so named, and threads that run nodes but no forward op that a node points to, and no step."""
-        forward = {*pd.unique(self._nodes.forward_thread[self._forward_start_outside_nodes()])}
-        forward |= {*pd.unique(trace.ranges.thread[marks.having(Role.STEP, Role.STEP_LABEL)])}
-        outside_nodes = self._nodes.nest.innermost(self.nest.thread, self.nest.start) < 0
-        forward |= {_commonest(self.nest.thread[outside_nodes])}
-        running = {*pd.unique(self._nodes.nest.thread)} - forward if forward - {-1} else set()
-        return sorted({int(thread) for thread in running} | trace.autograd_threads)
-
-    def _forward_start_outside_nodes(self) -> Mask:
-        return self._nodes.nest.innermost(self._nodes.forward_thread, self._nodes.forward_start) < 0
+    def _find_backward_threads(self, trace: Trace, marks: RangeRoles) -> set[int]:
+        """The threads that run nodes, but no step, no forward op that a node points to, and not the most calls."""
+        nodes = self._nodes
+        if not len(nodes.nest):
+            return set()
+        is_first_run = nodes.nest.innermost(nodes.forward_thread, nodes.forward_start) < 0
+        step_threads = trace.ranges.thread[marks.having(Role.STEP, Role.STEP_LABEL)]
+        forward = np.union1d(nodes.forward_thread[is_first_run], step_threads).tolist()
+        forward.append(_commonest(self.nest.thread[~self.recomputed]))
+        if max(forward) < 0:  # Nothing shows where forward ran, so it may have run on any of them.
+            return set()
+        return set(np.unique(nodes.nest.thread).tolist()) - set(forward)
 
     def _number_siblings(self, steps: Steps) -> Ints:
         """Each call's place among the calls of that name in its parent (in its step, for a root), or -1 if alone."""
         parent = self.nest.parent
-        pair, first = group(self._label, take(self._label, parent))
-        name = pd.factorize(np.array([self._name(call) for call in first], object))[0][pair]
+        labels, first = group(self._label, take(self._label, parent))
+        name = Names.of(map(self._name, first), labels).codes
         step = np.where(parent < 0, steps.at(self.nest.start), -1)
-        family = group(parent, step, name)[0]
-        ordinal = places_in_groups(family)
+        ordinal = places_in_groups(group(parent, step, name)[0])
         ordinal[(parent < 0) & ((step < 0) | self.recomputed)] = 0
-        kin, first = group(take(name, parent), name)
-        return np.where(maxima(kin, ordinal.astype(np.int64), len(first), 0)[kin] > 0, ordinal, -1)
+        # A name that is numbered under one parent is numbered under every parent of that name.
+        names, first = group(take(name, parent), name)
+        has_siblings = maxima(names, ordinal.astype(np.int64), len(first), 0)[names] > 0
+        return np.where(has_siblings, ordinal, -1)
 
     def _name(self, call: int) -> str:
         parent = self.nest.parent[call]
         return module_name(self._labels[self._label[call]], self._labels[self._label[parent]] if parent >= 0 else None)
 
-    def _name_levels(self, calls: Ints, grafted: Mask, node: Ints) -> None:
-        calls = calls[np.argsort(self.depth[calls], kind="stable")]
-        for level in np.split(calls, np.flatnonzero(np.diff(self.depth[calls])) + 1):
-            parent_call = self.nest.parent[level]
-            graft = grafted[level]
-            parent_call[graft] = self._forward_call[node[level[graft]]]
-            parent = take(self.module, parent_call, ROOT)
-            same, first = group(parent, self._label[level], take(self._label, parent_call), self._ordinal[level], graft)
-            limits.enforce("modules", len(first), self._path)
-            added = [
-                self._graft(call, above, above_call) if grafted[call] else self._add(call, above)
-                for call, above, above_call in zip(
-                    *(a[first].tolist() for a in (level, parent, parent_call)), strict=True
-                )
-            ]
-            self.module[level] = np.array(added, np.int32)[same]
-            limits.enforce("modules", len(self.tree), self._path)
+    def _name_calls(self, ordinal: Ints) -> None:
+        """Build the tree a level at a time. Recomputed calls come last, as they are placed by the forward ones."""
+        self.tree = Tree()
+        self.module: Ints = np.full(len(self.nest), NO_MODULE_ID, np.int32)
+        self._ordinal = ordinal
+        for calls in (rows_where(~self.recomputed), rows_where(self.recomputed)):
+            calls = calls[np.argsort(self.depth[calls], kind="stable")]
+            for level in np.split(calls, np.flatnonzero(np.diff(self.depth[calls])) + 1):
+                if len(level):
+                    self._name_level(level)
+
+    def _name_level(self, calls: Ints) -> None:
+        parent_call, node = self.nest.parent[calls], self._node[calls]
+        # The outermost call in a node lacks its ancestors, so it is grafted where the node's forward op ran.
+        is_graft = take(self.nest.start, parent_call, NO_TIME) < take(self._nodes.nest.start, node, NO_TIME)
+        parent_call[is_graft] = self._forward_call[node[is_graft]]
+        parent = take(self.module, parent_call, ROOT)
+        alike, first = group(parent, self._label[calls], take(self._label, parent_call), self._ordinal[calls], is_graft)
+        limits.enforce("modules", len(first), self._path)
+        modules = np.empty(len(first), np.int32)
+        for number, row in enumerate(first.tolist()):
+            if is_graft[row]:
+                modules[number] = self._graft(calls[row], int(parent[row]), parent_call[row])
+            else:
+                modules[number] = self._add(calls[row], int(parent[row]))
+        self.module[calls] = modules[alike]
+        limits.enforce("modules", len(self.tree), self._path)
 
     def _add(self, call: int, parent: int) -> int:
         ordinal = self._ordinal[call]
         return self.tree.add(parent, self._name(call) + (f"#{ordinal}" if ordinal >= 0 else ""))
 
-    def _graft(self, call: int, module: int, forward_call: int) -> int:
-        """The forward twin of a recomputed call: around the node's forward op, or a child of what is around it."""
+    def _graft(self, call: int, parent: int, forward_call: int) -> int:
+        """The module that a recomputed call repeats: one around its node's forward op, or a child of such a one."""
         label = self._labels[self._label[call]]
         while forward_call >= 0:
             around = int(self.module[forward_call])
-            name = module_name(label, self._labels[self._label[forward_call]])
-            if (twin := self.tree.ids.get(self.tree.path_under(around, name))) is not None:
-                return twin
+            path = self.tree.path_under(around, module_name(label, self._labels[self._label[forward_call]]))
+            if path in self.tree.ids:
+                return self.tree.ids[path]
             if self._name(forward_call) == self._name(call):
                 return around
             forward_call = self.nest.parent[forward_call]
-        return self._add(call, ROOT if module == NO_MODULE_ID or self._name(call) in self.tree.ids else module)
+        return self._add(call, ROOT if parent == NO_MODULE_ID or self._name(call) in self.tree.ids else parent)
 
 
 def _commonest(threads: Ints) -> int:
@@ -150,7 +153,7 @@ def _commonest(threads: Ints) -> int:
 
 
 def program_sites(work: Work) -> tuple[Ints, Ints]:
-    """The thread and time at which the model's own code asked for each piece of work."""
+    """The thread and time at which the model asked for each piece of work. For a replay, that was at its capture."""
     thread, launch = work.thread, work.launch
     is_captured = work.capture_thread >= 0
     if not is_captured.any():
@@ -169,20 +172,19 @@ def with_captured_owners(work: Work, calls: ModuleCalls, live: Owners) -> Owners
 
 def replayed_calls(work: Work, calls: ModuleCalls, live_call: Ints, captured_call: Ints) -> tuple[Ints, Ints]:
     """Each replay calls its modules again. Returns the module of each such call, and a piece of work in it."""
-    launch, nest = work.launch, calls.nest
     rows = rows_where((work.capture_thread >= 0) & (work.thread >= 0))
     call = captured_call[rows]
     all_calls, all_rows = [call[:0]], [rows[:0]]
     while len(rows):
-        # The modules around a graph's launch are running, and count themselves.
+        # The modules around a graph's launch really run, so their calls are already counted.
         is_inside = take(calls.depth, call) > take(calls.depth, live_call[rows])
         rows, call = rows[is_inside], call[is_inside]
-        first = group(launch[rows], call)[1]
+        first = group(work.launch[rows], call)[1]
         all_calls.append(call[first])
         all_rows.append(rows[first])
-        rows, call = rows[first], nest.parent[call[first]]
+        rows, call = rows[first], calls.nest.parent[call[first]]
     call, rows = np.concatenate(all_calls), np.concatenate(all_rows)
-    first = group(launch[rows], call)[1]
+    first = group(work.launch[rows], call)[1]
     first = first[~calls.recomputed[call[first]]]
     return calls.module[call[first]], rows[first]
 

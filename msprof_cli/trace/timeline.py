@@ -6,7 +6,7 @@ import numpy as np
 
 from msprof_cli.arrays import Ints, Mask, blocks, maxima, minima, rows_where, take
 from msprof_cli.columns import number_column
-from msprof_cli.trace.model import NO_TIME, Intervals, Kind, Work
+from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, Work
 
 
 class Busy:
@@ -15,20 +15,21 @@ class Busy:
     def __init__(self, start: Ints, end: Ints, rows: Ints) -> None:
         reach = end[rows]
         np.maximum.accumulate(reach, out=reach)
-        opens = np.ones(len(rows), np.bool_)
-        opens[1:] = start[rows[1:]] > reach[:-1]
-        self.end = reach[np.roll(opens, -1)]
+        opens_stretch = np.ones(len(rows), np.bool_)
+        opens_stretch[1:] = start[rows[1:]] > reach[:-1]
+        self.end = reach[np.roll(opens_stretch, -1)]
         del reach
-        self.openers = rows[opens]
+        self.openers = rows[opens_stretch]
         """The interval that begins each busy stretch."""
         self.start = start[self.openers]
-        self._through = self.end - self.start
-        np.cumsum(self._through, out=self._through)
+        self._running_ns = self.end - self.start
+        np.cumsum(self._running_ns, out=self._running_ns)
 
     def _until(self, time: Ints) -> Ints:
         stretch = np.searchsorted(self.start, time, side="right") - 1
-        busy: Ints = take(self._through, stretch, 0) - np.maximum(take(self.end, stretch, NO_TIME) - time, 0)
-        return busy
+        still_to_run = np.maximum(take(self.end, stretch, NO_TIME) - time, 0)
+        busy_ns: Ints = take(self._running_ns, stretch, 0) - still_to_run
+        return busy_ns
 
     def between(self, start: Ints, end: Ints) -> Ints:
         return self._until(end) - self._until(start)
@@ -37,7 +38,7 @@ class Busy:
 class StepSplit(Intervals):
     """A row for each step that has work, with the parts that add up to its wall time."""
 
-    place: Ints = number_column(np.int32, -1)  # In `Steps`.
+    place: Ints = number_column(np.int32, -1)  # The step's place in `Steps`.
     compute_ns: Ints = number_column(np.int64, 0)
     exposed_comm_ns: Ints = number_column(np.int64, 0)
     exposed_copy_ns: Ints = number_column(np.int64, 0)
@@ -51,9 +52,11 @@ class StepSplit(Intervals):
 
 @dataclass(frozen=True)
 class Timeline:
+    """The three `gap_` arrays have an item for each idle gap within a step."""
+
     steps: StepSplit
     gap_work: Ints
-    """For each idle gap within a step: the work that ends it,"""
+    """The work that ends the gap."""
     gap_step: Ints
     gap_ns: Ints
     exposed_comm_ns: Ints
@@ -63,11 +66,12 @@ class Timeline:
 def split_steps(work: Work, step: Ints, step_count: int) -> Timeline:
     start, end, kind = work.start, work.end, work.kind
     order = np.argsort(start, kind="stable").astype(np.int32)
-    places, opening, closing, has_lead = _windows(start, end, step, step_count, order)
+    places, opening, closing, has_lead = _step_windows(work, step, step_count, order)
 
-    comm = kind == Kind.COMM
+    is_comm = kind == Kind.COMM
     busy = Busy(start, end, order[kind[order] == Kind.COMPUTE])
-    exposed = end[comm] - start[comm] - busy.between(start[comm], end[comm])
+    exposed_ns = end[is_comm] - start[is_comm] - busy.between(start[is_comm], end[is_comm])
+    # For each kind, this holds the time in which that kind or an earlier one was running.
     busy_ns = [busy.between(opening, closing)]
     for last_kind in (Kind.COMM, Kind.COPY):
         if (kind == last_kind).any():
@@ -94,19 +98,20 @@ def split_steps(work: Work, step: Ints, step_count: int) -> Timeline:
     gap_ns = gap_end - gap_start
     del gap_start, gap_end
     inside = gap_step >= 0
-    return Timeline(steps, gap_work[inside], gap_step[inside], gap_ns[inside], exposed)
+    return Timeline(steps, gap_work[inside], gap_step[inside], gap_ns[inside], exposed_ns)
 
 
-def _windows(start: Ints, end: Ints, step: Ints, step_count: int, order: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-    """From the end of the previous device work to the end of the step's own last work."""
+def _step_windows(work: Work, step: Ints, step_count: int, order: Ints) -> tuple[Ints, Ints, Ints, Mask]:
+    """A step's wall time runs from the end of the previous device work to the end of its own last work."""
     # Place -1, the work outside steps, lands in a spare last slot.
-    first = minima(step, start, step_count + 1, -NO_TIME)[:-1]
-    last = maxima(step, end, step_count + 1, NO_TIME)[:-1]
+    first = minima(step, work.start, step_count + 1, NEVER)[:-1]
+    last = maxima(step, work.end, step_count + 1, NO_TIME)[:-1]
     places = rows_where(last > NO_TIME)
     first, closing = first[places], np.maximum.accumulate(last[places])
 
     outside = order[step[order] < 0]
-    earlier = take(np.maximum.accumulate(end[outside]), np.searchsorted(start[outside], first) - 1, NO_TIME)
-    previous = np.maximum(np.append(NO_TIME, closing)[:-1], earlier)
+    earlier = np.searchsorted(work.start[outside], first) - 1
+    outside_end = take(np.maximum.accumulate(work.end[outside]), earlier, NO_TIME)
+    previous = np.maximum(np.append(NO_TIME, closing)[:-1], outside_end)
     has_lead = previous > NO_TIME
     return places, np.where(has_lead, np.minimum(previous, closing), first), closing, has_lead

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from msprof_cli.arrays import Ints
+from msprof_cli.arrays import Array, Ints
 
 NO_MODULE = "(no module)"
 OUTSIDE_STEPS = "(outside steps)"
@@ -25,7 +23,7 @@ class Tree:
     parents: list[int] = field(default_factory=lambda: [ROOT, ROOT])
     depths: list[int] = field(default_factory=lambda: [0, 0])
     children: dict[int, list[int]] = field(default_factory=lambda: {ROOT: []})
-    """In order of first call, without the two reserved paths."""
+    """Children are in the order of their first calls. The two reserved paths are nobody's children."""
     ids: dict[str, int] = field(default_factory=lambda: {NO_MODULE: NO_MODULE_ID, OUTSIDE_STEPS: OUTSIDE_ID})
 
     def __len__(self) -> int:
@@ -65,12 +63,12 @@ class Tree:
     def preorder(self) -> list[int]:
         order, pending = [], self.children[ROOT][::-1]
         while pending:
-            order.append(module := pending.pop())
-            pending += self.children.get(module, [])[::-1]
+            order.append(pending.pop())
+            pending += self.children.get(order[-1], [])[::-1]
         return [*order, NO_MODULE_ID, OUTSIDE_ID]
 
 
-def rolled_up(parents: Sequence[int], values: npt.NDArray[Any]) -> npt.NDArray[Any]:
+def rolled_up(parents: Sequence[int], values: Array) -> Array:
     """Each node's values with those of its descendants added. `values` has a row for each node, parents first."""
     totals = values.copy()
     for node in range(len(parents) - 1, ROOT, -1):
