@@ -7,12 +7,18 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.arrays import Ints, Mask, counts, rows_where, sums, take
-from msprof_cli.trace.backward import link_nodes
 from msprof_cli.trace.inference.period import period_edges
 from msprof_cli.trace.inference.structure import Inference
 from msprof_cli.trace.marks import MarkOptions, RangeRoles, read_marks
 from msprof_cli.trace.model import NO_TIME, Trace
-from msprof_cli.trace.module_calls import ModuleCalls, Owners, program_sites, replayed_calls, with_captured_owners
+from msprof_cli.trace.module_calls import (
+    ModuleCalls,
+    Owners,
+    link_nodes,
+    program_sites,
+    replayed_calls,
+    with_captured_owners,
+)
 from msprof_cli.trace.ops import Ops, find_ops
 from msprof_cli.trace.step_kinds import Texts, labelled_kinds, step_kinds
 from msprof_cli.trace.steps import Completeness, Steps, check_steps, marked_steps, steps_between, steps_from_calls

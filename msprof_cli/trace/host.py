@@ -59,15 +59,15 @@ _PATTERNS = {
 
 
 @lru_cache(maxsize=_CACHED_NAMES)
-def stall_cause(name: str) -> Cause | None:
+def stall_cause(name: str) -> Cause:
     for cause, pattern in _PATTERNS.items():
         if re.fullmatch(pattern, name[:_MOST_NAME_CHARS]):
             return cause
-    return None
+    return Cause.UNKNOWN
 
 
 def is_stall(name: str) -> bool:
-    return stall_cause(name) is not None
+    return stall_cause(name) != Cause.UNKNOWN
 
 
 def user_frame(label: str) -> str | None:

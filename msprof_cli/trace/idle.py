@@ -74,9 +74,7 @@ class _Stalls(NamedTuple):
 
 
 def _stalls_of_calls(calls: HostCalls) -> _Stalls:
-    causes = [stall_cause(name) for name in calls.name.texts]
-    numbers = np.array([Cause.UNKNOWN if cause is None else cause for cause in causes], np.int64)
-    cause = take(numbers, calls.name.codes)
+    cause = take(np.array([stall_cause(name) for name in calls.name.texts], np.int64), calls.name.codes)
     # A collection holds the interpreter's lock, whichever thread runs it.
     thread = np.where(cause == Cause.GARBAGE_COLLECTION, ANY_THREAD, calls.thread)
     return _Stalls(calls.start, calls.end, thread, cause, calls.name.values())

@@ -19,7 +19,6 @@ _OLD_VLLM = re.compile(r"execute_new_(\d+)_cached_(\d+)")
 _SGLANG = re.compile(r"step\[([A-Z_0-9]+)\b(.*)\]|(prefill|decode)\[(.*)\]")
 _SGLANG_KINDS = {"extend": PREFILL, "prefill": PREFILL, "split_prefill": PREFILL, "mixed": MIXED, "idle": ""}
 
-_DEFAULT_DOMAIN = "default"
 _MODULE_EVENTS = "nn.Module events"
 _DICT_LABELS = "dict labels"
 _ENGINE = "autograd::engine::evaluate_function: "
@@ -106,7 +105,7 @@ class RangeRoles:
 def read_marks(ranges: Ranges, options: MarkOptions) -> RangeRoles:
     columns = ranges.label.codes, ranges.origin, ranges.domain.codes
     place, first = group(*columns)
-    texts, domains = [*ranges.label.texts, ""], [*ranges.domain.texts, _DEFAULT_DOMAIN]
+    texts, domains = [*ranges.label.texts, ""], [*ranges.domain.texts, "default"]
     distinct = zip(*(column[first].tolist() for column in columns), strict=True)
     labels = [_Label(texts[text].strip(), Origin(origin), domains[domain]) for text, origin, domain in distinct]
     options, notices = _drop_unused_options(options, labels)

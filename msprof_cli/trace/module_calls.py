@@ -1,4 +1,4 @@
-"""Giving each module range its path, and finding the module that owns an instant on a thread."""
+"""Finding the module that owns an instant on a thread: in forward, in backward, and in a graph's replay."""
 
 import copy
 from dataclasses import dataclass
@@ -8,12 +8,75 @@ import numpy as np
 from msprof_cli import limits
 from msprof_cli.arrays import Ints, Mask, code_type, group, maxima, places_in_groups, rows_where, take
 from msprof_cli.columns import Names, constant
-from msprof_cli.trace.backward import Nodes
 from msprof_cli.trace.marks import RangeRoles, Role, module_name
-from msprof_cli.trace.model import NO_TIME, Trace, Work
+from msprof_cli.trace.model import NO_TIME, Ranges, Trace, Work
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.steps import Steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, ROOT, Tree
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Autograd nodes and their engine wrappers, each with the thread and start of its forward op where known."""
+
+    nest: Nest
+    forward_thread: Ints
+    forward_start: Ints
+
+
+def link_nodes(trace: Trace, marks: RangeRoles) -> Nodes:
+    """Link each autograd node to the forward op that made it."""
+    nest = Nest(trace.ranges, marks.having(Role.NODE, Role.ENGINE))
+    if not len(nest):
+        return Nodes(nest, nest.thread, nest.start)
+    thread, start = _link_by_sequence(trace.ranges, marks, nest)
+
+    # A link that the file states outranks one by sequence number.
+    links = trace.links
+    node = nest.innermost(links.thread, links.start)
+    is_linked = take(nest.start, node, NO_TIME) == links.start
+    thread[node[is_linked]] = links.forward_thread[is_linked]
+    start[node[is_linked]] = links.forward_start[is_linked]
+
+    # A wrapper also holds the work after its node, such as summing gradients, and takes its first node's link.
+    is_engine = marks.role[nest.rows] == Role.ENGINE
+    wrapped = rows_where(~is_engine & take(is_engine, nest.parent, False) & (thread >= 0))[::-1]
+    thread[nest.parent[wrapped]], start[nest.parent[wrapped]] = thread[wrapped], start[wrapped]
+
+    # A node with no link inside one that has a link, such as AccumulateGrad under a checkpoint, takes the outer one.
+    while len(heirs := rows_where((thread < 0) & (take(thread, nest.parent) >= 0))):
+        thread[heirs], start[heirs] = thread[nest.parent[heirs]], start[nest.parent[heirs]]
+    return Nodes(nest, thread, start)
+
+
+def _link_by_sequence(ranges: Ranges, marks: RangeRoles, nest: Nest) -> tuple[Ints, Ints]:
+    """The thread and start of the last op with the node's sequence number to start before it.
+
+    Many ops share a number, since the counter moves only when a node is made. Each thread has its own counter, so
+    ops that checkpointing recomputes inside a node pair first with the nodes that are nested in a node too.
+    """
+    sequence, role = ranges.sequence, marks.role[nest.rows]
+    ops = rows_where(marks.having(Role.OP, Role.FRAMEWORK_OP) & (sequence >= 0))
+    is_recomputed = nest.innermost(ranges.thread[ops], ranges.start[ops]) >= 0
+    has_wrapper = (role == Role.NODE) & (take(role, nest.parent) == Role.ENGINE)
+    is_nested = nest.depths() > has_wrapper  # A node's own wrapper does not count as a level.
+
+    forward_op = np.full(len(nest), -1, np.int32)
+    attempts = (ops[is_recomputed], is_nested), (ops[~is_recomputed], True), (ops[is_recomputed], True)
+    for candidates, may_pair in attempts:
+        nodes = rows_where((forward_op < 0) & (sequence[nest.rows] >= 0) & may_pair)
+        if len(nodes) and len(candidates):
+            forward_op[nodes] = _latest_before(candidates, nest.rows[nodes], sequence, ranges.start)
+    return take(ranges.thread, forward_op), take(ranges.start, forward_op, NO_TIME)
+
+
+def _latest_before(ops: Ints, nodes: Ints, sequence: Ints, start: Ints) -> Ints:
+    ops = ops[np.argsort(start[ops], kind="stable")]
+    # A key has the sequence number in its high half and the place in time in its low half, so one search does.
+    keys = np.sort((sequence[ops].astype(np.int64) << 32) | np.arange(len(ops)), kind="stable")
+    wanted = (sequence[nodes].astype(np.int64) << 32) | np.searchsorted(start[ops], start[nodes])
+    before = take(keys, np.searchsorted(keys, wanted) - 1)
+    return take(ops, np.where(before >> 32 == sequence[nodes], before & 0xFFFFFFFF, -1))
 
 
 @dataclass(frozen=True)
@@ -154,11 +217,11 @@ def _commonest(threads: Ints) -> int:
 
 def program_sites(work: Work) -> tuple[Ints, Ints]:
     """The thread and time at which the model asked for each piece of work. For a replay, that was at its capture."""
-    thread, launch = work.thread, work.launch
     is_captured = work.capture_thread >= 0
     if not is_captured.any():
-        return thread, launch
-    return np.where(is_captured, work.capture_thread, thread), np.where(is_captured, work.capture_launch, launch)
+        return work.thread, work.launch
+    thread = np.where(is_captured, work.capture_thread, work.thread)
+    return thread, np.where(is_captured, work.capture_launch, work.launch)
 
 
 def with_captured_owners(work: Work, calls: ModuleCalls, live: Owners) -> Owners:

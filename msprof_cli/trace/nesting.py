@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from msprof_cli.arrays import Ints, Mask, blocks, code_type, rows_where
-from msprof_cli.columns import constant
 from msprof_cli.trace.model import HostIntervals
 
 
@@ -33,7 +32,8 @@ class Nest:
         for span in self._spans.values():
             self.parent[span] = _parents(self.end[span], span.start)
         self.start: Ints = ranges.start[self.rows]
-        self.thread: Ints = constant(thread, np.int32, first) if len(self._spans) == 1 else ranges.thread[self.rows]
+        stored = self.rows[:1] if len(self._spans) == 1 else self.rows  # A lone thread's number is stored once.
+        self.thread: Ints = np.broadcast_to(ranges.thread[stored], len(self))
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -40,9 +40,9 @@ def random_model(rng):
 @pytest.mark.sweep(8)
 def test_random_models_are_attributed_exactly(write, seed, tmp_path):
     scene = random_model(random.Random(seed))
-    found = report("modules", write(tmp_path / "run", scene))
-    assert self_times(found) == scene.truth
-    for row in found["tables"]["modules"]:
+    result = report("modules", write(tmp_path / "run", scene))
+    assert self_times(result) == scene.truth
+    for row in result["tables"]["modules"]:
         inside = [ns for (phase, path), ns in scene.truth.items() if phase == row["phase"] and within(path, row)]
         assert row["total_ns"] == sum(inside)
 
@@ -63,8 +63,8 @@ def test_checkpointed_layers_keep_their_paths_in_backward(write, tmp_path):
         ):
             scene.leaf("Linear", 11, backward=23)
             scene.run_backward()
-    found = self_times(report("modules", write(tmp_path / "run", scene)))
-    assert found == {("forward", "Model/Block/Linear"): 10_000, ("backward", "Model/Block/Linear"): 34_000}
+    result = self_times(report("modules", write(tmp_path / "run", scene)))
+    assert result == {("forward", "Model/Block/Linear"): 10_000, ("backward", "Model/Block/Linear"): 34_000}
 
 
 def siblings(scene):
@@ -84,8 +84,8 @@ Op = namedtuple("Op", "start end thread name sequence is_node")
 
 
 def innermost_path(modules, thread, time):
-    around = sorted((start, -end, name) for start, end, own, name in modules if own == thread and start <= time < end)
-    return "/".join(name.removeprefix("nn.Module: ").rpartition("_")[0] for *_, name in around)
+    around = [(start, -end, name) for start, end, owner, name in modules if owner == thread and start <= time < end]
+    return "/".join(name.removeprefix("nn.Module: ").rpartition("_")[0] for *_, name in sorted(around))
 
 
 def slow_backward(modules, ops, launches):
@@ -104,8 +104,8 @@ def slow_backward(modules, ops, launches):
 
 def backward_compute(path):
     rows = report("modules", path)["tables"]["modules"]
-    found = {row["path"]: row["compute_ns"] for row in rows if row["phase"] == "backward" and row["compute_ns"]}
-    return {path: ns for path, ns in found.items() if path != "(no module)"}
+    result = {row["path"]: row["compute_ns"] for row in rows if row["phase"] == "backward" and row["compute_ns"]}
+    return {path: ns for path, ns in result.items() if path != "(no module)"}
 
 
 def chrome_host(events):

@@ -13,9 +13,9 @@ def test_a_users_own_marks(tmp_path):
         with scene.range("module", f"batch <{number}>"), scene.range("module", "timer"):
             scene.leaf("layer: Dense", number)
     options = "--module-pattern", "^layer: (.*)", "--step-pattern", r"batch <(\d+)>"
-    found = report("modules", nsys(tmp_path / "run", scene), *options)
-    assert self_times(found) == {("forward", "Dense"): 15_000}
-    assert [(row["step"], row["compute_ns"]) for row in found["tables"]["timeline"]] == [(7, 7000), (8, 8000)]
+    result = report("modules", nsys(tmp_path / "run", scene), *options)
+    assert self_times(result) == {("forward", "Dense"): 15_000}
+    assert [(row["step"], row["compute_ns"]) for row in result["tables"]["timeline"]] == [(7, 7000), (8, 8000)]
 
 
 def test_mstx_ranges_in_another_domain_are_offered_and_then_used(tmp_path):
@@ -32,9 +32,9 @@ def test_an_unclosed_range_lasts_to_the_end_and_is_counted(tmp_path):
     with scene.module("Model") as model:
         scene.leaf("Linear", 5)
     model.end = None
-    found = report("modules", nsys(tmp_path / "run", scene))
-    assert self_times(found) == scene.truth
-    assert "never closed" in found["warnings"][0]
+    result = report("modules", nsys(tmp_path / "run", scene))
+    assert self_times(result) == scene.truth
+    assert "never closed" in result["warnings"][0]
 
 
 @pytest.mark.parametrize("unclosed", [0, 1, 2])
@@ -60,13 +60,13 @@ def test_a_mark_option_may_serve_one_side_of_a_comparison(tmp_path):
     def forward(scene):
         scene.leaf("Linear", 7)
 
-    own = repeated(forward)
-    for span in own.ranges:
+    in_domain = repeated(forward)
+    for span in in_domain.ranges:
         span.domain = "verl"
-    sides = nsys(tmp_path / "a", repeated(forward)), ascend(tmp_path / "b", own)
-    found = report("calibrate", "--baseline", *sides, "--domain", "verl")
-    assert [(row["baseline_path"], row["candidate_path"]) for row in found["tables"]["modules"]] == [("Linear",) * 2]
-    assert any("No range fits --domain" in text for text in found["warnings"])
+    sides = nsys(tmp_path / "a", repeated(forward)), ascend(tmp_path / "b", in_domain)
+    result = report("calibrate", "--baseline", *sides, "--domain", "verl")
+    assert [(row["baseline_path"], row["candidate_path"]) for row in result["tables"]["modules"]] == [("Linear",) * 2]
+    assert any("No range fits --domain" in text for text in result["warnings"])
 
 
 @pytest.mark.parametrize("outputs", ["", ", 'Outputs': [[8]]"])
@@ -100,10 +100,19 @@ def test_a_stray_mark_does_not_hide_the_module_events_in_silence(tmp_path):
     with scene.step(0), scene.range("op", "Module: timer"):
         for name in ("Linear", "Norm", "Attention"):
             scene.leaf(name, 5)
-    found = report("modules", path := kineto(tmp_path / "run", scene))
-    assert self_times(found) == {("forward", "timer"): 15 * US}
-    assert "--module-pattern 'nn.Module: (.*)'" in found["warnings"][0]
+    result = report("modules", path := kineto(tmp_path / "run", scene))
+    assert self_times(result) == {("forward", "timer"): 15 * US}
+    assert "--module-pattern 'nn.Module: (.*)'" in result["warnings"][0]
     assert self_times(report("modules", path, "--module-pattern", "nn.Module: (.*)")) == scene.truth
+
+
+def test_marks_that_stand_for_half_of_the_module_events_are_no_strays(tmp_path):
+    scene = Scene()
+    with scene.step(0), scene.range("op", "Module: Block"):
+        for name in ("Linear", "Norm"):
+            scene.leaf(name, 5)
+    warnings = report("modules", kineto(tmp_path / "run", scene))["warnings"]
+    assert not any("--module-pattern" in text for text in warnings)
 
 
 def functions_trace(path):
@@ -163,6 +172,6 @@ def test_an_unclosed_range_on_the_system_clock(pushed, uptime, shift, tmp_path):
         CREATE TABLE META_DATA_EXPORT AS SELECT 'EXPORT_CONFIG_TIME_SHIFT' AS name, '{shift}' AS value;"""
     for name in ("NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_KERNEL"):
         script += f"UPDATE {name} SET start = start + {shift}, end = end + {shift};"
-    found = report("modules", altered(nsys(tmp_path / "run", scene, range_type=59 if pushed else 60), script))
-    assert self_times(found) == scene.truth
-    assert sum("never closed" in text for text in found["warnings"]) == 1
+    result = report("modules", altered(nsys(tmp_path / "run", scene, range_type=59 if pushed else 60), script))
+    assert self_times(result) == scene.truth
+    assert sum("never closed" in text for text in result["warnings"]) == 1

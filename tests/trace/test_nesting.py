@@ -29,10 +29,10 @@ def test_the_innermost_range_is_the_open_one_that_started_last(seed):
     ranges = random_ranges(random.Random(seed))
     nest = Nest(ranges, np.ones(len(ranges), bool))
     instants = [(thread, time) for thread in range(-1, 4) for time in range(-1, 41)]
-    found = nest.innermost(*np.array(instants).T)
+    places = nest.innermost(*np.array(instants).T)
     rows = list(zip(ranges.start, ranges.end, ranges.thread, strict=True))
-    for (thread, time), place in zip(instants, found, strict=True):
-        is_open = [(start, -end) for start, end, own in rows if own == thread and start <= time < end]
+    for (thread, time), place in zip(instants, places, strict=True):
+        is_open = [(start, -end) for start, end, owner in rows if owner == thread and start <= time < end]
         assert (None if place < 0 else (nest.start[place], -nest.end[place])) == max(is_open, default=None)
 
 

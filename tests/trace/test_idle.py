@@ -1,0 +1,50 @@
+"""What an idle gap is put down to. Each limit is tried from both sides."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from msprof_cli.columns import Names
+from msprof_cli.trace.host import Cause, HostRecord
+from msprof_cli.trace.idle import idle_causes
+from msprof_cli.trace.marks import MarkOptions, read_marks
+from msprof_cli.trace.model import HostCalls, Ranges, Trace, Work
+from msprof_cli.trace.timeline import split_steps
+from support.scene import US
+
+MAIN, QUEUE = 0, 1
+
+
+def causes_of_gap(*, launched_us, issued_us, started_us):
+    """Microseconds by cause. The device falls idle at time 0, and the times are those of its next kernel."""
+    start, launch, issued = (np.array([-10, us]) * US for us in (started_us, launched_us, issued_us))
+    work = Work(start=start, end=start + 10 * US, launch=launch, issued=issued, thread=MAIN, issuer=QUEUE)
+    timeline = split_steps(work, np.zeros(2, int), 1)
+    idle = idle_causes(Trace(Path("run"), "ascend-db", 0, work), timeline, HostCalls())
+    parts = [(piece.cause, piece.ns.sum()) for piece in idle.pieces] + [(idle.cause[0], idle.ns[0])]
+    return {Cause(cause): ns / US for cause, ns in parts if ns}
+
+
+@pytest.mark.parametrize(("us", "cause"), [(1000, Cause.LAUNCH_BOUND), (4000, Cause.HOST_WORK)])
+def test_a_long_pause_before_a_launch_is_other_work_of_the_host(us, cause):
+    assert causes_of_gap(launched_us=us, issued_us=us, started_us=us) == {cause: us}
+
+
+def test_only_a_slow_passage_through_the_task_queue_is_blamed_on_it():
+    assert causes_of_gap(launched_us=50, issued_us=150, started_us=150) == {Cause.LAUNCH_BOUND: 150}
+    slow = causes_of_gap(launched_us=50, issued_us=450, started_us=450)
+    assert slow == {Cause.LAUNCH_BOUND: 50, Cause.TASK_QUEUE: 400}
+
+
+def test_only_work_that_starts_long_after_it_was_issued_is_held_up_by_the_device():
+    assert causes_of_gap(launched_us=50, issued_us=50, started_us=1050) == {Cause.LAUNCH_BOUND: 1050}
+    held = causes_of_gap(launched_us=50, issued_us=50, started_us=4050)
+    assert held == {Cause.LAUNCH_BOUND: 50, Cause.BETWEEN_KERNELS: 4000}
+
+
+@pytest.mark.parametrize(("us", "op"), [(500, None), (1500, "aten::sort")])
+def test_only_a_long_op_can_explain_a_pause(us, op):
+    ranges = Ranges(start=[0], end=[us * US], thread=MAIN, label=Names.of(["aten::sort"]))
+    host = HostRecord(Trace(Path("run"), "kineto", 0, ranges=ranges), read_marks(ranges, MarkOptions()))
+    assert host.op_at(np.array([MAIN]), np.array([US])).values().tolist() == [op]
