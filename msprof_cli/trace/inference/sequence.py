@@ -60,7 +60,7 @@ def _letters(work: Work) -> Ints:
     kernels = np.array(work.name.texts, object)[name[first]]
     op_types = take(np.array(stated.texts, object), op_type[first], None)
     distinct = "".join(meaning.role for meaning in map(look_up, kernels, kind[first].tolist(), op_types))
-    return np.frombuffer(distinct.encode(), np.int8)[same]
+    return np.frombuffer(distinct.replace("u", "+").replace("m", "*").encode(), np.int8)[same]
 
 
 def split_at_cores(text: str) -> tuple[list[str], list[str]]:
