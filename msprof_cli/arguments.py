@@ -13,7 +13,7 @@ from msprof_cli.errors import UsageError
 
 ALL = "all"
 DEFAULT_TOLERANCE = 0.01
-_MOST_NUMBERS = 1_000_000
+_MOST_NUMBERS = 1_000_000  # A slip such as 1-99999999999 must not fill the memory.
 
 
 class Numbers(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -31,8 +31,8 @@ class Numbers(click.ParamType):  # type: ignore[type-arg, unused-ignore]
             return ALL if self.keep_all else None
         numbers: set[int] = set()
         for part in re.split(r"[,;\s]+", re.sub(r"\s*-\s*", "-", value).strip(", ")):
-            found = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", part)
-            span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+            ends = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", part)
+            span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
             if not 0 < len(span) <= _MOST_NUMBERS:
                 self.fail(f"{value!r} is not a list such as 0,2-5 of at most a million numbers.", param, ctx)
             numbers.update(span)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# At three digits, these are the least numbers that are written as 1.00, 10.0 and 100.
+_ROUNDS_TO_ONE, _ROUND_TO_MORE_DIGITS = 0.9995, (9.995, 99.95)
 
 
 def counted(count: int, noun: str) -> str:
@@ -27,7 +29,7 @@ def numbered(noun: str, numbers: Any) -> str:
 
 def printable(text: str) -> str:
     """Spell out control characters, which would otherwise act on a terminal or break an XML file."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def shortened(text: str, longest: int, *, keep_end: bool = False) -> str:
@@ -37,11 +39,13 @@ def shortened(text: str, longest: int, *, keep_end: bool = False) -> str:
 
 
 def duration(ns: float, *, signed: bool = False) -> str:
-    sign = "-" if ns < 0 else "+" if signed and ns else ""
-    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
-        if abs(ns) >= size * 0.9995:
-            scaled = abs(ns) / size
-            return f"{sign}{scaled:.{2 if scaled < 9.995 else 1 if scaled < 99.95 else 0}f} {unit}"
+    """Three digits, in the largest unit of which there is one after rounding."""
+    sign = _sign(ns, signed)
+    for unit, scale in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if abs(ns) >= scale * _ROUNDS_TO_ONE:
+            scaled = abs(ns) / scale
+            decimals = sum(scaled < limit for limit in _ROUND_TO_MORE_DIGITS)
+            return f"{sign}{scaled:.{decimals}f} {unit}"
     return f"{sign}{abs(ns):.0f} ns" if round(ns) else "0"
 
 
@@ -50,8 +54,14 @@ def percent(share: float, *, signed: bool = False) -> str:
 
 
 def size(count: float, *, signed: bool = False) -> str:
-    sign = "-" if count < 0 else "+" if signed and count else ""
+    sign = _sign(count, signed)
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if abs(count) >= scale:
             return f"{sign}{abs(count) / scale:.4g} {unit}"
     return f"{sign}{abs(count):.0f} B"
+
+
+def _sign(number: float, signed: bool) -> str:
+    if number < 0:
+        return "-"
+    return "+" if signed and number else ""

@@ -30,11 +30,14 @@ def run_tasks(
     if sum(choice is not None for choice in (workers.jobs, workers.scheduler, workers.scheduler_file)) > 1:
         raise UsageError("Give only one of --jobs, --scheduler and --scheduler-file.")
     batch = Batch(tasks, keep_going)
+    jobs = 1
+    if len(tasks) > 1 and not workers.is_remote:
+        jobs = workers.jobs or default_jobs([task.path for task in tasks])
     if workers.is_remote:
         from msprof_cli.executor.cluster import run_on_cluster
 
         run_on_cluster(batch, workers.scheduler_file or str(workers.scheduler))
-    elif len(tasks) > 1 and (jobs := workers.jobs or default_jobs([task.path for task in tasks])) > 1:
+    elif jobs > 1:
         from msprof_cli.executor.pool import run_in_processes
 
         run_in_processes(batch, jobs)

@@ -12,8 +12,7 @@ from msprof_cli.errors import InputError
 
 ResultT = TypeVar("ResultT")
 
-_REPAINT_S = 0.25
-_QUIET_S = 1.0
+_QUIET_S, _REPAINT_S = 1.0, 0.25  # A bar that came sooner, or changed more often, would only flicker.
 
 
 @dataclass(frozen=True)

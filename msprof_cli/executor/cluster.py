@@ -26,7 +26,7 @@ except ImportError as missing:
     raise UsageError("A Dask cluster needs an extra: pip install 'msprof-cli[cluster]'") from missing
 
 _WAIT_LONGER = "To wait longer, set DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT=60s."
-_POLL_S = 0.25
+_POLL_S = 0.25  # Often enough to seem prompt, and no load on the scheduler.
 # A worker's supervisor needs some time to start it again.
 _RESTART_PATIENCES = 3
 
@@ -93,9 +93,9 @@ def _check_builds(client: Any, address: str) -> None:
             _require_build(host, build, fingerprint())
 
 
-def _require_build(host: str, theirs: str | Exception, ours: str) -> None:
-    if theirs != ours:
-        cause = "it has another build of msprof-cli" if isinstance(theirs, str) else "it lacks this build of msprof-cli"
+def _require_build(host: str, build: str | Exception, wanted: str) -> None:
+    if build != wanted:
+        cause = "it has another build of msprof-cli" if isinstance(build, str) else "it lacks this build of msprof-cli"
         raise InputError(host, cause, "Install the command's build on the scheduler and all workers, and restart them.")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-_GZIP_GROWTH = 15
+_GZIP_GROWTH = 15  # A Chrome trace grows about this much when it is unzipped.
 # Any file costs about as much time as this many bytes do, and less work than _TINY_BYTES does not pay for a pool.
 _BYTES_A_FILE = 512 << 10
 _TINY_BYTES = 4 << 20
@@ -27,7 +27,8 @@ def default_jobs(paths: Sequence[Path], root: Path = Path("/")) -> int:
     for path, size in sized[:cores]:
         room -= _WORKER_BYTES + 2 * size
         cores -= 2 if size >= _HUGE_BYTES and path.suffix in _DATABASES else 1
-        jobs += room >= 0 and cores >= 0
+        if room >= 0 and cores >= 0:
+            jobs += 1
     return max(jobs, 1)
 
 

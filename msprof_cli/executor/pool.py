@@ -62,10 +62,10 @@ def _workers(count: int, keep_going: bool) -> Iterator[list[Connection]]:
     pipes = []
     with ExitStack() as cleanup:
         for _ in range(count):
-            ours, theirs = context.Pipe()
-            pipes.append(cleanup.enter_context(ours))
-            with theirs:  # Once only the worker holds this end, its death closes the pipe.
-                process = context.Process(target=_serve, args=(theirs, keep_going, limits.overrides()), daemon=True)
+            parent_end, worker_end = context.Pipe()
+            pipes.append(cleanup.enter_context(parent_end))
+            with worker_end:  # Once only the worker holds this end, its death closes the pipe.
+                process = context.Process(target=_serve, args=(worker_end, keep_going, limits.overrides()), daemon=True)
                 process.start()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)

@@ -14,8 +14,8 @@ from msprof_cli.errors import InputError, OutputError, UsageError
 
 PREFIX = "msprof_"
 MYSQL_DIALECTS = ("mysql", "mariadb")
-_LOCK_WAIT_S = 120
-_CONNECT_WAIT_S = 10
+_LOCK_WAIT_S = 120  # Another job may be storing a large run.
+_CONNECT_WAIT_S = 10  # Without a limit, psycopg waits minutes for a host that is down.
 _POSTGRES_LOCK = int.from_bytes(b"msprof")
 _EXTRAS = {"postgresql+psycopg": "postgres", "mysql+pymysql": "mysql", "mariadb+pymysql": "mysql"}
 _TABLE_NAMES = "SELECT name FROM sqlite_master WHERE type = 'table'"
@@ -26,9 +26,9 @@ def file_url(path: Path) -> sa.URL:
     return sa.URL.create("sqlite", database=str(path.absolute()))
 
 
-def parse_url(text: str) -> sa.URL:
+def parse_url(address: str | sa.URL) -> sa.URL:
     try:
-        url = sa.make_url(text)
+        url = sa.make_url(address)
     except (sa.exc.ArgumentError, ValueError):
         raise UsageError(_URL_FORM) from None
     # After a bare @, the rest of the password would be taken for the host, and shown.

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,8 @@ from sqlalchemy.dialects import mysql
 
 from msprof_cli import __version__
 from msprof_cli.errors import InputError, OutputError
-from msprof_cli.report.connection import MYSQL_DIALECTS, PREFIX, describe, file_url, parse_url, transaction
-from msprof_cli.report.formatting import is_missing
-from msprof_cli.report.json_text import to_json
+from msprof_cli.report.connection import MYSQL_DIALECTS, PREFIX, describe, parse_url, transaction
+from msprof_cli.report.formatting import is_missing, to_json
 from msprof_cli.report.model import Report
 from msprof_cli.schema import Field, declared
 from msprof_cli.words import printable
@@ -49,21 +47,13 @@ LABELS = sa.Table(
     sa.Column("value", _TEXT, nullable=False),
 )
 
-_OWN_COLUMNS = ("run_id", "row_index")
-_LONGEST_NAME = 63  # PostgreSQL's
-_ROWS_AT_ONCE = 10_000
+_KEY_COLUMNS = ("run_id", "row_index")
+_LONGEST_NAME = 63  # PostgreSQL cuts a longer name.
+_ROWS_AT_ONCE = 10_000  # This bounds the memory for a large table.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 # Each type can hold the values of those before it.
 _TYPES: dict[type, Any] = {bool: sa.Boolean(), int: sa.BigInteger(), float: sa.Double(), str: _TEXT}
 _KINDS = {"boolean": bool, "integer": int, "floating": float, "mixed-integer-float": float}
-
-
-def append_to_file(report: Report, path: Path, labels: Mapping[str, str]) -> None:
-    _append(report, file_url(path), labels)
-
-
-def append_to_url(report: Report, url: str, labels: Mapping[str, str]) -> None:
-    _append(report, parse_url(url), labels)
 
 
 def has_schema(connection: sa.Connection) -> bool:
@@ -81,14 +71,15 @@ def has_schema(connection: sa.Connection) -> bool:
 
 def stored_table(connection: sa.Connection, recipe: str, name: str) -> sa.Table | None:
     """The table that holds all runs' rows of one of a recipe's tables, if there is one yet."""
-    if not sa.inspect(connection).has_table(stored := _table_name(recipe, name)):
+    stored = _table_name(recipe, name)
+    if not sa.inspect(connection).has_table(stored):
         return None
     return sa.Table(stored, sa.MetaData(), autoload_with=connection, resolve_fks=False)
 
 
-def _append(report: Report, url: sa.URL, labels: Mapping[str, str]) -> None:
+def append_to_url(report: Report, url: str | sa.URL, labels: Mapping[str, str]) -> None:
     run_id = uuid.uuid4().hex
-    with transaction(url, writing=True) as connection:
+    with transaction(parse_url(url), writing=True) as connection:
         if not has_schema(connection):
             _FIXED.create_all(connection)
             connection.execute(SCHEMA.insert().values(version=VERSION))
@@ -119,10 +110,10 @@ def _columns(rows: pd.DataFrame) -> "dict[str, pd.Series[Any]]":
 
 def _prepare_table(connection: sa.Connection, recipe: str, name: str, rows: pd.DataFrame) -> dict[str, type]:
     """Create or alter a table so that it can hold the rows, and return the kind of each column to fill."""
-    columns = _columns(rows)
     fields = declared(recipe, name).fields
     # A column of nulls that is not declared, as a plug-in's, shows no type and waits for a run that fills it.
-    kinds = {key: kind for key, values in columns.items() if (kind := _kind_of(values, fields.get(key)))}
+    kinds_or_none = {key: _kind_of(values, fields.get(key)) for key, values in _columns(rows).items()}
+    kinds = {key: kind for key, kind in kinds_or_none.items() if kind}
     table = stored_table(connection, recipe, name)
     if table is None:
         _create(connection, _table_name(recipe, name), kinds)
@@ -135,12 +126,12 @@ def _append_rows(
 ) -> None:
     columns = _columns(rows)
     typed = [sa.column(key, _TYPES[kind]) for key, kind in kinds.items()]
-    insert = sa.table(name, *map(sa.column, _OWN_COLUMNS), *typed).insert()
+    insert = sa.table(name, *map(sa.column, _KEY_COLUMNS), *typed).insert()
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         span = range(first, min(first + _ROWS_AT_ONCE, len(rows)))
-        values = [_converted(columns[key].iloc[first : span.stop], kind) for key, kind in kinds.items()]
+        values = [_convert(columns[key].iloc[first : span.stop], kind) for key, kind in kinds.items()]
         batch = zip([run_id] * len(span), span, *values, strict=True)
-        connection.execute(insert, [dict(zip((*_OWN_COLUMNS, *kinds), row, strict=True)) for row in batch])
+        connection.execute(insert, [dict(zip((*_KEY_COLUMNS, *kinds), row, strict=True)) for row in batch])
 
 
 def _create(connection: sa.Connection, name: str, kinds: Mapping[str, type]) -> None:
@@ -193,7 +184,7 @@ def _kind_of(values: "pd.Series[Any]", field: Field | None) -> type | None:
     return max(kinds, key=list(_TYPES).index, default=None)
 
 
-def _converted(values: "pd.Series[Any]", kind: type) -> list[Any]:
+def _convert(values: "pd.Series[Any]", kind: type) -> list[Any]:
     convert = _text if kind is str else kind
     return [None if is_missing(value) else convert(value) for value in values.tolist()]
 
@@ -201,7 +192,7 @@ def _converted(values: "pd.Series[Any]", kind: type) -> list[Any]:
 def _text(value: object) -> str:
     if isinstance(value, list | tuple | dict | np.ndarray):
         return to_json(value)
-    return _UNSTORABLE.sub(lambda found: printable(found[0]), str(value))
+    return _UNSTORABLE.sub(lambda match: printable(match[0]), str(value))
 
 
 def _table_name(recipe: str, name: str) -> str:
@@ -210,7 +201,7 @@ def _table_name(recipe: str, name: str) -> str:
 
 def _identifier(name: str) -> str:
     """A name that every database takes as it is. One that has to change gets a checksum, to keep it distinct."""
-    if re.fullmatch(r"[a-z_][a-z0-9_]*", name) and len(name) <= _LONGEST_NAME and name not in _OWN_COLUMNS:
+    if re.fullmatch(r"[a-z_][a-z0-9_]*", name) and len(name) <= _LONGEST_NAME and name not in _KEY_COLUMNS:
         return name
-    plain = re.sub(r"[^a-z0-9]+", "_", name.lower())[: _LONGEST_NAME - 9]
-    return f"{plain}_{zlib.crc32(name.encode(errors='replace')):08x}"
+    checksum = f"_{zlib.crc32(name.encode(errors='replace')):08x}"
+    return re.sub(r"[^a-z0-9]+", "_", name.lower())[: _LONGEST_NAME - len(checksum)] + checksum

@@ -46,7 +46,7 @@ class Report:
         self.warnings = list(dict.fromkeys([*sentences(self.notices), *self.warnings]))
 
     def _repr_html_(self) -> str:
-        from msprof_cli.report.html import notebook_html, render_html
+        from msprof_cli.report.html.page import notebook_html, render_html
 
         page = render_html(self.recipe, self.blocks(), self.warnings)
         return notebook_html("".join(page))
@@ -54,7 +54,9 @@ class Report:
     @property
     def exit_status(self) -> int:
         statuses = {check.status for check in self.checks if check.gates}
-        return UNUSABLE_INPUT if "error" in statuses else GATE_FAILED if "fail" in statuses else 0
+        if "error" in statuses:
+            return UNUSABLE_INPUT
+        return GATE_FAILED if "fail" in statuses else 0
 
     def blocks(self) -> Sequence[Block]:
         if self.view:

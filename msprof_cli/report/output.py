@@ -27,7 +27,7 @@ def show(report: "Report", output_format: str, *, table: str | None = None, top:
     if output_format == "table":
         from msprof_cli.report.terminal import print_report
 
-        print_report(report if table is None else _only(report, table), top, briefly=briefly)
+        print_report(_narrow_to(report, table), top, briefly=briefly)
     else:
         sys.stdout.writelines(_text(report, FORMATS[output_format], table, top))
     sys.stdout.flush()
@@ -47,19 +47,20 @@ def write(
     check_ending(path, report.documents)
     check_not_input(path, report.inputs)
     if ending == ".db":
-        from msprof_cli.report.database import append_to_file
+        from msprof_cli.report.connection import file_url
+        from msprof_cli.report.database import append_to_url
 
-        append_to_file(report, path, labels or {})
+        append_to_url(report, file_url(path), labels or {})
         return
     with replacing(path) as scratch:
         if ending == ".xlsx":
-            from msprof_cli.report.xlsx_writer import write_xlsx
+            from msprof_cli.report.xlsx import write_xlsx
 
             write_xlsx(report, scratch)
         elif ending == ".parquet":
-            from msprof_cli.report.parquet_writer import write_parquet
+            from msprof_cli.report.writers import write_parquet
 
-            write_parquet(report, _chosen(report, table), scratch)
+            write_parquet(report, _chosen_table(report, table), scratch)
         else:
             with scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
                 file.writelines(_text(report, ending, table, top))
@@ -82,35 +83,29 @@ def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
 
 
 def _text(report: "Report", ending: str, table: str | None, top: int) -> Iterable[str]:
+    from msprof_cli.report import writers
+
     match ending:
         case ".json":
-            from msprof_cli.report.json_writer import render_json
-
-            return render_json(report)
+            return writers.render_json(report)
         case ".csv":
-            from msprof_cli.report.csv_writer import render_csv
-
-            return render_csv(_chosen(report, table))
+            return writers.render_csv(_chosen_table(report, table))
         case ".md":
-            from msprof_cli.report.markdown_writer import render_markdown
-
-            return render_markdown(report if table is None else _only(report, table), top)
+            return writers.render_markdown(_narrow_to(report, table), top)
+        case ".xml":
+            return writers.render_junit(report)
         case ".html":
-            from msprof_cli.report.html import render_html
+            from msprof_cli.report.html.page import render_html
 
             return render_html(report.recipe, report.blocks(), report.warnings)
-        case ".xml":
-            from msprof_cli.report.junit_writer import render_junit
-
-            return render_junit(report)
     return [report.documents[ending](report)]
 
 
-def _chosen(report: "Report", table: str | None) -> "pd.DataFrame":
+def _chosen_table(report: "Report", table: str | None) -> "pd.DataFrame":
     name = table or next(iter(report.tables), "")
     check_table(name, report.tables)
     return report.tables[name]
 
 
-def _only(report: "Report", table: str) -> "Report":
-    return type(report)(report.recipe, tables={table: _chosen(report, table)})
+def _narrow_to(report: "Report", table: str | None) -> "Report":
+    return report if table is None else type(report)(report.recipe, tables={table: _chosen_table(report, table)})

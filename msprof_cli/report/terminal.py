@@ -19,7 +19,8 @@ from msprof_cli.words import counted, printable
 
 _STYLES: dict[Tone, str] = {"plain": "", "good": "green", "bad": "red", "muted": "dim"}
 _GAP = "  "
-_BAR_WIDTH = 8
+_BAR_WIDTH = 8  # A bar this wide leaves room for the figures in 80 columns.
+_NARROWEST_TEXT = 20  # Narrower prose would have a word a line.
 
 
 def print_report(report: Report, top: int, *, briefly: bool = False) -> None:
@@ -38,11 +39,9 @@ def print_report(report: Report, top: int, *, briefly: bool = False) -> None:
             case Facts(items) if items:
                 items = items[:brief]
                 width = max(cell_len(printable(label)) for label, _ in items) + len(_GAP)
-                lines = [
-                    line
-                    for label, value in items
-                    for line in _wrap(console, set_cell_size(printable(label), width), value, "")
-                ]
+                lines = []
+                for label, value in items:
+                    lines += _wrap(console, set_cell_size(printable(label), width), value, "")
             case Items(title, items) if items:
                 lines = _wrap(console, "", title, "bold")
                 for number, item in enumerate(items[:brief], 1):
@@ -63,7 +62,7 @@ def print_report(report: Report, top: int, *, briefly: bool = False) -> None:
 
 
 def _wrap(console: Console, lead: str, text: str, style: str) -> list[Styled]:
-    lines = Styled(printable(text), style).wrap(console, max(console.width - cell_len(lead), 20))
+    lines = Styled(printable(text), style).wrap(console, max(console.width - cell_len(lead), _NARROWEST_TEXT))
     for line in lines:
         line.rstrip()
     return [Styled.assemble((" " * cell_len(lead) if n else lead, "dim"), line) for n, line in enumerate(lines)]
@@ -78,7 +77,7 @@ def _table(console: Console, table: Table, top: int) -> list[Styled]:
     labels = [printable(column.label) for column in table.columns]
     widths = [max(map(cell_len, [label, *cells])) for label, cells in zip(labels, texts, strict=True)]
     flexible = [n for n, fixed in enumerate(numeric) if not fixed]
-    shrunk = _shrunk(widths, flexible, console.width - len(_GAP) * (len(widths) - 1), table.narrowest)
+    shrunk = _shrink(widths, flexible, console.width - len(_GAP) * (len(widths) - 1), table.narrowest)
     numbers = ["#", *map(str, range(1, len(rows) + 1))]
     if shrunk:
         widths, bands = shrunk, [list(range(len(widths)))]
@@ -93,7 +92,7 @@ def _table(console: Console, table: Table, top: int) -> list[Styled]:
         for n in band:
             column = table.columns[n]
             styles = ["dim", *(_sign_style(value) if column.signed else "" for value in rows[column.key])]
-            cells = texts[n] if column.keep_end else _told_apart(texts[n], widths[n])
+            cells = texts[n] if column.keep_end else _tell_apart(texts[n], widths[n])
             for line, text, style in zip(part, [labels[n], *cells], styles, strict=True):
                 line.append(_fit(text, widths[n], right=numeric[n] and not column.bar, keep_end=column.keep_end), style)
                 line.append(_GAP)
@@ -119,7 +118,9 @@ def _cells(rows: pd.DataFrame, column: Column) -> list[str]:
 
 
 def _sign_style(value: float) -> str:
-    return "" if is_missing(value) or not value else _STYLES["bad" if value > 0 else "good"]
+    if is_missing(value) or not value:
+        return ""
+    return _STYLES["bad" if value > 0 else "good"]
 
 
 def _guides(depths: list[int]) -> list[str]:
@@ -127,13 +128,14 @@ def _guides(depths: list[int]) -> list[str]:
     guides, continuing = [], set[int]()
     for depth in reversed(depths):
         trunk = "".join("│ " if level in continuing else "  " for level in range(1, depth))
-        guides.append(trunk + ("├ " if depth in continuing else "└ ") if depth else "")
+        branch = "├ " if depth in continuing else "└ "
+        guides.append(trunk + branch if depth else "")
         continuing = {level for level in continuing if level < depth} | {depth}
     return guides[::-1]
 
 
-def _shrunk(widths: list[int], flexible: list[int], room: int, narrowest: int) -> list[int] | None:
-    """With the widest text columns capped so that the table fits, if it can. Numbers are never cut."""
+def _shrink(widths: list[int], flexible: list[int], room: int, narrowest: int) -> list[int] | None:
+    """Cap the widest text columns so that the table fits, if it can. Numbers are never cut."""
     for cap in range(max(min(max(widths), room), narrowest), narrowest - 1, -1):
         capped = [min(width, cap) if n in flexible else width for n, width in enumerate(widths)]
         if sum(capped) <= room:
@@ -154,14 +156,14 @@ def _bands(widths: list[int], room: int) -> list[list[int]]:
     return bands
 
 
-def _told_apart(names: list[str], width: int) -> list[str]:
+def _tell_apart(names: list[str], width: int) -> list[str]:
     """Names that would be cut to the same text lose their shared middle instead."""
     alike = defaultdict(set)
     for name in names:
         alike[set_cell_size(name, width - 1)].add(name)
     head, lead = width // 4, width // 8
-    twins = [those for those in alike.values() if len(those) > 1]
-    shared = {name: Prefix.similarity(min(those), max(those)) for those in twins for name in those}
+    twins = [group for group in alike.values() if len(group) > 1]
+    shared = {name: Prefix.similarity(min(group), max(group)) for group in twins for name in group}
     return [
         f"{name[:head]}…{name[shared[name] - lead :]}"
         if cell_len(name) > width and shared.get(name, 0) > head + lead

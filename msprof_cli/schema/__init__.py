@@ -81,8 +81,8 @@ class TableSchema:
         import pandas as pd
 
         listed = list(rows)
-        columns = {name: pd.Series([row[name] for row in listed], dtype=f.dtype) for name, f in self.fields.items()}
-        return pd.DataFrame(columns)
+        fields = self.fields.items()
+        return pd.DataFrame({key: pd.Series([row[key] for row in listed], dtype=field.dtype) for key, field in fields})
 
     def select(self, rows: "pd.DataFrame") -> "pd.DataFrame":
         """The declared columns, in their order."""
@@ -107,14 +107,14 @@ def declared(recipe: str, table: str) -> TableSchema:
     fields = {}
     for pattern, value in declaration.get("fields", {}).items():
         for name in dict.fromkeys(pattern.replace("*", side) for side in SIDE_NAMES):
-            fields[name] = _borrowed(name, value) if isinstance(value, str) else Field(name, *value)
+            fields[name] = _borrow(name, value) if isinstance(value, str) else Field(name, *value)
     if home := declaration.get("like"):
         inherited = declared(*home.split(".")).fields
         fields |= {name: field for name, field in inherited.items() if name not in declaration.get("without", ())}
     return TableSchema(declaration.get("about", ""), fields)
 
 
-def _borrowed(name: str, home: str) -> Field:
+def _borrow(name: str, home: str) -> Field:
     """A field of one side may take its meaning from a table that has no sides. There it is a mean, or missing."""
     fields = declared(*home.split(".")).fields
     if name in fields:

@@ -207,7 +207,7 @@ def _sql_table(rows: pd.DataFrame) -> export.SqlTable:
 
 
 def _write_workbook(path: Path, rows: pd.DataFrame, merged: Sequence[str]) -> None:
-    from msprof_cli.report.xlsx_writer import add_table, workbook
+    from msprof_cli.report.xlsx import add_table, workbook
 
     # Scripts fill empty cells from above to undo the merging, so a missing value must not be an empty cell.
     spaces = {key: rows[key].astype(object).mask(rows[key].isna() | (rows[key] == ""), " ") for key in merged}

@@ -7,20 +7,21 @@ from msprof_cli.report.blocks import Block, Column, Table, Text, Trend, Verdict,
 from msprof_cli.report.model import Report
 from msprof_cli.words import counted, duration, percent
 
-_MOST_MODULES = 8
+_MOST_MODULES = 8  # Each has a chart and a table, so more would bury the first.
 _GATES = {GATE_FAILED: "failed", UNUSABLE_INPUT: "error"}
 _WHEN = Column("when", "time (UTC)")
+_LABELS = Column("labels", "labels")
 _CHANGE = Column("change_share", "change", signed=True)
 
 
 def view(report: Report) -> list[Block]:
     if "modules" in report.tables:
-        return _modules(_readable(report.tables["modules"]))
-    runs = _readable(report.tables["runs"])
+        return _modules(_with_readable_cells(report.tables["modules"]))
+    runs = _with_readable_cells(report.tables["runs"])
     runs = runs.assign(gate=runs["exit_status"].map(_GATES))
     times = declared_columns("history", "runs", "device_ns", "wall_ns")
-    optional = [Column("ratio", "ratio"), Column("gate", "gate"), Column("labels", "labels")]
-    columns = [_WHEN, times[0], _CHANGE, times[1], *_filled(runs, optional)]
+    optional = [Column("ratio", "ratio"), Column("gate", "gate"), _LABELS]
+    columns = [_WHEN, times[0], _CHANGE, times[1], *_non_empty(runs, optional)]
     return [
         Verdict(_sentence("Device time", runs["device_ns"])),
         Trend("Time per step", runs, ["when", "labels"], times),
@@ -36,13 +37,7 @@ def _modules(rows: pd.DataFrame) -> list[Block]:
         suffix = ", backward" if phase == "backward" else ""
         if not blocks:
             blocks.append(Verdict(_sentence("/".join(str(path).split("/")[-2:]) + suffix, runs["total_ns"])))
-        columns = [
-            _WHEN,
-            total,
-            _CHANGE,
-            Column("total_ns", "", bar=True),
-            *_filled(runs, [Column("labels", "labels")]),
-        ]
+        columns = [_WHEN, total, _CHANGE, Column("total_ns", "", bar=True), *_non_empty(runs, [_LABELS])]
         blocks.append(Trend(f"{path}{suffix}", runs, ["when", "labels"], [total]))
         blocks.append(Table(f"{path}{suffix}", runs.iloc[::-1], columns))
     if hidden := len(groups[_MOST_MODULES:]):
@@ -50,12 +45,12 @@ def _modules(rows: pd.DataFrame) -> list[Block]:
     return blocks
 
 
-def _readable(rows: pd.DataFrame) -> pd.DataFrame:
+def _with_readable_cells(rows: pd.DataFrame) -> pd.DataFrame:
     labels = rows["labels"].map(lambda pairs: " ".join(pairs) or None)
-    return rows.assign(when=rows["created_at"].str[:16].str.replace("T", " "), labels=labels)
+    return rows.assign(when=pd.to_datetime(rows["created_at"]).dt.strftime("%Y-%m-%d %H:%M"), labels=labels)
 
 
-def _filled(rows: pd.DataFrame, columns: list[Column]) -> list[Column]:
+def _non_empty(rows: pd.DataFrame, columns: list[Column]) -> list[Column]:
     return [column for column in columns if rows[column.key].notna().any()]
 
 

@@ -13,7 +13,7 @@ import pytest
 from markdown_it import MarkdownIt
 from openpyxl.utils.escape import unescape
 
-from msprof_cli.report import xlsx_writer
+from msprof_cli.report import xlsx
 from msprof_cli.report.model import Check, Report
 from msprof_cli.report.output import ENDINGS, write
 from support import SAMPLES, report, run
@@ -90,7 +90,7 @@ def test_a_workbook_has_numbers_formats_filters_and_colour(out):
 
 
 def test_a_workbook_keeps_within_excels_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(xlsx_writer, "SHEET_ROWS", 4)
+    monkeypatch.setattr(xlsx, "SHEET_ROWS", 4)
     text = pd.DataFrame({"text": ["x" * 40_000, "\U0001f600" * 20_000, "#N/A"]})
     tables = {"long": pd.DataFrame({"n": range(7)}), "a/b:" + "c" * 40: text, "Summary": text[:0], "history": text[:0]}
     write(Report("demo", tables=tables), tmp_path / "r.xlsx")

@@ -1,4 +1,4 @@
-"""Chart blocks as data for charts.js: which marks fit on the page, their values, and their texts."""
+"""Chart blocks as data for charts.js and strips.js: which marks fit on the page, their values, and their texts."""
 
 import math
 from typing import Any
@@ -6,16 +6,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from msprof_cli.report.blocks import Curve, HeatMap, Icicle, Lanes, Plot, Trend, Waterfall
-from msprof_cli.report.formatting import format_value
-from msprof_cli.report.html.grids import heaviest_branches, shown_name
-from msprof_cli.report.html.widget import Widget, left_out
-from msprof_cli.report.json_text import records
+from msprof_cli.report.blocks import Curve, HeatMap, Icicle, Lanes, Plot, Strips, Trend, Waterfall
+from msprof_cli.report.formatting import format_value, records
+from msprof_cli.report.html.grids import Widget, grid_data, heaviest_branches, left_out, shown_name
 from msprof_cli.schema import unit_of
 from msprof_cli.words import counted, duration
 
-_SERIES_COLOURS = 10
-_FEW_COLUMNS = 16
+_SERIES_COLOURS = 10  # The page's palette has no more.
+_FEW_COLUMNS = 16  # These can be read without zooming.
+# Of the marks that a chart may have, one in this many is a lane or a column, and one in that many a row of detail.
+_MARKS_A_LINE, _SPANS_A_DETAIL = 32, 16
+# From zero, changes of less than this share would be slivers. The axis then starts a margin below them.
+_SLIVER_SHARE, _CUT_MARGIN = 0.25, 0.6
+_PALEST_BOX, _SHADE_RANGE = 0.1, 0.7  # Text stays legible on every box.
+_PALE_SHARE = 0.8  # On a scale that spans the values alone, noise would look like a slow rank.
+_LANE_MARGIN, _SIDE_STEP = 0.4, 0.08  # In positions. An event that steps aside stays nearest to its own position.
+_PLOT_PX, _TREND_PX, _CURVE_PX = 420, 240, 280
 _DRAG = "Drag to zoom."
 
 
@@ -31,8 +37,8 @@ def waterfall(block: Waterfall, most: int) -> Widget:
         for level, (_, ns) in zip(levels[:-1], parts, strict=True)
     ]
     low, high = levels.min(initial=block.end[1]), levels.max(initial=block.end[1])
-    is_cut = 0 < high - low < low / 4  # From zero, the parts would be slivers.
-    x = {"unit": "ns", "range": [low - 0.6 * (high - low) if is_cut else min(low, 0), high]}
+    is_cut = 0 < high - low < _SLIVER_SHARE * low
+    x = {"unit": "ns", "range": [low - _CUT_MARGIN * (high - low) if is_cut else min(low, 0), high]}
     y = {"names": [shown_name(name) for name, _ in [block.start, *parts, block.end]]}
     hint = f"{block.hint} The axis does not start at zero." if is_cut else block.hint
     return Widget("chart", {"kind": "bars", "bars": [start, *changes, end], "x": x, "y": y}, hint=hint, narrow=True)
@@ -45,12 +51,12 @@ def icicle(block: Icicle, most: int) -> Widget:
     if signed:
         diffs = rows["diff_ns"].astype(float).fillna(0)
         texts = diffs.map(lambda ns: duration(ns, signed=True))
-        tips = _formatted(rows, "baseline_ns") + " to " + _formatted(rows, "candidate_ns") + " (" + texts + ")"
+        tips = _texts_of(rows, "baseline_ns") + " to " + _texts_of(rows, "candidate_ns") + " (" + texts + ")"
         # The root holds every difference, so a linear scale would leave the leaves pale.
         shades: Any = np.sign(diffs) * np.sqrt(diffs.abs() / (diffs.abs().max() or 1))
     else:
         texts = tips = sizes.map(duration)
-        shades = 0.1 + 0.7 * sizes / (sizes.max() or 1)
+        shades = _PALEST_BOX + _SHADE_RANGE * sizes / (sizes.max() or 1)
     boxes = rows[["depth"]].assign(name=rows["name"].map(shown_name), size=sizes, text=texts, tip=tips, shade=shades)
     total = block.rows.loc[block.rows["depth"] == 0, "diff_ns" if signed else "size_ns"].sum()
     whole = f"All modules ({duration(total, signed=signed)})"
@@ -64,15 +70,14 @@ def heat_map(block: HeatMap, most: int) -> Widget:
     key, signed = block.value.key, block.value.signed
     centre = 1 if unit_of(key) == "ratio" else 0
     values = block.rows[key].astype(float).replace([np.inf, -np.inf], np.nan).to_numpy()
-    x, x_names, x_note = _strongest(block.rows[block.x.key], values - centre, max(most // 32, 1), "columns")
-    y, y_names, y_note = _strongest(block.rows[block.y.key], values - centre, max(most // len(x_names), 1), "rows")
+    x, x_names, x_note = _strongest(block.rows[block.x.key], values - centre, most // _MARKS_A_LINE, "columns")
+    y, y_names, y_note = _strongest(block.rows[block.y.key], values - centre, most // len(x_names), "rows")
     kept = (x >= 0) & (y >= 0)
     cells = np.full((len(y_names), len(x_names)), np.nan)
     cells[y[kept], x[kept]] = values[kept]
     two_sided = signed or centre == 1
     high = np.nanmax(cells, initial=centre)
-    # On a scale that spans the values alone, noise would look like a slow rank.
-    low = np.nanmin(cells, initial=centre if two_sided else 0.8 * high)
+    low = np.nanmin(cells, initial=centre if two_sided else _PALE_SHARE * high)
     palest = centre if two_sided else low
     reach = max(high - palest, palest - low) or 1
     ends = [{"text": format_value(key, end, signed=signed), "shade": (end - palest) / reach} for end in (low, high)]
@@ -92,7 +97,7 @@ def _strongest(labels: "pd.Series[Any]", values: Any, most: int, what: str) -> t
     """Each row's place (or -1) among the `most` labels with the largest values, those labels in order, and a note."""
     codes, names = pd.factorize(labels, sort=labels.dtype.kind in "iuf", use_na_sentinel=False)
     strengths = pd.Series(np.abs(values)).fillna(0).groupby(codes).max()
-    kept = strengths.nlargest(most).index.sort_values()
+    kept = strengths.nlargest(max(most, 1)).index.sort_values()
     note = left_out(len(kept), len(names), f"{what}, those that stand out")
     return kept.get_indexer(pd.Index(codes)), [shown_name(name) for name in names[kept]], note
 
@@ -100,23 +105,28 @@ def _strongest(labels: "pd.Series[Any]", values: Any, most: int, what: str) -> t
 def lanes(block: Lanes, most: int) -> Widget:
     rows = block.rows.reset_index(drop=True)
     faulty = (rows["tone"] == "bad").to_numpy(dtype=float, na_value=0)
-    places, names, note = _strongest(rows["lane"], faulty, max(most // 32, 1), "lanes")
+    places, names, note = _strongest(rows["lane"], faulty, most // _MARKS_A_LINE, "lanes")
     in_lanes = rows.assign(y=places, faulty=faulty)[places >= 0]
     rows = in_lanes.nlargest(most, "faulty").sort_values(["y", "position"])
     labels = rows["label"].astype(object).map(shown_name)
     # Partners that made the same call share one label.
     is_named = ~rows.duplicated(["link", "label"]) | rows["link"].isna() | (rows["faulty"] > 0)
+    awaited = rows.get("awaits", [[]] * len(rows))
     dots = rows[["y", "tone", "link"]].assign(
-        awaits=[[names.index(lane) for lane in own if lane in names] for own in rows.get("awaits", [[]] * len(rows))],
+        awaits=[[names.index(lane) for lane in others if lane in names] for others in awaited],
         x=rows["position"] + _side_steps(rows),
         label=labels.where(is_named, ""),
         tip=labels + "\n" + rows["detail"].astype(object).map(shown_name),
     )
     has_arcs = any(dots["awaits"])
-    x = {"range": [rows["position"].min() - (1 if has_arcs else 0.4), rows["position"].max() + 1], "hidden": True}
+    x = {
+        "range": [rows["position"].min() - (1 if has_arcs else _LANE_MARGIN), rows["position"].max() + 1],
+        "hidden": True,
+    }
     note += left_out(len(rows), len(in_lanes), "events on those lanes")
     hint = "In order from left to right. A line joins partners."
-    hint += " A dashed one leads from a call that waits to the rank that it waits for." * has_arcs
+    if has_arcs:
+        hint += " A dashed one leads from a call that waits to the rank that it waits for."
     legend = {tone: shown_name(words) for tone, words in block.legend.items() if tone in set(dots["tone"])}
     data = {"kind": "lanes", "dots": records(dots), "legend": legend, "x": x, "y": {"names": names}}
     return Widget("chart", data, note, hint)
@@ -131,7 +141,7 @@ def _side_steps(rows: pd.DataFrame) -> "pd.Series[float]":
             track = next((n for n, end in enumerate(ends) if end < linked["y"].min()), len(ends))
             ends[track : track + 1] = [linked["y"].max()]
             steps[linked.index] = track
-        steps[column.index] *= min(0.08, 0.4 / len(ends))
+        steps[column.index] *= min(_SIDE_STEP, _LANE_MARGIN / len(ends))
     return steps
 
 
@@ -146,12 +156,10 @@ def plot(block: Plot, most: int) -> Widget:
         series = names.where(names.isin(commonest), "(others)")
     tips = rows[block.label].astype(object).map(shown_name) if block.label else names
     for column in (block.x, block.y):
-        tips = tips.astype(object) + f"\n{shown_name(column.label)}: " + _formatted(rows, column.key)
+        tips = tips.astype(object) + f"\n{shown_name(column.label)}: " + _texts_of(rows, column.key)
     dots = pd.DataFrame({"x": rows[block.x.key], "y": rows[block.y.key], "series": series, "tip": tips})
-    x, y = (
-        {"title": shown_name(column.label), "unit": unit_of(column.key), "log": True} for column in (block.x, block.y)
-    )
-    data = {"kind": "points", "dots": records(dots), "series": sorted(set(series)), "x": x, "y": y, "height": 420}
+    x, y = ({"title": shown_name(axis.label), "unit": unit_of(axis.key), "log": True} for axis in (block.x, block.y))
+    data = {"kind": "points", "dots": records(dots), "series": sorted(set(series)), "x": x, "y": y, "height": _PLOT_PX}
     data |= {"joined": block.lines, "diagonal": block.diagonal, "legend": bool(block.series)}
     note = left_out(len(rows), len(drawable), "points, evenly picked")
     if unplaced := len(block.rows) - len(drawable):
@@ -162,20 +170,15 @@ def plot(block: Plot, most: int) -> Widget:
 def trend(block: Trend, most: int) -> Widget:
     rows = block.rows.tail(most)
     about = ["\n".join(map(shown_name, row)) for row in rows[list(block.labels)].to_numpy()]
-    dots = [
-        {
-            "x": place,
-            "y": value,
-            "series": shown_name(line.label),
-            "tip": f"{format_value(line.key, value)}\n{about[place]}",
-        }
-        for line in block.lines
-        for place, value in enumerate(rows[line.key].astype(float))
-    ]
+    dots = []
+    for line in block.lines:
+        for place, value in enumerate(rows[line.key].astype(float)):
+            tip = f"{format_value(line.key, value)}\n{about[place]}"
+            dots.append({"x": place, "y": value, "series": shown_name(line.label), "tip": tip})
     x = {"names": [shown_name(name) for name in rows[block.labels[0]]]}
     y = {"unit": unit_of(block.lines[0].key), "fromZero": True}
     series = [shown_name(line.label) for line in block.lines]
-    data = {"kind": "points", "dots": dots, "series": series, "x": x, "y": y, "height": 240}
+    data = {"kind": "points", "dots": dots, "series": series, "x": x, "y": y, "height": _TREND_PX}
     data |= {"joined": True, "legend": len(series) > 1}
     return Widget("chart", data, left_out(len(rows), len(block.rows), "points, the latest"))
 
@@ -188,10 +191,69 @@ def curve(block: Curve, most: int) -> Widget:
         for x, y in rows[[block.x.key, line.key]].astype(float).to_numpy().tolist()
     ]
     x, y = {"title": block.x.label, "unit": unit_of(block.x.key)}, {"unit": unit_of(block.lines[0].key)}
-    data = {"kind": "points", "dots": dots, "series": [line.label for line in block.lines], "height": 280}
+    data = {"kind": "points", "dots": dots, "series": [line.label for line in block.lines], "height": _CURVE_PX}
     data |= {"x": x, "y": y | {"fromZero": True}, "joined": True, "legend": True, "bare": True}
     return Widget("chart", data, "", _DRAG)
 
 
-def _formatted(rows: pd.DataFrame, key: str) -> "pd.Series[Any]":
+def _texts_of(rows: pd.DataFrame, key: str) -> "pd.Series[Any]":
     return pd.Series([format_value(key, value) for value in rows[key].tolist()], rows.index, dtype=object)
+
+
+def strips(block: Strips, most: int) -> Widget:
+    """Spans go as columns of numbers, since there are thousands of them."""
+    rows = block.rows.assign(length=block.rows["end"] - block.rows["start"])
+    rows["line"], lines = _lines(rows)
+    spans = _join_short_spans(rows, most).sort_values(["line", "start"], kind="stable")
+    name, names = pd.factorize(spans["name"].astype(object).map(shown_name))
+    tone, tones = pd.factorize(spans["tone"])
+    details = block.details.head(most // _SPANS_A_DETAIL)
+    data = {
+        "kind": "strips",
+        "spans": {key: spans[key].astype("int64").tolist() for key in ("line", "start", "length", "key")}
+        | {"name": name.tolist(), "tone": tone.tolist()},
+        "names": list(names),
+        "tones": list(tones),
+        "lines": lines,
+        "details": grid_data(details, block.detail_columns) | {"keys": details["key"].tolist()},
+        "x": {"unit": "ns", "range": [0, int(rows["end"].max())]},
+        "y": {"names": [line["label"] for line in lines]},
+    }
+    note = left_out(len(spans), len(rows), "spans: the shortest are joined to their neighbours")
+    note += left_out(len(details), len(block.details), "rows of kernels, the largest")
+    hint = f"{_DRAG} Click a module to see it close up, with its kernels. {block.hint}".strip()
+    return Widget("chart", data, note, hint, more="msprof-cli timeline writes them all.")
+
+
+def _lines(rows: pd.DataFrame) -> tuple["pd.Series[int]", list[dict[str, object]]]:
+    """Each row's line, and the lines: a heading for each strip, and then its tracks' levels."""
+    lines: list[dict[str, object]] = []
+    line = pd.Series(0, rows.index)
+    for number, (heading, strip) in enumerate(rows.groupby("strip", sort=False)):
+        lines.append({"strip": number, "label": "", "heading": shown_name(heading)})
+        for label, track in strip.groupby("track", sort=False):
+            for n, (_, level) in enumerate(track.groupby("level")):
+                line[level.index] = len(lines)
+                total = f"{shown_name(label)}: {duration(level['length'].sum())} in all"
+                lines.append({"strip": number, "label": "" if n else shown_name(label), "total": total})
+    return line, lines
+
+
+def _join_short_spans(rows: pd.DataFrame, most: int) -> pd.DataFrame:
+    """At most `most` spans. Short ones that start close together become one, as long as their sum."""
+    spans, slots = rows, 4 * most
+    while len(spans) > most and slots:
+        width = rows["end"].max() / slots
+        short = rows[rows["length"] < width]
+        joined = short.groupby(["line", "tone", (short["start"] // width).rename("slot")]).agg(
+            start=("start", "min"),
+            length=("length", "sum"),
+            name=("name", "first"),
+            key=("key", "first"),
+            count=("key", "size"),
+        )
+        is_many = joined["count"] > 1
+        names = joined["name"].astype(object).mask(is_many, joined["count"].astype(str) + " short spans")
+        joined = joined.assign(name=names, key=joined["key"].mask(is_many, -1)).reset_index()
+        spans, slots = pd.concat([rows[rows["length"] >= width], joined]), slots // 2
+    return spans.nlargest(most, "length")

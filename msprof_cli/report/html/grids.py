@@ -2,22 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 from rich.cells import cell_len
 
 from msprof_cli.report.blocks import Column, Table, TreeTable, top_rows
 from msprof_cli.report.formatting import format_value, is_missing
-from msprof_cli.report.html.widget import Widget, left_out
 from msprof_cli.schema import unit_of
 from msprof_cli.words import printable
 
-_LONGEST_NAME = 2000
-_DETAILS_A_ROW = 8
-# In characters.
+# These two bound the size of a page.
+_LONGEST_NAME, _DETAILS_A_ROW = 2000, 8
+# These widths, in characters, tell whether two tables fit side by side.
 _NUMBER_WIDTH, _HALF_PAGE = 11, 88
 _NUMERIC = ("integer", "floating", "mixed-integer-float")
+
+
+class Widget(NamedTuple):
+    """What page.js draws."""
+
+    kind: Literal["grid", "chart"]
+    data: dict[str, Any]
+    note: str = ""
+    """What was left out to keep the page small."""
+    hint: str = ""
+    """How to read it."""
+    narrow: bool = False
+    """Whether half of the page's width is enough."""
+    more: str = "The JSON report has every row."
+    """Where to find what was left out."""
+
+
+def left_out(shown: int, total: int, what: str) -> str:
+    return f"This page holds {shown:,} of {total:,} {what}. " if shown < total else ""
 
 
 def table(block: Table, most: int) -> Widget:

@@ -11,18 +11,17 @@ from markupsafe import Markup, escape
 
 from msprof_cli import __version__
 from msprof_cli.report import blocks
-from msprof_cli.report.html import charts, grids, strips
-from msprof_cli.report.html.widget import Widget
-from msprof_cli.report.json_text import to_json
+from msprof_cli.report.formatting import to_json
+from msprof_cli.report.html import charts, grids
+from msprof_cli.report.html.grids import Widget
 from msprof_cli.words import printable, shortened
 
 # With the text and the scripts, this keeps a page under 6 MB.
 _DATA_BYTES = 5_000_000
 _CHART_SCRIPTS = ("axes.js", "charts.js", "strips.js")
-_NOTEBOOK_PX = 720
-_MOST_ITEMS = 50
-_FEW_WARNINGS = 3
-_LONGEST_TEXT = 1000
+_NOTEBOOK_PX = 720  # The frame fits a laptop's screen.
+_FEW_WARNINGS = 3  # More than these would push the answer off the screen.
+_MOST_ITEMS, _LONGEST_TEXT = 50, 1000  # These bound the text of a page.
 _UNBROKEN = re.compile(r"(?<![\w.])[+-]?\d[\d.]{0,12} (?:[num]?s|[KMG]iB)\b|(?<!\S)--[a-z-]{2,24}")
 
 # How each block is drawn, and with at most how many rows.
@@ -33,7 +32,7 @@ _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
     blocks.Icicle: (charts.icicle, 512),
     blocks.HeatMap: (charts.heat_map, 65_536),
     blocks.Lanes: (charts.lanes, 2048),
-    blocks.Strips: (strips.strips, 32_768),
+    blocks.Strips: (charts.strips, 32_768),
     blocks.Plot: (charts.plot, 4096),
     blocks.Curve: (charts.curve, 2048),
     blocks.Trend: (charts.trend, 2048),
@@ -46,7 +45,7 @@ def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence
     room = _DATA_BYTES // max(sum(type(block) in _WIDGETS for block in shown), 1)
     sections = [_section(block, room) for block in shown]
     has_charts = any(section["kind"] == "chart" for section in sections)
-    scripts = ["names.js", "grids.js", *_CHART_SCRIPTS * has_charts, "page.js"]
+    scripts = ["names.js", "grids.js", *(_CHART_SCRIPTS if has_charts else ()), "page.js"]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

@@ -1,4 +1,8 @@
-"""A workbook: a summary sheet, then a sheet for each table."""
+"""A workbook: a summary sheet, then a sheet for each table.
+
+openpyxl makes an object of each cell, which takes a minute for a job of 1,024 ranks. So it only lays out the sheets,
+and the XML of their rows is written here.
+"""
 
 import io
 import itertools
@@ -7,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from xml.sax.saxutils import escape
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
@@ -19,21 +24,25 @@ from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.cell_range import CellRange, MultiCellRange
 
 from msprof_cli.report.blocks import Verdict
+from msprof_cli.report.formatting import is_missing, to_json
 from msprof_cli.report.model import Report
-from msprof_cli.report.xlsx_rows import cell_value, rows_xml
 from msprof_cli.schema import Unit, unit_of
-from msprof_cli.words import printable
+from msprof_cli.words import printable, shortened
 
-SHEET_ROWS = 1_048_576
-_SHEET_CELLS = 16_000_000
-_NAME_LENGTH = 31
-_RESERVED_NAME = "history"
+# These are Excel's own limits.
+SHEET_ROWS, _NAME_LENGTH, _RESERVED_NAME = 1_048_576, 31, "history"
+_SHEET_CELLS = 16_000_000  # A zip member of 2 GiB would need a form that some spreadsheets refuse.
 
 _NUMBER_FORMATS: dict[Unit, str] = {"ns": "#,##0", "bytes": "#,##0", "percent": "0.0%", "ratio": '0.00"x"'}
-_ROWS_FOR_WIDTH = 200
-_WIDEST = 60
+# A column's width suits its first rows, with a margin for the filter's arrow, and leaves others on the screen.
+_ROWS_FOR_WIDTH, _MARGIN, _WIDEST = 200, 4, 60
 _HEADING_FONT, _HEADING_FILL = Font("Calibri", 11, bold=True, color="FFFFFF"), PatternFill("solid", fgColor="2F4562")
 _KEEP_END = Alignment(horizontal="right", indent=1)  # Of a path that is too long, the last name matters most.
+# Excel counts UTF-16 units, of which a character may take two.
+_CELL_UNITS = 32_767
+# Excel reads _x0041_ as "A".
+_LIKE_AN_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4}_)")
+_BLOCK_ROWS = 1 << 14  # This bounds the memory for a sheet's XML.
 
 
 def write_xlsx(report: Report, path: Path) -> None:
@@ -44,8 +53,6 @@ def write_xlsx(report: Report, path: Path) -> None:
 
 
 class Book(Workbook):
-    """openpyxl lays out the sheets, and their rows go in as it is saved."""
-
     def __init__(self) -> None:
         super().__init__(write_only=True)
         self.bodies: dict[Any, Iterable[bytes]] = {}
@@ -83,7 +90,6 @@ def add_table(book: Book, name: str, rows: pd.DataFrame, merged: Sequence[str] =
 
     A column in `merged` has one cell for neighbouring rows that agree in it and in those listed before it.
     """
-    # A zip member of 2 GiB would need a form that some spreadsheets refuse.
     longest = min(SHEET_ROWS - 1, _SHEET_CELLS // max(rows.shape[1], 1))
     for first in range(0, max(len(rows), 1), longest):
         _add_sheet(book, name, rows.iloc[first : first + longest], merged)
@@ -124,7 +130,7 @@ def _add_sheet(book: Book, name: str, rows: pd.DataFrame, merged: Sequence[str])
             letter = get_column_letter(number)
             scale = ColorScaleRule("num", 0.5, "8FD19E", "num", 1, "FFFFFF", "num", 2, "F1948A")  # type: ignore[no-untyped-call, unused-ignore]
             sheet.conditional_formatting.add(f"{letter}2:{letter}{len(rows) + 1}", scale)
-    book.bodies[sheet] = rows_xml(rows, [_style_of(sheet, key) for key in keys])
+    book.bodies[sheet] = _rows_xml(rows, [_style_of(sheet, key) for key in keys])
 
 
 def _style_of(sheet: Any, key: str) -> int:
@@ -152,7 +158,7 @@ def _column_widths(rows: pd.DataFrame) -> list[int]:
         return len(f"{value:,.2f}" if isinstance(value, int | float) else str(value))
 
     sample = rows.head(_ROWS_FOR_WIDTH)
-    return [min(max(map(width, [key, *sample[key].tolist()])) + 4, _WIDEST) for key in rows]
+    return [min(max(map(width, [key, *sample[key].tolist()])) + _MARGIN, _WIDEST) for key in rows]
 
 
 def _new_sheet(book: Workbook, name: str, header: Iterable[str], widths: Iterable[int]) -> Any:
@@ -177,9 +183,54 @@ def _sheet_name(wanted: str, existing: Iterable[str]) -> str:
 
 def _cell(sheet: Any, value: Any, number_format: str | None = None) -> Any:
     """A cell in which a number is a number, and text is never a formula."""
-    made: Any = WriteOnlyCell(sheet, cell_value(value))  # type: ignore[arg-type, unused-ignore]
-    if isinstance(made.value, str):
-        made.data_type = "s"
+    cell: Any = WriteOnlyCell(sheet, _cell_value(value))  # type: ignore[arg-type, unused-ignore]
+    if isinstance(cell.value, str):
+        cell.data_type = "s"
     elif number_format:
-        made.number_format = number_format
-    return made
+        cell.number_format = number_format
+    return cell
+
+
+def _cell_value(value: Any) -> bool | int | float | str | None:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if is_missing(value):
+        return None
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, list | tuple | np.ndarray):
+        value = ", ".join(map(str, value))
+    text = printable(to_json(value) if isinstance(value, dict) else str(value))
+    text = _LIKE_AN_ESCAPE.sub("_x005F_", text)
+    return shortened(text, _CELL_UNITS if text.isascii() else _CELL_UNITS // 2)
+
+
+def _rows_xml(rows: pd.DataFrame, styles: Sequence[int]) -> Iterator[bytes]:
+    """From the sheet's second row on. `styles` has the workbook's number for each column's style."""
+    openings = (f'<c r="{get_column_letter(n)}{{0}}" s="{style}"{{{n}}}' for n, style in enumerate(styles, 1))
+    template = '<row r="{0}">' + "".join(openings) + "</row>"
+    for first in range(0, len(rows), _BLOCK_ROWS):
+        block = rows.iloc[first : first + _BLOCK_ROWS]
+        numbers = range(first + 2, first + 2 + len(block))
+        yield "".join(map(template.format, numbers, *(_column_xml(column) for _, column in block.items()))).encode()
+
+
+def _column_xml(column: "pd.Series[Any]") -> list[str]:
+    """Each distinct value is spelled once, where values can be told apart: 1 equals True, and a list has no hash."""
+    if column.dtype == object and pd.api.types.infer_dtype(column) not in ("string", "empty"):
+        return list(map(_cell_xml, column))
+    codes, distinct = pd.factorize(column)
+    return list(np.array([*map(_cell_xml, distinct.tolist()), _cell_xml(None)], object)[codes])
+
+
+def _cell_xml(value: Any) -> str:
+    """What follows a cell's place and style. A number is a number, and text is never a formula."""
+    plain = _cell_value(value)
+    match plain:
+        case None | "":
+            return "/>"
+        case str():
+            return f' t="inlineStr"><is><t xml:space="preserve">{escape(plain)}</t></is></c>'
+        case bool():
+            return f' t="b"><v>{plain:d}</v></c>'
+    return f"><v>{plain!r}</v></c>"
