@@ -27,12 +27,13 @@ _REMEDY = "Correct the chip file; docs/simulate.md describes its format."
 
 def shipped_chips() -> list[str]:
     """Files whose names start with an underscore hold what several chips share."""
-    return sorted(path.stem for path in _FOLDER.glob("[!_]*.toml"))
+    return sorted(path.stem for path in _FOLDER.rglob("[!_]*.toml"))
 
 
 def _find_shipped(name: str) -> Path | None:
     wanted = name.strip().lower().removeprefix("ascend").strip()
-    return next((path for path in _FOLDER.glob("*.toml") if path.stem.lower() == _ALIASES.get(wanted, wanted)), None)
+    paths = {path.stem.lower(): path for path in _FOLDER.rglob("*.toml")}
+    return paths.get(_ALIASES.get(wanted, wanted))
 
 
 def load_chip(chip: str | Path) -> Chip:

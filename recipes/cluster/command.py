@@ -9,9 +9,7 @@ from msprof_cli.arguments import NUMBERS, TYPES
 from msprof_cli.cli.options import INPUT, limit_option, worker_options
 from msprof_cli.errors import InputError, MsprofError
 
-from .modes import ALL, COMMUNICATION_MODES, MODES, UnsupportedError, check_supported
-
-_OF_CALIBRATION = {"baseline_profiling_path", "fuzzy_threshold", "dump_intermediate_results"}
+from .modes import ALL, COMMUNICATION_MODES, MODES, ClusterOptions, UnsupportedError, check_supported
 
 
 # Flags of the modes that we lack are let through, so that the message can name our nearest command.
@@ -72,18 +70,20 @@ def command(context: click.Context, /, agent: bool, raised_limits: list[tuple[st
 
 
 def _run(
-    jobs: int | None, scheduler: str | None, scheduler_file: Path | None, **options: Any
+    jobs: int | None, scheduler: str | None, scheduler_file: Path | None, step_id: int, **flags: Any
 ) -> tuple[list[Path], list[str]]:
+    """Write the mode's files. Returns them, and the warnings."""
     from msprof_cli.executor import Workers
 
     workers = Workers(jobs, scheduler, scheduler_file)
-    if options["mode"] in COMMUNICATION_MODES:
+    options = ClusterOptions(step_id=None if step_id == -1 else step_id, **flags)
+    if options.mode in COMMUNICATION_MODES:
         from .communication import join_summaries
 
-        return join_summaries(**{key: options[key] for key in options.keys() - _OF_CALIBRATION}, workers=workers)
+        return join_summaries(options, workers)
     from .recipe import tabulate_modules
 
-    return tabulate_modules(**options, workers=workers)
+    return tabulate_modules(options, workers)
 
 
 def _cause_and_remedy(error: MsprofError) -> tuple[str, str]:

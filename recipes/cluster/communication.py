@@ -25,7 +25,7 @@ from .job import (
     RankFolder,
     Wanted,
 )
-from .modes import MATRIX, TIME
+from .modes import MATRIX, TIME, ClusterOptions
 
 DigestT = TypeVar("DigestT", bound=RankDigest)
 
@@ -33,30 +33,22 @@ _STAMP = re.compile(r"_(\d{14,})_ascend_pt$")
 _KEEP_WHOLE = "Pass the folder that holds each rank's whole *_ascend_pt folder, as torch_npu's profiler parsed it."
 
 
-def join_summaries(
-    *,
-    mode: str,
-    profiling_path: Path,
-    output_path: Path | None,
-    export_type: str,
-    rank_list: frozenset[int] | None,
-    step_id: int,
-    workers: Workers,
-) -> tuple[list[Path], list[str]]:
-    """Write the mode's files, in the form that the ranks have. Returns them, and the warnings."""
+def join_summaries(options: ClusterOptions, workers: Workers) -> tuple[list[Path], list[str]]:
+    """The job's files take the form that the ranks' summaries have."""
     warnings: list[str] = []
-    wanted = Wanted(calls=mode != MATRIX, links=mode != TIME, step=None if step_id == -1 else step_id)
-    folders = _choose_folders(profiling_path, rank_list, warnings)
-    output = (output_path or profiling_path) / export.FOLDER
-    if _are_databases(profiling_path, folders):
+    root = options.profiling_path
+    wanted = Wanted(calls=options.mode != MATRIX, links=options.mode != TIME, step=options.step_id)
+    folders = _choose_folders(root, options.rank_list, warnings)
+    output = (options.output_path or root) / export.FOLDER
+    if _are_databases(root, folders):
         databases = _read_ranks(read_database_form, folders, wanted, workers)
-        job = _join_ranks(profiling_path, databases, wanted, warnings)
-        return write_database_form(output, databases, job, wanted, also_csv=export_type == "text"), warnings
+        job = _join_ranks(root, databases, wanted, warnings)
+        return write_database_form(output, databases, job, wanted, also_csv=options.export_type == "text"), warnings
     # Only this form needs pandas, which is slow to load.
     from .text_form import read_text_form, write_text_form
 
     texts = _read_ranks(read_text_form, folders, wanted, workers)
-    job = _join_ranks(profiling_path, texts, wanted, warnings)
+    job = _join_ranks(root, texts, wanted, warnings)
     return write_text_form(output, texts, job, wanted), warnings
 
 

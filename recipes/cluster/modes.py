@@ -1,8 +1,10 @@
-"""The modes of msprof-analyze that we have, their columns, and our nearest command for the others."""
+"""The modes of msprof-analyze that we have, their options and columns, and our nearest command for the others."""
 
 import tomllib
 from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
 
 from msprof_cli.errors import UsageError
 
@@ -15,6 +17,20 @@ _NEAREST: dict[str, str] = _NAMES["nearest"]
 COLUMNS: dict[str, dict[str, str]] = _NAMES["columns"]
 TABLES: dict[str, dict[str, str]] = _NAMES["tables"]
 CSV_FILES: dict[str, str] = _NAMES["csv_files"]
+
+
+class ClusterOptions(NamedTuple):
+    """The fields have the names of msprof-analyze's flags."""
+
+    mode: str
+    profiling_path: Path
+    output_path: Path | None
+    export_type: str
+    rank_list: frozenset[int] | None
+    step_id: int | None
+    baseline_profiling_path: Path | None
+    fuzzy_threshold: float
+    dump_intermediate_results: bool
 
 
 class UnsupportedError(UsageError):

@@ -1,7 +1,7 @@
 """The modes module_statistic and calibrate_npu_gpu: our profiles and comparisons, under msprof-analyze's columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from msprof_cli.trace.attribution import MARKS
 from msprof_cli.trace.tree import FIRST_MODULE_ID, OUTSIDE_ID, ROOT, Tree
 
 from . import export
-from .modes import CALIBRATE, COLUMNS
+from .modes import CALIBRATE, COLUMNS, ClusterOptions
 
 _MODULE_COLUMNS = ["Parent Module", "Module"]
 _LABELS = {"baseline": "GPU", "candidate": "NPU"}
@@ -44,42 +44,30 @@ class _Workbook(NamedTuple):
     merged: Sequence[str] = _MODULE_COLUMNS
 
 
-@dataclass(frozen=True)
-class _Result:
+class _Result(NamedTuple):
     tables: dict[str, pd.DataFrame]
     workbooks: dict[str, _Workbook]
     notices: list[Notice]
 
 
-def tabulate_modules(
-    *,
-    mode: str,
-    profiling_path: Path,
-    output_path: Path | None,
-    export_type: str,
-    rank_list: frozenset[int] | None,
-    step_id: int,
-    baseline_profiling_path: Path | None,
-    fuzzy_threshold: float,
-    dump_intermediate_results: bool,
-    workers: Workers,
-) -> tuple[list[Path], list[str]]:
-    """Write the mode's files. Returns them, and the warnings."""
-    marked = Selection(rank_list, structure=MARKS)
-    wanted = [(profiling_path, replace(marked, steps=None if step_id == -1 else frozenset([step_id])))]
-    if mode == CALIBRATE:
-        if baseline_profiling_path is None:
+def tabulate_modules(options: ClusterOptions, workers: Workers) -> tuple[list[Path], list[str]]:
+    root, baseline = options.profiling_path, options.baseline_profiling_path
+    steps = None if options.step_id is None else frozenset([options.step_id])
+    marked = Selection(ranks=options.rank_list, structure=MARKS)
+    wanted = [(root, replace(marked, steps=steps))]
+    if options.mode == CALIBRATE:
+        if baseline is None:
             raise UsageError(f"-m {CALIBRATE} needs the GPU's profile: --baseline_profiling_path FILE.")
-        wanted.insert(0, (baseline_profiling_path, marked))
+        wanted.insert(0, (baseline, marked))
     profiles = load_profiles(wanted, Loading(workers=workers))
     selections = [selection for _, selection in wanted]
-    if mode == CALIBRATE:
-        result = _calibration(profiles, selections, fuzzy_threshold, dump_intermediate_results)
+    if options.mode == CALIBRATE:
+        result = _calibration(profiles, selections, options.fuzzy_threshold, options.dump_intermediate_results)
     else:
         result = _statistic(profiles[0], selections[0])
 
-    folder = (output_path or (profiling_path if profiling_path.is_dir() else profiling_path.parent)) / export.FOLDER
-    if export_type == "db":
+    folder = (options.output_path or (root if root.is_dir() else root.parent)) / export.FOLDER
+    if options.export_type == "db":
         path = folder / export.DATABASE
         check_not_input(path, [file for profile in profiles for file in profile.inputs])
         export.write_rows(path, {name: _sql_table(rows) for name, rows in result.tables.items()})

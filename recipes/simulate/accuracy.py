@@ -26,7 +26,7 @@ _FEW_SHAPES = 20
 def simulate_replay(profile: Path, *, chip: str | Path) -> Report:
     """The kernels come in order of how much time, over all their calls, lies between them and the reference."""
     reference, measured = load_chip(chip), read_measured(profile)
-    costed = measured.costed(reference, ai_cpu=True)
+    costed = measured.predict(reference, ai_cpu=True)
     kernels = shapes_table(costed).sort_values("diff_ns", key=abs, ascending=False, ignore_index=True)
     unmodelled = unmodelled_table(costed)
     measured_ns = int(kernels["total_ns"].sum())
@@ -40,7 +40,7 @@ def simulate_replay(profile: Path, *, chip: str | Path) -> Report:
 def simulate_check(profile: Path, *, chip: str | Path) -> Report:
     """A kernel's error is predicted / measured - 1. Kernels with no model are counted apart."""
     reference, measured = load_chip(chip), read_measured(profile)
-    costed = measured.costed(reference, ai_cpu=False)
+    costed = measured.predict(reference, ai_cpu=False)
     shapes, unmodelled = shapes_table(costed), unmodelled_table(costed)
     outcomes = _outcomes(measured, costed)
     tables = {
@@ -56,13 +56,13 @@ def simulate_check(profile: Path, *, chip: str | Path) -> Report:
 def simulate_fit(profile: Path, *, chip: str | Path) -> Report:
     """Write the report to a .toml file to keep the fitted chip."""
     start, measured = load_chip(chip), read_measured(profile)
-    before = measured.costed(start, ai_cpu=False)
+    before = measured.predict(start, ai_cpu=False)
     times, calls = before[["median_ns", "calls"]].to_numpy(float).T
     samples = [Sample(work, times[rows], calls[rows]) for rows, work in measured.groups(before["predicted_ns"].notna())]
     origin = f"{'the simulated profile ' if measured.simulated else ''}{profile.absolute().name}"
     fitted, left_out = fit_chip(start, samples, f"Fitted to {origin}")
     fitted = replace(fitted, name=start.name.removesuffix(_FITTED) + _FITTED)
-    after = measured.costed(fitted, ai_cpu=False)
+    after = measured.predict(fitted, ai_cpu=False)
 
     errors_before = _errors_by("family", _outcomes(measured, before)).set_index("family")
     families = errors_before[["kernels"]].assign(

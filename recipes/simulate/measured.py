@@ -35,11 +35,11 @@ _WITH_SHAPES = "Capture on Ascend at ProfilerLevel.Level1 or above, and pass its
 class Measured:
     shapes: pd.DataFrame
     """A row for each distinct kernel: the key's columns, calls, total_ns and median_ns."""
-    demands: list[Demand | str]
-    """For each of those, what it asks of a chip, or why that is unknown."""
+    demands: Sequence[Demand | str]
+    """For each row of `shapes`, what it asks of a chip, or why that is unknown."""
     shape_of: Ints
+    """For each kernel in `duration_ns`, its row of `shapes`."""
     duration_ns: Ints
-    """These two have an entry for each kernel."""
     source: Path
     inputs: list[Path]
     simulated: bool
@@ -53,9 +53,11 @@ class Measured:
                 groups[demand.family, demand.kind, demand.dtype][row] = demand
         return [(list(rows), Demands.of(list(rows.values()))) for rows in groups.values()]
 
-    def costed(self, chip: Chip, *, ai_cpu: bool) -> pd.DataFrame:
-        """`shapes`, with family, predicted_ns and its range, or the reason why not. With `ai_cpu`, the AI CPU's
-        kernels are costed as if they had run on the AI cores."""
+    def predict(self, chip: Chip, *, ai_cpu: bool) -> pd.DataFrame:
+        """`shapes`, with family, predicted_ns and its range, or the reason why there is none.
+
+        With `ai_cpu`, the AI CPU's kernels are costed as if they had run on the AI cores.
+        """
         reasons = np.array([demand if isinstance(demand, str) else None for demand in self.demands], object)
         wanted = ai_cpu | (self.shapes["core"].str.upper() != "AI_CPU")
         reasons[~wanted.to_numpy()] = "it ran on the AI CPU"
@@ -98,9 +100,7 @@ def _shapes(keys: Sequence[tuple[str | None, ...]], shape_of: Ints, duration_ns:
 def _read_table(path: Path) -> Measured:
     timings = read_timings(path)
     keys = [(timing.op, "", timing.sizes, timing.demand.dtype, "", "") for timing in timings]
-    demands: dict[tuple[str, ...], Demand | str] = {
-        key: timing.demand for key, timing in zip(keys, timings, strict=True)
-    }
+    demands = {key: timing.demand for key, timing in zip(keys, timings, strict=True)}
     rows = {key: row for row, key in enumerate(demands)}
     shape_of, duration_ns = np.array([rows[key] for key in keys]), np.array([timing.ns for timing in timings])
     shapes = _shapes(list(demands), shape_of, duration_ns)
@@ -118,7 +118,8 @@ def _read_capture(profile: Path) -> Measured:
         rows.append(trace_rows)
         durations.append(trace_durations)
         notices += trace.notices
-        if instant := int((trace.work.kind == Kind.COMPUTE).sum()) - len(trace_rows):
+        instant = int((trace.work.kind == Kind.COMPUTE).sum()) - len(trace_rows)
+        if instant:
             notices.append(notice("instant_kernels", path=str(trace.path), count=instant))
         simulated |= trace.simulated
     if not known:
@@ -169,9 +170,7 @@ def _tensors(shapes: str, dtypes: str) -> tuple[Tensor, ...] | None:
 
 def unmodelled_table(costed: pd.DataFrame) -> pd.DataFrame:
     lacking = costed[costed["predicted_ns"].isna()]
-    table = lacking.groupby(["op_type", "reason"], as_index=False).agg(
-        calls=("calls", "sum"), total_ns=("total_ns", "sum")
-    )
+    table = lacking.groupby(["op_type", "reason"])[["calls", "total_ns"]].sum().reset_index()
     table["time_share"] = table["total_ns"] / costed["total_ns"].sum()
     return table.sort_values("total_ns", ascending=False, ignore_index=True)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.report.blocks import Strips
-from msprof_cli.report.html.charts import strips
+from msprof_cli.report.html.strips import strips
 from support import run
 from support.scene import flat
 from support.scene_files import nsys

@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 from msprof_cli import __version__
 from msprof_cli.report import blocks
 from msprof_cli.report.formatting import to_json
-from msprof_cli.report.html import charts, grids
+from msprof_cli.report.html import charts, grids, strips
 from msprof_cli.report.html.grids import Widget
 from msprof_cli.words import printable, shortened
 
@@ -32,7 +32,7 @@ _WIDGETS: dict[type, tuple[Callable[[Any, int], Widget], int]] = {
     blocks.Icicle: (charts.icicle, 512),
     blocks.HeatMap: (charts.heat_map, 65_536),
     blocks.Lanes: (charts.lanes, 2048),
-    blocks.Strips: (charts.strips, 32_768),
+    blocks.Strips: (strips.strips, 32_768),
     blocks.Plot: (charts.plot, 4096),
     blocks.Curve: (charts.curve, 2048),
     blocks.Trend: (charts.trend, 2048),

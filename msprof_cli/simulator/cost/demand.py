@@ -247,6 +247,7 @@ def demand_of(kernel: Kernel) -> Demand | None:
 
 
 def is_vector(kernel: Kernel) -> bool:
+    """A kernel with no rule counts as one, since most types of kernel are."""
     demand = demand_of(kernel)
     return demand is None or demand.family == "vector"
 
