@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 EvidenceT = TypeVar("EvidenceT")
+CheckStatus = Literal["pass", "fail", "error"]
+
+# Less of a step than this is within the noise between two runs, so it is not worth a word.
+SMALLEST_SHARE = 0.01
 
 
 @dataclass
@@ -23,16 +27,17 @@ class Finding:
     case: str = "says"
     """Which of its kind's sentences in the catalogue is its message."""
     cost_ns: float | None = None
-    """For each step. A hang or a wrong value has none."""
+    """The time that it takes of each step. A hang or a wrong value has none."""
     is_bound: bool = False
     """The cost is only the most that can be won."""
     places: "pd.DataFrame | None" = None
     """How the cost is spread over the modules."""
     path: str | None = None
-    """The module. It is the finding's place, with the step, the call and its line in the user's code."""
+    """The path of the module in which it shows."""
     step: int | None = None
     call: str | None = None
     site: str | None = None
+    """The line of the user's code that made the call."""
     rows: Sequence[int] = ()
     """The rows of the recipe's own table at which it shows."""
     evidence: list[Any] = field(default_factory=list)
@@ -70,7 +75,7 @@ class Check:
     """One verdict of a gate. `error` means that it could not be judged, which is never a pass."""
 
     name: str
-    status: Literal["pass", "fail", "error"]
+    status: CheckStatus
     message: str
     gates: bool = True
     """Unset for a verdict that is only reported, and leaves the exit status alone."""

@@ -1,159 +1,214 @@
-"""Two profiles made comparable: their modules matched, their ranks paired, and one meaning of a step."""
+"""Two profiles set against each other. Each figure is worked out once, for the report, the findings and the gate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
+import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Ints
-from msprof_cli.compare.joint_tree import join_trees
-from msprof_cli.compare.kinds import shared_mix, with_shared_names
-from msprof_cli.compare.matching import SIDES, Match, match_modules
-from msprof_cli.compare.module_map import ModuleMap, Overrides
-from msprof_cli.compare.outline import Outline, outline_of
-from msprof_cli.errors import InputError
+from msprof_cli.catalogue import phrase
+from msprof_cli.compare import alignment, counterparts, why
+from msprof_cli.compare.alignment import MARKERS, STEPS, UNMATCHED, Basis
+from msprof_cli.compare.kinds import with_shared_names
+from msprof_cli.compare.matching import SIDES, outline_of
+from msprof_cli.compare.settings import ModuleMap
+from msprof_cli.compare.sides import (
+    DEVICE_FIGURES,
+    IDLE_FIGURES,
+    Side,
+    most_different_first,
+    next_to,
+    of_both,
+    ratio,
+    with_difference,
+)
+from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import Profile
-from msprof_cli.profile.weights import StepWeights
+from msprof_cli.profile.request import AnyPath
+from msprof_cli.profile.roofline import roofline_of
+from msprof_cli.profile.tables import TIMELINE_PARTS, unique_labels
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.attribution import INFERRED
-from msprof_cli.trace.inference.parts import Part
-from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree
+from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID
 
-_ONCE_A_STEP = (Part.EMBEDDING, Part.HEAD, Part.OPTIMIZER)
-
-
-class Basis(NamedTuple):
-    kind: str
-    unit: str
-    """As in "3 ms per step"."""
-    root: str | None = None
+WALL_PARTS = dict(zip(TIMELINE_PARTS, ("compute", "exposed communication", "exposed copies", "idle"), strict=True))
+_MODULE_FIGURES = of_both(*DEVICE_FIGURES, *IDLE_FIGURES)
+# Under this share of the baseline's calls, the candidate does less work; it has not just lost a call at an edge.
+_FEWER_CALLS = 0.9
+# Fewer calls of a module are told beside the ratio only if it holds this share of the baseline's time.
+_NOTABLE_SHARE = 0.05
 
 
-MARKERS = Basis("step markers", "per step")
-STEPS = Basis("steps", "per step")
-WHOLE_CAPTURE = Basis("whole capture", "in the capture")
-
-
-@dataclass(frozen=True)
-class Side:
-    name: str
-    profile: Profile
-    weights: StepWeights
-    node_of: Ints
-    ranks: pd.Series
-    """For each candidate rank, the rank of this side that stands for it."""
-
-    def paired(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """With each row once for each candidate rank that its rank stands for, and a `node` for a `module`."""
-        rows = rows.reset_index() if "rank" in rows.index.names else rows
-        if "module" in rows:
-            rows = rows.assign(node=self.node_of[rows["module"]]).drop(columns="module")
-        pairs = pd.DataFrame({"rank": self.ranks.index, "own_rank": self.ranks.to_numpy()})
-        return pairs.merge(rows.rename(columns={"rank": "own_rank"}), on="own_rank").drop(columns="own_rank")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    baseline: Side
-    candidate: Side
-    nodes: pd.DataFrame
-    basis: Basis
-
-    @property
-    def sides(self) -> tuple[Side, Side]:
-        return self.baseline, self.candidate
-
-    @property
-    def profiles(self) -> list[Profile]:
-        return [side.profile for side in self.sides]
-
-    @property
-    def is_by_step(self) -> bool:
-        return self.basis in (MARKERS, STEPS)
-
-    @property
-    def knows_launches(self) -> bool:
-        """A side with no launch records, such as a kernel table, is not known to be free of waits on the host."""
-        return all(side.profile.ranks["launch_share"].any() for side in self.sides)
-
-    def mean(self, rows: pd.DataFrame, keys: Sequence[str], figures: Sequence[str]) -> pd.DataFrame:
-        """Over the ranks. A rank that lacks a row counts as 0, unless all do."""
-        sums = rows.groupby(list(keys), dropna=False, sort=False)[list(figures)].sum(min_count=1)
-        return (sums / len(self.candidate.ranks)).reset_index()
-
-
-def compare(profiles: Sequence[Profile], module_map: ModuleMap | None, threshold: float) -> Comparison:
+def compare(
+    profiles: Sequence[Profile],
+    module_map: ModuleMap | None,
+    threshold: float,
+    chips: tuple[AnyPath | None, AnyPath | None] = (None, None),
+) -> "Comparison":
+    """The baseline comes first, in `profiles` and in `chips`, which stand in for those that the captures name."""
     if all(profile.timeline["kind"].nunique() > 1 for profile in profiles):
         profiles = with_shared_names(profiles)
-    outlines = [outline_of(profile) for profile in profiles]
-    trees = [profile.tree for profile in profiles]
-    overrides = module_map.resolve(trees) if module_map else Overrides()
-    is_inferred = profiles[0].structure == INFERRED and not module_map
-    matches = _same_paths(*trees) if is_inferred else match_modules(outlines, overrides, threshold)
-    for entry in overrides.repeated:
-        if module_map and not any(match.how == "manual" and match.baseline in entry.modules[0] for match in matches):
-            cause = f"{entry.text!r} names several modules, and no pair of them lies under matched parents"
-            raise InputError(module_map.path, cause, "Give more of each path, so that it names one module.")
-    joint = join_trees(trees[0], trees[1], matches)
-    basis, weights = _basis(profiles, outlines, matches)
-    ranks = _paired_by_stage(*(profile.ranks for profile in profiles))
-    sides = [Side(SIDE_NAMES[n], profiles[n], weights[n], joint.node_of[n], ranks[n]) for n in SIDES]
-    return Comparison(sides[0], sides[1], joint.nodes, basis)
+    baseline, candidate = profiles
+    outlines = [outline_of(baseline), outline_of(candidate)]
+    if baseline.structure == INFERRED and not module_map:
+        matches = alignment.match_same_paths(baseline.tree, candidate.tree)
+    else:
+        matches = alignment.match_with_map(outlines, module_map, threshold)
+    nodes, node_of = alignment.join_trees(baseline.tree, candidate.tree, matches)
+    basis, weights = alignment.choose_basis(profiles, outlines, matches)
+    ranks = alignment.pair_ranks(baseline.ranks, candidate.ranks)
+    rooflines = [roofline_of(profiles[n].ranks, chips[n]) for n in SIDES]
+    sides = [Side(SIDE_NAMES[n], profiles[n], weights[n], node_of[n], ranks[n], rooflines[n]) for n in SIDES]
+    knows_chips = all(rooflines) or (_is_same_device(profiles) and not any(chips))
+    return Comparison(sides, nodes, basis, knows_chips)
 
 
-def _same_paths(baseline: Tree, candidate: Tree) -> list[Match]:
-    """Inferred paths mean the same everywhere, so a part that one side lacks has no look-alike."""
-    paths = list(enumerate(baseline.paths))[FIRST_MODULE_ID:]
-    return [Match(module, candidate.ids[path], "exact") for module, path in paths if path in candidate.ids]
+def _is_same_device(profiles: Sequence[Profile]) -> bool:
+    columns = ["device", "cube_cores", "cube_mhz"]
+    before, after = (profile.ranks[columns].astype(object).fillna("").iloc[0].tolist() for profile in profiles)
+    # Ascend's parts share one name, so that alone does not show them to be the same.
+    return before == after and any(value and "Ascend" not in str(value) for value in before)
 
 
-def _paired_by_stage(baseline: pd.DataFrame, candidate: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
-    """Within each stage, if the baseline has all of the candidate's stages."""
-    before, after = (ranks.groupby("stage")["rank"].agg(list) for ranks in (baseline, candidate))
-    if after.empty or not after.index.isin(before.index).all():
-        return _paired_ranks(baseline["rank"].tolist(), candidate["rank"].tolist())
-    pairs = [_paired_ranks(before[stage], after[stage]) for stage in after.index]
-    return pd.concat(pair[0] for pair in pairs).sort_index(), pd.concat(pair[1] for pair in pairs).sort_index()
+class Comparison:
+    """Its tables are per step, with a column for each side. A `node` is a row of `nodes`, the joint tree."""
+
+    def __init__(self, sides: Sequence[Side], nodes: pd.DataFrame, basis: Basis, knows_chips: bool) -> None:
+        self.sides, self.nodes, self.basis = sides, nodes, basis
+        self.baseline, self.candidate = sides
+        self.profiles = [side.profile for side in sides]
+        self.knows_chips = knows_chips
+        """Both chips are known, or they are one device, so hardware can be told from efficiency."""
+        self.is_by_step = basis in (MARKERS, STEPS)
+        self.knows_launches = all(profile.ranks["launch_share"].any() for profile in self.profiles)
+        """A side with no launch records, such as a kernel table, is not known to be free of waits on the host."""
+        self.knows_idle_causes = self.knows_launches and not any(profile.is_first_release for profile in self.profiles)
+        self.labels = unique_labels(nodes["name"].tolist(), nodes["parent"].tolist())
+        self.stages = self.candidate.profile.ranks.set_index("rank")["stage"]
+
+        # These tables have rows for each rank.
+        ranks = with_difference(next_to([side.rank_rows() for side in sides], ["rank"]))
+        self.ranks = ranks.assign(ratio=ratio(ranks, "ns"), wall_ratio=ratio(ranks, "wall_ns"))
+        categories = next_to([side.category_rows() for side in sides], ["rank", "category"]).fillna(0)
+        self.categories = most_different_first(with_difference(categories).assign(ratio=ratio(categories, "ns")))
+        modules = _module_rows(sides, nodes)
+        self.cells = why.split_cells(sides, modules, knows_chips)
+        self.modules = why.with_parts(modules, self.cells)
+
+        # These are means over the ranks.
+        self.means = {str(column): float(mean) for column, mean in self.ranks.mean().items()}
+        figures = [*_MODULE_FIGURES, "diff_ns", *why.PARTS]
+        self.mean_modules = self.mean_over_ranks(self.modules, ["phase", "node"], figures)
+        self.parts = {part: float(self.mean_modules[part].sum()) for part in why.PARTS}
+
+    def mean_over_ranks(self, rows: pd.DataFrame, keys: Sequence[str], figures: Sequence[str]) -> pd.DataFrame:
+        return self.candidate.mean_over_ranks(rows, keys, figures)
+
+    def mean_of_both(self, figure: str) -> tuple[float, float]:
+        """The baseline's and the candidate's mean of a figure in `ranks`."""
+        return self.means[f"baseline_{figure}"], self.means[f"candidate_{figure}"]
+
+    @cached_property
+    def matched_share(self) -> float | None:
+        """The share of both sides' time inside modules that is in matched ones."""
+        inside = self.modules[self.modules["node"] != NO_MODULE_ID]
+        time = inside[of_both("self_ns")].sum(axis=1)
+        return float(time[inside["match"] != UNMATCHED].sum() / time.sum()) if time.sum() else None
+
+    @cached_property
+    def causes(self) -> pd.DataFrame:
+        """The parts of wall time, as means over the ranks."""
+        times = {f"{side}_ns": [self.ranks[f"{side}_{part}"].mean() for part in WALL_PARTS] for side in SIDE_NAMES}
+        return most_different_first(with_difference(pd.DataFrame({"cause": list(WALL_PARTS.values()), **times})))
+
+    @cached_property
+    def idle(self) -> pd.DataFrame:
+        """Idle time by cause, as means over the ranks. The cause that grew most comes first."""
+        tables = [side.mean_step.idle.rename_axis("cause").reset_index(name="ns") for side in self.sides]
+        rows = with_difference(next_to(tables, ["cause"]).fillna(0))
+        return rows.sort_values("diff_ns", ascending=False, ignore_index=True)
+
+    @cached_property
+    def ops(self) -> pd.DataFrame:
+        return counterparts.op_rows(self.sides)
+
+    @cached_property
+    def kernels(self) -> pd.DataFrame:
+        return counterparts.kernel_rows(self.sides)
+
+    @cached_property
+    def shapes(self) -> pd.DataFrame:
+        return counterparts.shape_rows(self.sides)
+
+    def mean_pairs(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Rows of `ops` or `kernels` as means over the ranks, the most different first."""
+        names = [column for column in of_both("op", "kernel") if column in rows]
+        figures = [column for column in of_both("calls", "kernel_calls", "ns") if column in rows]
+        means = self.mean_over_ranks(rows, ["phase", "node", "category", *names], [*figures, "diff_ns"])
+        return most_different_first(means.astype(dict.fromkeys(names, object)))
+
+    @cached_property
+    def _called_less(self) -> pd.DataFrame:
+        rows = self.mean_modules
+        rows = rows[(rows["node"] >= FIRST_MODULE_ID) & (rows["phase"] == "forward")]
+        return rows[rows["candidate_calls"] < _FEWER_CALLS * rows["baseline_calls"]]
+
+    @cached_property
+    def places_called_less(self) -> set[tuple[int, str]]:
+        """The nodes and phases of the matched modules that the candidate calls less often."""
+        rows = self.mean_modules
+        is_in_baseline = (rows["phase"] == "forward") | (rows["baseline_total_ns"] > 0)
+        rows = rows[rows["node"].isin(self._called_less["node"]) & is_in_baseline]
+        return set(zip(rows["node"].tolist(), rows["phase"].tolist(), strict=True))
+
+    @cached_property
+    def less_work(self) -> Notice | None:
+        """A candidate that makes fewer calls is not the same work done faster."""
+        modules, fewer = self.mean_modules, self._called_less
+        notable = fewer[fewer["baseline_total_ns"] >= _NOTABLE_SHARE * modules["baseline_self_ns"].sum()]
+        if len(notable):
+            row = notable.sort_values("baseline_total_ns").iloc[-1]
+            what = phrase("other_work.calls", module=self.labels[row["node"]])
+            before, after = row[of_both("calls")]
+        else:
+            # Each vendor splits the same work into kernels in its own way.
+            devices = {tuple(profile.ranks[["format", "device"]].fillna("").iloc[0]) for profile in self.profiles}
+            what = phrase("other_work.kernels")
+            before, after = modules["baseline_kernels"].sum(), modules["candidate_kernels"].sum()
+            if len(devices) > 1 or after >= _FEWER_CALLS * before:
+                return None
+        before, after = round(float(before), 1), round(float(after), 1)
+        return notice("less_work", what=str(what), unit=self.basis.unit, before=before, after=after)
+
+    def label_places(self, rows: pd.DataFrame) -> list[str]:
+        """A short name for the node and phase of each row."""
+        labels = []
+        for node, phase in zip(rows["node"].tolist(), rows["phase"].tolist(), strict=True):
+            label = self.labels[node]
+            if phase == "backward":
+                label += " (bwd)"
+            if (node, phase) in self.places_called_less:
+                label += " (fewer calls)"
+            labels.append(label)
+        return labels
 
 
-def _paired_ranks(baseline: list[int], candidate: list[int]) -> tuple[pd.Series, pd.Series]:
-    """By number. Candidate ranks that the baseline lacks take its spare ranks, or all its ranks, in turn."""
-    known = set(baseline)
-    spare = sorted(known - {*candidate}) or baseline
-    partners = {rank: spare[n % len(spare)] for n, rank in enumerate(sorted({*candidate} - known))}
-    return pd.Series([partners.get(rank, rank) for rank in candidate], candidate), pd.Series(candidate, candidate)
-
-
-def _basis(
-    profiles: Sequence[Profile], outlines: Sequence[Outline], matches: Sequence[Match]
-) -> tuple[Basis, list[StepWeights]]:
-    sources = {source for profile in profiles for source in profile.ranks["step_source"]}
-    is_inferred = profiles[0].structure == INFERRED
-    if sources == {"markers"} or ("capture" not in sources and (is_inferred or "period" in sources)):
-        mix = shared_mix(profiles)
-        return MARKERS if sources == {"markers"} else STEPS, [StepWeights.own_steps(one, mix) for one in profiles]
-    if is_inferred and all(map(_is_one_step_if_undivided, profiles)) and sources != {"capture"}:
-        return STEPS, [StepWeights.own_steps(profile) for profile in profiles]
-    # Matches come parents first, so the first that holds most of the time is the root.
-    before, after = (outline.time * 2 > outline.time[outline.children(ROOT)].sum() for outline in outlines)
-    roots = (match for match in matches if before[match.baseline] and after[match.candidate] and not is_inferred)
-    if root := next(roots, None):
-        calls = [_calls_by_rank(profile, module) for profile, module in zip(profiles, root[:2], strict=True)]
-        if all(counts.all() for counts in calls):
-            weights = [StepWeights.counted(profile, counts) for profile, counts in zip(profiles, calls, strict=True)]
-            return Basis("root calls", "per call", profiles[1].tree.names[root.candidate]), weights
-    return WHOLE_CAPTURE, [StepWeights.counted(s, pd.Series(1, s.ranks["rank"].to_numpy())) for s in profiles]
-
-
-def _is_one_step_if_undivided(profile: Profile) -> bool:
-    """A capture with no period is one step if it holds one pass from embedding to head, or one update."""
-    undivided = profile.ranks.loc[profile.ranks["step_source"] == "capture", "rank"]
-    calls = {part: _calls_by_rank(profile, profile.tree.ids.get(part.label, -1))[undivided] for part in _ONCE_A_STEP}
-    is_one_pass = (calls[Part.EMBEDDING] == 1) & (calls[Part.HEAD] == 1)
-    return bool((is_one_pass | (calls[Part.OPTIMIZER] == 1)).all())
-
-
-def _calls_by_rank(profile: Profile, module: int) -> "pd.Series[int]":
-    rows = profile.module_steps
-    return rows[rows["module"] == module].groupby("rank")["calls"].sum().reindex(profile.ranks["rank"], fill_value=0)
+def _module_rows(sides: Sequence[Side], nodes: pd.DataFrame) -> pd.DataFrame:
+    rows = next_to([side.module_rows() for side in sides], ["rank", "node", "phase"])
+    is_reserved = rows["node"] == NO_MODULE_ID
+    for side in SIDE_NAMES:
+        # A side that has the module on this rank, but not in this phase, spent no time there.
+        has_module = rows[f"{side}_self_ns"].notna().groupby([rows["rank"], rows["node"]]).transform("any")
+        has_module |= is_reserved
+        figures = [name for name in _MODULE_FIGURES if name.startswith(side)]
+        rows.loc[has_module, figures] = rows.loc[has_module, figures].fillna(0)
+        rows.loc[is_reserved, f"{side}_calls"] = np.nan
+    row_nodes = nodes.iloc[rows["node"]].reset_index(drop=True)
+    is_on_both = rows[of_both("self_ns")].notna().all(axis=1)
+    rows = with_difference(rows, "self_ns").assign(
+        match=row_nodes["match"].where(is_on_both, UNMATCHED),
+        score=row_nodes["score"].where(is_on_both),
+        ratio=ratio(rows, "total_ns"),
+        compared_at=nodes["path"].to_numpy()[row_nodes["compared_at"]],
+    )
+    return most_different_first(rows)

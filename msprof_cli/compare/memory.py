@@ -1,14 +1,19 @@
 """Two sides' memory, like measure with like, and the limits on it."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
+import numpy as np
 import pandas as pd
 
-from msprof_cli.compare.budget import MemoryLimit
-from msprof_cli.compare.names import without_vendor
+from msprof_cli.compare.alignment import join_trees
+from msprof_cli.compare.matching import Outline, match_modules
+from msprof_cli.compare.names import parse
+from msprof_cli.compare.settings import MemoryLimit, Overrides
 from msprof_cli.findings import Check
 from msprof_cli.profile.memory_sides import MemorySide
-from msprof_cli.schema import declared
+from msprof_cli.schema import SIDE_NAMES, declared
+from msprof_cli.trace.tree import ROOT, Tree, rolled_up
 from msprof_cli.words import size, spans
 
 
@@ -25,29 +30,34 @@ def measure_rows(baseline: MemorySide, candidate: MemorySide) -> pd.DataFrame:
 
 
 def holder_rows(baseline: pd.DataFrame, candidate: pd.DataFrame) -> pd.DataFrame:
-    """Modules match by their paths, without vendor affixes, and without a wrapper that only one side has."""
-    sides = {"candidate_bytes": candidate, "baseline_bytes": baseline}
-    both = pd.concat(rows[["path"]].assign(**{column: rows["size_bytes"]}) for column, rows in sides.items())
-    shared = _module_names(baseline) & _module_names(candidate)
-
-    def key(path: str) -> str:
-        names = _plain_names(path)
-        first = next((place for place, name in enumerate(names) if name in shared), 0)
-        return "/".join(names[first:])
-
-    both = both.assign(key=[key(path) for path in both["path"]])
-    rows = both.groupby("key").agg({"path": "first", "baseline_bytes": "sum", "candidate_bytes": "sum"})
-    rows = rows.astype({"baseline_bytes": "int64", "candidate_bytes": "int64"})
+    """What each module holds at the peak on each side. The modules match as in `calibrate`, but never fuzzily."""
+    paths = [*baseline["path"], *candidate["path"]]
+    holders = sorted({parse(path.rpartition("/")[2]).tokens for path in paths})
+    outlines = [_holder_outline(rows, holders) for rows in (baseline, candidate)]
+    trees = [outline.tree for outline in outlines]
+    nodes, node_of = join_trees(trees[0], trees[1], match_modules(outlines, Overrides(), threshold=1))
+    sizes = {
+        f"{side}_bytes": rows["size_bytes"].groupby(side_nodes[rows["path"].map(tree.ids)]).sum()
+        for side, rows, tree, side_nodes in zip(SIDE_NAMES, (baseline, candidate), trees, node_of, strict=True)
+    }
+    rows = nodes[["path"]].join(pd.DataFrame(sizes).fillna(0).astype("int64"), how="inner")
     rows["diff_bytes"] = rows["candidate_bytes"] - rows["baseline_bytes"]
+    # Rows that differ alike are ordered by their names' words, so that vendor affixes do not move them.
+    words = rows["path"].map(lambda path: [parse(name).tokens for name in path.split("/")])
+    rows = rows.loc[words.sort_values(kind="stable").index]
     return rows.sort_values("diff_bytes", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
-def _plain_names(path: str) -> list[str]:
-    return [without_vendor(name) for name in path.split("/")]
-
-
-def _module_names(rows: pd.DataFrame) -> set[str]:
-    return {name for path in rows["path"] for name in _plain_names(path)}
+def _holder_outline(rows: pd.DataFrame, holders: list[tuple[str, ...]]) -> Outline:
+    """With no kernels to go by, a module's work is which `holders` inside it have its bytes."""
+    tree = Tree()
+    modules = [reduce(tree.add, path.split("/"), ROOT) for path in rows["path"]]
+    held = np.zeros((len(tree), len(holders)))
+    columns = [holders.index(parse(tree.names[module]).tokens) for module in modules]
+    np.add.at(held, (modules, columns), rows["size_bytes"].to_numpy(float))
+    held = rolled_up(tree.parents, held)
+    sizes = held.sum(axis=1)
+    return Outline(tree, np.ones(len(tree)), sizes, held / np.maximum(sizes, 1)[:, None], np.zeros(len(tree), bool))
 
 
 def checks(limits: Sequence[MemoryLimit], baseline: MemorySide | None, candidate: MemorySide) -> Iterator[Check]:

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from msprof_cli.compare.budget import Budget
-from msprof_cli.compare.comparison import compare
-from msprof_cli.compare.figures import Figures
-from msprof_cli.compare.module_map import ModuleMap
+from msprof_cli.compare.comparison import Comparison, compare
+from msprof_cli.compare.settings import Budget, ModuleMap
 from msprof_cli.errors import InputError
 from msprof_cli.profile.load import Loading, Profiles
 from msprof_cli.profile.model import Profile, Selection
@@ -25,7 +23,7 @@ def compared(
     budget: Budget | None,
     threshold: float,
     chips: tuple[AnyPath | None, AnyPath | None],
-) -> Figures:
+) -> Comparison:
     """Under `auto`, the modules that a map or a budget names decide. Else the marks stand if they serve and match."""
     is_free = wanted[0][1].structure == AUTO
     if is_free and (module_map or (budget and budget.limits.module)):
@@ -34,15 +32,15 @@ def compared(
         if not _has_named_modules(summaries, module_map, budget):
             inferred = profiles.inferred()
             summaries = inferred if inferred and _has_named_modules(inferred, module_map, budget) else summaries
-        return Figures(compare(summaries, module_map, threshold), chips)
+        return compare(summaries, module_map, threshold, chips)
 
     profiles = Profiles(wanted, loading)
     summaries = profiles.chosen()
-    figures = Figures(compare(summaries, module_map, threshold), chips)
-    hardly_match = summaries[0].structure == MARKS and (figures.matched_share or 0) <= _HARDLY_MATCHED
+    comparison = compare(summaries, module_map, threshold, chips)
+    hardly_match = summaries[0].structure == MARKS and (comparison.matched_share or 0) <= _HARDLY_MATCHED
     if profiles.may_infer and hardly_match and (inferred := profiles.inferred()):
-        return Figures(compare(inferred, None, threshold), chips)
-    return figures
+        return compare(inferred, None, threshold, chips)
+    return comparison
 
 
 def _has_named_modules(summaries: Sequence[Profile], module_map: ModuleMap | None, budget: Budget | None) -> bool:

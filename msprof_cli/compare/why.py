@@ -1,107 +1,140 @@
 """Splitting each difference into more work, another chip, efficiency, and what is unexplained."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.compare.sides import difference, next_to, of_both, ratio
+from msprof_cli.catalogue import Phrase, phrase
+from msprof_cli.compare.alignment import UNMATCHED
+from msprof_cli.compare.counterparts import changed_shapes
+from msprof_cli.compare.sides import Side, next_to, of_both, ratio
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES, Roofline
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.trace.tree import NO_MODULE_ID
 
-PARTS = ["work_ns", "hardware_ns", "efficiency_ns", "unexplained_ns"]
-PLACE = ["rank", "node", "phase"]
-_MOSTLY_KNOWN = 0.9
-_SAME_COUNT = 0.1
+EXPLAINED_PARTS = ["work_ns", "hardware_ns", "efficiency_ns"]
+PARTS = [*EXPLAINED_PARTS, "unexplained_ns"]
+# Shapes speak for some time only if the kernels that have one hold this share of it.
+MOSTLY_KNOWN = 0.9
+_PLACE = ["rank", "node", "phase"]
 _OVERHEADS = ("layout", "cast", "fill")
+# Counts of kernels for each call that agree within this share show that both sides split the job alike.
+_SAME_COUNT = 0.1
+# Padding explains a difference in FLOPs of up to this share.
+_SAME_FLOPS = 0.05
+# A part that is this many times smaller than the largest is not worth a word.
+_NEGLIGIBLE_FACTOR = 200
+# With two decimals, a smaller ratio would lose its digits.
+_TINY_RATIO = 0.1
 # Two amounts of work need some chip to be set against each other, even where the real ones are not known.
 _STAND_IN = "H100"
 
 
-@dataclass(frozen=True)
-class Chips:
-    baseline: Roofline | None
-    candidate: Roofline | None
-    are_same_device: bool
-
-    @property
-    def are_comparable(self) -> bool:
-        return bool(self.baseline and self.candidate) or self.are_same_device
-
-
-def split_cells(details: Sequence[pd.DataFrame], modules: pd.DataFrame, chips: Chips) -> pd.DataFrame:
-    """The first three of `PARTS`, for each category of each matched module and phase."""
-    cells = _cells(details, chips).merge(modules[[*PLACE, "match", *of_both("calls", "self_ns")]], on=PLACE)
-    cells = cells[cells["match"] != "none"].reset_index(drop=True)
-    before, after = (cells[name].fillna(0) for name in of_both("known_ns"))
-    totals = [cells[name].fillna(0) for name in of_both("ns")]
-    is_known = (before >= _MOSTLY_KNOWN * totals[0]) & (after >= _MOSTLY_KNOWN * totals[1])
-    # A category that one side lacks can be there under another name, with its work unknown.
-    hides = [total * (known < _MOSTLY_KNOWN * total) for total, known in zip(totals, (before, after), strict=True)]
-    hidden = [own.groupby([cells[key] for key in PLACE]).transform("sum") for own in hides]
-    is_overhead = cells["category"].isin(_OVERHEADS)
-    is_known &= is_overhead | ~(((before == 0) & (hidden[0] > 0)) | ((after == 0) & (hidden[1] > 0)))
-    is_known &= ((before > 0) & (after > 0)) | _has_shapes(cells, before, after)
-
-    growth = _work_growth(cells, before, after)
-    work = (growth - 1) * before
+def split_cells(sides: Sequence[Side], modules: pd.DataFrame, knows_chips: bool) -> pd.DataFrame:
+    """The explained parts of the difference, for each category of each matched module and phase."""
+    cells = _work_cells(sides).merge(modules[[*_PLACE, "match", *of_both("calls", "self_ns")]], on=_PLACE)
+    cells = cells[cells["match"] != UNMATCHED].reset_index(drop=True)
+    cells = cells.fillna(dict.fromkeys(of_both("known_ns"), 0))
+    before, after = cells["baseline_known_ns"], cells["candidate_known_ns"]
     # A phase that only one side runs, such as backward, is all work.
     is_one_sided = (cells[of_both("self_ns")] == 0).any(axis=1) & (cells["node"] != NO_MODULE_ID)
-    work = work.mask(is_one_sided, after - before)
-    slowing = (cells["candidate_own_ideal_ns"] / cells["candidate_ideal_ns"]).fillna(1).mask(is_one_sided, 1)
-    hardware = (before + work) * (slowing - 1) * chips.are_comparable
-    efficiency = (after - before - work - hardware) * chips.are_comparable
-    parts = {"work_ns": work, "hardware_ns": hardware, "efficiency_ns": efficiency}
+    work = ((_work_growth(cells) - 1) * before).mask(is_one_sided, after - before)
+    slowing = (cells["candidate_new_chip_ns"] / cells["candidate_ideal_ns"]).fillna(1).mask(is_one_sided, 1)
+    hardware = (before + work) * (slowing - 1)
+    is_known = _is_work_known(cells)
     return cells.assign(
-        **{name: part.where(is_known, 0.0) for name, part in parts.items()}, growth=growth.where(is_known)
+        work_ns=work.where(is_known, 0.0),
+        hardware_ns=hardware.where(is_known & knows_chips, 0.0),
+        efficiency_ns=(after - before - work - hardware).where(is_known & knows_chips, 0.0),
     )
 
 
-def _has_shapes(cells: pd.DataFrame, before: "pd.Series[float]", after: "pd.Series[float]") -> "pd.Series[bool]":
-    return (before.groupby(cells["rank"]).transform("sum") > 0) & (after.groupby(cells["rank"]).transform("sum") > 0)
-
-
-def _cells(details: Sequence[pd.DataFrame], chips: Chips) -> pd.DataFrame:
-    """`ideal_ns` is on the baseline's chip, and `own_ideal_ns` on the candidate's."""
-    pair = chips.baseline, chips.candidate
-    first = chips.baseline or chips.candidate or Roofline(load_chip(_STAND_IN), _STAND_IN)
-    second = chips.candidate if chips.candidate and all(pair) else first
-    sides = []
-    for rows in details:
-        rows = rows[rows["kind"] == "compute"]
-        ideal, own_ideal = first.ideal_ns(rows), second.ideal_ns(rows)
-        is_known = rows["shape"].notna() & ~np.isnan(ideal + own_ideal)
+def _work_cells(sides: Sequence[Side]) -> pd.DataFrame:
+    """`ideal_ns` is the least time for the work on the baseline's chip, and `new_chip_ns` on the candidate's."""
+    baseline, candidate = sides
+    old_chip = baseline.roofline or candidate.roofline or Roofline(load_chip(_STAND_IN), _STAND_IN)
+    new_chip = candidate.roofline or old_chip
+    tables = []
+    for side in sides:
+        rows = side.details[side.details["kind"] == "compute"]
         figures: dict[str, Any] = {
             "flops": rows["flops"],
-            "ideal_ns": ideal,
-            "own_ideal_ns": own_ideal,
+            "ideal_ns": old_chip.ideal_ns(rows),
+            "new_chip_ns": new_chip.ideal_ns(rows),
             "known_ns": rows["total_ns"],
             "work_calls": rows["work_calls"],
         }
-        rows = rows.assign(ns=rows["total_ns"], **{name: np.where(is_known, own, 0) for name, own in figures.items()})
-        sides.append(rows.groupby([*PLACE, "category"], as_index=False)[["ns", *figures]].sum())
-    return next_to(sides, [*PLACE, "category"])
+        is_known = rows["shape"].notna() & ~np.isnan(figures["ideal_ns"] + figures["new_chip_ns"])
+        known = {name: np.where(is_known, values, 0) for name, values in figures.items()}
+        rows = rows.assign(ns=rows["total_ns"], **known)
+        tables.append(rows.groupby([*_PLACE, "category"], as_index=False)[["ns", *figures]].sum())
+    return next_to(tables, [*_PLACE, "category"])
 
 
-def _work_growth(cells: pd.DataFrame, before: "pd.Series[float]", after: "pd.Series[float]") -> "pd.Series[float]":
+def _is_work_known(cells: pd.DataFrame) -> "pd.Series[bool]":
+    is_known = pd.Series(True, cells.index)
+    for known_column, total_column in zip(of_both("known_ns"), of_both("ns"), strict=True):
+        known, total = cells[known_column], cells[total_column].fillna(0)
+        has_shapes = known >= MOSTLY_KNOWN * total
+        rank_has_shapes = known.groupby(cells["rank"]).transform("sum") > 0
+        # A category that this side lacks can be there under another name, with its work unknown.
+        unknown_nearby = total.mask(has_shapes, 0).groupby([cells[key] for key in _PLACE]).transform("sum")
+        may_be_hidden = (known == 0) & (unknown_nearby > 0) & ~cells["category"].isin(_OVERHEADS)
+        is_known &= has_shapes & rank_has_shapes & ~may_be_hidden
+    return is_known
+
+
+def _work_growth(cells: pd.DataFrame) -> "pd.Series[float]":
     """How much more the candidate was asked to do. Where it splits a job into other kernels, its matmuls tell that."""
     is_matrix = cells["category"].isin(MATRIX_CATEGORIES)
     # The formats list a vector op's operands differently, but agree on its elements.
-    own = ratio(cells, "ideal_ns").where(is_matrix, ratio(cells, "flops"))
-    is_measured = np.isfinite(own) & (own > 0) & (before > 0) & (after > 0)
+    growth = ratio(cells, "ideal_ns").where(is_matrix, ratio(cells, "flops"))
+    is_measured = np.isfinite(growth) & (growth > 0) & (cells[of_both("known_ns")] > 0).all(axis=1)
     ideals = cells[of_both("ideal_ns")].mul(is_measured & is_matrix, axis=0).groupby(cells["rank"]).transform("sum")
-    overall = (ideals["candidate_ideal_ns"] / ideals["baseline_ideal_ns"]).fillna(1)
+    matrix_growth = (ideals["candidate_ideal_ns"] / ideals["baseline_ideal_ns"]).fillna(1)
     calls = (cells["candidate_calls"] / cells["baseline_calls"]).astype(float).replace([0, np.inf], np.nan).fillna(1)
     same_kernels = (cells["candidate_work_calls"] / cells["baseline_work_calls"] / calls - 1).abs() <= _SAME_COUNT
-    is_own = is_measured & (is_matrix | (same_kernels & ~cells["category"].isin(_OVERHEADS)))
-    return own.where(is_own, overall)
+    is_telling = is_matrix | (same_kernels & ~cells["category"].isin(_OVERHEADS))
+    return growth.where(is_measured & is_telling, matrix_growth)
 
 
 def with_parts(modules: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
     """The rows of `modules`, in each of which the four parts add up to the difference."""
-    sums = cells.groupby(PLACE)[PARTS[:3]].sum()
-    rows = modules.join(sums, on=PLACE).fillna(dict.fromkeys(PARTS[:3], 0.0))
-    return rows.assign(unexplained_ns=difference(rows, "self_ns") - rows[PARTS[:3]].sum(axis=1))
+    sums = cells.groupby(_PLACE)[EXPLAINED_PARTS].sum()
+    rows = modules.join(sums, on=_PLACE).fillna(dict.fromkeys(EXPLAINED_PARTS, 0.0))
+    return rows.assign(unexplained_ns=rows["diff_ns"] - rows[EXPLAINED_PARTS].sum(axis=1))
+
+
+def word_parts(parts: Mapping[Any, float]) -> Phrase:
+    least = max(abs(parts[part]) for part in PARTS) / _NEGLIGIBLE_FACTOR
+    told = [phrase(f"difference_parts.{part}", ns=parts[part]) for part in PARTS if abs(parts[part]) > least]
+    return phrase("difference_parts.says", parts=told)
+
+
+def find_other_work(sides: Sequence[Side], shapes: pd.DataFrame) -> Phrase | None:
+    """How the two sides' matmuls differ, if they do."""
+    matmuls = [side.details[side.details["category"] == "matmul"] for side in sides]
+    for rows in matmuls:
+        known_ns = rows["total_ns"][rows["shape"].notna()].sum()
+        if not known_ns > MOSTLY_KNOWN * rows["total_ns"].sum() > 0:
+            return None
+    before, after = (rows.groupby("dtype")["flops"].sum() for rows in matmuls)
+    if not before.sum() or not after.sum():
+        return None
+    facts = []
+    growth = after.sum() / before.sum()
+    # Unfused attention is matmuls on one side only, so all matrix work must differ too.
+    matrix_flops = [side.details["flops"][side.details["category"].isin(MATRIX_CATEGORIES)].sum() for side in sides]
+    if min(abs(growth - 1), abs(matrix_flops[1] / matrix_flops[0] - 1)) > _SAME_FLOPS:
+        facts.append(phrase("other_work.flops" if growth >= _TINY_RATIO else "other_work.few_flops", ratio=growth))
+        for row in changed_shapes(shapes, ["matmul"]).nlargest(1, "candidate_flops").itertuples():
+            facts.append(phrase("other_work.shape", before=row.baseline_shape, after=row.candidate_shape))
+    has_backward = [(rows["phase"] == "backward").any() for rows in matmuls]
+    if has_backward[0] != has_backward[1]:
+        facts.append(phrase("other_work.backward", side="candidate" if has_backward[1] else "baseline"))
+    main_types = {before.idxmax(), after.idxmax()}
+    if len(main_types) > 1 and main_types != {"bf16", "fp16"}:
+        facts.append(phrase("other_work.type", before=before.idxmax(), after=after.idxmax()))
+    return phrase("other_work.says", facts=facts) if facts else None

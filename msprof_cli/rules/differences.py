@@ -1,160 +1,218 @@
 """Known causes of a slower step. A finding's cost is what the candidate spends on it beyond the baseline."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from statistics import median_low
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.catalogue import cause_name
-from msprof_cli.compare.figures import Figures
-from msprof_cli.compare.side_by_side import mean_rows
-from msprof_cli.compare.sides import difference, next_to, of_both
-from msprof_cli.findings import Finding, Rules
-from msprof_cli.rules.explanations import largest_differences, slow_shapes
-from msprof_cli.rules.host import in_one_step, long_pauses
-from msprof_cli.rules.slow_ranks import slow_ranks, slow_stage
-from msprof_cli.rules.symptoms import compared_symptoms
-from msprof_cli.rules.wording import SMALLEST_SHARE, advice_for
-from msprof_cli.schema import declared
+from msprof_cli.catalogue import cause_name, phrase
+from msprof_cli.compare.comparison import Comparison
+from msprof_cli.compare.sides import next_to, with_difference
+from msprof_cli.findings import SMALLEST_SHARE, Finding, Rules
+from msprof_cli.rules.explanations import explain_largest_differences, find_slow_shapes
+from msprof_cli.rules.host import find_long_pauses, in_one_step
+from msprof_cli.rules.symptoms import MOST_PLACES, compared_symptoms
+from msprof_cli.rules.wording import advice_for
+from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.host import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import NO_MODULE_ID
-from msprof_cli.words import duration, percent
 
-_MOST_PLACES = 3
 _PLACE = ["phase", "node"]
 # Elsewhere a GPU kernel's name may give the type of its accumulator rather than of its operands.
 _TYPED_CATEGORIES = ["matmul", "convolution", "attention", "attention backward", "norm", "softmax", "communication"]
+# An op is split if its kernels grow by this factor and by this number. Vendors often differ by one kernel.
+_SPLIT_FACTOR = 2
+_FEWEST_EXTRA_KERNELS = 2
+# The hidden share of communication moves by less than this from run to run.
+_LOST_OVERLAP = 0.1
+# A slow rank lags by this many times the scatter among its like, and by this share of a step.
+_NOISE_FACTOR = 6
+_LEAST_LAG_SHARE = 0.03
+# Stages hold different layers, so another chip changes them unevenly, by up to this factor.
+_SLOW_STAGE_FACTOR = 1.15
 
-rule: Rules[Figures] = Rules()
-
-
-def finding_rows(figures: Figures) -> pd.DataFrame:
-    step = figures.mean["candidate_wall_ns"]
-    found = [*rule.apply(figures), *slow_ranks(figures), *slow_stage(figures), *slow_shapes(figures)]
-    rows: list[dict[str, Any]] = [
-        vars(finding)
-        | {"message": finding.message}
-        | {
-            "share": finding.cost_ns / step,
-            "advice": finding.advice
-            or advice_for(finding.kind.replace("slow_stage", "slow_rank"), figures.profiles[1]),
-        }
-        for finding in [*found, *largest_differences(figures, found)]
-        if finding.cost_ns and finding.cost_ns >= SMALLEST_SHARE * step > 0
-    ]
-    return declared("calibrate", "findings").frame(sorted(rows, key=lambda row: -row["cost_ns"]))
+_rule: Rules[Comparison] = Rules()
 
 
-def _from_places(
-    figures: Figures, kind: str, message: str, places: pd.DataFrame, cost: float | None = None
-) -> Iterator[Finding]:
-    """`places` has a `diff_ns`, and a `what` to say, for some phases of some nodes."""
+def find_differences(comparison: Comparison) -> list[Finding]:
+    """The findings that are large enough to tell, the costliest first."""
+    findings = [*_rule.apply(comparison), *find_slow_shapes(comparison)]
+    findings += list(explain_largest_differences(comparison, findings))
+    least_ns = SMALLEST_SHARE * comparison.means["candidate_wall_ns"]
+    notable = [finding for finding in findings if (finding.cost_ns or 0) >= least_ns > 0]
+    for finding in notable:
+        finding.advice = finding.advice or advice_for(finding.kind, comparison.candidate.mean_step)
+    return sorted(notable, key=lambda finding: -(finding.cost_ns or 0))
+
+
+def _place_finding(comparison: Comparison, finding: Finding, places: pd.DataFrame) -> Iterator[Finding]:
+    """Give a finding the places that grew most, if any grew. Each has a phase, a node, a `diff_ns` and `what` to say.
+
+    A finding that has no cost yet takes the growth of all of them.
+    """
     places = places[places["diff_ns"] > 0]
-    worst = places.nlargest(_MOST_PLACES, "diff_ns")
-    evidence = [
-        f"{label}: {what}{', ' if what else ''}{duration(ns, signed=True)}"
-        for label, what, ns in zip(figures.label(worst), worst["what"], worst["diff_ns"], strict=True)
-    ]
-    if len(worst):
-        total = float(places["diff_ns"].sum()) if cost is None else cost
-        path = figures.comparison.nodes["path"][worst["node"].iloc[0]]
-        yield Finding(kind, [], message, cost_ns=total, path=path, evidence=evidence)
-
-
-@rule
-def _host_bound(figures: Figures) -> Iterator[Finding]:
-    if not figures.comparison.knows_launches:
+    if places.empty:
         return
-    rows = figures.mean_modules
-    before, after = (duration(figures.mean[name]) for name in of_both("host_bound_ns"))
-    message = f"Host bound: the device waits {after} for late launches, against {before}"
-    places, cause = rows.assign(diff_ns=difference(rows, "host_bound_ns"), what=""), Cause.LAUNCH_BOUND.label
-    grown = figures.idle[figures.idle["cause"].isin(HOST_CAUSES)]
-    if figures.knows_idle_causes and len(grown):
-        cause, growth = grown.iloc[0][["cause", "diff_ns"]]
-        message += f". What grew most is {cause_name(cause)} ({cause}, {duration(growth, signed=True)})"
-        if cause != Cause.LAUNCH_BOUND.label:
-            places = _grown_places(figures, [profile.idle_places(cause) for profile in figures.profiles])
-    for found in _from_places(figures, "host_bound", message, places, figures.excess("host_bound_ns")):
-        evidence = [*found.evidence, *in_one_step(figures.profiles[1], cause)]
-        yield replace(found, evidence=evidence, advice=advice_for(cause, figures.profiles[1]))
-
-
-@rule
-def _long_pauses(figures: Figures) -> Iterator[Finding]:
-    cause = Cause.BETWEEN_KERNELS.label
-    growth = float(figures.idle["diff_ns"][figures.idle["cause"] == cause].sum()) if figures.knows_idle_causes else 0
-    if growth >= SMALLEST_SHARE * figures.mean["candidate_wall_ns"] and (pauses := long_pauses(figures.profiles[1])):
-        places = _grown_places(figures, [profile.idle_places(cause) for profile in figures.profiles])
-        for found in _from_places(figures, cause, pauses.message, places, growth):
-            yield replace(found, advice=pauses.advice)
-
-
-@rule
-def _grown_symptoms(figures: Figures) -> Iterator[Finding]:
-    before, after = ({one.kind: one for one in compared_symptoms(profile)} for profile in figures.profiles)
-    for kind in after:
-        places = _grown_places(figures, [side[kind].places if kind in side else None for side in (before, after)])
-        yield from _from_places(figures, kind, after[kind].message, places, float(places["diff_ns"].sum()))
-
-
-def _grown_places(figures: Figures, sides: Sequence[pd.DataFrame | None]) -> pd.DataFrame:
-    """From each side's places, in its own modules."""
-    parts = [
-        rows.assign(
-            node=side.node_of[rows["module"]], diff_ns=sign * rows["cost_ns"], what=rows["what"] if sign > 0 else ""
-        )
-        for side, sign, rows in zip(figures.comparison.sides, (-1, 1), sides, strict=True)
-        if rows is not None
+    worst = places.nlargest(MOST_PLACES, "diff_ns")
+    evidence = [
+        phrase("grown_place.with_cause" if what else "grown_place.says", place=label, what=what, ns=diff_ns)
+        for label, what, diff_ns in zip(comparison.label_places(worst), worst["what"], worst["diff_ns"], strict=True)
     ]
+    cost_ns = float(places["diff_ns"].sum()) if finding.cost_ns is None else finding.cost_ns
+    path = comparison.nodes["path"][worst["node"].iloc[0]]
+    yield replace(finding, cost_ns=cost_ns, path=path, evidence=evidence + finding.evidence)
+
+
+def _grown_places(comparison: Comparison, before: pd.DataFrame | None, after: pd.DataFrame | None) -> pd.DataFrame:
+    """Set each side's places of a finding, which are in its own modules, against the other's."""
+    parts = []
+    if before is not None:
+        nodes = comparison.baseline.node_of[before["module"]]
+        parts.append(before.assign(node=nodes, diff_ns=-before["cost_ns"], what=""))
+    if after is not None:
+        parts.append(after.assign(node=comparison.candidate.node_of[after["module"]], diff_ns=after["cost_ns"]))
     rows = pd.concat(parts).sort_values("diff_ns", ascending=False)
     return rows.groupby(_PLACE, as_index=False).agg({"diff_ns": "sum", "what": "first"})
 
 
-@rule
-def _split_ops(figures: Figures) -> Iterator[Finding]:
+def _grown_idle_places(comparison: Comparison, cause: str) -> pd.DataFrame:
+    return _grown_places(comparison, *(side.mean_step.idle_places(cause) for side in comparison.sides))
+
+
+@_rule
+def _host_bound(comparison: Comparison) -> Iterator[Finding]:
+    if not comparison.knows_launches:
+        return
+    before, after = comparison.mean_of_both("host_bound_ns")
+    finding = Finding("host_bound", figures={"before_ns": before, "after_ns": after}, cost_ns=after - before)
+    cause, grown = Cause.LAUNCH_BOUND.label, comparison.idle[comparison.idle["cause"].isin(HOST_CAUSES)]
+    if comparison.knows_idle_causes and len(grown):
+        cause, growth_ns = grown.iloc[0][["cause", "diff_ns"]]
+        finding.case = "with_cause"
+        finding.figures |= {"cause": cause, "cause_name": cause_name(cause), "growth_ns": growth_ns}
+    finding.evidence += in_one_step(comparison.candidate.mean_step, cause)
+    finding.advice = advice_for(cause, comparison.candidate.mean_step)
+    if cause == Cause.LAUNCH_BOUND.label:
+        places = with_difference(comparison.mean_modules, "host_bound_ns").assign(what="")
+    else:
+        places = _grown_idle_places(comparison, cause)
+    yield from _place_finding(comparison, finding, places)
+
+
+@_rule
+def _long_pauses(comparison: Comparison) -> Iterator[Finding]:
+    cause = Cause.BETWEEN_KERNELS.label
+    growth_ns = float(comparison.idle["diff_ns"][comparison.idle["cause"] == cause].sum())
+    if not comparison.knows_idle_causes or growth_ns < SMALLEST_SHARE * comparison.means["candidate_wall_ns"]:
+        return
+    pauses = find_long_pauses(comparison.candidate.mean_step)
+    if pauses:
+        finding = Finding(cause, case=pauses.case, cost_ns=growth_ns, advice=pauses.advice)
+        yield from _place_finding(comparison, finding, _grown_idle_places(comparison, cause))
+
+
+@_rule
+def _grown_symptoms(comparison: Comparison) -> Iterator[Finding]:
+    before, after = (compared_symptoms(side.mean_step) for side in comparison.sides)
+    for kind, symptom in after.items():
+        places = _grown_places(comparison, before[kind].places if kind in before else None, symptom.places)
+        finding = Finding(kind, figures=symptom.figures, cost_ns=float(places["diff_ns"].sum()))
+        yield from _place_finding(comparison, finding, places)
+
+
+@_rule
+def _split_ops(comparison: Comparison) -> Iterator[Finding]:
     """An op that became several kernels, or a module whose one op became several."""
-    ops = mean_rows(figures.comparison, figures.ops)
+    ops, modules = comparison.mean_pairs(comparison.ops), comparison.mean_modules
     ops = ops[(ops["baseline_op"] == ops["candidate_op"]) & (ops["category"] != "communication")]
-    ops = _split(ops, "kernel_calls", ops["candidate_op"] + " is ")
-    modules = figures.mean_modules
-    modules = _split(modules[modules["node"] != NO_MODULE_ID], "kernels", "a call is ")
-    places = pd.concat([ops, modules[~modules["node"].isin(ops["node"])]], ignore_index=True)
-    return _from_places(figures, "split_op", "One op became many kernels", places)
+    ops = _split_places(ops, "kernel_calls", "split_op.op")
+    modules = modules[(modules["node"] != NO_MODULE_ID) & ~modules["node"].isin(ops["node"])]
+    places = pd.concat([ops, _split_places(modules, "kernels", "split_op.module")], ignore_index=True)
+    return _place_finding(comparison, Finding("split_op"), places)
 
 
-def _split(rows: pd.DataFrame, kernels: str, subject: "str | pd.Series[str]") -> pd.DataFrame:
-    before, after = (rows[count] / rows[calls] for count, calls in zip(of_both(kernels), of_both("calls"), strict=True))
-    counts = [f"{new:.3g} kernels, against {old:.3g}" for old, new in zip(before, after, strict=True)]
-    rows = rows.assign(what=subject + pd.Series(counts, rows.index, dtype=str))
-    return rows.loc[(before > 0) & (after >= 2 * before) & (after >= before + 2), [*_PLACE, "diff_ns", "what"]]
+def _split_places(rows: pd.DataFrame, kernels: str, sentence: str) -> pd.DataFrame:
+    before, after = (rows[f"{side}_{kernels}"] / rows[f"{side}_calls"] for side in SIDE_NAMES)
+    is_split = (before > 0) & (after >= _SPLIT_FACTOR * before) & (after >= before + _FEWEST_EXTRA_KERNELS)
+    rows = rows.assign(before=before, after=after)[is_split]
+    what = pd.Series([phrase(sentence, row=row) for row in rows.itertuples()], rows.index, object)
+    return rows[[*_PLACE, "diff_ns"]].assign(what=what)
 
 
-@rule
-def _lost_overlap(figures: Figures) -> Iterator[Finding]:
-    comm, exposed, wait = (
-        np.array([figures.mean[name] for name in of_both(figure)])
-        for figure in ("comm_ns", "exposed_comm_ns", "peer_wait_ns")
-    )
-    transfer = comm - wait
+@_rule
+def _lost_overlap(comparison: Comparison) -> Iterator[Finding]:
+    comm = np.array(comparison.mean_of_both("comm_ns"))
+    transfer = comm - comparison.mean_of_both("peer_wait_ns")
     if transfer.min() > 0:
-        before, after = (comm - exposed) / transfer
-        evidence = [f"compute hides {percent(after)} of it, against {percent(before)}"]
-        if before - after >= 0.1:
-            cost = transfer[1] * (before - after)
-            yield Finding("lost_overlap", [], "Communication no longer overlaps", cost_ns=cost, evidence=evidence)
+        before, after = (comm - comparison.mean_of_both("exposed_comm_ns")) / transfer
+        if before - after >= _LOST_OVERLAP:
+            figures, cost_ns = {"before": before, "after": after}, transfer[1] * (before - after)
+            evidence = [phrase("lost_overlap.hidden", **figures)]
+            yield Finding("lost_overlap", case="no_longer", figures=figures, cost_ns=cost_ns, evidence=evidence)
 
 
-@rule
-def _dtypes(figures: Figures) -> Iterator[Finding]:
-    keys, sides = [*_PLACE, "category"], []
-    for rows in figures.details:
-        rows = rows[rows["category"].isin(_TYPED_CATEGORIES) & rows["dtype"].notna()]
-        rows = figures.comparison.mean(rows, [*keys, "dtype"], ["total_ns"]).sort_values("total_ns", ascending=False)
-        sides.append(rows.groupby(keys, as_index=False).agg(dtype=("dtype", "first"), ns=("total_ns", "sum")))
-    rows = next_to(sides, keys).dropna()
+@_rule
+def _changed_types(comparison: Comparison) -> Iterator[Finding]:
+    keys, tables = [*_PLACE, "category"], []
+    for side in comparison.sides:
+        rows = side.details[side.details["category"].isin(_TYPED_CATEGORIES) & side.details["dtype"].notna()]
+        rows = side.mean_over_ranks(rows, [*keys, "dtype"], ["total_ns"]).sort_values("total_ns", ascending=False)
+        tables.append(rows.groupby(keys, as_index=False).agg(dtype=("dtype", "first"), ns=("total_ns", "sum")))
+    rows = next_to(tables, keys).dropna()
     rows = rows[rows["baseline_dtype"] != rows["candidate_dtype"]]
-    what = [f"{kind} in {new}, against {old}" for kind, old, new in rows[["category", *of_both("dtype")]].to_numpy()]
-    return _from_places(figures, "dtype", "Types differ", rows.assign(diff_ns=difference(rows, "ns"), what=what))
+    what = pd.Series([phrase("dtype.change", row=row) for row in rows.itertuples()], rows.index, object)
+    return _place_finding(comparison, Finding("dtype"), with_difference(rows).assign(what=what))
+
+
+def _busy_ns(ranks: pd.DataFrame, side: str) -> "pd.Series[float]":
+    """Wall time without the waiting for other ranks and stages."""
+    waiting = ranks[f"{side}_peer_wait_ns"] + ranks[f"{side}_bubble_ns"] - ranks[f"{side}_stage_wait_ns"]
+    return ranks[f"{side}_wall_ns"] - waiting
+
+
+@_rule
+def _slow_ranks(comparison: Comparison) -> Iterator[Finding]:
+    """A slow rank is the one that never waits. Ranks that were as uneven in the baseline are not slow."""
+    ranks = comparison.ranks.set_index("rank")
+    for _, alike in ranks.groupby(comparison.stages.reindex(ranks.index).fillna(0)):
+        busy_ns = _busy_ns(alike, "candidate")
+        growth = busy_ns - _busy_ns(alike, "baseline")
+        beyond_usual = growth - median_low(growth)
+        lag = beyond_usual.clip(upper=busy_ns - median_low(busy_ns))
+        above_noise = lag > _NOISE_FACTOR * median_low(beyond_usual.abs())
+        matters = lag > _LEAST_LAG_SHARE * busy_ns.median()
+        near_worst = lag > lag.max() / 2
+        slow = lag[above_noise & matters & near_worst]
+        if len(slow):
+            times, usual = alike.loc[slow.index].mean(), alike.drop(slow.index).median()
+            evidence = [
+                phrase(f"slow_rank.{part}", ns=times[f"candidate_{part}"], usual_ns=usual[f"candidate_{part}"])
+                for part in ("compute_ns", "idle_ns", "peer_wait_ns")
+            ]
+            yield Finding("slow_rank", slow.index.tolist(), cost_ns=float(slow.max()), evidence=evidence)
+
+
+@_rule
+def _slow_stage(comparison: Comparison) -> Iterator[Finding]:
+    """The stage whose own time grew by far more than the others'. Their bubbles grow with it."""
+    stages, baseline = comparison.stages, comparison.baseline
+    baseline_stages = baseline.paired(baseline.profile.ranks[["rank", "stage"]]).set_index("rank")["stage"]
+    if stages.nunique() < 2 or not baseline_stages.equals(stages):
+        return
+    # The quickest rank speaks for its stage, so that one slow rank does not.
+    before, after = (_busy_ns(comparison.ranks.set_index("rank"), side).groupby(stages).min() for side in SIDE_NAMES)
+    ratios = after / before.clip(lower=1)
+    stage = int(ratios.nlargest(1).index[0])
+    expected_ns = before[stage] * ratios.drop(stage).median()
+    if after[stage] > _SLOW_STAGE_FACTOR * expected_ns:
+        figures = {"stage": stage, "before_ns": before[stage], "after_ns": after[stage], "expected_ns": expected_ns}
+        yield Finding(
+            "slow_stage",
+            stages.index[stages == stage].tolist(),
+            figures=figures,
+            cost_ns=after[stage] - expected_ns,
+            evidence=[phrase("slow_stage.times", **figures)],
+            advice=advice_for("slow_rank", comparison.candidate.mean_step),
+        )

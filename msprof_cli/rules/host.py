@@ -5,92 +5,95 @@ from dataclasses import replace
 
 import pandas as pd
 
+from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.findings import Finding
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.profile.mean_step import MeanStep
-from msprof_cli.rules.wording import advice_for, finding, rule
+from msprof_cli.rules.wording import advice_for, finding_at
 from msprof_cli.trace.host import Cause
-from msprof_cli.words import counted, duration
 
-_FORCED = [cause.label for cause in (Cause.BLOCKING_CALL, Cause.LAUNCH_BOUND)]
-_SLOWED_BY_STACKS = (Cause.LAUNCH_BOUND, Cause.HOST_WORK)
+# Where every launch waits for its kernel, the idle time shows as these causes.
+_FORCED = [Cause.BLOCKING_CALL.label, Cause.LAUNCH_BOUND.label]
+# With fewer kernels in a step, a few ordinary synchronisations would look like one for each launch.
 _FEWEST_FORCED = 10
+# Under launch blocking, at least this share of the launches outlast their kernels.
+_MOSTLY_BLOCKED = 0.9
+# A device starts a queued kernel within some microseconds. A longer pause waits for something else.
 _USUAL_PAUSE_NS = 30_000
+# With no more steps than these, warm-up cannot be told from the rest.
+_FEW_STEPS = 2
+# A cause that has this share of its time in one step does not recur.
+_NEARLY_ALL = 0.8
 
 
-@rule
-def _idle_causes(profile: MeanStep) -> Iterator[Finding]:
-    claimed = _FORCED if _is_forced(profile) else []
+def find_idle_causes(step: MeanStep) -> Iterator[Finding]:
+    is_forced = _is_forced(step)
     for cause in Cause:
-        if cause.label in profile.idle and cause.label not in claimed:
-            found = _idle_finding(profile, cause)
-            yield replace(found, ranks=profile.ranks_with(profile.idle_by_rank[cause.label]))
+        if cause.label in step.idle and not (is_forced and cause.label in _FORCED):
+            yield replace(_idle_finding(step, cause), ranks=step.ranks_with(step.idle_by_rank[cause.label]))
+    if is_forced:
+        finding = finding_at("forced_sync", step.idle_places(*_FORCED).assign(what=""))
+        if step.settings.get("ASCEND_LAUNCH_BLOCKING") == "1":
+            finding.evidence.append(phrase("recorded_setting.launch_blocking"))
+        yield finding
 
 
-def _idle_finding(profile: MeanStep, cause: Cause) -> Finding:
-    if cause == Cause.BETWEEN_KERNELS and (pauses := long_pauses(profile)):
-        return pauses
-    places = profile.idle_places(cause.label)
-    return finding(cause.label, places, *_about(profile, cause, places), *_settings(profile, cause))
-
-
-def long_pauses(profile: MeanStep) -> Finding | None:
-    """The pauses between queued kernels, if they are so long that fusing would not shorten them."""
-    places = profile.idle_places(Cause.BETWEEN_KERNELS.label)
-    idle = places["idle_ns"]
-    if idle[idle > _USUAL_PAUSE_NS * places["gaps"]].sum() <= idle.sum() / 2:
-        return None
-    found = replace(finding("long_pauses", places), kind=Cause.BETWEEN_KERNELS.label)
-    return replace(found, advice=advice_for("long_pauses", profile), certain=False)
-
-
-def in_one_step(profile: MeanStep, cause: str) -> Iterator[str]:
-    rows, steps = profile.profile.gaps, profile.profile.timeline["step"].nunique()
-    by_step = rows[rows["cause"] == cause].groupby("step")["idle_ns"].sum()
-    if steps > 2 and by_step.max() > 0.8 * by_step.sum():
-        yield f"Nearly all of it is in step {by_step.idxmax()}. If that is warm-up, leave it out with --steps."
-
-
-@rule
-def _forced_sync(profile: MeanStep) -> Iterator[Finding]:
-    if _is_forced(profile):
-        is_set = profile.settings.get("ASCEND_LAUNCH_BLOCKING") == "1"
-        evidence = ["The capture records ASCEND_LAUNCH_BLOCKING=1."] * is_set
-        yield finding("forced_sync", profile.idle_places(*_FORCED).assign(what=""), *evidence)
-
-
-def _is_forced(profile: MeanStep) -> bool:
+def _is_forced(step: MeanStep) -> bool:
     """CUDA's launch blocking leaves no call of its own: the launch itself outlasts the kernel."""
-    kernels = profile.details["calls"].sum()
-    syncs = profile.per_step(profile.profile.syncs, ["calls"])["calls"].sum()
-    is_blocked = mean_share(profile.profile, "blocked_share") > 0.9 and not profile.is_replayed
+    kernels = step.details["calls"].sum()
+    syncs = step.per_step(step.profile.syncs, ["calls"])["calls"].sum()
+    is_blocked = mean_share(step.profile, "blocked_share") > _MOSTLY_BLOCKED and not step.is_replayed
     return bool(kernels >= _FEWEST_FORCED and (syncs > kernels / 2 or is_blocked))
 
 
-def _about(profile: MeanStep, cause: Cause, places: pd.DataFrame) -> Iterator[str]:
-    count = places["gaps"].sum()
-    if cause in (Cause.LAUNCH_BOUND, Cause.BETWEEN_KERNELS, Cause.UNKNOWN) and count:
-        kernel = profile.details["total_ns"].sum() / profile.details["calls"].sum()
-        gap = places["idle_ns"].sum() / count
-        gaps = counted(max(round(count), 1), "gap")
-        yield f"{gaps} of {duration(gap)} on average, where a kernel takes {duration(kernel)}."
-    yield from in_one_step(profile, cause.label)
-    steps = profile.profile.timeline["step"].nunique()
-    in_ops = places["idle_ns"][places["op"].astype(str).str.contains("::")].sum()
-    if cause == Cause.HOST_WORK and steps <= 2 and in_ops > places["idle_ns"].sum() / 2:
-        yield "Such a stay in one op may be its first call, which loads or tunes kernels. Capture after warm-up."
-    if cause in _SLOWED_BY_STACKS and any("nn.Module events" in own for own in profile.profile.ranks["markers"]):
-        yield "Recording Python calls (with_stack, with_modules) slows the host. Capture without, to see what is left."
+def _idle_finding(step: MeanStep, cause: Cause) -> Finding:
+    pauses = find_long_pauses(step) if cause == Cause.BETWEEN_KERNELS else None
+    if pauses:
+        return pauses
+    places = step.idle_places(cause.label)
+    return finding_at(cause.label, places, *_idle_evidence(step, cause, places), *_telling_settings(step, cause))
 
 
-def _settings(profile: MeanStep, cause: Cause) -> Iterator[str]:
+def find_long_pauses(step: MeanStep) -> Finding | None:
+    """The pauses between queued kernels, if they are so long that fusing would not shorten them."""
+    places = step.idle_places(Cause.BETWEEN_KERNELS.label)
+    idle = places["idle_ns"]
+    if idle[idle > _USUAL_PAUSE_NS * places["gaps"]].sum() <= idle.sum() / 2:
+        return None
+    finding = finding_at(Cause.BETWEEN_KERNELS.label, places)
+    return replace(finding, case="long_pauses", advice=advice_for("long_pauses", step), certain=False)
+
+
+def in_one_step(step: MeanStep, cause: str) -> Iterator[Phrase]:
+    gaps = step.profile.gaps
+    by_step = gaps[gaps["cause"] == cause].groupby("step")["idle_ns"].sum()
+    if step.profile.timeline["step"].nunique() > _FEW_STEPS and by_step.max() > _NEARLY_ALL * by_step.sum():
+        yield phrase("idle_time.in_one_step", step=by_step.idxmax())
+
+
+def _idle_evidence(step: MeanStep, cause: Cause, places: pd.DataFrame) -> Iterator[Phrase]:
+    gaps, idle_ns = places["gaps"].sum(), places["idle_ns"].sum()
+    if cause in (Cause.LAUNCH_BOUND, Cause.BETWEEN_KERNELS, Cause.UNKNOWN) and gaps:
+        kernel_ns = step.details["total_ns"].sum() / step.details["calls"].sum()
+        yield phrase("idle_time.gaps", gaps=max(round(gaps), 1), gap_ns=idle_ns / gaps, kernel_ns=kernel_ns)
+    yield from in_one_step(step, cause.label)
+    has_few_steps = step.profile.timeline["step"].nunique() <= _FEW_STEPS
+    in_ops_ns = places["idle_ns"][places["op"].astype(str).str.contains("::")].sum()
+    if cause == Cause.HOST_WORK and has_few_steps and in_ops_ns > idle_ns / 2:
+        yield phrase("idle_time.first_call")
+    has_stacks = any("nn.Module events" in markers for markers in step.profile.ranks["markers"])
+    if cause in (Cause.LAUNCH_BOUND, Cause.HOST_WORK) and has_stacks:
+        yield phrase("idle_time.stacks")
+
+
+def _telling_settings(step: MeanStep, cause: Cause) -> Iterator[Phrase]:
     """What the capture records of the environment, where that bears on this cause."""
-    settings = profile.settings
     if cause in (Cause.LAUNCH_BOUND, Cause.TASK_QUEUE):
-        if (level := settings.get("ASCEND_GLOBAL_LOG_LEVEL")) in ("0", "1"):
-            yield f"The capture records ASCEND_GLOBAL_LOG_LEVEL={level}, which logs at every launch. Set it to 3."
-        if settings.get("TASK_QUEUE_ENABLE") == "0":
-            yield "The capture records TASK_QUEUE_ENABLE=0, so one thread does all the launching."
-    allocator = settings.get("PYTORCH_NPU_ALLOC_CONF")
+        level = step.settings.get("ASCEND_GLOBAL_LOG_LEVEL")
+        if level in ("0", "1"):
+            yield phrase("recorded_setting.log_level", level=level)
+        if step.settings.get("TASK_QUEUE_ENABLE") == "0":
+            yield phrase("recorded_setting.no_task_queue")
+    allocator = step.settings.get("PYTORCH_NPU_ALLOC_CONF")
     if cause == Cause.ALLOCATION and allocator is not None and "expandable_segments:true" not in allocator.lower():
-        yield "The capture records that PYTORCH_NPU_ALLOC_CONF does not turn on expandable segments."
+        yield phrase("recorded_setting.fixed_segments")

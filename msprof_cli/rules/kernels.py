@@ -1,121 +1,138 @@
-"""Rules on compute kernels. Each kernel is claimed by the first rule that fits it, so that no time counts twice."""
+"""Rules on kernels and copies. Each kernel is claimed by the first kind that fits it, so no time counts twice."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from msprof_cli.catalogue import phrase
 from msprof_cli.findings import Finding
 from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES, odd_sides
-from msprof_cli.rules.wording import compared_rule, finding, rule
+from msprof_cli.rules.wording import finding_at
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.kernels.flaws import FEW_BLOCKS
 from msprof_cli.trace.kernels.names import gist
 from msprof_cli.trace.tree import NO_MODULE_ID
-from msprof_cli.words import percent, shortened
+from msprof_cli.words import shortened
 
+# A message has room for this many kernels' names, of this length.
 _MOST_NAMES = 3
-_POOR_SHARE, _GOOD_SHARE = 0.25, 0.6
+_LONGEST_NAME = 40
+# Under these shares of the roofline a kernel is poor. Vector kernels reach less of theirs even when they are well made.
+_POOR_MATRIX_SHARE = 0.25
+_POOR_VECTOR_SHARE = 0.125
+# A tuned kernel reaches about this share, so a cost is the time beyond that.
+_GOOD_SHARE = 0.6
 # A shorter kernel is mostly its start-up, whatever its shape.
 _LONG_KERNEL_NS = 30_000
+# A fused optimizer launches fewer elementwise kernels than these, and its own take over this share of their time.
 _MANY_UPDATES = 20
+_FUSED_SHARE = 0.25
 
 
-def brief(kernel: str) -> str:
-    return shortened(gist(kernel), 40)
+def brief_name(kernel: str) -> str:
+    return shortened(gist(kernel), _LONGEST_NAME)
 
 
-def heaviest_names(rows: pd.DataFrame) -> str:
-    return ", ".join(rows.groupby("name")["total_ns"].sum().nlargest(_MOST_NAMES).index)
+def heaviest_names(rows: pd.DataFrame) -> list[str]:
+    return list(rows.groupby("name")["total_ns"].sum().nlargest(_MOST_NAMES).index)
 
 
-def _named(profile: MeanStep, kind: str) -> pd.DataFrame:
-    """The work of one kind, each row with a short name."""
-    rows = profile.details[profile.details["kind"] == kind]
-    name = rows["op_type"].astype(object).fillna(rows["kernel"])
-    return rows.assign(name=name.map({kernel: brief(kernel) for kernel in name.unique()}))
-
-
-@compared_rule
-def _kernels(profile: MeanStep) -> Iterator[Finding]:
-    rows = _named(profile, "compute")
-    rows = rows.assign(share=_peak_share(profile, rows))
-    time, flaw, is_matrix = rows["total_ns"], rows["flaw"].astype(object), rows["category"].isin(MATRIX_CATEGORIES)
-    is_long = time >= _LONG_KERNEL_NS * rows["calls"]
-    is_poor = is_long & (rows["share"] < np.where(is_matrix, _POOR_SHARE, _POOR_SHARE / 2))
-    matmul_shapes = rows["shape"][rows["category"] == "matmul"].dropna().unique()
-    is_odd = (rows["category"] == "matmul") & rows["shape"].isin([one for one in matmul_shapes if odd_sides(one)])
-    to_good = time * (1 - rows["share"] / _GOOD_SHARE)
-    unfused = [run for run in flaw.dropna().unique() if run != FEW_BLOCKS]
-    claims = {
-        "ai_cpu": (rows["core"].isin(["AI_CPU", "AICPU"]), time),
-        **{f"unfused_{run.lower()}": (flaw == run, rows["saving_ns"]) for run in unfused},
-        "unfused_optimizer": (_is_unfused_update(profile, rows), time),
-        "layout": (rows["category"] == "layout", time),
-        "cast": (rows["category"] == "cast", time),
-        "fp32": (is_matrix & is_long & (rows["dtype"] == "fp32"), time / 2),
-        "misaligned": (is_poor & is_odd, to_good),
-        "inefficient_shape": (is_poor, to_good),
-        "few_blocks": ((flaw == FEW_BLOCKS) & ~(rows["share"] > _GOOD_SHARE), rows["saving_ns"]),
-    }
+def share_out(rows: pd.DataFrame, claims: Mapping[str, "pd.Series[bool]"]) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Each kind, with the rows that it claims and no earlier kind does, if there are any."""
     is_free = pd.Series(True, rows.index)
-    for kind, (fits, cost) in claims.items():
-        is_claimed = fits & is_free
-        if is_claimed.any():
-            is_free &= ~fits
-            own = rows.assign(cost_ns=cost)[is_claimed]
-            words = {"names": heaviest_names(own), "calls": f"{own['calls'].sum():.0f}"}
-            yield finding(kind, own.assign(what=_what(kind, own)), **words)
+    for kind, fits in claims.items():
+        claimed = rows[fits & is_free]
+        is_free &= ~fits
+        if len(claimed):
+            yield kind, claimed
 
 
-def _what(kind: str, rows: pd.DataFrame) -> "pd.Series[str] | str":
+def optimizer_module(step: MeanStep) -> int:
+    return step.profile.tree.ids.get(Part.OPTIMIZER.label, -1)
+
+
+def _named_work(step: MeanStep, kind: str) -> pd.DataFrame:
+    """The work of one kind, each row with a short name."""
+    rows = step.details[step.details["kind"] == kind]
+    name = rows["op_type"].astype(object).fillna(rows["kernel"])
+    return rows.assign(name=name.map({kernel: brief_name(kernel) for kernel in name.unique()}))
+
+
+def find_costly_kernels(step: MeanStep) -> Iterator[Finding]:
+    rows = _named_work(step, "compute")
+    rows = rows.assign(share=_peak_share(step, rows))
+    flaw, is_matrix = rows["flaw"].astype(object), rows["category"].isin(MATRIX_CATEGORIES)
+    is_long = rows["total_ns"] >= _LONG_KERNEL_NS * rows["calls"]
+    is_poor = is_long & (rows["share"] < np.where(is_matrix, _POOR_MATRIX_SHARE, _POOR_VECTOR_SHARE))
+    is_matmul = rows["category"] == "matmul"
+    odd_shapes = list(filter(odd_sides, rows["shape"][is_matmul].dropna().unique()))
+    unfused = {f"unfused_{run.lower()}": flaw == run for run in flaw.dropna().unique() if run != FEW_BLOCKS}
+    claims = {
+        "ai_cpu": rows["core"].isin(["AI_CPU", "AICPU"]),
+        **unfused,
+        "unfused_optimizer": _is_unfused_update(step, rows),
+        "layout": rows["category"] == "layout",
+        "cast": rows["category"] == "cast",
+        "fp32": is_matrix & is_long & (rows["dtype"] == "fp32"),
+        "misaligned": is_poor & is_matmul & rows["shape"].isin(odd_shapes),
+        "inefficient_shape": is_poor,
+        "few_blocks": (flaw == FEW_BLOCKS) & ~(rows["share"] > _GOOD_SHARE),
+    }
+    for kind, claimed in share_out(rows, claims):
+        if kind in unfused or kind == "few_blocks":
+            cost_ns = claimed["saving_ns"]
+        elif kind in ("misaligned", "inefficient_shape"):
+            cost_ns = claimed["total_ns"] * (1 - claimed["share"] / _GOOD_SHARE)
+        elif kind == "fp32":
+            cost_ns = claimed["total_ns"] / 2
+        else:
+            cost_ns = claimed["total_ns"]
+        places = claimed.assign(cost_ns=cost_ns, what=_describe_places(kind, claimed))
+        yield finding_at(kind, places, names=heaviest_names(claimed), calls=float(claimed["calls"].sum()))
+
+
+def _describe_places(kind: str, rows: pd.DataFrame) -> "pd.Series[str] | str":
     if kind in ("misaligned", "inefficient_shape"):
-        shapes = zip(rows["category"], rows["shape"], rows["share"], strict=True)
-        texts = [f"{category} [{shape}] at {percent(share)} of the roofline" for category, shape, share in shapes]
-        return pd.Series(texts, rows.index)
+        shapes = rows[["category", "shape", "share"]].itertuples(index=False)
+        return pd.Series([str(phrase("symptom.poor_shape", row=row)) for row in shapes], rows.index)
     if kind.startswith("unfused") or kind == "fp32":
         return ""
     heaviest = rows.sort_values("total_ns", ascending=False).groupby(["module", "phase"])["name"].transform("first")
     return heaviest.reindex(rows.index)
 
 
-def _peak_share(profile: MeanStep, rows: pd.DataFrame) -> "pd.Series[float]":
-    """Of each shape's kernels together, since an op's work is counted with only one of them."""
-    if profile.roofline is None or rows.empty:
+def _peak_share(step: MeanStep, rows: pd.DataFrame) -> "pd.Series[float]":
+    """It is taken over each shape's kernels together, since an op's work is counted with only one of them."""
+    if step.roofline is None or rows.empty:
         return pd.Series(np.nan, rows.index)
-    times = rows.assign(ideal=profile.roofline.ideal_ns(rows))
+    times = rows.assign(ideal=step.roofline.ideal_ns(rows))
     sums = times.groupby(["category", "shape", "dtype"], dropna=False)[["ideal", "total_ns"]].transform("sum")
     return (sums["ideal"] / sums["total_ns"]).where(sums["ideal"] > 0)
 
 
-def optimizer_module(profile: MeanStep) -> int:
-    return profile.profile.tree.ids.get(Part.OPTIMIZER.label, -1)
-
-
-def _is_unfused_update(profile: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
-    in_update = (rows["purpose"] == "optimizer") | (rows["module"] == optimizer_module(profile))
+def _is_unfused_update(step: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
+    in_update = (rows["purpose"] == "optimizer") | (rows["module"] == optimizer_module(step))
     is_single = in_update & (rows["category"] == "elementwise")
     fused_ns = rows["total_ns"][in_update & (rows["category"] == "optimizer")].sum()
-    has_fused = fused_ns > rows["total_ns"][is_single].sum() / 4
+    has_fused = fused_ns > _FUSED_SHARE * rows["total_ns"][is_single].sum()
     return is_single & (rows["calls"][is_single].sum() >= _MANY_UPDATES and not has_fused)
 
 
-@rule
-def _exposed_copies(profile: MeanStep) -> Iterator[Finding]:
+def find_exposed_copies(step: MeanStep) -> Iterator[Finding]:
     """The exposed time is shared among the copies by their lengths."""
-    rows, exposed = _named(profile, "copy"), profile.wall["exposed_copy_ns"]
-    if exposed and (total := rows["total_ns"].sum()):
-        rows = rows.assign(what="", cost_ns=rows["total_ns"] * exposed / total)
-        yield finding("exposed_copies", rows, names=heaviest_names(rows))
+    rows, exposed_ns = _named_work(step, "copy"), step.wall["exposed_copy_ns"]
+    if exposed_ns and rows["total_ns"].any():
+        rows = rows.assign(what="", cost_ns=rows["total_ns"] * exposed_ns / rows["total_ns"].sum())
+        yield finding_at("exposed_copies", rows, names=heaviest_names(rows))
 
 
-@compared_rule
-def _throttled(profile: MeanStep) -> Iterator[Finding]:
-    ranks = profile.per_step(profile.profile.ranks, ["throttled_ns"])
-    if lost := ranks["throttled_ns"].sum():
-        place = pd.DataFrame({"module": [NO_MODULE_ID], "phase": "forward", "what": "", "cost_ns": lost})
-        overlap = "It slows every kernel, so its cost overlaps those of other findings on kernels."
-        found = finding("throttled", place, overlap, mhz=f"{ranks['lowest_mhz'].min():.0f}")
-        yield replace(found, ranks=profile.ranks_with(ranks.set_index("rank")["throttled_ns"]))
+def find_throttling(step: MeanStep) -> Iterator[Finding]:
+    ranks = step.per_step(step.profile.ranks, ["throttled_ns"]).set_index("rank")
+    lost_ns = ranks["throttled_ns"].sum()
+    if lost_ns:
+        place = pd.DataFrame({"module": [NO_MODULE_ID], "phase": "forward", "what": "", "cost_ns": lost_ns})
+        finding = finding_at("throttled", place, phrase("throttled.overlaps"), mhz=float(ranks["lowest_mhz"].min()))
+        yield replace(finding, ranks=step.ranks_with(ranks["throttled_ns"]))

@@ -1,20 +1,78 @@
-"""The registry, with all its rules loaded."""
+"""All the rules on one profile, and which of their findings are worth telling."""
 
-from msprof_cli.findings import Finding
+from collections import Counter
+from dataclasses import replace
+
+import pandas as pd
+
+from msprof_cli.catalogue import Phrase, look_up, phrase
+from msprof_cli.findings import SMALLEST_SHARE, Finding
 from msprof_cli.profile.mean_step import MeanStep
-from msprof_cli.rules import (
-    communication,  # noqa: F401
-    host,  # noqa: F401
-    kernels,  # noqa: F401
+from msprof_cli.profile.tables import unique_labels
+from msprof_cli.rules import communication, host, kernels
+from msprof_cli.rules.wording import advice_for
+from msprof_cli.trace.host import CAUSES, Cause
+from msprof_cli.trace.tree import FIRST_MODULE_ID, Tree
+
+# These find what `calibrate` looks for on both sides. No two rules yield the same kind.
+_COMPARED_RULES = (kernels.find_costly_kernels, kernels.find_throttling)
+_RULES = (
+    kernels.find_exposed_copies,
+    communication.find_waiting,
+    communication.find_exposed_transfer,
+    host.find_idle_causes,
+    *_COMPARED_RULES,
 )
-from msprof_cli.rules.wording import compared_rule, is_compared, rule
+# A finding names its few costliest places, leaving out those that the first outweighs this many times.
+MOST_PLACES = 3
+_MINOR_PLACE_FACTOR = 10
+# Where launches keep the device waiting for this share of the step, faster kernels would only wait longer.
+_HOST_LIMITED = 0.25
+_NOT_ON_THE_DEVICE = (*CAUSES, "forced_sync", "peer_wait")
 
 
-def symptoms(profile: MeanStep) -> list[Finding]:
-    """Of any size. Each kind comes once."""
-    return rule.apply(profile) + compared_rule.apply(profile)
+def compared_symptoms(step: MeanStep) -> dict[str, Finding]:
+    """The findings whose growth `calibrate` reports, of any size, by kind."""
+    findings = [finding for rule in _COMPARED_RULES for finding in rule(step)]
+    return {finding.kind: finding for finding in findings if look_up(finding.kind).get("compared")}
 
 
-def compared_symptoms(profile: MeanStep) -> list[Finding]:
-    """Those whose growth `calibrate` reports."""
-    return [one for one in compared_rule.apply(profile) if is_compared(one.kind)]
+def find_symptoms(step: MeanStep) -> list[Finding]:
+    """The findings that are large enough to tell, the costliest first."""
+    findings, wall_ns = [finding for rule in _RULES for finding in rule(step)], step.wall["wall_ns"]
+    # A pause that may not be real must not make everything else look small.
+    doubtful_ns = sum(finding.cost_ns or 0 for finding in findings if not finding.certain)
+    sure_ns = max(wall_ns - doubtful_ns, SMALLEST_SHARE * wall_ns)
+    notable = []
+    for finding in findings:
+        # Some of a thing is in every healthy capture, so it may take more to be worth a word.
+        least_ns = look_up(finding.kind).get("least", SMALLEST_SHARE) * sure_ns
+        if (finding.cost_ns or 0) >= least_ns > 0:
+            notable.append(_with_places_and_advice(finding, step))
+    return sorted(notable, key=lambda finding: -(finding.cost_ns or 0))
+
+
+def _with_places_and_advice(finding: Finding, step: MeanStep) -> Finding:
+    assert finding.places is not None
+    tree, worst = step.profile.tree, finding.places.nlargest(MOST_PLACES, "cost_ns")
+    worst = worst[worst["cost_ns"] >= worst["cost_ns"].max() / _MINOR_PLACE_FACTOR]
+    advice = finding.advice or advice_for(finding.kind, step)
+    finding = replace(finding, advice=advice, evidence=[*_word_places(worst, tree), *finding.evidence])
+    if len(worst) and worst["module"].iloc[0] >= FIRST_MODULE_ID:
+        finding.path = tree.paths[worst["module"].iloc[0]]
+    is_host_limited = step.idle.get(Cause.LAUNCH_BOUND.label, 0) >= _HOST_LIMITED * step.wall["wall_ns"]
+    if is_host_limited and finding.kind not in _NOT_ON_THE_DEVICE:
+        finding.is_bound = True
+        finding.evidence.append(phrase("symptom.host_is_the_limit"))
+    return finding
+
+
+def _word_places(places: pd.DataFrame, tree: Tree) -> list[Phrase]:
+    labels = unique_labels(tree.names, tree.parents)
+    costs: Counter[str] = Counter()
+    for module, phase, what, cost_ns in places.itertuples(index=False):
+        label = ""
+        if module >= FIRST_MODULE_ID:
+            label = f"{labels[module]} (bwd)" if phase == "backward" else labels[module]
+        costs[": ".join(filter(None, (label, what)))] += cost_ns
+    return [phrase("symptom.place", place=place, ns=cost_ns) for place, cost_ns in costs.most_common() if place]

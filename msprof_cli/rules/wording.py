@@ -1,55 +1,32 @@
-"""Findings in the words of advice.toml."""
+"""What the rules take from the catalogue besides a message: whether a cost is a bound, and what to try."""
 
-import tomllib
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import pandas as pd
 
-from msprof_cli.findings import Finding, Rules
+from msprof_cli.catalogue import Phrase, look_up
+from msprof_cli.findings import Finding
 from msprof_cli.profile.mean_step import MeanStep
 
-PLACE_COLUMNS = ["module", "phase", "what", "cost_ns"]
-SMALLEST_SHARE = 0.01
-
-rule: Rules[MeanStep] = Rules()
-compared_rule: Rules[MeanStep] = Rules()
+_PLACE_KEYS = ["module", "phase", "what"]
 
 
-@cache
-def _kinds() -> dict[str, dict[str, Any]]:
-    return tomllib.loads(files("msprof_cli.catalogue").joinpath("advice.toml").read_text("utf-8"))
+def finding_at(kind: str, places: pd.DataFrame, *evidence: Phrase, **figures: Any) -> Finding:
+    """Each row of `places` has a module, a phase, `what` to say of it, and its part of the finding's `cost_ns`."""
+    places = places[[*_PLACE_KEYS, "cost_ns"]].fillna({"what": ""})
+    places = places.groupby(_PLACE_KEYS, as_index=False, sort=False).sum()
+    cost_ns, is_bound = float(places["cost_ns"].sum()), look_up(kind).get("bound", False)
+    return Finding(kind, figures=figures, cost_ns=cost_ns, is_bound=is_bound, evidence=list(evidence), places=places)
 
 
-def finding(kind: str, places: pd.DataFrame, *evidence: str, **words: object) -> Finding:
-    places = places[PLACE_COLUMNS].fillna({"what": ""})
-    places = places.groupby(PLACE_COLUMNS[:3], as_index=False, sort=False).sum()
-    return Finding(
-        kind,
-        [],
-        _kinds()[kind]["says"].format(**words),
-        cost_ns=float(places["cost_ns"].sum()),
-        is_bound=_kinds()[kind].get("bound", False),
-        evidence=list(evidence),
-        places=places,
-    )
+def advice_for(kind: str, step: MeanStep) -> str:
+    entry = look_up(kind)
+    if step.is_replayed and "replayed" in entry:
+        return str(entry["replayed"])
+    return str(entry.get(step.vendor, entry["try"]))
 
 
-def least_share(kind: str) -> float:
-    """Of the step. Some of a thing is in every healthy capture, so it takes more to be worth a word."""
-    return float(_kinds()[kind].get("least", SMALLEST_SHARE))
-
-
-def is_compared(kind: str) -> bool:
-    return bool(_kinds()[kind].get("compared"))
-
-
-def advice_for(kind: str, profile: MeanStep) -> str:
-    entry = _kinds()[kind]
-    variants = ["replayed"] * profile.is_replayed + [profile.vendor, "try"]
-    return str(next(entry[variant] for variant in variants if variant in entry))
-
-
-def source_of(kind: str) -> str:
-    return str(_kinds()[kind]["source"])
+def finding_row(finding: Finding, wall_ns: float) -> dict[str, Any]:
+    """A finding in words, for the `findings` table."""
+    evidence = [str(sentence) for sentence in finding.evidence]
+    return vars(finding) | {"message": finding.message, "evidence": evidence, "share": (finding.cost_ns or 0) / wall_ns}

@@ -10,10 +10,9 @@ import pandas as pd
 
 from msprof_cli.arrays import take
 from msprof_cli.atomic import replacing
-from msprof_cli.compare.caveats import caveats
-from msprof_cli.compare.comparison import Comparison, Side, compare
-from msprof_cli.compare.figures import Figures
-from msprof_cli.compare.sides import next_to
+from msprof_cli.compare.comparison import Comparison, compare
+from msprof_cli.compare.results import caveats
+from msprof_cli.compare.sides import Side, next_to
 from msprof_cli.errors import UsageError
 from msprof_cli.executor import Workers
 from msprof_cli.notices import Notice, sentences
@@ -97,7 +96,7 @@ def _calibration(
         columns = {"rank": "rank"} | COLUMNS["one_side"]
         for label, rows in zip(("gpu", "npu"), ops, strict=True):
             kinds.append((f"{label.upper()}Profile", f"{label}_report", _with_headings(rows, columns), _MODULE_COLUMNS))
-    result = _Result({}, {}, list(caveats(Figures(comparison), selections)))
+    result = _Result({}, {}, list(caveats(comparison, selections)))
     for table, file, rows, merged in kinds:
         for rank, of_rank in _by_rank(rows, profiles[1]).items():
             result.tables[f"{table}Rank{rank}"] = of_rank

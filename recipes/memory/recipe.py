@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from msprof_cli.arguments import checked
-from msprof_cli.compare.budget import MemoryLimit, read_budget
 from msprof_cli.compare.memory import checks, holder_rows, measure_rows
+from msprof_cli.compare.settings import MemoryLimit, read_budget
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.notices import notice
 from msprof_cli.profile.memory_sides import BEFORE_CAPTURE, MEMORY_VERSION, MemorySide, read_side

@@ -40,7 +40,7 @@ def test_the_bound_agrees_with_welchs_test_and_keeps_false_alarms_rare():
     failures = {1: 0, 1.15: 0}
     for slowdown in [*failures] * 100:
         before, after = rng.normal(1, 0.03, 10), rng.normal(1, 0.03, 10) * slowdown
-        low, _ = ratio_bounds(measure(before.mean(), before), measure(after.mean(), after))
+        low, _ = ratio_bounds(measure(before), measure(after))
         welch = ttest_ind(after, low * before, equal_var=False, alternative="greater")
         assert welch.pvalue == pytest.approx(0.05, abs=1e-3)
         failures[slowdown] += low > 1.02
