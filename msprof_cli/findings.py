@@ -44,13 +44,18 @@ class Finding:
     advice: str | None = None
     certain: bool = True
     """Unset where the evidence cannot choose between the ranks named."""
-    doubt: str = ""
+    doubt: Phrase | None = None
     """Why it is not certain, to be said after the message."""
-    consequences: list[str] = field(default_factory=list)
+    consequences: list[Phrase] = field(default_factory=list)
+
+    @property
+    def statement(self) -> Phrase:
+        """Its message as data, for another finding to quote."""
+        return Phrase(f"{self.kind}.{self.case}", {"ranks": self.ranks} | self.figures)
 
     @property
     def message(self) -> str:
-        return self.text or str(Phrase(f"{self.kind}.{self.case}", {"ranks": self.ranks} | self.figures))
+        return self.text or str(self.statement)
 
 
 Rule = Callable[[EvidenceT], Iterable[Finding]]

@@ -36,6 +36,10 @@ _STYLES: dict[str, Callable[[Any, str], str]] = {
     "or": lambda texts, _: " or ".join(map(str, texts)),
     "clauses": lambda texts, _: "; ".join(map(str, texts)),
     "first": lambda texts, _: _first_few(texts),
+    "within": lambda texts, _: ", within ".join(texts),
+    "durations": lambda times, _: " and ".join(map(duration, times)),
+    "capital": lambda text, _: str(text)[:1].upper() + str(text)[1:],
+    "agree": lambda items, forms: forms.split("/")[0 if len(items) == 1 else 1],
 }
 
 

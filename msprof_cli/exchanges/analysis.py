@@ -1,109 +1,109 @@
-"""Everything that one kind of dump tells."""
+"""Everything that one kind of dump tells, and what the several kinds under one path tell together."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
-from msprof_cli.exchanges.absences import Absences
-from msprof_cli.exchanges.awaited import awaited_ranks
+from msprof_cli.catalogue import phrase
+from msprof_cli.errors import InputError
+from msprof_cli.exchanges import values
 from msprof_cli.exchanges.disagreements import Disagreements
 from msprof_cli.exchanges.findings import root_causes
 from msprof_cli.exchanges.hangs import Hangs
 from msprof_cli.exchanges.job import Job
-from msprof_cli.exchanges.links import link_table, slow_groups, slow_links
+from msprof_cli.exchanges.lateness import WhyLate, find_late_ranks
+from msprof_cli.exchanges.links import find_slow_groups, find_slow_links, link_table
 from msprof_cli.exchanges.pairing import AMBIGUOUS, pair
 from msprof_cli.exchanges.precedent import Precedents
-from msprof_cli.exchanges.reasons import Rereader
-from msprof_cli.exchanges.timeline import JobTimeline
-from msprof_cli.exchanges.timing import Timing, late_ranks
-from msprof_cli.exchanges.values import changed_payloads, divergences, index_unseen_receives, overflows
-from msprof_cli.findings import Finding, Rules
+from msprof_cli.exchanges.timing import JobTimeline, Timing
+from msprof_cli.exchanges.waits import Absences
+from msprof_cli.findings import Finding
 from msprof_cli.notices import Notice, counted_notices, notice
 from msprof_cli.readers.ascend.folders import ASCEND
 from msprof_cli.readers.msprobe.folders import MSPROBE
-from msprof_cli.trace.calls import NONE
 
 
 class Analysis:
-    """The evidence that the rules look at, and what they found in it."""
+    """One job's exchanges, and the faults and the slowness that they show."""
 
-    def __init__(self, job: Job, tolerance: float, rereader: Rereader) -> None:
-        self.job, self.tolerance, self.rereader = job, tolerance, rereader
-        self.exchanges, self.precedents = pair(job), Precedents(job)
-        if job.family == MSPROBE:
-            index_unseen_receives(self.exchanges)
+    def __init__(self, job: Job, tolerance: float, why_late: WhyLate) -> None:
+        self.job, self.exchanges, precedents = job, pair(job), Precedents(job)
         self.absences = Absences(self.exchanges)
-        self.disagreements = Disagreements(self.exchanges, self.precedents)
+        self.disagreements = Disagreements(self.exchanges, precedents)
         self.timing = Timing(self.exchanges) if job.family.timed else None
         self.timeline = JobTimeline(job, self.timing)
-        self.links = link_table(job) if job.family.timed else None
-        self.faults: list[Finding] = root_causes(self.exchanges, fault_rule.apply(self))
-        self.slowness: list[Finding] = slowness_rule.apply(self)
-        if self.links is not None:  # Links can tell of ranks that no group lists.
-            job.world_size = int(self.links["target"].to_numpy().max(initial=job.world_size - 1)) + 1
-        job.world_size = max([job.world_size, *(rank + 1 for one in self.slowness for rank in one.ranks)])
-        job.notices += _unknowns(self)
+        self.links = link_table(job)
+
+        candidates = self.disagreements.findings()
+        if not self.timing:
+            candidates += Hangs(self.absences, precedents).findings()
+        if job.family == MSPROBE:
+            values.index_unseen_receives(self.exchanges)
+            candidates += values.find_overflows(self.exchanges)
+            candidates += values.find_divergences(job, tolerance)
+            candidates += values.find_changed_payloads(self.exchanges, self.disagreements.disputed)
+        self.faults = root_causes(self.exchanges, candidates)
+
+        self.slowness: list[Finding] = []
+        if self.timing:
+            self.slowness += find_slow_links(self.links) if len(self.links) else find_slow_groups(self.timing)
+            self.slowness += find_late_ranks(self.timing, self.timeline, why_late)
+
+        # Links and waits can tell of ranks that no group lists.
+        ranks = self.links["target"].tolist() + [rank for finding in self.slowness for rank in finding.ranks]
+        job.world_size = max(job.world_size, max(ranks, default=0) + 1)
+        job.notices += self._notice_unknowns()
+
+    def _notice_unknowns(self) -> Iterator[Notice]:
+        job, exchanges = self.job, self.exchanges
+        if absent := set(job.absent) - job.left_out - job.unreadable:
+            yield notice("ranks_without_dumps", dumps=job.family.label, ranks=sorted(absent))
+        knows_world = any(dump.world_size or dump.members or dump.simulated for dump in job.dumps.values())
+        if job.family == ASCEND and len(job) and not knows_world and self.links.empty:
+            remedy = "Capture every rank, or at Level1, which records whom each call waited for."
+            yield notice("world_unknown", count=job.world_size, remedy=remedy)
+        steps = {step for dump in job.dumps.values() for step in dump.records}
+        if partial := [rank for rank, dump in job.dumps.items() if steps - dump.records.keys()]:
+            lacking = {step for rank in partial for step in steps - job.dumps[rank].records.keys()}
+            yield notice("dumps_lack_steps", ranks=partial, steps=sorted(lacking))
+        if self.timing:
+            yield from counted_notices(calls_outside_recording=exchanges.size[self.absences.lacks_captured].sum())
+        yield from counted_notices(ambiguous_senders=np.count_nonzero(exchanges.certainty == AMBIGUOUS))
 
 
-fault_rule: Rules[Analysis] = Rules()
-slowness_rule: Rules[Analysis] = Rules()
+class JobDiagnosis:
+    """The analyses of several kinds of dump, the most telling first. Each result comes from the first that has one."""
+
+    def __init__(self, analyses: list[Analysis]) -> None:
+        self.analyses = analyses
+        faulty = [analysis for analysis in analyses if analysis.faults]
+        slow = [analysis for analysis in analyses if analysis.slowness]
+        with_calls = [analysis for analysis in analyses if len(analysis.job)]
+        self.main = (faulty or slow or with_calls or analyses)[0]
+        """The analysis whose calls are shown."""
+        self.findings = self.main.faults + (slow[0].slowness if slow else [])
+        self.links = next((analysis for analysis in analyses if len(analysis.links)), self.main).links
+        self.timeline = next((analysis for analysis in analyses if analysis.timing), self.main).timeline
+        self.is_simulated = any(dump.simulated for analysis in analyses for dump in analysis.job.dumps.values())
+        for other in faulty[1:]:
+            if other.faults[0].ranks == self.findings[0].ranks:
+                self.findings[0].evidence.append(phrase("corroboration.other_dumps", dumps=other.job.family.label))
+
+    def notices(self) -> Iterator[Notice]:
+        for analysis in self.analyses:
+            if analysis is self.main or analysis.slowness:
+                yield from analysis.job.notices
+        job = self.main.job
+        if not len(job):
+            hint = "msprobe records none at level L0, nor DDP's own." if job.family == MSPROBE else None
+            yield notice("no_calls", dumps=job.family.label, remedy=hint)
 
 
-@fault_rule
-def _other_calls(analysis: Analysis) -> list[Finding]:
-    return analysis.disagreements.findings()
-
-
-@fault_rule
-def _hangs(analysis: Analysis) -> list[Finding]:
-    return [] if analysis.timing else Hangs(analysis.absences, analysis.precedents).findings()
-
-
-@fault_rule
-def _wrong_values(analysis: Analysis) -> Iterator[Finding]:
-    if analysis.job.family == MSPROBE:
-        yield from overflows(analysis.exchanges)
-        yield from divergences(analysis.job, analysis.tolerance)
-        yield from changed_payloads(analysis.exchanges, analysis.disagreements.disputed)
-
-
-@slowness_rule
-def _slow_links(analysis: Analysis) -> list[Finding]:
-    if analysis.links is not None and len(analysis.links):
-        return slow_links(analysis.links)
-    return list(slow_groups(analysis.timing)) if analysis.timing else []
-
-
-@slowness_rule
-def _late_ranks(analysis: Analysis) -> list[Finding]:
-    """By the calls' durations; then by their own waits, which also tell of other ranks; then by a stage's idle time."""
-    if analysis.timing is None:
-        return []
-    named = late_ranks(analysis.timing, analysis.rereader.why_late)
-    others = awaited_ranks(analysis.exchanges, analysis.timeline, named)
-    others = others if named or others else list(analysis.timeline.late_stages())
-    for one in others:
-        rank = one.ranks[0] if one.certain else NONE
-        like = next((own for own in analysis.job.dumps if own not in one.ranks), NONE)
-        if rank in analysis.job.dumps and like != NONE:
-            one.evidence += filter(None, [analysis.rereader.why_late(rank, like, one.cost_ns or 0)])
-    return named + others
-
-
-def _unknowns(analysis: Analysis) -> Iterator[Notice]:
-    job, exchanges = analysis.job, analysis.exchanges
-    if absent := set(job.absent) - job.left_out - job.unreadable:
-        yield notice("ranks_without_dumps", dumps=job.family.label, ranks=sorted(absent))
-    knows_world = any(dump.world_size or dump.members or dump.simulated for dump in job.dumps.values())
-    has_sub_tasks = analysis.links is not None and len(analysis.links)
-    if job.family == ASCEND and len(job) and not (knows_world or has_sub_tasks):
-        remedy = "Capture every rank, or at Level1, which records whom each call waited for."
-        yield notice("world_unknown", count=job.world_size, remedy=remedy)
-    steps = {step for dump in job.dumps.values() for step in dump.records}
-    if partial := [rank for rank, dump in job.dumps.items() if steps - dump.records.keys()]:
-        lacking = {step for rank in partial for step in steps - job.dumps[rank].records.keys()}
-        yield notice("dumps_lack_steps", ranks=partial, steps=sorted(lacking))
-    yield from counted_notices(
-        calls_outside_recording=job.family.timed and exchanges.size[analysis.absences.lacks_captured].sum(),
-        ambiguous_senders=np.count_nonzero(exchanges.certainty == AMBIGUOUS),
-    )
+def check_baseline_overlap(job: Job, baseline: Path) -> list[Notice]:
+    """Refuse a baseline that has no record in common with the job, and tell of the calls that it lacks."""
+    if not any(dump.compared for dump in job.dumps.values()):
+        remedy = "Dump the same steps and ranks of the same job in both runs."
+        raise InputError(baseline, "it has no record in common with the run", remedy)
+    has_values = ~(np.isnan(job["sent_max"]) & np.isnan(job["received_max"]))
+    return counted_notices(baseline_lacks_calls=(has_values & np.isnan(job["precision_index"])).sum())

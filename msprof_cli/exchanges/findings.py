@@ -1,92 +1,129 @@
-"""The kinds of finding, and telling root causes from their consequences."""
+"""Making findings about calls, and telling root causes from their consequences."""
 
-import tomllib
 from collections.abc import Sequence
-from dataclasses import replace
-from importlib.resources import files
+from typing import Any
 
 import numpy as np
 
-from msprof_cli.exchanges.job import Array, Job
+from msprof_cli.arrays import Array
+from msprof_cli.catalogue import Phrase, phrase, read_chapter
+from msprof_cli.exchanges.job import Job
 from msprof_cli.exchanges.pairing import Exchanges
-from msprof_cli.exchanges.wording import call_text, innermost, ranks_text, sentence
 from msprof_cli.findings import Finding
 from msprof_cli.trace.calls import NONE
 
-_WORDS = tomllib.loads(files(__package__).joinpath("findings.toml").read_text("utf-8"))
-KINDS: dict[str, dict[str, str]] = _WORDS["kinds"]
-NOTES: dict[str, str] = _WORDS["notes"]
-SEQUENCE_KINDS, HANG_KINDS, VALUE_KINDS = (
-    [kind for kind in KINDS if KINDS[kind]["family"] == family] for family in ("sequence", "hang", "value")
-)
+KINDS: dict[str, dict[str, Any]] = {
+    name: entry for name, entry in read_chapter("exchanges").items() if "family" in entry
+}
+_SEQUENCE_KINDS = {kind for kind in KINDS if KINDS[kind]["family"] == "sequence"}
+_VALUE_KINDS = {kind for kind in KINDS if KINDS[kind]["family"] == "value"}
+HANG_KINDS = {kind for kind in KINDS if KINDS[kind]["family"] == "hang"}
+# Examining a candidate costs a pass over all calls, and one fault can leave thousands, so only the first are examined.
 MOST_CANDIDATES = 64
+# Nobody mends more late ranks or slow links than this at once, so only the worst are named.
+MOST_NAMED = 4
 
 
-def finding_of(case: str, ranks: list[int], /, *, certain: bool = True, **words: object) -> Finding:
-    """One of the cases in findings.toml, with `words` filled into its sentences."""
-    entry = _WORDS["cases"][case]
-    message = sentence(entry["message"].format(ranks=ranks_text(ranks), **words))
-    evidence = [text.format(**words) for text in entry.get("evidence", ())]
-    return Finding(entry["kind"], ranks, message, evidence=evidence, certain=certain, doubt=entry.get("doubt", ""))
+def innermost(site: str | None) -> str | None:
+    return site.partition("\n")[0] if site else None
 
 
-def finding_at(job: Job, row: int, case: str, ranks: list[int], /, *, certain: bool = True, **words: object) -> Finding:
-    """A finding that shows at a call."""
-    words.setdefault("call", call_text(job, row))
-    finding = finding_of(case, ranks, certain=certain, **words)
-    step = None if job["step"][row] == NONE else int(job["step"][row])
-    site = innermost(job.text("site", row))
-    return replace(finding, step=step, call=job.text("name", row), path=job.text("module", row), site=site, rows=[row])
+def api_name(job: Job, row: int) -> str:
+    api, op = job.text("api", row) or "", job.text("op", row) or ""
+    if api == "batch_isend_irecv":
+        return f"batched {op}"
+    return op if job.family.timed else api
+
+
+def describe_place(module: str | None, site: str | None) -> Phrase:
+    site = innermost(site)
+    if site:
+        return phrase("call_place.both" if module else "call_place.site", site=site, module=module)
+    return phrase("call_place.module" if module else "call_place.unknown", module=module)
+
+
+def describe_call(job: Job, row: int, *, with_place: bool = True) -> Phrase:
+    place = describe_place(job.text("module", row), job.text("site", row)) if with_place else describe_place(None, None)
+    figures = {"api": api_name(job, row), "place": place}
+    op, peer, sequence = job.text("op", row), int(job["peer"][row]), int(job["sequence"][row])
+    if peer >= 0:
+        case = op if op in ("send", "recv") else "with_peer"
+        return phrase(f"described_call.{case}", peer=peer, **figures)
+    if job["group"][row] < 0:
+        return phrase("described_call.alone", **figures)
+    case = "numbered" if sequence >= 0 and not job.family.timed else "on_group"
+    return phrase(f"described_call.{case}", group=job.group_of(row).label, sequence=sequence, **figures)
+
+
+def new_finding(name: str, ranks: list[int], /, *, certain: bool = True, **figures: Any) -> Finding:
+    """`name` is a kind in the catalogue, followed by its case unless that is the usual one: `hang.all_inside`."""
+    kind, _, case = name.partition(".")
+    finding = Finding(kind, ranks, case=case or "says", figures=figures, certain=certain)
+    if "doubt" in KINDS[kind]:
+        finding.doubt = phrase(f"doubts.{KINDS[kind]['doubt']}")
+    return finding
+
+
+def finding_at(job: Job, row: int, name: str, ranks: list[int], /, *, certain: bool = True, **figures: Any) -> Finding:
+    """A finding that shows at a call, which is also its figure `call`."""
+    figures.setdefault("call", describe_call(job, row))
+    finding = new_finding(name, ranks, certain=certain, **figures)
+    finding.step = None if job["step"][row] == NONE else int(job["step"][row])
+    finding.call, finding.rows = job.text("name", row), [row]
+    finding.path, finding.site = job.text("module", row), innermost(job.text("site", row))
+    return finding
 
 
 def root_causes(exchanges: Exchanges, candidates: Sequence[Finding]) -> list[Finding]:
     """The findings that no other explains, the earliest first, with the rest folded under them."""
     if len(candidates) < 2:
         return list(candidates)
-    later = _downstream(exchanges, candidates)
+    downstream = _downstream(exchanges, candidates)
 
     def precedence(n: int) -> tuple[int, int, bool, int]:
         finding = candidates[n]
-        return finding.step or 0, -int(later[n].sum()), not finding.certain, list(KINDS).index(finding.kind)
+        return finding.step or 0, -int(downstream[n].sum()), not finding.certain, list(KINDS).index(finding.kind)
 
     roots: list[int] = []
-    for n in _hangs_last(candidates, sorted(range(len(candidates)), key=precedence)):
-        finding = candidates[n]
-        follows = [root for root in roots if later[root][exchanges.of_row[list(finding.rows)]].any()]
-        cause = next((root for root in roots if _explains(candidates[root], finding, root in follows)), None)
-        if cause is None:
-            roots.append(n)
+    for n in _doubtful_hangs_last(candidates, sorted(range(len(candidates)), key=precedence)):
+        shown_at = exchanges.of_row[list(candidates[n].rows)]
+        for root in roots:
+            if _explains(candidates[root], candidates[n], follows=bool(downstream[root][shown_at].any())):
+                candidates[root].consequences.append(candidates[n].statement)
+                break
         else:
-            candidates[cause].consequences.append(finding.message)
+            roots.append(n)
     return [candidates[n] for n in roots]
 
 
-def _hangs_last(candidates: Sequence[Finding], order: list[int]) -> list[int]:
+def _doubtful_hangs_last(candidates: Sequence[Finding], order: list[int]) -> list[int]:
     """A hang whose culprit is in doubt yields to every mismatch in its step that names one."""
     doubtful = [n for n in order if candidates[n].kind in HANG_KINDS and not candidates[n].certain]
-    for n in doubtful:
-        sure = [m for m in order if candidates[m].certain and candidates[m].step == candidates[n].step]
-        sure = [m for m in sure if candidates[m].kind not in VALUE_KINDS]
-        if sure and order.index(sure[-1]) > order.index(n):
-            order.remove(n)
-            order.insert(order.index(sure[-1]) + 1, n)
+    sure = [n for n in order if candidates[n].certain and candidates[n].kind not in _VALUE_KINDS]
+    for hang in doubtful:
+        rivals = [n for n in sure if candidates[n].step == candidates[hang].step]
+        if rivals and order.index(rivals[-1]) > order.index(hang):
+            order.remove(hang)
+            order.insert(order.index(rivals[-1]) + 1, hang)
     return order
 
 
-def _explains(cause: Finding, effect: Finding, follows: bool) -> bool:
+def _explains(cause: Finding, effect: Finding, *, follows: bool) -> bool:
+    """`follows` says whether the effect shows downstream of the cause."""
     same_ranks = bool(effect.ranks) and set(cause.ranks) <= set(effect.ranks)
-    if cause.kind in VALUE_KINDS:
-        return effect.kind in VALUE_KINDS and (follows or not effect.rows or same_ranks)
-    if effect.kind in VALUE_KINDS:
+    if cause.kind in _VALUE_KINDS:
+        return effect.kind in _VALUE_KINDS and (follows or not effect.rows or same_ranks)
+    if effect.kind in _VALUE_KINDS:
         return follows or same_ranks
     if cause.kind in HANG_KINDS:
         return effect.kind not in HANG_KINDS and follows
-    if cause.kind in SEQUENCE_KINDS:
+    if cause.kind in _SEQUENCE_KINDS:
         return same_ranks or (follows and (cause.step == effect.step or effect.kind in HANG_KINDS))
-    stops = effect.kind in HANG_KINDS and effect.kind != "dead_rank"
+    # The cause is a wrong argument, which can hang the job.
+    can_result = effect.kind in HANG_KINDS and effect.kind != "dead_rank"
     # Without lines, a skipped call shows only as another argument, and puts the calls after it out of step.
-    stops |= effect.kind in SEQUENCE_KINDS and cause.site is None
-    return (same_ranks and cause.kind == effect.kind) or (stops and follows and cause.step == effect.step)
+    can_result |= effect.kind in _SEQUENCE_KINDS and cause.site is None
+    return (same_ranks and cause.kind == effect.kind) or (can_result and follows and cause.step == effect.step)
 
 
 def _downstream(exchanges: Exchanges, candidates: Sequence[Finding]) -> list[Array]:
@@ -94,15 +131,13 @@ def _downstream(exchanges: Exchanges, candidates: Sequence[Finding]) -> list[Arr
     from scipy.sparse import csr_matrix
     from scipy.sparse.csgraph import breadth_first_order
 
-    count, ranks, nodes = len(exchanges.size), exchanges.job["rank"], exchanges.of_row
+    count, ranks, of_row = len(exchanges.size), exchanges.job["rank"], exchanges.of_row
     same_rank = ranks[1:] == ranks[:-1]
-    edges = (nodes[:-1][same_rank], nodes[1:][same_rank])
+    edges = (of_row[:-1][same_rank], of_row[1:][same_rank])
     graph = csr_matrix((np.ones(len(edges[0])), edges), shape=(count + 1, count + 1))
-    reached = []
-    for finding in candidates:
-        seen = np.zeros(count + 1, bool)
-        for node in nodes[list(finding.rows)][:MOST_CANDIDATES]:
-            if not seen[node]:
-                seen[breadth_first_order(graph, node, return_predecessors=False)] = True
-        reached.append(seen)
+    reached = [np.zeros(count + 1, bool) for _ in candidates]
+    for finding, seen in zip(candidates, reached, strict=True):
+        for exchange in of_row[list(finding.rows)][:MOST_CANDIDATES]:
+            if not seen[exchange]:
+                seen[breadth_first_order(graph, exchange, return_predecessors=False)] = True
     return reached

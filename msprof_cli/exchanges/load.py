@@ -1,44 +1,72 @@
-"""Reading one family of dumps, a rank to a worker."""
+"""Finding the dumps under a path, and reading each kind of them into a `Job`, a rank to a worker."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from msprof_cli.errors import InputError
-from msprof_cli.exchanges.job import Job, assemble, resolve_groups
-from msprof_cli.exchanges.threads import name_thread_groups
+from msprof_cli.exchanges.job import Job, resolve_groups
 from msprof_cli.executor import Workers, run_tasks
 from msprof_cli.notices import folded, notice
+from msprof_cli.readers.ascend.folders import ASCEND
+from msprof_cli.readers.chrome_formats import KINETO
+from msprof_cli.readers.discover import find_runs
+from msprof_cli.readers.flight.dump import FLIGHT_RECORDER
 from msprof_cli.readers.flight.plain_pickle import UnsafePickleError
-from msprof_cli.readers.formats import ReadOptions, Source
-from msprof_cli.readers.ranks import Process, RankPlan, digested
-from msprof_cli.trace.calls import Dump
+from msprof_cli.readers.formats import Family, ReadOptions, Run, Source
+from msprof_cli.readers.msprobe.folders import MSPROBE
+from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks, digested
+from msprof_cli.trace.calls import P2P_OPS, ROOTED_OPS, Dump, State
 from msprof_cli.trace.placing import placed_calls
 
+# These tell the most about a fault, so they are looked at first.
+_MOST_TELLING = (MSPROBE, FLIGHT_RECORDER, KINETO, ASCEND)
 
-def load(
-    plan: RankPlan, options: Callable[[Source], ReadOptions], steps: frozenset[int] | None, workers: Workers
-) -> tuple[Job | None, list[InputError]]:
-    """The job, if any rank could be read, and the files that could not."""
-    outcomes = run_tasks(plan.tasks(_read_dumps, options, workers), workers, keep_going=True)
-    errors = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
-    for error in errors:
-        if isinstance(error, UnsafePickleError):
-            raise error
-    errors += plan.run.unplaced
-    read = plan.numbered(outcomes, _joined_cycles)
-    if not read.results:
-        return None, errors
-    job = assemble(read, steps, frozenset(rank for rank in read.known if not plan.wants(rank)))
-    job.notices += folded({rank: dump.losses for rank, dump in job.dumps.items()})
-    job.notices += [one for dump in job.dumps.values() for one in dump.notices]
-    if read.unstated and len(read.known) > 1:
-        job.notices.append(notice("ranks_numbered_as_found", count=read.unstated))
-    name_thread_groups(job)
-    resolve_groups(job)
-    return job, errors
+
+def find_dumps(path: Path) -> dict[Family, Run]:
+    runs = find_runs(path)
+    if not runs:
+        kinds = "msprobe dumps, Flight Recorder dumps, Kineto traces, Ascend profiles or nsys exports"
+        raise InputError(path, "no record of communication was found there", f"Pass a folder of {kinds}.")
+    return {family: runs[family] for family in (*_MOST_TELLING, *runs) if family in runs}
+
+
+def find_references(baseline: Path, path: Path, runs: Mapping[Family, Run]) -> dict[int | None, Source]:
+    """The baseline's dumps by rank."""
+    baseline_runs = find_runs(baseline)
+    if MSPROBE not in baseline_runs:
+        raise InputError(baseline, "no msprobe dump was found there", "Pass the folder that holds step<N>/rank<N>/.")
+    if MSPROBE not in runs:
+        raise InputError(path, "it has no msprobe dump to compare with the baseline", "Leave out --baseline.")
+    return {source.rank: source for source in baseline_runs[MSPROBE].sources}
+
+
+def load_jobs(
+    plans: list[RankPlan], options: ReadOptions, references: Mapping[int | None, Source], workers: Workers
+) -> tuple[list[Job], list[InputError]]:
+    """A job for each plan of which any rank could be read, and the files that could not."""
+
+    def options_for(source: Source) -> ReadOptions:
+        reference = references.get(source.rank)
+        return replace(options, reference=reference.absolute() if reference and workers.is_remote else reference)
+
+    jobs, errors = [], list[InputError]()
+    for plan in plans:
+        outcomes = run_tasks(plan.tasks(_read_dumps, options_for, workers), workers, keep_going=True)
+        for outcome in outcomes:
+            if isinstance(outcome, UnsafePickleError):
+                raise outcome
+            if isinstance(outcome, InputError):
+                errors.append(outcome)
+        errors += plan.run.unplaced
+        read = plan.numbered(outcomes, _join_rounds)
+        if read.results:
+            jobs.append(_assemble(plan, read, options.steps))
+    return jobs, errors
 
 
 def _read_dumps(source: Source, options: ReadOptions) -> list[Process[Dump]]:
@@ -52,9 +80,33 @@ def _read_dumps(source: Source, options: ReadOptions) -> list[Process[Dump]]:
             gc.enable()
 
 
-def _joined_cycles(first: Dump, second: Dump) -> Dump | None:
-    """A profiler that repeats writes one trace for each round of steps."""
-    ours, theirs = (set(dump.calls["step"].to_pylist()) for dump in (first, second))
-    if ours == theirs or any(step >= 0 for step in ours & theirs):
+def _join_rounds(first: Dump, second: Dump) -> Dump | None:
+    """A profiler that repeats writes one trace for each round of steps. None if the two are no such rounds."""
+    first_steps, second_steps = set(first.calls["step"].to_pylist()), set(second.calls["step"].to_pylist())
+    if first_steps == second_steps or any(step >= 0 for step in first_steps & second_steps):
         return None
     return replace(first, calls=pa.concat_tables([first.calls, second.calls]).sort_by("step"))
+
+
+def _assemble(plan: RankPlan, read: ReadRanks[Dump], steps: frozenset[int] | None) -> Job:
+    dumps, family = read.results, next(iter(read.sources.values())).format.family
+    calls = pa.concat_tables([dump.calls for dump in dumps.values()]).unify_dictionaries().to_pandas()
+    calls["rank"] = np.repeat(np.array(list(dumps), np.int32), [len(dump.calls) for dump in dumps.values()])
+    for dump in dumps.values():
+        dump.calls = dump.calls.schema.empty_table()  # One copy is enough.
+    if steps is not None and family != FLIGHT_RECORDER:
+        calls = calls[calls["step"].isin(steps)].reset_index(drop=True)
+    left_out = frozenset(rank for rank in read.known if not plan.wants(rank))
+    unreadable = frozenset(rank for rank, source, _ in read.errors if source.rank is not None) - dumps.keys()
+    job = Job(family, dumps, read.sources, read.places, calls, left_out, unreadable)
+    job["p2p"] = job.is_op(*P2P_OPS)
+    job["rooted"] = job.is_op(*ROOTED_OPS)
+    job["unfinished"] = job["state"] == State.UNFINISHED
+
+    job.notices += folded({rank: dump.losses for rank, dump in dumps.items()})
+    for dump in dumps.values():
+        job.notices += dump.notices
+    if read.unstated and len(read.known) > 1:
+        job.notices.append(notice("ranks_numbered_as_found", count=read.unstated))
+    resolve_groups(job)
+    return job

@@ -6,22 +6,34 @@ fault is the one whose recent calls occur nowhere else.
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from msprof_cli.exchanges.job import Array, Job, number_rows
-from msprof_cli.readers.legacy.arrays import codes_of, renamed
+from msprof_cli.arrays import Array
+from msprof_cli.exchanges.job import Job, number_rows
 from msprof_cli.trace.calls import NONE
 
+# So many calls before a call are its context: enough to tell one place in a step from another, and cheap to compare.
 _CONTEXT = 24
-WHOLE = _CONTEXT + 1
-"""The score of a call whose whole context occurs elsewhere."""
+# The score of a call whose whole context occurs elsewhere.
+_FULL_SCORE = _CONTEXT + 1
+# Each period that is tried costs a pass over the rank's log.
+_MOST_PERIODS = 96
+
+
+class _Likeness(NamedTuple):
+    """One way to tell which calls are alike."""
+
+    tokens: Array
+    """Equal for calls that are alike."""
+    on_same_rank: bool
+    """Precedents are sought in the rank's own past. If unset, they are sought on the other ranks."""
 
 
 def site_codes(job: Job, depth: int | None) -> Array:
     """Call sites, told apart by their innermost `depth` frames only."""
-    cut = renamed(job.calls["site"], lambda site: "\n".join(site.split("\n")[:depth]))
-    return codes_of(cut).astype(np.int64)
+    return job.names("site").renamed(lambda site: "\n".join(site.split("\n")[:depth])).codes.astype(np.int64)
 
 
 class Precedents:
@@ -30,77 +42,71 @@ class Precedents:
 
     @cached_property
     def _position(self) -> Array:
-        """Within the rank's scope."""
+        """Each call's position among those of its rank and scope."""
         scopes = number_rows(self.job["rank"], self.job.scope)
-        position: Array = np.arange(len(scopes)) - np.searchsorted(scopes, scopes)
-        return position
+        return np.arange(len(scopes)) - np.searchsorted(scopes, scopes)
 
     @cached_property
-    def _parts(self) -> Array:
-        """Calls, in terms that are the same on ranks that play the same part in different groups."""
+    def _likenesses(self) -> list[_Likeness]:
+        """The strictest first. Groups and roots are put in terms that are the same on ranks that play the same part."""
         job = self.job
         layouts = [(len(group.members), *np.diff(group.members[:2]).tolist()) for group in job.groups]
-        layout = job.by_group(map(hash, layouts), 0)
+        first_member = job.by_group((group.members[0] for group in job.groups), 0)
+        root = np.where(job["root"] >= 0, job["root"] - first_member, NONE)
         # What a call receives is not recorded if it hangs.
         known = ~job.is_op("recv", "scatter")
-        shape, dtype = (np.where(known, job[column], NONE) for column in ("shape", "dtype"))
-        return number_rows(job["op"], layout, shape, dtype, job["reduce_op"], job["tag"])
-
-    @cached_property
-    def _views(self) -> list[tuple[Array, bool]]:
-        """Ways to tell calls apart, the strictest first, and whether only the rank's own past may be looked at."""
-        job = self.job
-        lowest = job.by_group((group.members[0] for group in job.groups), 0)
-        root = np.where(job["root"] >= 0, job["root"] - lowest, NONE)
-        views = []
+        shape, dtype = np.where(known, job["shape"], NONE), np.where(known, job["dtype"], NONE)
+        calls = number_rows(job["op"], job.by_group(map(hash, layouts), 0), shape, dtype, job["reduce_op"], job["tag"])
+        likenesses = []
         for depth in (None, 1):
-            anywhere = number_rows(self._parts, site_codes(job, depth), root)
-            views += [(number_rows(anywhere, job["group"], job["peer"]), True), (anywhere, False)]
-        return views
+            tokens = number_rows(calls, site_codes(job, depth), root)
+            likenesses.append(_Likeness(number_rows(tokens, job["group"], job["peer"]), on_same_rank=True))
+            likenesses.append(_Likeness(tokens, on_same_rank=False))
+        return likenesses
 
-    def _alike(self, tokens: Array, row: int, own_past: bool, ignored: Array | None) -> tuple[Array, Array]:
-        """The other calls like this one, and for how many calls before them the likeness goes on."""
-        ranks, position = self.job["rank"], self._position
+    def _find_alike(self, likeness: _Likeness, row: int, ignored: Array | None) -> tuple[Array, Array]:
+        """The other calls like this one, and a score for each: for how many calls back the likeness goes on."""
+        tokens, ranks, position = likeness.tokens, self.job["rank"], self._position
         found = np.flatnonzero(tokens == tokens[row])
-        earlier = (ranks[found] == ranks[row]) & (found < row)
-        found = found[earlier if own_past else ranks[found] != ranks[row]]
+        on_same_rank = ranks[found] == ranks[row]
+        found = found[on_same_rank & (found < row)] if likeness.on_same_rank else found[~on_same_rank]
         if ignored is not None:
             found = found[~ignored[found]]
-        length, alive = np.ones(len(found), np.int64), np.arange(len(found))
+        length, still_alike = np.ones(len(found), np.int64), np.arange(len(found))
         for back in range(1, min(position[row], _CONTEXT) + 1):
-            alive = alive[position[found[alive]] >= back]
-            alive = alive[tokens[found[alive] - back] == tokens[row - back]]
-            length[alive] += 1
+            still_alike = still_alike[position[found[still_alike]] >= back]
+            still_alike = still_alike[tokens[found[still_alike] - back] == tokens[row - back]]
+            length[still_alike] += 1
         # Where the other call's log begins, nothing before it can tell against it. A ring buffer's edge is no start.
         from_its_start = (length > position[found]) & self.job.whole_logs
         same_start = from_its_start & (position[found] == position[row])
-        in_a_loop = from_its_start & own_past & (length > 1) & (self.job["step"][row] == NONE)
-        return found, np.where(same_start | in_a_loop, WHOLE, length)
+        in_a_loop = from_its_start & likeness.on_same_rank & (length > 1) & (self.job["step"][row] == NONE)
+        return found, np.where(same_start | in_a_loop, _FULL_SCORE, length)
 
-    def scores(self, rows: Sequence[int], ignored: Array | None = None) -> list[list[int]]:
-        """For each view, how well each call follows a precedent: from 0 to `WHOLE`."""
-        return [
-            [int(self._alike(tokens, row, own_past, ignored)[1].max(initial=0)) for row in rows]
-            for tokens, own_past in self._views
-        ]
+    def _score(self, likeness: _Likeness, row: int, ignored: Array | None = None) -> int:
+        return int(self._find_alike(likeness, row, ignored)[1].max(initial=0))
 
-    def strays(self, rows: Sequence[int], ignored: Array | None = None) -> list[int] | None:
-        """Those of the calls that have no precedent, if the others all have one."""
-        every = self.scores(rows, ignored)
-        choices = [[row for row, score in zip(rows, scores, strict=True) if score < WHOLE] for scores in every]
-        return min((odd for odd in choices if 0 < len(odd) < len(rows)), key=len, default=None)
+    def strays(self, rows: Sequence[int], ignored: Array | None = None) -> list[int]:
+        """Those of the calls that have no precedent, if some of the others have one."""
+        choices = [[row for row in rows if self._score(way, row, ignored) < _FULL_SCORE] for way in self._likenesses]
+        return min((strays for strays in choices if 0 < len(strays) < len(rows)), key=len, default=[])
 
     def is_usual(self, row: int) -> bool:
-        return any(scores[0] == WHOLE for scores in self.scores([row]))
+        return any(self._score(likeness, row) == _FULL_SCORE for likeness in self._likenesses)
+
+    def is_unheard_of(self, row: int) -> bool:
+        """Whether no other rank makes a call like this one anywhere."""
+        return self._score(self._likenesses[-1], row) == 0
 
     def usual_next(self, row: int) -> list[int]:
         """The calls that followed the best precedent of this one, up to the end of that scope."""
-        for tokens, own_past in self._views:
-            found, scores = self._alike(tokens, row, own_past, None)
-            if len(found) and scores.max() == WHOLE:
-                like = int(found[scores.argmax()])
-                later = range(like + 1, min(like + 1 + _CONTEXT, row + 1 if own_past else len(tokens)))
-                return [other for other in later if self._position[other] - self._position[like] == other - like]
+        for likeness in self._likenesses:
+            found, scores = self._find_alike(likeness, row, None)
+            if len(found) and scores.max() == _FULL_SCORE:
+                best = int(found[scores.argmax()])
+                end = row + 1 if likeness.on_same_rank else len(self.job)
+                later = range(best + 1, min(best + 1 + _CONTEXT, end))
+                return [other for other in later if self._position[other] - self._position[best] == other - best]
         return []
 
     def ended_here_before(self, row: int) -> bool:
@@ -108,16 +114,16 @@ class Precedents:
         return self.is_usual(row) and not self.usual_next(row)
 
     def same_call(self, row: int, other: int) -> bool:
-        tokens = self._views[-1][0]
+        tokens = self._likenesses[-1].tokens
         return bool(tokens[row] == tokens[other])
 
-    def cut_short(self, rank: int) -> bool:
+    def is_cut_short(self, rank: int) -> bool:
         """Whether the rank's log repeats itself, and stops part of the way through a repeat."""
         rows = self.job.rows_of(rank)
-        tokens = self._views[-1][0][rows.start : rows.stop][::-1]
+        backwards = self._likenesses[-1].tokens[rows.start : rows.stop][::-1]
         best_run, best_period = 0, 0
-        for period in np.flatnonzero(tokens == tokens[:1])[1 : 1 + 4 * _CONTEXT].tolist():
-            run = int(np.append(tokens[period:] == tokens[:-period], False).argmin())
+        for period in np.flatnonzero(backwards == backwards[:1])[1 : 1 + _MOST_PERIODS].tolist():
+            run = int(np.append(backwards[period:] == backwards[:-period], False).argmin())
             if run >= max(best_run, 1):
                 best_run, best_period = run, period
-        return best_period > 0 and best_run % best_period != 0 and best_run + best_period >= len(tokens) - _CONTEXT
+        return best_period > 0 and best_run % best_period != 0 and best_run + best_period >= len(rows) - _CONTEXT

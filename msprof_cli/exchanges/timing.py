@@ -1,200 +1,172 @@
-"""Waiting and transfer, and the rank that is late again and again.
+"""Each call's time as waiting and transfer, and the sums of those for each step and pipeline stage.
 
 The members of an exchange end at about the same moment, so the one with the shortest call came last, and its time is
 the transfer. Only durations are compared: clocks differ between hosts.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.exchanges.activity import Activity, read_activity
-from msprof_cli.exchanges.findings import NOTES, finding_at
-from msprof_cli.exchanges.job import Array, number_rows
+from msprof_cli.arrays import Array
+from msprof_cli.exchanges.findings import new_finding
+from msprof_cli.exchanges.job import Group, Job, number_rows
 from msprof_cli.exchanges.pairing import Exchanges
-from msprof_cli.exchanges.wording import call_text, ranks_text
 from msprof_cli.findings import Finding
 from msprof_cli.profile.peers import transfer_ns
-from msprof_cli.trace.calls import NONE
-from msprof_cli.words import counted, duration, percent
+from msprof_cli.profile.stages import STAGE_TIMES, stage_rows
+from msprof_cli.schema import declared
+from msprof_cli.trace.calls import NONE, StepTimes
+from msprof_cli.trace.pipeline import stages_of
 
-# A delay counts if it is this many times the usual scatter between ranks, which is taken to be at least a few
-# microseconds on devices, and a time slice where the calls run on host threads.
-_ABOVE_NOISE = 3
+# A time that is this many times the usual scatter between ranks is seldom chance.
+_NOISE_FACTOR = 3
+# The scatter is at least a few microseconds on devices, and a time slice where the calls run on host threads.
 _LEAST_NOISE_NS, _LEAST_HOST_NOISE_NS = 5_000, 3_000_000
-# The share of a step that a rank must lose: a large one in a few steps, or a small one in nearly all of many.
-_LARGE_SHARE, _SMALL_SHARE, _MANY = 0.1, 0.02, 5
-_MOST_NAMED = 4
-
-WhyLate = Callable[[int, int, float], str | None]
-"""From a late rank, one that waited for it, and its delay in a step."""
+# A delay of this share of a step is worth a finding, even if not every step has it.
+LARGE_SHARE = 0.1
+# One idle step is no habit: a stage must be late in this many steps, and in clearly more than half of all.
+_FEWEST_LATE_STEPS, _LATE_STEP_SHARE = 2, 0.6
+# Megatron's names for the groups that join the stages of a pipeline.
+_ROLES_ACROSS_STAGES = ("pp", "mp", "embd")
 
 
 class Timing:
     """Nanoseconds for each row. A lane is one rank's calls in one stream."""
 
     def __init__(self, exchanges: Exchanges) -> None:
-        self.exchanges, job = exchanges, exchanges.job
+        self.exchanges, self.job = exchanges, exchanges.job
+        job = self.job
         self.duration: Array = job["end"] - job["start"]
         # A receive only waits, even while its data comes, so there the sender's call tells the transfer.
         waited = pd.Series(np.where(job["p2p"] & exchanges.matched, 0, job["waited"]))
         self.transfer: Array = transfer_ns(pd.Series(self.duration), waited, exchanges.of_row).to_numpy()
         self.wait: Array = self.duration - self.transfer
+        self.is_split: Array = exchanges.matched | (job["waited"] > 0)
+        """Whether a partner, or the call's own sub-tasks, tell its waiting from its transfer."""
         self.lanes = number_rows(exchanges.stream, job["rank"])
-        self._by_duration = np.lexsort((self.duration, exchanges.of_row))
-
-    def _nth_shortest(self, place: Array) -> Array:
-        """A row for each exchange."""
-        rows: Array = self._by_duration[self.exchanges.starts + np.clip(place, 0, self.exchanges.size - 1)]
-        return rows
-
-    @cached_property
-    def _elsewhere(self) -> Array:
-        """The time that the rank spent in other calls since it last left a call together with these partners."""
-        ranks = self.exchanges.job["rank"]
-        together = pd.Series(np.where(self.exchanges.job["rooted"], 0, np.arange(1, len(ranks) + 1)))
-        after_last = together.groupby(self.lanes).cummax().groupby(self.lanes).shift(fill_value=0).to_numpy()
-        spent = np.append(0, np.cumsum(self.duration))
-        times: Array = spent[:-1] - spent[np.maximum(after_last, np.searchsorted(ranks, ranks))]
-        return times
+        by_duration = np.lexsort((self.duration, exchanges.of_row))
+        self._median_row = by_duration[exchanges.starts + exchanges.size // 2]
 
     @cached_property
     def lateness(self) -> Array:
-        """How long after the typical member each call began, less what the rank lost in other groups' calls.
+        """How long after the median member each call began, less what the rank lost in other groups' calls.
 
         Messages are left out, since a pipeline's stages wait for each other by design.
         """
-        typical = self._nth_shortest(self.exchanges.size // 2)[self.exchanges.of_row]
-        inherited = np.maximum(self._elsewhere - self._elsewhere[typical], 0)
-        return np.where(self.exchanges.job["p2p"], 0, np.maximum(self.duration[typical] - self.duration - inherited, 0))
+        median, elsewhere = self._median_row[self.exchanges.of_row], self._time_elsewhere()
+        inherited = np.maximum(elsewhere - elsewhere[median], 0)
+        return np.where(self.job["p2p"], 0, np.maximum(self.duration[median] - self.duration - inherited, 0))
+
+    def _time_elsewhere(self) -> Array:
+        """The time that the rank spent in other calls since it last left a call together with these partners."""
+        ranks = self.job["rank"]
+        next_rows = pd.Series(np.where(self.job["rooted"], 0, np.arange(1, len(ranks) + 1)))
+        since = next_rows.groupby(self.lanes).cummax().groupby(self.lanes).shift(fill_value=0).to_numpy()
+        spent = np.append(0, np.cumsum(self.duration))
+        return np.asarray(spent[:-1] - spent[np.maximum(since, np.searchsorted(ranks, ranks))])
 
     @cached_property
-    def noise(self) -> float:
-        """The usual scatter of the members' ends, less their clocks' offsets, or of all but the last one's starts."""
-        exchanges, job = self.exchanges, self.exchanges.job
-        joint = (exchanges.size > 1) & ~(job["p2p"] | job["rooted"])[exchanges.first_row]
-        skew = pd.Series(job["end"] - job["end"][exchanges.first_row][exchanges.of_row])
-        skew -= skew.groupby(self.lanes).transform("median")
-        ends = exchanges.reduce(np.maximum, skew.to_numpy()) - exchanges.reduce(np.minimum, skew.to_numpy())
-        starts = self.duration[self._nth_shortest(exchanges.size - 1)]
-        starts = starts - self.duration[self._nth_shortest(exchanges.size // 2)]
+    def noise_limit(self) -> float:
+        """A delay up to this may be chance.
+
+        It goes by the usual scatter of the members' ends, less their clocks' offsets, and of the earlier half's starts.
+        """
+        exchanges, job = self.exchanges, self.job
         on_host = any(dump.backend == "gloo" for dump in job.dumps.values())
-        least = _LEAST_HOST_NOISE_NS if on_host else _LEAST_NOISE_NS
-        return max(least, *(float(np.median(scatter[joint])) for scatter in (ends, starts))) if joint.any() else least
+        noise: float = _LEAST_HOST_NOISE_NS if on_host else _LEAST_NOISE_NS
+        end_together = (exchanges.size > 1) & ~(job["p2p"] | job["rooted"])[exchanges.first_row]
+        if end_together.any():
+            skew = pd.Series(job["end"] - job["end"][exchanges.first_row][exchanges.of_row])
+            skew -= skew.groupby(self.lanes).transform("median")
+            ends = exchanges.reduce(np.maximum, skew.to_numpy()) - exchanges.reduce(np.minimum, skew.to_numpy())
+            starts = exchanges.reduce(np.maximum, self.duration) - self.duration[self._median_row]
+            noise = max(noise, float(np.median(ends[end_together])), float(np.median(starts[end_together])))
+        return _NOISE_FACTOR * noise
 
 
-def late_ranks(timing: Timing, why_late: WhyLate) -> list[Finding]:
-    """A rank that is late only because it waited for another is not named."""
-    job = timing.exchanges.job
-    if not len(job):
-        return []
-    late = np.where(timing.lateness > _ABOVE_NOISE * timing.noise, timing.lateness, 0)
-    has_steps = len(np.unique(job["step"][job["step"] != NONE])) > 1
-    calls = pd.DataFrame({name: job[name] for name in ("rank", "start", "end")})
-    # With no steps to repeat, each stretch that ends in a joint call stands for one.
-    joint = timing.exchanges.matched & ~job["p2p"]
-    calls["period"] = job["step"] if has_steps else np.cumsum(joint) - joint
-    # With jitter, a rank waits for its partners about as long as they wait for it.
-    in_turn = (np.bincount(timing.lanes, late) > 0)[timing.lanes] & (timing.wait > _ABOVE_NOISE * timing.noise)
-    calls["late"], calls["wait"] = late, np.where(in_turn, timing.wait, 0)
-    periods = calls[calls["period"] != NONE].groupby(["rank", "period"], as_index=False)
-    table = periods.agg(start=("start", "min"), end=("end", "max"), late=("late", "sum"), wait=("wait", "sum"))
-    _mark_own_delays(table, has_steps=has_steps)
-    suspects = table["rank"][table["own"]].unique().tolist()
-    found = [finding for rank in suspects if (finding := _judge(timing, rank, table, late, has_steps=has_steps))]
-    totals = np.bincount(job["rank"], late)
-    found.sort(key=lambda finding: -totals[finding.ranks[0]])
-    for finding in found[:_MOST_NAMED]:
-        finding.evidence += _reasons(timing, finding, late, why_late)
-    if len(found) > _MOST_NAMED:
-        rest = ranks_text(finding.ranks[0] for finding in found[_MOST_NAMED:])
-        found[_MOST_NAMED - 1].evidence.append(f"Late by less: {rest}.")
-    return found[:_MOST_NAMED]
+class JobTimeline:
+    """Each rank's steps and pipeline stage."""
+
+    def __init__(self, job: Job, timing: Timing | None) -> None:
+        self._job, self._timing = job, timing
+        stated = {rank: dump.stage for rank, dump in job.dumps.items()}
+        self.stages = stages_of(stated, {rank: dump.stage_sign for rank, dump in job.dumps.items()})
+
+    def crosses_stages(self) -> Array:
+        """For each call: whether its group has ranks of several stages, as far as can be told."""
+        if not self.stages:
+            return np.zeros(len(self._job), bool)
+        return self._job.by_group(map(self._joins_stages, self._job.groups), False)
+
+    def _joins_stages(self, group: Group) -> bool:
+        job, members = self._job, group.members.tolist()
+        roles = {job.dumps[rank].roles.get(group.name) for rank in members if rank in job.dumps} - {None}
+        if roles and (len(members) == job.world_size or roles.intersection(_ROLES_ACROSS_STAGES)):
+            return True
+        return len({self.stages[rank] for rank in members if rank in self.stages}) > 1
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        """A row for each rank and step that has calls. Its other times are null where the capture has no kernels."""
+        job, timing, keys = self._job, self._timing, ["rank", "step"]
+        if timing is None or not len(job):
+            return declared("match", "steps").frame()
+        bubble = np.where(self.crosses_stages(), timing.wait, 0)
+        if self.stages:
+            bubble = np.where(job["p2p"], timing.duration, bubble)
+        times = {"wait_ns": timing.wait, "transfer_ns": timing.transfer, "bubble_ns": bubble}
+        calls = pd.DataFrame({name: job[name] for name in (*keys, "start", "end")} | times).groupby(keys)
+        rows = calls[list(times)].sum().assign(span_ns=calls["end"].max() - calls["start"].min())
+        listed = [(rank, *step) for rank, dump in job.dumps.items() for step in dump.steps]
+        device = pd.DataFrame(listed, columns=["rank", *StepTimes._fields], dtype=np.int64)
+        rows = rows.join(device.groupby(keys).sum()).reset_index()
+        # Calls that compute hides are no bubble.
+        return rows.assign(bubble_ns=rows["bubble_ns"].clip(upper=rows["exposed_ns"]))
+
+    def step_lengths(self) -> Array:
+        """For each call, the length of its step."""
+        rows = self.steps.set_index(["rank", "step"])
+        length = rows["wall_ns"].fillna(rows["span_ns"]).clip(lower=1)
+        return length.reindex(pd.MultiIndex.from_arrays([self._job["rank"], self._job["step"]])).to_numpy(float)
+
+    def step_table(self) -> pd.DataFrame:
+        rows = self.steps.assign(step=self.steps["step"].mask(self.steps["step"] == NONE))
+        fields = declared("match", "steps").fields
+        return rows[list(fields)].astype({name: field.dtype for name, field in fields.items()})
+
+    def stage_table(self) -> pd.DataFrame:
+        if not self.stages or self.steps.empty:
+            return declared("match", "stages").frame()
+        by_rank = self.steps.groupby("rank")[STAGE_TIMES].mean().astype(float).reset_index()
+        return stage_rows(by_rank.assign(stage=by_rank["rank"].map(self.stages)))
 
 
-def _mark_own_delays(table: pd.DataFrame, *, has_steps: bool) -> None:
-    """Add each period's `length`, and `own`: whether the rank was late in it by much more than it waited itself."""
-    since_last = table.groupby("rank")["end"].diff()
-    usual = since_last.groupby(table["rank"]).transform("median")
-    table["length"] = since_last.fillna(usual).fillna(table["end"] - table["start"]).clip(lower=table["late"])
-    table["own"] = (table["late"] > 2 * table["wait"]) & (table["late"] >= _SMALL_SHARE * table["length"])
-    if not has_steps:
-        totals = table.groupby("rank")[["late", "wait"]].transform("sum")
-        table["own"] &= totals["late"] > 2 * totals["wait"]
+def find_late_stages(timing: Timing, timeline: JobTimeline) -> Iterator[Finding]:
+    """A stage that is idle while its neighbour waits for it. One that has merely finished early is idle too."""
+    rows = timeline.steps.assign(stage=timeline.steps["rank"].map(timeline.stages)).dropna(subset=["stage", "idle_ns"])
+    if rows["stage"].nunique() < 2:
+        return
+    idle = rows.groupby(["step", "stage"])["idle_ns"].min().unstack().dropna().astype(float)
+    wall = rows.groupby("step")["wall_ns"].median().loc[idle.index]
+    for stage in idle.columns:
+        extra = idle[stage] - idle.drop(columns=stage).max(axis=1)
+        awaited = _awaited_at_start(timing, rows[rows["stage"] == stage]).reindex(extra.index)
+        late = extra[(extra >= LARGE_SHARE * wall) & (awaited >= extra / 2)]
+        if len(late) >= max(_FEWEST_LATE_STEPS, _LATE_STEP_SHARE * len(idle)):
+            ranks = sorted(rank for rank in timeline.stages if timeline.stages[rank] == int(stage))
+            finding = new_finding("late_rank.stage", ranks, stage=int(stage), times=len(late), periods=len(idle))
+            finding.cost_ns = finding.figures["delay_ns"] = float(late.median())
+            yield finding
 
 
-def _judge(timing: Timing, rank: int, table: pd.DataFrame, late: Array, *, has_steps: bool) -> Finding | None:
-    own = table[table["rank"] == rank]
-    times = own[own["own"]]
-    large = int((times["late"] >= _LARGE_SHARE * times["length"]).sum())
-    share = times["late"].sum() / max(own["length"].sum(), 1)
-    if has_steps:
-        by_others = table[(table["rank"] != rank) & table["own"] & (table["late"] >= times["late"].median() / 2)]
-        rivalry = by_others.groupby("rank").size().to_numpy().max(initial=0)
-        stands_out = large >= 3 * max(rivalry, 1) or (len(times) == len(own) >= 3 and not rivalry)
-        repeats = (large >= 2 and 2 * large > len(own)) or stands_out or len(times) >= max(_MANY, 0.8 * len(own))
-    else:
-        # One long wait at the start, as ranks enter the capture, is not a habit.
-        rest = (times["late"].sum() - times["late"].max()) / max(own["length"].sum(), 1)
-        repeats = len(times) >= 3 and rest >= _LARGE_SHARE / 2 and share >= _LARGE_SHARE
-    if not repeats:
-        return None
-    job = timing.exchanges.job
-    rows = np.flatnonzero((job["rank"] == rank) & (late > 0))
-    row = rows[late[rows] >= np.median(late[rows])][0]
-    periods = counted(len(own), "step" if has_steps else "call")
-    delays = pd.Series(late[rows]).groupby(job["step"][rows] if has_steps else rows).max()
-    delay = duration(float(np.median(delays)))
-    finding = finding_at(job, row, "late_rank", [rank], times=len(times), periods=periods, delay=delay)
-    finding.cost_ns = float(times["late"].sum() / (len(own) if has_steps else 1))
-    peers = np.isin(timing.exchanges.of_row, timing.exchanges.of_row[rows]) & (job["rank"] != rank)
-    waiting, total = timing.wait[peers].sum(), timing.duration[peers].sum()
-    finding.consequences.append(
-        f"Its partners ({ranks_text(job['rank'][peers])}) wait for it in {call_text(job, row)}: "
-        f"{percent(waiting / max(total, 1))} of their time in those calls is waiting, and the rest is transfer."
-    )
-    return finding
-
-
-def _activity_before(timing: Timing, rows: Array) -> Activity:
-    """Between each of one rank's calls and the end of the call before it."""
-    job = timing.exchanges.job
-    rows = np.sort(rows)
-    ends = np.maximum.accumulate(job["start"][rows])
-    starts = np.clip(job["end"][rows - 1], np.append(job["end"][rows[0] - 1], ends[:-1]), ends)
-    rank = job["rank"][rows[0]]
-    return read_activity(job.sources[rank], job.places[rank], starts, ends)
-
-
-def _reasons(timing: Timing, finding: Finding, late: Array, why_late: WhyLate) -> list[str]:
-    job, (rank,), (row,) = timing.exchanges.job, finding.ranks, finding.rows
-    partners = timing.exchanges.with_row(row)
-    waiter = int(job["rank"][partners[timing.wait[partners].argmax()]])
-    reason = why_late(rank, waiter, finding.cost_ns or 0) if job.dumps[rank].steps else None
-    return [reason] if reason else _meanwhile(timing, rank, late)
-
-
-def _meanwhile(timing: Timing, rank: int, late: Array) -> list[str]:
-    """What the rank spent more time on, before the calls that it was late for, than a rank that waited."""
-    exchanges, job = timing.exchanges, timing.exchanges.job
-    follows = np.append(False, job["rank"][1:] == job["rank"][:-1])
-    rows = np.flatnonzero((job["rank"] == rank) & (late > 0) & follows)
-    peers = np.flatnonzero(np.isin(exchanges.of_row, exchanges.of_row[rows]) & (job["rank"] != rank) & follows)
-    if not len(peers):
-        return []
-    peers = peers[job["rank"][peers] == np.bincount(job["rank"][peers], timing.wait[peers]).argmax()]
-    rows = rows[np.isin(exchanges.of_row[rows], exchanges.of_row[peers])]
-    if not len(rows) or not all(job.sources[own].format.has_work for own in (rank, job["rank"][peers[0]])):
-        return []
-    ours, theirs = _activity_before(timing, rows), _activity_before(timing, peers)
-    lost = late[rows].sum() / 2
-    device = {name: time - theirs.device.get(name, 0) for name, time in ours.device.items()}
-    if sum(ours.device.values()) - sum(theirs.device.values()) >= lost:
-        names = sorted(device, key=device.__getitem__, reverse=True)[:3]
-        return [f"Meanwhile its device was computing for longer than others', most of all in {', '.join(names)}."]
-    longer = [name for name, time in ours.host.items() if time - theirs.host.get(name, 0) >= lost]
-    if innermost := sorted(longer, key=ours.host.__getitem__)[:3]:
-        return [f"Meanwhile its host was in {', within '.join(innermost)}."]
-    return [NOTES["nothing_recorded"]]
+def _awaited_at_start(timing: Timing, steps: pd.DataFrame) -> "pd.Series[float]":
+    """By step: how long a neighbour had been waiting in these ranks' first message when they began to work."""
+    job = timing.job
+    calls = pd.DataFrame({name: job[name] for name in ("rank", "step", "start")})
+    calls["awaited"] = timing.exchanges.highest(timing.wait) - timing.wait
+    first = calls[job["p2p"]].drop_duplicates(["rank", "step"])
+    first = first.merge(steps.loc[steps["first_work"] > 0, ["rank", "step", "first_work"]])
+    return (first["awaited"] - (first["start"] - first["first_work"])).groupby(first["step"]).min()

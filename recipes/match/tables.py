@@ -1,36 +1,75 @@
-"""The report's tables."""
+"""The report's summary and tables."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.exchanges.analysis import Analysis
-from msprof_cli.exchanges.job import Array, Job, first_rows, number_rows
+from msprof_cli.arrays import Array
+from msprof_cli.columns import Names
+from msprof_cli.exchanges.analysis import Analysis, JobDiagnosis
+from msprof_cli.exchanges.findings import innermost
+from msprof_cli.exchanges.job import Job, first_rows, number_rows
 from msprof_cli.exchanges.pairing import CERTAINTIES, Exchanges
-from msprof_cli.exchanges.summaries import is_flawed
-from msprof_cli.exchanges.wording import innermost
 from msprof_cli.findings import Finding
-from msprof_cli.readers.legacy.arrays import Names, names, renamed, texts_of
 from msprof_cli.schema import declared
 from msprof_cli.trace.calls import NONE, RECEIVE, ROOT_RECEIVES, ROOT_SENDS, SEND, SEND_RECEIVE
 
-MOST_PARTNERS = 16
+# A call's list of partners is cut here, or the lists together would grow with the ranks' square.
+_MOST_PARTNERS = 16
+# A rank's hash is cut by so many bits, so that the sum over the largest group cannot overflow.
+_HASH_SHIFT = 24
 _OVERFLOW_LEVELS = ("none", "medium", "high", "critical")
-_TIMES = ["wait_ns", "transfer_ns", "late_ns"]
 _STATES = ("finished", "unfinished", "unknown")
 
 
-def _whole(values: Array, known: Array) -> pd.arrays.IntegerArray:
+def make_summary(diagnosis: JobDiagnosis, imbalance: str | None) -> dict[str, Any]:
+    job, sizes, findings = diagnosis.main.job, diagnosis.main.exchanges.size, diagnosis.findings
+    indexes = job["precision_index"][~np.isnan(job["precision_index"])]
+    others = [analysis.job.family.label for analysis in diagnosis.analyses if analysis is not diagnosis.main]
+    return {
+        "source": job.family.name,
+        "sources": [f"{job.family.label} (shown)", *others] if others else [job.family.label],
+        "ranks": list(job.dumps),
+        "world_size": job.world_size,
+        "steps": [step for step in np.unique(job["step"]).tolist() if step != NONE],
+        "calls": len(job),
+        "exchanges": int((sizes > 1).sum()),
+        "unmatched": int((sizes == 1).sum()),
+        "findings": len(findings),
+        "culprits": findings[0].ranks if findings else [],
+        "max_precision_index": float(indexes.max()) if len(indexes) else None,
+        "simulated": diagnosis.is_simulated,
+        "imbalance": imbalance,
+        "unreadable_ranks": sorted(job.unreadable),
+    }
+
+
+def make_tables(diagnosis: JobDiagnosis) -> dict[str, pd.DataFrame]:
+    return {
+        "calls": _calls_table(diagnosis.main),
+        "findings": declared("match", "findings").frame(map(_finding_row, diagnosis.findings)),
+        "ranks": _ranks_table(diagnosis.main),
+        "links": diagnosis.links,
+        "steps": diagnosis.timeline.step_table(),
+        "stages": diagnosis.timeline.stage_table(),
+    }
+
+
+def count_reasons(calls: pd.DataFrame) -> pd.DataFrame:
+    """How many calls are unmatched for each reason, the commonest first."""
+    counts = calls["reason"][calls["exchange"].isna()].value_counts()
+    return counts[counts > 0].rename_axis("reason").reset_index(name="calls")
+
+
+def _finding_row(finding: Finding) -> dict[str, Any]:
+    message = f"{finding.message} {finding.doubt}" if finding.doubt and not finding.certain else finding.message
+    texts = {"details": list(map(str, finding.evidence)), "consequences": list(map(str, finding.consequences))}
+    return vars(finding) | texts | {"message": message, "module": finding.path}
+
+
+def _nullable(values: Array, known: Array) -> pd.arrays.IntegerArray:
     return pd.arrays.IntegerArray(values.astype(np.int64), ~known)
-
-
-def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
-    rows = []
-    for finding in findings:
-        message = finding.message if finding.certain else f"{finding.message} {finding.doubt}".rstrip()
-        rows.append(vars(finding) | {"message": message, "module": finding.path, "details": finding.evidence})
-    return declared("match", "findings").frame(rows)
 
 
 def _directions(job: Job) -> Names:
@@ -38,11 +77,12 @@ def _directions(job: Job) -> Names:
     outward, inward = job.is_op(*ROOT_SENDS) & has_root, job.is_op(*ROOT_RECEIVES) & has_root
     sends = job.is_op("send") | (outward & is_root) | (inward & ~is_root)
     receives = job.is_op("recv") | (outward & ~is_root) | (inward & is_root)
-    return names((SEND, RECEIVE, SEND_RECEIVE), np.select([sends, receives], [0, 1], 2))
+    return Names.of((SEND, RECEIVE, SEND_RECEIVE), np.select([sends, receives], [0, 1], 2))
 
 
 def _overflow_levels(job: Job) -> Array:
-    sent, received = is_flawed(job, "sent"), is_flawed(job, "received")
+    """Places in `_OVERFLOW_LEVELS`. NaN or Inf that only came out of a call is the worst."""
+    sent, received = job.is_flawed("sent"), job.is_flawed("received")
     known = ~(np.isnan(job["sent_max"]) & np.isnan(job["received_max"]))
     passed_on = sent & (received | np.isnan(job["received_max"]))
     return np.select([passed_on, received, sent, known], [2, 3, 1, 0], NONE)
@@ -50,87 +90,89 @@ def _overflow_levels(job: Job) -> Array:
 
 def _sole_partners(exchanges: Exchanges) -> Array:
     """The row of a call's one partner: the other of two, or the root of a rooted collective."""
-    job, nodes, rows = exchanges.job, exchanges.of_row, np.arange(len(exchanges.job))
+    job, of_row, rows = exchanges.job, exchanges.of_row, np.arange(len(exchanges.job))
     is_root = job["root"] == job["rank"]
     root = exchanges.highest(np.where(is_root, rows, NONE))
-    other = exchanges.reduce(np.add, rows)[nodes] - rows
-    return np.where(exchanges.size[nodes] == 2, other, np.where(is_root | ~job["rooted"], NONE, root))
+    other = exchanges.reduce(np.add, rows)[of_row] - rows
+    return np.where(exchanges.size[of_row] == 2, other, np.where(is_root | ~job["rooted"], NONE, root))
 
 
 def _worst_of_partners(exchanges: Exchanges, sole: Array, values: Array) -> Array:
-    """`values` are negative where unknown."""
-    nodes = exchanges.of_row
+    """The highest value among each call's partners, leaving out its own. `values` are negative where unknown."""
+    of_row = exchanges.of_row
     worst = exchanges.highest(values)
     is_worst = values == worst
-    alone = np.bincount(nodes, is_worst)[nodes] == 1
+    is_alone = np.bincount(of_row, is_worst)[of_row] == 1
     second = exchanges.highest(np.where(is_worst, NONE, values))
-    return np.where(sole >= 0, values[sole], np.where(is_worst & alone, second, worst))
+    return np.where(sole >= 0, values[sole], np.where(is_worst & is_alone, second, worst))
 
 
 def _partners(exchanges: Exchanges, sole: Array) -> Array:
-    """Equal lists are one object, and a list is cut at `MOST_PARTNERS`: else their size is the ranks' square."""
-    job, nodes = exchanges.job, exchanges.of_row
-    checksum = exchanges.reduce(np.add, pd.util.hash_array(job["rank"]) >> 24)[nodes].astype(np.int64)
+    """Each call's partners, as a list of ranks. Equal lists are one object, to save memory."""
+    job, of_row = exchanges.job, exchanges.of_row
+    checksum = exchanges.reduce(np.add, pd.util.hash_array(job["rank"]) >> _HASH_SHIFT)[of_row].astype(np.int64)
     numbers = number_rows(job["rank"], np.where(sole >= 0, -1 - job["rank"][sole], checksum))
     lists = np.empty(numbers.max(initial=-1) + 1, object)
     for number, row in enumerate(first_rows(numbers).tolist()):
-        rows = [sole[row]] if sole[row] >= 0 else exchanges.with_row(row)[: MOST_PARTNERS + 1].tolist()
-        lists[number] = job["rank"][[other for other in rows if other != row][:MOST_PARTNERS]].tolist()
+        rows = [sole[row]] if sole[row] >= 0 else exchanges.with_row(row)[: _MOST_PARTNERS + 1].tolist()
+        lists[number] = job["rank"][[other for other in rows if other != row][:_MOST_PARTNERS]].tolist()
     return lists[numbers]
 
 
-def calls_table(analysis: Analysis) -> pd.DataFrame:
+def _calls_table(analysis: Analysis) -> pd.DataFrame:
     job, exchanges, timing = analysis.job, analysis.exchanges, analysis.timing
-    nodes, matched = exchanges.of_row, exchanges.matched
+    of_row, matched = exchanges.of_row, exchanges.matched
     ids = np.cumsum(exchanges.size > 1) - 1  # The ids that users see count only exchanges of two or more calls.
     sole, levels = _sole_partners(exchanges), _overflow_levels(job)
     partner_index = _worst_of_partners(exchanges, sole, np.nan_to_num(job["precision_index"], nan=NONE))
-    nothing = np.zeros(len(job), np.int64)
-    times = (timing.duration, timing.wait, timing.transfer) if timing else (nothing,) * 3
-    timed = np.full(len(job), timing is not None)
-    is_split = matched | (job["waited"] > 0)
-    columns = {
-        "exchange": _whole(ids[nodes], matched),
-        "step": _whole(job["step"], job["step"] != NONE),
+    columns: dict[str, Any] = {
+        "exchange": _nullable(ids[of_row], matched),
+        "step": _nullable(job["step"], job["step"] != NONE),
         "rank": job["rank"],
         "name": job.calls["name"],
         "api": job.calls["api"],
         "direction": _directions(job),
-        "kind": names(("collective", "p2p"), job["p2p"].astype(int)),
-        "group": names([group.name for group in job.groups], job["group"]),
-        "group_ranks": names([group.label for group in job.groups], job["group"]),
-        "peer": _whole(job["peer"], job["peer"] >= 0),
-        "root": _whole(job["root"], job["root"] >= 0),
+        "kind": Names.of(("collective", "p2p"), job["p2p"].astype(int)),
+        "group": Names.of([group.name for group in job.groups], job["group"]),
+        "group_ranks": Names.of([group.label for group in job.groups], job["group"]),
+        "peer": _nullable(job["peer"], job["peer"] >= 0),
+        "root": _nullable(job["root"], job["root"] >= 0),
         "shape": job.calls["shape"],
         "dtype": job.calls["dtype"],
         "module": job.calls["module"],
-        "site": renamed(job.calls["site"], innermost),
-        "state": names(_STATES, job["state"]),
-        "pairing": names(CERTAINTIES, np.where(matched, exchanges.highest(exchanges.certainty), NONE)),
-        "reason": names(analysis.absences.reasons(), nodes),
+        "site": job.names("site").renamed(innermost),
+        "state": Names.of(_STATES, job["state"]),
+        "pairing": Names.of(CERTAINTIES, np.where(matched, exchanges.highest(exchanges.certainty), NONE)),
+        "reason": Names.of(analysis.absences.reasons(), of_row),
         "partners": _partners(exchanges, sole),
-        "partner_count": np.where(sole >= 0, 1, exchanges.size[nodes] - 1),
-        "partner_name": names(texts_of(job.calls["name"]), np.where(sole >= 0, job["name"][sole], NONE)),
-        "overflow_level": names(_OVERFLOW_LEVELS, levels),
-        "partner_overflow_level": names(_OVERFLOW_LEVELS, _worst_of_partners(exchanges, sole, levels)),
+        "partner_count": np.where(sole >= 0, 1, exchanges.size[of_row] - 1),
+        "partner_name": job.names("name").take(sole),
+        "overflow_level": Names.of(_OVERFLOW_LEVELS, levels),
+        "partner_overflow_level": Names.of(_OVERFLOW_LEVELS, _worst_of_partners(exchanges, sole, levels)),
         "precision_index": job["precision_index"],
         "partner_precision_index": np.where(partner_index >= 0, partner_index, np.nan),
-        "duration_ns": _whole(times[0], timed),
-        "wait_ns": _whole(times[1], timed & is_split),
-        "transfer_ns": _whole(times[2], timed & is_split),
     }
+    for name, column in columns.items():
+        if isinstance(column, Names):
+            columns[name] = pd.Categorical.from_codes(column.codes, pd.Index(column.texts, dtype=object))
+    if timing:
+        columns["duration_ns"] = pd.array(timing.duration, "Int64")
+        columns["wait_ns"] = _nullable(timing.wait, timing.is_split)
+        columns["transfer_ns"] = _nullable(timing.transfer, timing.is_split)
+    else:
+        for name in ("duration_ns", "wait_ns", "transfer_ns"):
+            columns[name] = _nullable(np.zeros(len(job)), np.zeros(len(job), bool))
     return pd.DataFrame(columns, copy=False)
 
 
-def ranks_table(analysis: Analysis) -> pd.DataFrame:
-    job, exchanges, timing = analysis.job, analysis.exchanges, analysis.timing
-    matched = exchanges.matched
-    columns = {"calls": np.ones(len(job), int), "unmatched": ~matched, "unfinished": job["unfinished"]}
-    is_split = matched | (job["waited"] > 0)
-    times = [timing.wait, timing.transfer * is_split, timing.lateness] if timing else [np.zeros(len(job), int)] * 3
-    columns |= dict(zip(_TIMES, times, strict=True))
-    sums = pd.DataFrame(columns).groupby(job["rank"]).sum().reindex(list(job.dumps), fill_value=0).astype("Int64")
-    was_timed = sums.index.isin(job["rank"][is_split]) & (timing is not None)
-    sums.loc[~was_timed, _TIMES] = None
-    stage = pd.Series(analysis.timeline.stages, dtype="Int64").reindex(sums.index)
-    return sums.assign(stage=stage).rename_axis("rank").reset_index()
+def _ranks_table(analysis: Analysis) -> pd.DataFrame:
+    job, timing, ranks = analysis.job, analysis.timing, list(analysis.job.dumps)
+    counts = pd.DataFrame({"calls": 1, "unmatched": ~analysis.exchanges.matched, "unfinished": job["unfinished"]})
+    table = counts.groupby(job["rank"]).sum().reindex(ranks, fill_value=0)
+    if timing:
+        transfer = np.where(timing.is_split, timing.transfer, 0)
+        times = pd.DataFrame({"wait_ns": timing.wait, "transfer_ns": transfer, "late_ns": timing.lateness})
+        table = table.join(times.groupby(job["rank"]).sum().astype("Int64").loc[job.ranks_of(timing.is_split)])
+    table["stage"] = pd.Series(analysis.timeline.stages, dtype="Int64")
+    columns = ["calls", "unmatched", "unfinished", "wait_ns", "transfer_ns", "late_ns", "stage"]
+    return table.reindex(columns=columns).astype("Int64").rename_axis("rank").reset_index()

@@ -9,6 +9,7 @@ import pytest
 
 from support import public, report, run
 from support.hccl import US, hccl_job
+from support.match import only_finding
 
 
 def named(result):
@@ -23,7 +24,7 @@ def waits(result):
 def test_real_jobs_name_a_rank_that_was_not_captured(job, late):
     result = report("match", public(f"ascend/{job}"))
     assert named(result) == [([late], True)]
-    assert "rests on its peers' waits" in result["tables"]["findings"][0]["message"]
+    assert only_finding(public(f"ascend/{job}")).case == "not_captured"
     # The profiler's own transit is just under 4 ms.
     assert all(3.7e6 < row["transfer_ns"] < 5e6 for row in result["tables"]["ranks"])
     timeline = report("modules", public(f"ascend/{job}"), "--ranks", 1)["tables"]["timeline"]
@@ -55,7 +56,8 @@ def test_a_peers_number_is_local_to_its_group(tmp_path):
     assert named(report("match", hccl_job(tmp_path / "b", [3, 19], members, late(27)))) == [([27], True)]
     alone = report("match", hccl_job(tmp_path / "c", [11], members, late(27)))
     assert named(alone) == [([], False)]
-    assert "Member 3 of group" in alone["tables"]["findings"][0]["message"]
+    figures = only_finding(tmp_path / "c").figures
+    assert (figures["who"].figures["index"], figures["delay_ns"]) == (members.index(27), 8000 * US)
 
 
 def test_a_neighbour_in_a_ring_may_only_pass_a_delay_on(tmp_path):

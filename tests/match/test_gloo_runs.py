@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support import report, run
-from support.match import GLOO, exchanges, findings
+from support.match import GLOO, exchanges, findings, only_finding
 
 KINDS = {
     "dead_rank": "dead_rank",
@@ -73,15 +73,17 @@ def test_flight_recorder_names_the_same_rank_or_none(name, form):
 
 
 def test_nan_is_traced_from_its_op_to_every_rank():
-    finding = report("match", GLOO / "nan_spread")["tables"]["findings"][0]
-    assert finding["call"] == truth("nan_spread")["fault"]["origin_node"]
-    hops = [text.partition(" by ")[0] for text in finding["consequences"]]
-    assert hops == [f"It reached rank {rank} from rank {source}" for rank, source in ((3, 2), (0, 2), (1, 3))]
+    finding = only_finding(GLOO / "nan_spread")
+    assert finding.call == truth("nan_spread")["fault"]["origin_node"]
+    hops = [(hop.figures["source"], hop.figures["ranks"]) for hop in finding.consequences]
+    assert hops == [(2, [3]), (2, [0]), (3, [1])]
 
 
 def test_the_late_rank_is_told_with_its_delay_and_what_it_did():
     fault, result = truth("ddp_straggler")["fault"], report("match", GLOO / "ddp_straggler")
-    assert fault["function"] in result["tables"]["findings"][0]["details"][0]
+    finding = only_finding(GLOO / "ddp_straggler")
+    assert any(fault["function"] in name for name in finding.evidence[0].figures["ranges"])
+    assert finding.figures["delay_ns"] / 1e9 == pytest.approx(fault["delay_s"], abs=0.005)
     waits = {row["rank"]: row["wait_ns"] / 1e9 / fault["profiled_steps"] for row in result["tables"]["ranks"]}
     assert waits == pytest.approx({rank: (rank != fault["rank"]) * fault["delay_s"] for rank in range(4)}, abs=0.005)
 
@@ -115,5 +117,5 @@ def test_choosing_steps_and_ranks():
 
 
 def test_ranks_in_different_calls_are_not_said_to_be_in_one():
-    (finding,) = report("match", GLOO / "order_swap_hang")["tables"]["findings"]
-    assert finding["consequences"][0].startswith("Ranks 0-3 are all in calls that never finished")
+    hang = only_finding(GLOO / "order_swap_hang").consequences[0]
+    assert (hang.name, hang.figures["ranks"]) == ("hang.says", [0, 1, 2, 3])

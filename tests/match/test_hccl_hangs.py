@@ -3,7 +3,7 @@
 import pytest
 
 from support import report
-from support.match import certain_ranks, findings, hccl_entry, write_recorder
+from support.match import certain_ranks, findings, hccl_entry, only_finding, write_recorder
 
 BATCH = "_batch_isend_irecv"
 HUNG = {"state": "scheduled"}
@@ -59,7 +59,8 @@ def test_the_op_is_read_from_the_stack(tmp_path, batched):
     }
     result = matched(tmp_path, logs)
     assert findings(result) == [("op_mismatch", [2])]
-    assert "broadcast #4" in result["tables"]["findings"][0]["message"]
+    call = only_finding(tmp_path).figures["call"].figures
+    assert (call["api"], call["sequence"]) == ("broadcast", 4)
 
 
 def test_later_releases_name_their_entries(tmp_path):

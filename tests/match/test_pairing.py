@@ -2,8 +2,9 @@
 
 import math
 
+from msprof_cli.catalogue import phrase
 from support import report
-from support.match import call, entry, findings, group, matched, op, tensor, write_recorder
+from support.match import call, entry, findings, group, matched, only_finding, op, tensor, write_recorder
 
 ALL_REDUCE = call("all_reduce", tensor())
 
@@ -37,7 +38,7 @@ def test_tags_that_hang_the_job_are_a_finding(tmp_path):
         tmp_path, {0: [call("send", tensor(), 1, tag=1, hung=True)], 1: [call("recv", None, 0, tag=2, hung=True)]}
     )
     assert findings(result) == [("deadlock", [0, 1])]
-    assert "the tags disagree" in result["tables"]["findings"][0]["message"]
+    assert only_finding(tmp_path).figures["why"] == phrase("unmatched.other_tag", rank=1, tag=2)
 
 
 def test_uneven_all_to_all_is_no_shape_mismatch(tmp_path):
@@ -58,7 +59,10 @@ def test_two_ranks_that_differ_are_both_named_where_nothing_can_choose(tmp_path)
     result = matched(tmp_path, {0: [ALL_REDUCE], 1: [call("all_reduce", tensor(shape=(4, 2)))]})
     (finding,) = result["tables"]["findings"]
     assert (finding["ranks"], finding["certain"]) == ([0, 1], False)
-    assert "cannot tell" in finding["message"]
+    assert finding["message"] == (
+        "Rank 1 passed shape [4, 2] to all_reduce on [0-1], but rank 0 used [2, 4]. "
+        "The dumps cannot tell which side is wrong."
+    )
 
 
 def test_the_member_that_received_another_payload_is_named(tmp_path):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from support import report
-from support.match import certain_ranks, exchanges, findings
+from support.match import certain_ranks, exchanges, findings, only_finding
 from support.match_programs import FAULTS, Action, plant, random_program, run_program
 
 
@@ -29,20 +29,19 @@ def test_one_fault_is_laid_to_its_rank_alone(tmp_path, fault, seed):
     assert [(finding["ranks"], finding["step"]) for finding in found] == [([culprit], 1)]
 
 
-def gloo_findings(folder, change):
+def gloo_finding(folder, change):
     """Rank 0 sends to rank 1, and then all reduce. In the third step, `change` alters rank 0's actions."""
     world = (0, 1, 2, 3)
     program = {rank: [Action("all_reduce", world, line, (2, 4)) for line in (1, 3)] for rank in world}
     program[0].insert(1, Action("send", world, 2, (2, 4), address=1))
     program[1].insert(1, Action("recv", world, 2, (2, 4), address=0))
     run_program(folder, [program, program, {**program, 0: change(program[0])}])
-    return report("match", folder / "recorder", "--jobs", "1")["tables"]["findings"]
+    return only_finding(folder / "recorder")
 
 
 def test_a_rank_that_may_be_stuck_in_an_unlogged_message_is_not_blamed(tmp_path):
-    (finding,) = gloo_findings(tmp_path, lambda actions: actions[::2])
-    assert not finding["certain"]
-    assert "cannot tell whether the fault lies there" in finding["message"]
+    finding = gloo_finding(tmp_path, lambda actions: actions[::2])
+    assert (finding.certain, finding.doubt.name) == (False, "doubts.unlogged_message")
 
 
 def test_a_rank_that_broke_its_habit_is_named_beside_the_one_that_seems_idle(tmp_path):

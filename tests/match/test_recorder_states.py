@@ -3,7 +3,7 @@
 import pytest
 
 from support import report
-from support.match import certain_ranks, entry, findings, write_recorder
+from support.match import certain_ranks, entry, findings, only_finding, write_recorder
 
 WORLD = {"0": range(4)}
 
@@ -38,7 +38,8 @@ TIMED_OUT, WAITING = [completed(4, 10, 615)], [entry("nccl:all_reduce", "0", 4)]
 def test_a_call_that_an_abort_ended_is_not_finished(tmp_path, ends):
     result = matched(tmp_path, {2: START} | {rank: START + end for rank, end in zip((0, 1, 3), ends, strict=True)})
     assert findings(result) == [("never_joined", [2])]
-    assert "all_reduce #4" in result["tables"]["findings"][0]["message"]
+    due = only_finding(tmp_path).figures["due"].figures
+    assert (due["api"], due["sequence"]) == ("all_reduce", 4)
 
 
 def test_an_abort_of_all_members_is_a_hang_with_no_culprit(tmp_path):

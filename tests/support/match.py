@@ -6,6 +6,7 @@ import pickle
 import zlib
 from collections import defaultdict
 
+import msprof_cli
 from support import SAMPLES, report
 
 GLOO = SAMPLES / "gloo"
@@ -105,6 +106,12 @@ def hccl_entry(function, on, sequence, *, state="completed", shape=(2, 4), line=
     library = {"name": function, "filename": "/lib/torch/distributed/distributed_c10d.py", "line": 2900}
     one = entry("", f"group_name_{on}", sequence, state=state, shape=shape, line=line, retired=state == "completed")
     return {**one, "frames": [library, *one["frames"]] if function else [], "is_p2p": p2p}
+
+
+def only_finding(path, **options):
+    """The one `Finding` that the API gives, with its figures."""
+    (finding,) = msprof_cli.match(path, jobs=1, **options).findings
+    return finding
 
 
 def findings(result):

@@ -1,0 +1,312 @@
+"""The rank that keeps the others waiting again and again, and what it does meanwhile."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.arrays import Array, take
+from msprof_cli.catalogue import Phrase, phrase
+from msprof_cli.exchanges.activity import Activity, read_activity
+from msprof_cli.exchanges.findings import MOST_NAMED, describe_call, finding_at
+from msprof_cli.exchanges.job import Group, Job
+from msprof_cli.exchanges.timing import LARGE_SHARE, JobTimeline, Timing, find_late_stages
+from msprof_cli.findings import Finding
+from msprof_cli.trace.calls import NONE
+
+# Two late steps may be chance, and this many are a habit.
+_HABIT = 3
+# With jitter, a rank waits for its partners about as long as they wait for it. A late one keeps them far longer.
+_LATE_OVER_WAIT = 2
+# A delay as small as this share of a step counts only if it comes in nearly all of many steps.
+_SMALL_SHARE, _NEARLY_ALL, _MANY_STEPS = 0.02, 0.8, 5
+# Where there are too few steps to see a habit, only a delay of this share of a step is told.
+_ONE_OFF_SHARE = 0.25
+# Waits below this share of a step are too many to follow, and too short to add up to a finding.
+_NEGLIGIBLE_SHARE = 0.001
+# A ring has two neighbours, so a call that awaits more at once is a mesh, where each peer answers for itself.
+_MESH_PEERS = 3
+# Waits can go round in a circle, so a chain of them is followed only so far.
+_LONGEST_CHAIN = 64
+# So many kernels or host ranges fit in one sentence.
+_MOST_ACTIVITIES = 3
+
+WhyLate = Callable[[int, int, float], str | None]
+"""Takes a late rank, a rank to compare it with, and its delay in a step."""
+
+
+def find_late_ranks(timing: Timing, timeline: JobTimeline, why_late: WhyLate) -> list[Finding]:
+    """By the calls' durations; then by their own waits, which also tell of other ranks; then by a stage's idle time."""
+    job = timing.job
+    if not len(job):
+        return []
+    by_durations = _LateCalls(timing).findings(why_late)
+    others = _WaitChains(timing, timeline).findings(by_durations) if job["waited"].any() else []
+    if not by_durations and not others:
+        others = list(find_late_stages(timing, timeline))
+    for finding in others:
+        punctual = [rank for rank in job.dumps if rank not in finding.ranks]
+        if finding.certain and finding.ranks[0] in job.dumps and punctual:
+            reason = why_late(finding.ranks[0], punctual[0], finding.cost_ns or 0)
+            if reason:
+                finding.evidence.append(reason)
+    return by_durations + others
+
+
+class _LateCalls:
+    """Finds a late rank by its short calls. One that is late only because it waited for another is not named."""
+
+    def __init__(self, timing: Timing) -> None:
+        self.timing, self.exchanges, self.job = timing, timing.exchanges, timing.job
+        self.delay = np.where(timing.lateness > timing.noise_limit, timing.lateness, 0)
+        self.has_steps = len(np.unique(self.job["step"][self.job["step"] != NONE])) > 1
+        self.periods = self._sum_periods()
+
+    def _sum_periods(self) -> pd.DataFrame:
+        """A row for each rank and step. With no steps to repeat, each stretch that ends in a collective is one."""
+        job, timing = self.job, self.timing
+        calls = pd.DataFrame({name: job[name] for name in ("rank", "start", "end")})
+        is_collective = self.exchanges.matched & ~job["p2p"]
+        calls["period"] = job["step"] if self.has_steps else np.cumsum(is_collective) - is_collective
+        calls["delay"] = self.delay
+        in_late_lane = (np.bincount(timing.lanes, self.delay) > 0)[timing.lanes]
+        calls["wait"] = np.where(in_late_lane & (timing.wait > timing.noise_limit), timing.wait, 0)
+        grouped = calls[calls["period"] != NONE].groupby(["rank", "period"], as_index=False)
+        periods = grouped.agg({"start": "min", "end": "max", "delay": "sum", "wait": "sum"})
+
+        length = periods.groupby("rank")["end"].diff()
+        length = length.fillna(length.groupby(periods["rank"]).transform("median"))
+        periods["length"] = length.fillna(periods["end"] - periods["start"]).clip(lower=periods["delay"])
+        periods["is_late"] = periods["delay"] > _LATE_OVER_WAIT * periods["wait"]
+        periods["is_late"] &= periods["delay"] >= _SMALL_SHARE * periods["length"]
+        if not self.has_steps:
+            totals = periods.groupby("rank")[["delay", "wait"]].transform("sum")
+            periods["is_late"] &= totals["delay"] > _LATE_OVER_WAIT * totals["wait"]
+        return periods
+
+    def findings(self, why_late: WhyLate) -> list[Finding]:
+        suspects = self.periods["rank"][self.periods["is_late"]].unique().tolist()
+        totals = np.bincount(self.job["rank"], self.delay)
+        ranks = sorted(filter(self._has_habit, suspects), key=lambda rank: -totals[rank])
+        findings = [self._blame(rank, why_late) for rank in ranks[:MOST_NAMED]]
+        if len(ranks) > MOST_NAMED:
+            findings[-1].evidence.append(phrase("late_rank.evidence.late_by_less", ranks=sorted(ranks[MOST_NAMED:])))
+        return findings
+
+    def _has_habit(self, rank: int) -> bool:
+        periods = self.periods[self.periods["rank"] == rank]
+        late = periods[periods["is_late"]]
+        if not self.has_steps:
+            total, length = late["delay"].sum(), max(periods["length"].sum(), 1)
+            # One long wait at the start, as ranks enter the capture, is not a habit.
+            rest = total - late["delay"].max()
+            return bool(len(late) >= _HABIT and total / length >= LARGE_SHARE and rest / length >= LARGE_SHARE / 2)
+        rivals = self.periods[(self.periods["rank"] != rank) & self.periods["is_late"]]
+        rivals = rivals[rivals["delay"] >= late["delay"].median() / 2]
+        rival_steps = rivals.groupby("rank").size().to_numpy().max(initial=0)
+        large_steps = int((late["delay"] >= LARGE_SHARE * late["length"]).sum())
+        in_most_steps = large_steps > max(1, len(periods) / 2)
+        far_more_often = large_steps >= _HABIT * max(rival_steps, 1)
+        always_and_alone = len(late) == len(periods) >= _HABIT and not rival_steps
+        nearly_always = len(late) >= max(_MANY_STEPS, _NEARLY_ALL * len(periods))
+        return bool(in_most_steps or far_more_often or always_and_alone or nearly_always)
+
+    def _blame(self, rank: int, why_late: WhyLate) -> Finding:
+        job, timing = self.job, self.timing
+        periods = self.periods[self.periods["rank"] == rank]
+        late = periods[periods["is_late"]]
+        rows = np.flatnonzero((job["rank"] == rank) & (self.delay > 0))
+        row = rows[self.delay[rows] >= np.median(self.delay[rows])][0]
+        longest_delays = pd.Series(self.delay[rows]).groupby(job["step"][rows] if self.has_steps else rows).max()
+        delay_ns = float(longest_delays.median())
+        name = "late_rank" if self.has_steps else "late_rank.without_steps"
+        finding = finding_at(job, row, name, [rank], times=len(late), periods=len(periods), delay_ns=delay_ns)
+        finding.cost_ns = float(late["delay"].sum() / (len(periods) if self.has_steps else 1))
+
+        partners = self._partners_of(rows)
+        share = float(timing.wait[partners].sum() / max(timing.duration[partners].sum(), 1))
+        ranks, call = job.ranks_of(partners), describe_call(job, row)
+        finding.consequences.append(phrase("late_rank.consequences.partners_wait", ranks=ranks, call=call, share=share))
+
+        members = self.exchanges.with_row(row)
+        waiter = job.rank_of(members[timing.wait[members].argmax()])
+        reason = why_late(rank, waiter, finding.cost_ns) if job.dumps[rank].steps else None
+        finding.evidence += [reason] if reason else self._compare_activity(rows)
+        return finding
+
+    def _partners_of(self, rows: Array) -> Array:
+        """The other ranks' calls in the exchanges of one rank's calls."""
+        of_row, ranks = self.exchanges.of_row, self.job["rank"]
+        return np.flatnonzero(np.isin(of_row, of_row[rows]) & ~np.isin(ranks, ranks[rows[:1]]))
+
+    def _compare_activity(self, rows: Array) -> list[Phrase]:
+        """What a rank spent more time on, before these calls that it was late for, than the rank that waited most."""
+        job, of_row = self.job, self.exchanges.of_row
+        has_previous = np.append(False, job["rank"][1:] == job["rank"][:-1])
+        rows = rows[has_previous[rows]]
+        partners = self._partners_of(rows)
+        partners = partners[has_previous[partners]]
+        if not len(partners):
+            return []
+        waiter = int(np.bincount(job["rank"][partners], self.timing.wait[partners]).argmax())
+        partners = partners[job["rank"][partners] == waiter]
+        rows = rows[np.isin(of_row[rows], of_row[partners])]
+        if not len(rows) or not all(job.sources[rank].format.has_work for rank in (job.rank_of(rows[0]), waiter)):
+            return []
+        late, punctual = _activity_before(job, rows), _activity_before(job, partners)
+        half_delay = self.delay[rows].sum() / 2
+        if sum(late.device.values()) - sum(punctual.device.values()) >= half_delay:
+            kernels = sorted(late.device, key=lambda name: punctual.device.get(name, 0) - late.device[name])
+            return [phrase("late_rank.evidence.computing", kernels=kernels[:_MOST_ACTIVITIES])]
+        longer = [name for name, time in late.host.items() if time - punctual.host.get(name, 0) >= half_delay]
+        if longer:
+            innermost_first = sorted(longer, key=late.host.__getitem__)
+            return [phrase("late_rank.evidence.host", ranges=innermost_first[:_MOST_ACTIVITIES])]
+        return [phrase("late_rank.evidence.nothing_recorded")]
+
+
+def _activity_before(job: Job, rows: Array) -> Activity:
+    """Between each of one rank's calls and the end of the call before it."""
+    ends = np.maximum.accumulate(job["start"][rows])
+    starts = np.clip(job["end"][rows - 1], np.append(job["end"][rows[0] - 1], ends[:-1]), ends)
+    rank = job.rank_of(rows[0])
+    return read_activity(job.sources[rank], job.places[rank], starts, ends)
+
+
+class _Chain(NamedTuple):
+    first_row: int
+    last_row: int
+    """The call that waited for the rank at the end of the chain."""
+    is_sure: bool
+
+
+class _WaitChains:
+    """Follows HCCL's own waits to the rank that waited for nobody. That rank need not have been captured."""
+
+    def __init__(self, timing: Timing, timeline: JobTimeline) -> None:
+        self.exchanges, self.job, self.timeline = timing.exchanges, timing.job, timeline
+        job = self.job
+        self.peer = np.full(len(job), NONE)
+        """The rank that each call waited for most. `NONE` if its index within the group cannot be made a rank."""
+        for number, group in enumerate(job.groups):
+            rows = np.flatnonzero((job["group"] == number) & (job["awaited"] >= 0))
+            if len(rows):
+                self.peer[rows] = _guess_ranks(job, group, job["awaited"][rows])
+        common_wait = np.where(job["awaited_at_once"] >= _MESH_PEERS, job["others_ns"], 0)
+        self.delay: Array = np.maximum(job["awaited_ns"] - common_wait, 0)
+        self.step_length = timeline.step_lengths()
+        all_rows = pd.Series(np.arange(len(job)))
+        previous = all_rows.groupby([job["rank"], job["group"]]).shift(fill_value=NONE).to_numpy()
+        first_in_step = all_rows.groupby([job["rank"], job["step"]]).transform("min").to_numpy()
+        self.since: Array = np.maximum(previous + 1, first_in_step)
+        """For each call, the first of its rank's calls since it last met this group, in this step."""
+        spent = np.append(0, np.cumsum(job["waited"]))
+        self.waited_since: Array = spent[:-1] - spent[self.since]
+
+    def findings(self, earlier: list[Finding]) -> list[Finding]:
+        """Late ranks that the earlier findings do not name."""
+        job = self.job
+        # Stages wait for each other by design.
+        is_telling = (self.delay > _NEGLIGIBLE_SHARE * self.step_length) & ~job["p2p"] & ~self.timeline.crosses_stages()
+        by_culprit: dict[int, list[_Chain]] = defaultdict(list)
+        for row in np.flatnonzero(is_telling & (job["awaited"] >= 0)).tolist():
+            chain = self._follow(row)
+            by_culprit[int(self.peer[chain.last_row])].append(chain)
+        findings = [finding for rank, chains in by_culprit.items() for finding in self._judge(rank, chains)]
+        findings.sort(key=lambda finding: -(finding.cost_ns or 0))
+        named = {rank for finding in earlier for rank in finding.ranks}
+        if named or any(finding.certain for finding in findings):
+            # A rank that may only pass a delay on is no news once the source of one is known.
+            return [finding for finding in findings if finding.certain and named.isdisjoint(finding.ranks)][:MOST_NAMED]
+        if len(findings) > 1:
+            others = sorted(rank for finding in findings[1:] for rank in finding.ranks)
+            findings[0].ranks = sorted(findings[0].ranks + others)
+            findings[0].evidence.append(phrase("late_rank.evidence.likewise", ranks=others))
+        return findings[:1]
+
+    def _follow(self, first_row: int) -> _Chain:
+        """A peer that itself waited for half as long, in this call or just before it, only passed the delay on."""
+        job, row = self.job, first_row
+        for _ in range(_LONGEST_CHAIN):
+            peer, half = self.peer[row], job["awaited_ns"][row] / 2
+            members = self.exchanges.with_row(row).tolist()
+            peer_row = next((member for member in members if job["rank"][member] == peer), None)
+            if peer_row is None:
+                return _Chain(first_row, row, self._is_direct(row) and peer not in job.dumps)
+            if job["awaited_ns"][peer_row] >= half and self.peer[peer_row] != job["rank"][row]:
+                row = peer_row
+            elif self.waited_since[peer_row] - self.waited_since[row] >= half:
+                row = int(self.since[peer_row] + job["awaited_ns"][self.since[peer_row] : peer_row].argmax())
+            else:
+                return _Chain(first_row, row, job["awaited_ns"][peer_row] < half)
+        return _Chain(first_row, row, is_sure=False)
+
+    def _is_direct(self, row: int) -> bool:
+        """Whether the peer cannot have passed on another's delay, in this call or in one with another group."""
+        job, group = self.job, self.job.group_of(row)
+        peers = min(len(group.members) - 1, _MESH_PEERS) if group.stated else _MESH_PEERS
+        is_mesh = job["awaited_at_once"][row] >= peers and not job["p2p"][row]
+        is_first_stage = self.timeline.stages.get(job.rank_of(row), 0) == 0
+        return bool(is_mesh and self.since[row] == row and is_first_stage)
+
+    def _judge(self, rank: int, chains: list[_Chain]) -> Iterator[Finding]:
+        """A finding, if the chains that end at this rank cost enough in enough steps."""
+        job, rows = self.job, [chain.first_row for chain in chains]
+        calls = pd.DataFrame({"rank": job["rank"][rows], "step": job["step"][rows], "delay": self.delay[rows]})
+        calls["share"] = calls["delay"] / self.step_length[rows]
+        worst_by_step = calls.groupby(["step", "rank"]).sum().groupby("step").max()
+        steps = len(np.unique(job["step"]))
+        late = worst_by_step[worst_by_step["share"] >= (_ONE_OFF_SHARE if steps < _HABIT else LARGE_SHARE)]
+        if len(late) < min(steps, _HABIT) or len(late) <= steps / 2:
+            return
+        row = max((chain.last_row for chain in chains), key=lambda row: job["awaited_ns"][row])
+        if rank == NONE:
+            who = phrase("late_rank.who.member", index=int(job["awaited"][row]), group=job.group_of(row).name)
+            ranks, certain = [], False
+        else:
+            who = phrase("late_rank.who.rank", rank=rank)
+            sure_delay = sum(self.delay[chain.first_row] for chain in chains if chain.is_sure)
+            ranks, certain = [rank], bool(sure_delay > calls["delay"].sum() / 2)
+        when = phrase(f"late_rank.when.{'only_step' if steps == 1 else 'some_steps'}", times=len(late), periods=steps)
+        delay_ns, share = float(late["delay"].median()), float(late["share"].median())
+        name = "late_rank.awaited" if rank in job.dumps else "late_rank.not_captured"
+        finding = finding_at(job, row, name, ranks, certain=certain, who=who, when=when, delay_ns=delay_ns, share=share)
+        evidence = [self._describe_waits(rank, who, row)]
+        if steps < _HABIT:
+            evidence.append(phrase("late_rank.evidence.few_steps"))
+        if rank not in job.dumps:
+            evidence.append(phrase("late_rank.evidence.capture", who=who))
+        yield replace(finding, cost_ns=delay_ns, evidence=evidence, doubt=phrase("doubts.passed_on"))
+
+    def _describe_waits(self, rank: int, who: Phrase, row: int) -> Phrase:
+        """How long the members of the call's group waited for this rank, and for any other."""
+        job = self.job
+        for_rank = (self.peer == rank) & (job["awaited"] >= 0)
+        calls = pd.DataFrame({"rank": job["rank"], "for_rank": np.where(for_rank, job["awaited_ns"], 0)})
+        calls["for_others"] = np.where(for_rank, job["others_ns"], job["awaited_ns"])
+        waits = calls[job["group"] == job["group"][row]].groupby("rank").sum()
+        waits = waits[waits["for_rank"] > 0].nlargest(MOST_NAMED, "for_rank").sort_index()
+        call = describe_call(job, row, with_place=False) if job.group_of(row).stated else job.text("op", row)
+        figures = {"call": call, "who": who, "waiters": waits.index.tolist(), "waits_ns": waits["for_rank"].tolist()}
+        if waits["for_others"].any():
+            return phrase("late_rank.evidence.waited_most", others_ns=int(waits["for_others"].max()), **figures)
+        return phrase("late_rank.evidence.waited", **figures)
+
+
+def _guess_ranks(job: Job, group: Group, indexes: Array) -> Array:
+    """Where a group's members are not recorded, they are evenly spaced, so two captured ones place the rest."""
+    if group.stated:
+        return take(group.members, np.where(indexes < len(group.members), indexes, NONE))
+    seen = job.seen_indexes(group)
+    known = sorted(seen.keys() - {NONE})
+    if len(known) > 1:
+        first, last = known[0], known[-1]
+        stride = (seen[last] - seen[first]) // (last - first)
+        if stride > 0 and all(seen[index] == seen[first] + stride * (index - first) for index in known):
+            return np.asarray(seen[first] + stride * (indexes - first)).clip(NONE)
+    elif len(job.groups) == 1 and all(seen[index] == index for index in known):
+        return indexes
+    return np.array([seen.get(index, NONE) for index in indexes.tolist()])
