@@ -68,6 +68,9 @@ class Names:
     def is_null(self) -> Mask:
         return self.codes < 0
 
+    def is_in(self, *texts: str) -> Mask:
+        return self.where(texts.__contains__)
+
     def where(self, test: Callable[[str], object]) -> Mask:
         """The rows whose text passes. Each distinct text is tested once, and null fails."""
         passes = [bool(test(text)) for text in self.texts]
@@ -87,11 +90,17 @@ class _Declared(NamedTuple):
     dtype: Any
     """None for names."""
     default: Any
+    keeps_type: bool = False
 
 
 def number_column(dtype: Any, default: Any) -> Any:
     """Declares a column, and its value where a format does not give it."""
     return _Declared(dtype, default)
+
+
+def id_column() -> Any:
+    """Integers that stay in the type that they are given in, since a file's ids seldom need 64 bits."""
+    return _Declared(np.int32, -1, keeps_type=True)
 
 
 def name_column() -> Any:
@@ -115,8 +124,10 @@ class Columns:
         if len(lengths) > 1 or not given.keys() <= self._declared.keys():
             raise ValueError(f"{type(self).__name__} cannot hold the columns {sorted(given)} of lengths {lengths}")
         self._length = length = max(lengths, default=0)
-        for name, (dtype, default) in self._declared.items():
+        for name, (dtype, default, keeps_type) in self._declared.items():
             values = given.get(name, default)
+            if keeps_type and isinstance(values, np.ndarray):
+                dtype = values.dtype
             if dtype is None:
                 values = values if isinstance(values, Names) else Names.constant(values, length)
             elif isinstance(values, np.ndarray) and is_constant(values) and length:
@@ -165,6 +176,11 @@ class Columns:
 
     def replace(self, **columns: Any) -> Self:
         return type(self)(**self.columns() | columns)
+
+    @classmethod
+    def of(cls, table: "Columns", **columns: Any) -> Self:
+        """The columns of another kind of table that this kind declares too, with some added or replaced."""
+        return cls(**table.columns(*cls._declared.keys() & table._declared.keys()) | columns)
 
     @classmethod
     def from_stored(cls, length: int, columns: dict[str, Any]) -> Self:

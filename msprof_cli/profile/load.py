@@ -20,8 +20,7 @@ from msprof_cli.profile.structures import AUTO, may_have_layers, tells_more, wan
 from msprof_cli.profile.sums import summarise
 from msprof_cli.readers.cache import cached, entry_for, trim
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions, Source
-from msprof_cli.readers.mixed_runs import two_runs
+from msprof_cli.readers.formats import ReadOptions, Source, two_runs
 from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks, digested
 from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.model import Need, Trace

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
-import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from msprof_cli.arrays import Ints
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import decode, read_chunks, reading
-from msprof_cli.readers.microseconds import parse_microseconds
+from msprof_cli.readers.values import parse_microseconds
 
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*(,)\s*\{")
-_CUT_WITHIN_BYTES = 1 << 14
+_ARRAY = re.compile(rb"\s*\[")
+_CUT_WITHIN_BYTES = 1 << 14  # Nearly every event is shorter, so one ends this close to the end of a chunk.
 # Python's json module writes these, though JSON has no such words.
 _NOT_A_NUMBER = re.compile(rb"(?<=[:,\[\s])(NaN|-?Infinity)(?=\s*[,\]}])")
 _MEND = "Export it again, or mend the text at that offset. Stack capture can leave bare quotes in names."
@@ -48,25 +48,29 @@ class ChromeTrace:
         """
         pending, opening, offset, tried = bytearray(), b"", 0, 0
         for chunk in read_chunks(self.path):
-            # A byte-order mark is blanked rather than cut, so that offsets in errors stay true.
-            pending += chunk if pending or offset else re.sub(b"^" + codecs.BOM_UTF8, b"   ", chunk, count=1)
+            if not pending and not offset and chunk.startswith(codecs.BOM_UTF8):
+                chunk = chunk.replace(codecs.BOM_UTF8, b"   ", 1)  # Blanks keep the offsets in errors true.
+            pending += chunk
             cut = _BETWEEN_OBJECTS.search(pending, max(len(pending) - _CUT_WITHIN_BYTES, 0))
-            if cut and len(pending) > 2 * tried:
-                comma, is_array = cut.start(1), (opening or pending[:100].lstrip()).startswith(b"[")
-                closing = b"]" if is_array else b"]}"
-                events = self._events(opening + pending[:comma], closing, offset - len(opening), event_type)
-                tried = len(pending) if events is None else 0
-                if events is not None:
-                    opening, offset = b"[" if is_array else b'{"traceEvents":[', offset + comma + 1
-                    pending = pending[comma + 1 :]
-                    yield events
-        if (events := self._events(opening + pending, b"", offset - len(opening), event_type)) is None:
+            if not cut or len(pending) <= 2 * tried:  # A piece must double between tries, to keep their cost linear.
+                continue
+            comma, is_array = cut.start(1), _ARRAY.match(opening or pending)
+            closing = b"]" if is_array else b"]}"
+            events = self._events(opening + pending[:comma], closing, offset - len(opening), event_type)
+            if events is None:
+                tried = len(pending)
+                continue
+            opening = b"[" if is_array else b'{"traceEvents":['
+            pending, offset, tried = pending[comma + 1 :], offset + comma + 1, 0
+            yield events
+        events = self._events(opening + pending, b"", offset - len(opening), event_type)
+        if events is None:
             remedy = "Pass the trace that the profiler exported."
             raise InputError(self.path, "it is JSON, but has no traceEvents", remedy)
         yield events
 
     def _events(self, text: bytes, closing: bytes, offset: int, event_type: type[EventT]) -> list[EventT] | None:
-        """None if the text holds no events, or if only our own `closing` is at fault."""
+        """None if the text holds no events, or if only the added `closing` is at fault."""
         try:
             return self._parse(text + closing, event_type)
         except msgspec.DecodeError as error:
@@ -81,9 +85,10 @@ class ChromeTrace:
             try:
                 parsed = msgspec.json.decode(decode(piece), type=_Document[event_type] | list[event_type])
             except msgspec.DecodeError:
-                mended = decode(_NOT_A_NUMBER.sub(lambda found: b'""'.ljust(len(found[0])), piece))
+                mended = decode(_NOT_A_NUMBER.sub(lambda word: b'""'.ljust(len(word[0])), piece))
                 parsed = msgspec.json.decode(mended, type=_Document[msgspec.Raw] | list[msgspec.Raw])
-                if raws := parsed if isinstance(parsed, list) else parsed.trace_events:
+                raws = parsed if isinstance(parsed, list) else parsed.trace_events
+                if raws:
                     raws[:] = self._that_fit(raws, msgspec.json.Decoder(event_type))
         file: _Document[Any] = _Document(parsed) if isinstance(parsed, list) else parsed
         for name in file.__struct_fields__[1:]:
@@ -100,7 +105,7 @@ class ChromeTrace:
         return events
 
 
-def timestamps(raws: Sequence[msgspec.Raw]) -> npt.NDArray[np.int64]:
+def timestamps(raws: Sequence[msgspec.Raw]) -> Ints:
     """`ts` values, strings or numbers, in exact nanoseconds. A double cannot hold an epoch time with decimals."""
     # JSON has no bare NUL, so that can part them.
     texts = pc.split_pattern(pa.array([b"\0".join(raws)]), b"\0").flatten().view(pa.string())

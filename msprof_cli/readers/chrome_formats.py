@@ -18,8 +18,7 @@ from msprof_cli.readers.events import read_events
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
 from msprof_cli.readers.kineto.graph_captures import DETAILS_FILE, Recording, with_graph_captures
 from msprof_cli.readers.kineto.trace import FORMAT, kineto_recording
-from msprof_cli.readers.legacy.model import Trace
-from msprof_cli.trace.model import Need
+from msprof_cli.trace.model import Need, Trace
 
 # Where vLLM and SGLang write the traces of their graphs' capture.
 _CAPTURE_FOLDERS = ("capture_traces", "graph_capture_profile")
@@ -47,24 +46,20 @@ def _is_array(probe: Probe) -> bool:
 
 
 def _stated_rank(probe: Probe) -> int | None:
-    found = re.search(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})\b', probe.text)
-    return int(found[1]) if found else None
+    match = re.search(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})\b', probe.text)
+    return int(match[1]) if match else None
 
 
 def _read(source: Source, options: ReadOptions) -> list[Trace]:
-    file, *_ = files = [ChromeTrace(path) for path in (source.path, *source.parts)]
+    files = [ChromeTrace(path) for path in (source.path, *source.parts)]
     events = read_events(files, options.needs)
     if is_ascend(events) or source.companion(KERNEL_FILE):
         trace = ascend_text_trace(source, events, options.needs)
     else:
         read_capture = partial(_read_capture, needs=options.needs & Need.WORK)
-        trace = with_graph_captures(kineto_recording(file, events, options.needs), source.companions, read_capture)
-    return [
-        replace(
-            trace,
-            notices=trace.notices + counted_notices(unreadable_events=sum(own.unreadable_events for own in files)),
-        )
-    ]
+        trace = with_graph_captures(kineto_recording(files[0], events, options.needs), source.companions, read_capture)
+    unreadable = sum(file.unreadable_events for file in files)
+    return [replace(trace, notices=trace.notices + counted_notices(unreadable_events=unreadable))]
 
 
 def _read_capture(path: Path, needs: Need) -> Recording:
@@ -88,8 +83,9 @@ def _as_servers_write_them(sources: list[Source], listing: Listing) -> Run:
 
 def _captures_for(source: Source, files: list[Path]) -> tuple[Path, ...]:
     beside = [path for path in files if path.parent.parent in source.path.parents]
-    own = [path for path in beside if re.search(rf"(rank|TP)[_-]?{source.rank}(?!\d)", path.name)]
-    return (*own, *(path for path in beside if path.name == DETAILS_FILE)) if own else tuple(beside)
+    of_rank = [path for path in beside if re.search(rf"(rank|TP)[_-]?{source.rank}(?!\d)", path.name)]
+    details = [path for path in beside if path.name == DETAILS_FILE]
+    return tuple(of_rank + details if of_rank else beside)
 
 
 KINETO = Family(FORMAT, "Kineto traces", _as_servers_write_them)

@@ -10,8 +10,7 @@ from pathlib import Path
 from msprof_cli.errors import InputError
 from msprof_cli.readers.archives import is_archive, unpacked
 from msprof_cli.readers.files import reading, walk
-from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source, natural_order
-from msprof_cli.readers.mixed_runs import two_runs, within
+from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source, natural_order, two_runs, within
 from msprof_cli.readers.registry import FORMATS, WHAT_WE_READ, identified, recognised
 
 _RANK_IN_NAME = re.compile(r"rank[_=-]?(\d{1,9})(?!\d)", re.IGNORECASE)

@@ -6,29 +6,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import pandas as pd
 
+from msprof_cli.arrays import Ints, Mask, counts, factorize, find, group
+from msprof_cli.columns import Columns, Names, id_column, name_column, number_column
 from msprof_cli.readers.chrome import ChromeTrace, timestamps
-from msprof_cli.readers.legacy.arrays import Names, names, where_text
-from msprof_cli.readers.legacy.model import CLOCK_COLUMNS, Ints, table
-from msprof_cli.readers.legacy.stacking import concat
-from msprof_cli.readers.shapes import operand_shapes
+from msprof_cli.readers.values import INT32_MAX, as_floats, operand_shapes
 from msprof_cli.trace.host import GARBAGE_COLLECTION
 from msprof_cli.trace.kernels.lookup import look_up
-from msprof_cli.trace.model import NO_TIME, Need
+from msprof_cli.trace.model import NO_TIME, AutogradLinks, ClockChanges, HostCalls, Need, Origin, Ranges
 
 _NULL = msgspec.Raw(b"null")
 _FLOWS = frozenset({"fwdbwd", "async_npu"})
 _UNUSED = frozenset({"gpu_user_annotation", "Trace", "python_function"})
-MODULE_PREFIX = "nn.Module: "
+_MODULE_PREFIX = "nn.Module: "
 NO_MODEL = 0xFFFFFFFF
 """Ascend's model id for a task that is in no graph."""
 _NEEDS_SCALARS = re.compile("attention|convolution")
 _CALL_PREFIXES = ("gloo:", "c10d::", "record_param_comms")
+_LONGEST_US = 1e15  # A longer duration, in nanoseconds and added to a start, would not fit in 64 bits.
+_MOST_BYTES = 2**50  # A damaged size is cut to this, so that sums of sizes fit in 64 bits.
 _Numbering = dict[tuple[object, object], int]
 
 
@@ -50,7 +51,7 @@ class _Arguments(msgspec.Struct, gc=False, omit_defaults=True):
     stream: Any = -1
     physical_stream: Any = msgspec.field(default=-1, name="Physic Stream Id")
     ascend_stream: Any = msgspec.field(default=-1, name="Stream Id")
-    own_rank: Any = msgspec.field(default=-1, name="src rank")
+    own_index: Any = msgspec.field(default=-1, name="src rank")
     peer: Any = msgspec.field(default=-1, name="dst rank")
     size: Any = msgspec.field(default=-1, name="size(Byte)")
     mhz: Any = msgspec.field(default=None, name="MHz")
@@ -106,63 +107,121 @@ class Thread(NamedTuple):
     pid: str
 
 
+class Spans(HostCalls):
+    """Complete events, from the host and the device alike."""
+
+    category: Names = name_column()
+    link: Ints = id_column()  # The correlation id or connection id.
+    detail: Names = name_column()  # By the kind of event: its task type, domain, group, input types or kernel.
+    device: Ints = number_column(np.int16, -1)
+    stream: Ints = number_column(np.int32, -1)
+    collective: Names = name_column()
+    sequence: Ints = number_column(np.int32, -1)
+    backward: Mask = number_column(np.bool_, False)
+    in_model: Mask = number_column(np.bool_, False)  # It is a task of an Ascend graph.
+    own_index: Ints = id_column()
+    peer: Ints = id_column()
+    size: Ints = id_column()
+    blocks: Ints = number_column(np.int32, 0)
+    graph_id: Ints = id_column()
+    node_id: Ints = id_column()
+    input_shapes: Names = name_column()
+    scalars: Names = name_column()
+
+
+class _Instants(Columns):
+    category: Names = name_column()
+    thread: Ints = number_column(np.int32, -1)
+    start: Ints = number_column(np.int64, NO_TIME)
+
+
+class _FlowEnds(_Instants):
+    id: Ints = id_column()
+    opens: Mask = number_column(np.bool_, False)
+
+
+class Flows(Columns):
+    category: Names = name_column()
+    from_thread: Ints = number_column(np.int32, -1)
+    from_start: Ints = number_column(np.int64, NO_TIME)
+    to_thread: Ints = number_column(np.int32, -1)
+    to_start: Ints = number_column(np.int64, NO_TIME)
+
+
+class MemoryEvents(_Instants):
+    size: Ints = number_column(np.int64, 0)  # It is negative where a block is freed.
+    address: Ints = id_column()
+    allocated: Ints = number_column(np.int64, -1)
+    reserved: Ints = number_column(np.int64, -1)
+    device_type: Ints = id_column()
+    device: Ints = id_column()
+
+
 @dataclass(frozen=True)
 class Events:
-    spans: pd.DataFrame
-    """Complete events. `link` is the correlation or connection id, and `detail` one text that depends on the kind."""
-    flows: pd.DataFrame
-    """A row for each flow, with the thread and time of its `from_` and `to_` ends."""
+    spans: Spans
+    flows: Flows
     threads: list[Thread]
     """What the numbers in the `thread` columns stand for."""
-    frames: pd.DataFrame
-    """Python calls, like `spans`."""
+    frames: Ranges
     call_arguments: dict[int, dict[str, Any]]
     """By row of `spans`, the arguments of each event that is about a communication call."""
-    clock: pd.DataFrame
-    allocations: pd.DataFrame
-    """Kineto's memory events, if they were asked for."""
+    clock: ClockChanges
+    memory: MemoryEvents
 
 
 def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
     threads: _Numbering = defaultdict(count().__next__)
-    spans, ends = [_spans([], threads, needs)], [_flow_ends([], threads)]
-    frames, call_arguments, rows = [_spans([], threads, Need.NOTHING)], dict[int, dict[str, Any]](), 0
-    process_names, thread_names = {}, {}
+    spans: list[Spans] = []
+    frames, ends, memory, clock_events = [], [], [], []
+    call_arguments, process_names, thread_names = {}, {}, {}
     wants_frames, wants_memory = Need.FRAMES in needs, Need.MEMORY in needs
-    allocations, clock = [_allocations([], threads)], []
     for batch in chain.from_iterable(file.batches(_WholeEvent if needs else _Event) for file in files):
         complete, flow_ends, python_calls, memory_events = [], [], [], []
         for event in batch:
             if event.ph == "X":
-                if event.cat not in _UNUSED or (event.name or "").startswith((MODULE_PREFIX, GARBAGE_COLLECTION)):
+                if event.cat not in _UNUSED or (event.name or "").startswith((_MODULE_PREFIX, GARBAGE_COLLECTION)):
                     complete.append(event)
                 elif wants_frames and event.cat == "python_function":
                     python_calls.append(event)
             elif event.cat in _FLOWS and event.ph in ("s", "f"):
                 flow_ends.append(event)
             elif event.ph == "C" and event.args and event.args.mhz:
-                clock.append(event)
+                clock_events.append(event)
             elif wants_memory and event.name == "[memory]" and event.args:
                 memory_events.append(event)
-            elif event.ph == "M" and event.args:
-                if event.name == "process_name":
-                    process_names[str(event.pid)] = str(event.args.name)
-                elif event.name == "thread_name":
-                    thread_names[str(event.pid), str(event.tid)] = str(event.args.name)
+            elif event.ph == "M" and event.args and event.name == "process_name":
+                process_names[str(event.pid)] = str(event.args.name)
+            elif event.ph == "M" and event.args and event.name == "thread_name":
+                thread_names[str(event.pid), str(event.tid)] = str(event.args.name)
         if Need.CALLS in needs:
-            about_calls = ((row, event) for row, event in enumerate(complete, rows) if _is_about_a_call(event))
-            call_arguments |= {row: msgspec.to_builtins(event.args or _NO_ARGUMENTS) for row, event in about_calls}
-        rows += len(complete)
+            for row, event in enumerate(complete, sum(map(len, spans))):
+                if _is_about_a_call(event):
+                    call_arguments[row] = msgspec.to_builtins(event.args or _NO_ARGUMENTS)
         spans.append(_spans(complete, threads, needs))
-        frames += [_spans(python_calls, threads, Need.NOTHING)] if python_calls else []
-        ends.append(_flow_ends(flow_ends, threads))
-        allocations += [_allocations(memory_events, threads)] if memory_events else []
+        if python_calls:
+            frames.append(Ranges(**_times(python_calls, threads), label=_texts([call.name for call in python_calls])))
+        if flow_ends:
+            opens = [event.ph == "s" for event in flow_ends]
+            ends.append(_FlowEnds.of(_instants(flow_ends, threads), id=_integers(flow_ends, "id"), opens=opens))
+        if memory_events:
+            memory.append(_memory_events(memory_events, threads))
     described = [
         Thread(str(tid), thread_names.get((str(pid), str(tid)), ""), process_names.get(str(pid), ""), str(pid))
         for pid, tid in threads
     ]
-    others = concat(frames), call_arguments, _clock(clock), concat(allocations)
-    return Events(concat(spans), _pair_flows(concat(ends)), described, *others)
+    clock = ClockChanges(
+        start=timestamps([event.ts for event in clock_events]), mhz=_integers(clock_events, "args.mhz")
+    )
+    return Events(
+        Spans.concat(spans),
+        _pair_flows(_FlowEnds.concat(ends)),
+        described,
+        Ranges.concat(frames),
+        call_arguments,
+        clock[clock.mhz > 0],
+        MemoryEvents.concat(memory),
+    )
 
 
 def _is_about_a_call(event: _Event) -> bool:
@@ -170,105 +229,115 @@ def _is_about_a_call(event: _Event) -> bool:
     return look_up(name).is_communication if event.cat in ("kernel", "Kernel") else name.startswith(_CALL_PREFIXES)
 
 
-def _texts(values: list[Any]) -> Names:
-    codes, distinct = pd.factorize(np.fromiter(values, object, len(values)))
-    return names([str(value) for value in distinct], codes)
+def _texts(values: list[str | None]) -> Names:
+    codes, distinct = factorize(np.fromiter(values, object, len(values)))
+    return Names.of(distinct, codes)
 
 
-def _integers(values: list[Any]) -> Ints:
-    """-1 for whatever is not a number. NumPy takes 7, 7.0 and "7" alike."""
+def _integers(records: Sequence[object], field: str, *fallbacks: str) -> Ints:
+    """From each record, the first of these fields that holds a number, or -1. NumPy takes 7, 7.0 and "7" alike."""
     try:
-        return np.fromiter(values, np.int64, len(values))
+        numbers = np.fromiter(map(attrgetter(field), records), np.int64, len(records))
     except (TypeError, ValueError, OverflowError):
-        whole = [re.fullmatch(r"(\d{1,19})(\.0)?", str(value)) for value in values]
-        return np.array([int(found[1]) % 2**63 if found else -1 for found in whole], np.int64)
+        matches = [re.fullmatch(r"(\d{1,19})(\.0)?", str(value)) for value in map(attrgetter(field), records)]
+        numbers = np.array([int(match[1]) % 2**63 if match else -1 for match in matches], np.int64)
+    return np.where(numbers == -1, _integers(records, *fallbacks), numbers) if fallbacks else numbers
 
 
-def _place(events: list[_Event], threads: _Numbering) -> dict[str, Any]:
-    return {
-        "cat": _texts([event.cat for event in events]),
-        "thread": np.array([threads[event.pid, event.tid] for event in events], np.int32),
-        "start": timestamps([event.ts for event in events]),
-    }
+def _instants(events: list[_Event], threads: _Numbering) -> _Instants:
+    return _Instants(
+        category=_texts([event.cat for event in events]),
+        thread=[threads[event.pid, event.tid] for event in events],
+        start=timestamps([event.ts for event in events]),
+    )
 
 
-def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> pd.DataFrame:
-    columns = _place(events, threads)
+def _times(events: list[_Event], threads: _Numbering) -> dict[str, Any]:
+    """The columns of `HostIntervals`."""
+    start, microseconds = timestamps([event.ts for event in events]), as_floats([event.dur for event in events])
+    is_timed = (np.abs(microseconds) < _LONGEST_US) & (start != NO_TIME)
+    duration = np.rint(np.where(is_timed, microseconds, 0) * 1000).astype(np.int64)
+    thread = [threads[event.pid, event.tid] for event in events]
+    return {"start": start, "end": np.where(is_timed, start + duration, NO_TIME), "thread": thread}
+
+
+def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> Spans:
     arguments: list[Any] = [event.args or _NO_ARGUMENTS for event in events]
-    microseconds = pd.to_numeric(np.array([event.dur for event in events], object), errors="coerce").astype(float)
-    timed = np.abs(microseconds) < 1e15
-    duration = np.rint(np.where(timed, microseconds, 0) * 1000).astype(np.int64)
-    links = [
-        a.correlation if a.correlation != -1 else a.connection_id if a.connection_id != -1 else a.correlation_id
-        for a in arguments
-    ]
     details = [a.task_type or a.domain or a.group or a.input_types or a.kernel or None for a in arguments]
     details = [detail[0] if type(detail) is list else detail for detail in details]
-    streams = [
-        a.stream if a.stream != -1 else a.physical_stream if a.physical_stream != -1 else a.ascend_stream
-        for a in arguments
-    ]
-    models = _integers([a.model for a in arguments])
-    columns |= {
-        "end": np.where(timed & (columns["start"] != NO_TIME), columns["start"] + duration, NO_TIME),
-        "name": _texts([event.name for event in events]),
-        "link": _integers(links),
-        "detail": _texts([detail if type(detail) is str else None for detail in details]),
-        "device": _integers([a.device for a in arguments]).astype(np.int16),
-        "stream": _integers(streams).astype(np.int32),
-        "collective": _texts([a.collective if type(a.collective) is str else None for a in arguments]),
-        "sequence": _integers([a.sequence for a in arguments]).astype(np.int32),
-        "backward": _integers([a.forward_thread for a in arguments]) > 0,
-        "in_model": ~np.isin(models, (-1, NO_MODEL)),
-    }
-    has_peers = any(a.peer != -1 for a in arguments)
-    for name in ("own_rank", "peer", "size"):
-        columns[name] = _integers([getattr(a, name) for a in arguments]) if has_peers else np.full(len(events), -1)
+    model, peer = _integers(arguments, "model"), _integers(arguments, "peer")
+    spans = Spans(
+        **_times(events, threads),
+        category=_texts([event.cat for event in events]),
+        name=_texts([event.name for event in events]),
+        link=_integers(arguments, "correlation", "connection_id", "correlation_id"),
+        detail=_texts([detail if type(detail) is str else None for detail in details]),
+        device=_integers(arguments, "device"),
+        stream=_integers(arguments, "stream", "physical_stream", "ascend_stream"),
+        collective=_texts([a.collective if type(a.collective) is str else None for a in arguments]),
+        sequence=_integers(arguments, "sequence"),
+        backward=_integers(arguments, "forward_thread") > 0,
+        in_model=(model != -1) & (model != NO_MODEL),
+    )
+    if (peer != -1).any():
+        spans = spans.replace(peer=peer, own_index=_integers(arguments, "own_index"), size=_integers(arguments, "size"))
     if Need.COUNTERS in needs:
-        columns["blocks"] = np.array([_blocks(a.grid) if a.grid else 0 for a in arguments], np.int32)
+        spans = spans.replace(blocks=[_blocks(a.grid) if a.grid else 0 for a in arguments])
     if Need.GRAPH_IDS in needs:
         # Kineto gives graph 0 for a kernel that is in none.
-        graphs, nodes = _integers([a.graph for a in arguments]), _integers([a.node for a in arguments])
-        columns["graph_id"] = np.where(graphs > 0, graphs, np.where(columns["in_model"], models, -1))
-        columns["node_id"] = np.where(graphs > 0, nodes, -1)
+        graph, node = _integers(arguments, "graph"), _integers(arguments, "node")
+        graph_id = np.select([graph > 0, spans.in_model], [graph, model], -1)
+        spans = spans.replace(graph_id=graph_id, node_id=np.where(graph > 0, node, -1))
     if Need.WORK in needs:
-        columns["input_shapes"] = _texts([operand_shapes(a.dims) if a.dims else None for a in arguments])
-        wanted = where_text(columns["name"], _NEEDS_SCALARS.search)
-        scalars = (_scalars(a.concrete_inputs) if own else None for a, own in zip(arguments, wanted, strict=True))
-        columns["scalars"] = _texts(list(scalars))
-    return pd.DataFrame(columns, copy=False)
+        shapes = [operand_shapes(a.dims) if a.dims else None for a in arguments]
+        wanted = zip(arguments, spans.name.where(_NEEDS_SCALARS.search), strict=True)
+        scalars = [_scalars(a.concrete_inputs) if is_wanted else None for a, is_wanted in wanted]
+        spans = spans.replace(input_shapes=_texts(shapes), scalars=_texts(scalars))
+    return spans
 
 
 def _blocks(grid: Any) -> int:
     is_sound = type(grid) is list and all(type(side) is int and side > 0 for side in grid[:3])
-    return min(prod(grid[:3]), 2**31 - 1) if is_sound else 0
-
-
-def _clock(events: list[Any]) -> pd.DataFrame:
-    mhz = _integers([event.args.mhz for event in events])
-    return table(CLOCK_COLUMNS, start=timestamps([event.ts for event in events])[mhz > 0], mhz=mhz[mhz > 0])
-
-
-def _allocations(events: list[Any], threads: _Numbering) -> pd.DataFrame:
-    fields = {"device": "device_id"} | {name: name for name in ("address", "allocated", "reserved", "device_type")}
-    columns = {name: _integers([getattr(event.args, field) for event in events]) for name, field in fields.items()}
-    change = pd.to_numeric(np.array([str(event.args.change) for event in events], object), errors="coerce")
-    size = np.nan_to_num(change.astype(float)).clip(-(2**50), 2**50).astype(np.int64)
-    return pd.DataFrame(_place(events, threads) | columns | {"size": size}, copy=False)
+    return min(prod(grid[:3]), INT32_MAX) if is_sound else 0
 
 
 def _scalars(recorded: Any) -> str | None:
     return ";".join(re.sub(r"[][ ]", "", str(value)) for value in recorded) if type(recorded) is list else None
 
 
-def _flow_ends(events: list[_Event], threads: _Numbering) -> pd.DataFrame:
-    ids = [event.id for event in events]
-    opens = np.array([event.ph == "s" for event in events], np.bool_)
-    return pd.DataFrame(_place(events, threads) | {"id": _integers(ids), "opens": opens}, copy=False)
+def _memory_events(events: list[Any], threads: _Numbering) -> MemoryEvents:
+    size = np.nan_to_num(as_floats([str(event.args.change) for event in events])).clip(-_MOST_BYTES, _MOST_BYTES)
+    figures = {name: _integers(events, f"args.{name}") for name in ("address", "allocated", "reserved", "device_type")}
+    return MemoryEvents.of(_instants(events, threads), **figures, size=size, device=_integers(events, "args.device_id"))
 
 
-def _pair_flows(ends: pd.DataFrame) -> pd.DataFrame:
+def _pair_flows(ends: _FlowEnds) -> Flows:
+    ends = ends[ends.id >= 0]
+    _, unrepeated = group(ends.category.codes, ends.id, ends.opens, ends.thread, ends.start)
+    ends = ends[unrepeated]
+    flow, first = group(ends.category.codes, ends.id)
     # An id that is used twice does not say which start goes with which end.
-    ends = ends[ends["id"] >= 0].drop_duplicates().drop_duplicates(["cat", "id", "opens"], keep=False)
-    opening, closing = (ends[ends["opens"] == opens].set_index(["cat", "id"]) for opens in (True, False))
-    return opening.add_prefix("from_").join(closing.add_prefix("to_"), how="inner").reset_index()
+    is_whole = (counts(flow[ends.opens], len(first)) == 1) & (counts(flow[~ends.opens], len(first)) == 1)
+    opens = ends.opens & is_whole[flow]
+    opening, closing = ends[opens], ends[find(np.where(ends.opens, -1, flow), flow[opens])]
+    return Flows(
+        category=opening.category,
+        from_thread=opening.thread,
+        from_start=opening.start,
+        to_thread=closing.thread,
+        to_start=closing.start,
+    )
+
+
+def op_ranges(spans: Spans) -> Ranges:
+    """PyTorch's events, which torch_npu writes in the same way."""
+    is_module = spans.category.is_in("python_function") & ~spans.name.is_in(GARBAGE_COLLECTION)
+    origin = np.where(is_module, Origin.MODULE_CALL, Origin.OP)
+    return Ranges.of(spans, label=spans.name, origin=origin, input_dtypes=spans.detail)
+
+
+def autograd_links(flows: Flows) -> AutogradLinks:
+    flows = flows[flows.category.is_in("fwdbwd")]
+    return AutogradLinks(
+        forward_thread=flows.from_thread, forward_start=flows.from_start, thread=flows.to_thread, start=flows.to_start
+    )

@@ -1,17 +1,18 @@
-"""What a format says about itself to the registry, and what its reader is given."""
+"""What a format says about itself to the registry, how its files make up a run, and what its reader is given."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice
 from msprof_cli.readers.files import decode, read_head
-from msprof_cli.readers.legacy.model import Trace
-from msprof_cli.readers.sqlite import SQLITE_MAGIC, open_database
-from msprof_cli.trace.model import Need
+from msprof_cli.readers.sqlite import SQLITE_MAGIC, Database, open_database
+from msprof_cli.trace.model import Need, Trace
 
 HELPER = "`with msprof_cli.capture.annotate(model):`"
 
@@ -23,6 +24,8 @@ class Probe:
     path: Path
     asked_for: bool = False
     """The user named this very file, so it gets the benefit of the doubt."""
+    opened: ExitStack = field(default_factory=ExitStack)
+    """It keeps a database open from one format's question to the next. Whoever asks the formats closes it."""
 
     @cached_property
     def head(self) -> bytes:
@@ -33,11 +36,11 @@ class Probe:
         return "" if self.head.startswith(SQLITE_MAGIC) else decode(self.head).lstrip()
 
     @cached_property
-    def tables(self) -> set[str]:
-        if not self.head.startswith(SQLITE_MAGIC):
-            return set()
-        with open_database(self.path) as database:
-            return database.tables
+    def database(self) -> Database:
+        return self.opened.enter_context(open_database(self.path))
+
+    def has_table(self, name: str) -> bool:
+        return self.head.startswith(SQLITE_MAGIC) and name in self.database.tables
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Source:
     path: Path
     format: "Format"
     rank: int | None = None
-    """Where that is known before the file is read."""
+    """None unless it is known before the file is read."""
     parts: tuple[Path, ...] = ()
     """More files of the same format, which go on where `path` ends."""
     companions: tuple[Path, ...] = ()
@@ -63,7 +66,7 @@ class Source:
 
     def absolute(self) -> "Source":
         """For a worker on another machine, which has its own working folder."""
-        parts, companions = (tuple(path.absolute() for path in paths) for paths in (self.parts, self.companions))
+        parts, companions = tuple(map(Path.absolute, self.parts)), tuple(map(Path.absolute, self.companions))
         return replace(self, path=self.path.absolute(), parts=parts, companions=companions)
 
 
@@ -147,3 +150,21 @@ class Format:
 def natural_order(path: Path) -> list[tuple[int, str]]:
     """A sort key by which rank2 comes before rank10."""
     return [(len(part), part) if part.isdecimal() else (0, part) for part in re.split(r"(\d+)", str(path))]
+
+
+def within(root: Path, path: Path) -> str:
+    """A file's name under the folder, or in the archive, that the user gave."""
+    if path.is_relative_to(root):
+        return str(path.relative_to(root))
+    return str(path).partition(f"/{root.name}/")[2] or path.name
+
+
+def two_runs(root: Path, first: Path, last: Path, seconds: float) -> InputError:
+    apart = timedelta(seconds=round(seconds))
+    cause = f"it holds two runs, not two ranks: {within(root, first)} and {within(root, last)} are {apart} apart"
+    return InputError(root, cause, "Pass the file or folder of one run. If they are ranks, name them like rank0.")
+
+
+def two_captures(root: Path, rank: int, first: Path, second: Path) -> InputError:
+    both = f"{within(root, first)} and {within(root, second)}"
+    return InputError(root, f"it holds two captures of rank {rank}: {both}", "Pass the folder of one run.")

@@ -11,8 +11,7 @@ from msprof_cli.errors import InputError
 from msprof_cli.executor import Workers
 from msprof_cli.executor.batch import Task
 from msprof_cli.readers.cache import cached, entry_for
-from msprof_cli.readers.formats import ReadOptions, Run, Source
-from msprof_cli.readers.mixed_runs import two_captures
+from msprof_cli.readers.formats import ReadOptions, Run, Source, two_captures
 from msprof_cli.readers.registry import read_source
 from msprof_cli.trace.model import Need, Trace
 

@@ -11,7 +11,6 @@ from msprof_cli.readers.ascend import folders as ascend_folders
 from msprof_cli.readers.ascend import kernel_table as ascend_csv
 from msprof_cli.readers.flight import dump as flight_recorder
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
-from msprof_cli.readers.legacy.model import to_columns
 from msprof_cli.readers.msprobe import dump as msprobe
 from msprof_cli.readers.nsys import export as nsys
 from msprof_cli.trace.cleaning import clean
@@ -44,12 +43,13 @@ def format_named(name: str) -> Format | None:
 
 
 def recognised(probe: Probe) -> Source | None:
-    found = next((known for known in FORMATS if known.recognises(probe)), None)
-    if found is None:
-        return None
-    beside = (probe.path.parent / name for name in found.companions)
-    rank = found.stated_rank(probe) if found.stated_rank else None
-    return Source(probe.path, found, rank, companions=tuple(path for path in beside if path.is_file()))
+    with probe.opened:
+        form = next((known for known in FORMATS if known.recognises(probe)), None)
+        if form is None:
+            return None
+        rank = form.stated_rank(probe) if form.stated_rank else None
+    beside = (probe.path.parent / name for name in form.companions)
+    return Source(probe.path, form, rank, companions=tuple(filter(Path.is_file, beside)))
 
 
 def identified(path: Path) -> Source:
@@ -65,7 +65,7 @@ def read_source(source: Source, options: ReadOptions) -> list[Trace]:
     """A trace for each process in the source that has device work or, where those are asked for, calls."""
     if source.format.has_work and not source.is_recognised:
         identified(source.path)  # Its error says more than a reader's would.
-    traces = [clean(to_columns(trace)) for trace in source.format.read(source, options)]
+    traces = [clean(trace) for trace in source.format.read(source, options)]
     traces = [trace for trace in traces if len(trace.work) or trace.dump]
     if not traces and source.format.has_work and options.processes is None:
         remedy = source.format.remedies.get("work", "Capture again, while the model runs.")

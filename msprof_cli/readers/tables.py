@@ -5,23 +5,27 @@ import io
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from msprof_cli.arrays import Floats, Ints
+from msprof_cli.columns import Names
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN, decode, read_bytes
-from msprof_cli.readers.legacy.arrays import Names, names
-from msprof_cli.readers.legacy.model import Ints
-from msprof_cli.readers.microseconds import parse_microseconds
+from msprof_cli.readers.values import INT32_MAX, as_floats, parse_microseconds, where_like
 from msprof_cli.trace.model import NO_TIME
 
 USE_ORIGINAL = "Use the file as the profiler wrote it, or import its columns as text before you save it."
-_HEADER_WITHIN_BYTES = 1 << 16
+QUOTED_LETTERS = 40  # Enough of a bad value to find it in the file.
+EPOCH_FROM_NS = 10**17  # A time this large counts from 1970. No machine has been up for so long.
+# People put a title or a few notes above a table, but no more than this.
+_HEADER_WITHIN_BYTES, _HEADER_WITHIN_LINES = 1 << 16, 50
+_BATCH_ROWS = 512  # So few rows stay in the processor's cache while they are turned into columns.
 
 
 class HeaderRow(NamedTuple):
@@ -42,9 +46,11 @@ class TableLayout:
     def find_header(self, head: str) -> HeaderRow | None:
         """The line and separator that give the most known headings, if they give any two."""
         best = None
-        for line, text in enumerate(re.split(r"\r\n|\r|\n", head)[:50]):
-            for separator in ",;\t|":
-                cells = [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in text.split(separator)]
+        for line, text in enumerate(
+            re.split(r"\r\n|\r|\n", head, maxsplit=_HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES]
+        ):
+            for separator in filter(text.__contains__, ",;\t|"):
+                cells = re.sub(f"[^a-z0-9{separator}]+", "", text.lower()).split(separator)
                 columns = {
                     name: cells.index(spelling)
                     for name, spellings in self.headings.items()
@@ -57,91 +63,110 @@ class TableLayout:
 
     def read(self, path: Path, wanted: Iterable[str] | None = None) -> "Cells":
         """A wanted column that the file lacks is empty."""
-        data, wanted = read_bytes(path), list(wanted or self.headings)
+        data = read_bytes(path)
         header = self.find_header(decode(data[:_HEADER_WITHIN_BYTES]))
-        if missing := [title for name, title in self.required.items() if header is None or name not in header.columns]:
+        missing = [title for name, title in self.required.items() if header is None or name not in header.columns]
+        if missing or header is None:
             remedy = f"Pass {self.usual_name} with its header row, saved as UTF-8."
             raise InputError(path, f"it has no column {', '.join(missing)}", remedy)
-        assert header is not None
-        present = {header.columns[name]: name for name in wanted if name in header.columns}
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace")
         try:
             last_line = decode(data[-_HEADER_WITHIN_BYTES:]).rpartition("\n")[2].rpartition("\r")[2]
             last_row = next(csv.reader([last_line], delimiter=header.separator), [])
             if 1 < len(last_row) < header.width:
                 raise InputError(path, "it is cut short in its last row", COPY_AGAIN)
-            for _ in range(header.line):
-                text.readline()
-            options = {"dtype": str, "na_filter": False, "index_col": False, "skip_blank_lines": False}
-            rows = pd.read_csv(text, sep=header.separator, usecols=list(present), **options)  # type: ignore[call-overload]
-        except (ValueError, csv.Error) as error:
-            raise InputError(path, f"it is not a readable table ({str(error).strip()})", COPY_AGAIN) from error
-        rows.columns = pd.Index([present[position] for position in sorted(present)])
-        rows = rows.reindex(columns=wanted, fill_value="").fillna("")
-        rows = rows.apply(lambda column: column.astype(str).str.strip())
-        # The index is each row's line in the file.
-        rows.index += header.line + 2
-        return Cells(path, rows[(rows[list(self.required)] != "").any(axis=1)], header.separator, self.required)
+            columns = _read_columns(data, header, wanted or self.headings)
+        except csv.Error as error:
+            raise InputError(path, f"it is not a readable table ({error})", COPY_AGAIN) from error
+        rows = np.flatnonzero(np.any([where_like(columns[name], "(?s).") for name in self.required], axis=0))
+        columns = {name: texts.take(rows) for name, texts in columns.items()}
+        first_line = header.line + 2  # People count lines from 1, and the header is one of them.
+        return Cells(path, columns, first_line + rows, header.separator, self.required)
+
+
+def _read_columns(data: bytes, header: HeaderRow, wanted: Iterable[str]) -> dict[str, pa.Array]:
+    csv.field_size_limit(INT32_MAX)  # The shapes of an op with thousands of operands pass the default limit.
+    lines = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace")
+    # An empty line is added at the end. It comes back as an empty row, unless an open quote has swallowed it.
+    rows = csv.reader(chain(islice(lines, header.line, None), [""]), delimiter=header.separator)
+    last_row = next(rows)
+    chunks: dict[str, list[pa.Array]] = {name: [] for name in wanted}
+    while batch := list(islice(rows, _BATCH_ROWS)):
+        by_place = dict(enumerate(zip_longest(*batch, fillvalue="")))
+        for name, column in chunks.items():
+            texts = by_place.get(header.columns.get(name, -1)) or [""] * len(batch)
+            column.append(pa.array(texts, pa.string()))
+        last_row = batch[-1]
+    if last_row:
+        raise csv.Error("a quote in it is never closed")
+    return {name: pc.utf8_trim_whitespace(pa.concat_arrays(chunks.pop(name))) for name in list(chunks)}
 
 
 @dataclass(frozen=True)
 class Cells:
     path: Path
-    rows: pd.DataFrame
-    """Texts."""
+    columns: dict[str, pa.Array]
+    """The texts of the cells."""
+    lines: Ints
+    """Each row's line in the file."""
     separator: str
     titles: Mapping[str, str]
 
+    def texts(self, column: str) -> list[str]:
+        return list(self.columns[column].to_pylist())
+
+    def distinct(self, column: str) -> tuple[list[str], Ints]:
+        """A column's distinct texts, and which of them each row has."""
+        encoded = self.columns[column].dictionary_encode()
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
     def names(self, column: str) -> Names:
-        codes, distinct = pd.factorize(self.rows[column])
-        return names([None if text.upper() in ("", "N/A") else text.strip('"') for text in distinct], codes)
+        texts, codes = self.distinct(column)
+        return Names.of([None if text.upper() in ("", "N/A") else text.strip('"') for text in texts], codes)
 
     def whole_numbers(self, column: str, missing: int) -> Ints:
-        codes, distinct = pd.factorize(self.rows[column])
-        found = [re.fullmatch(r"(\d{1,9})([.,]0*)?", text) for text in distinct]
-        return np.array([int(number[1]) if number else missing for number in found], np.int32)[codes]
+        texts, codes = self.distinct(column)
+        matches = [re.fullmatch(r"(\d{1,9})([.,]0*)?", text) for text in texts]
+        return np.array([int(match[1]) if match else missing for match in matches], np.int32)[codes]
 
-    def numbers(self, column: str) -> "pd.Series[float]":
-        """NaN for whatever is none."""
-        texts = pd.Series(self._plain(column).to_numpy(zero_copy_only=False), self.rows.index)
-        return pd.to_numeric(texts, errors="coerce").astype(float).replace([np.inf, -np.inf], np.nan)
+    def numbers(self, column: str) -> Floats:
+        """NaN where a cell holds no finite number."""
+        numbers = as_floats(self._plain(column).to_pylist())
+        return np.where(np.isfinite(numbers), numbers, np.nan)
 
     def times(self, column: str) -> Ints:
         """Nanoseconds, from microseconds."""
         times = parse_microseconds(self._plain(column))
         if len(times) and (times == NO_TIME).all() and column in self.titles:
-            cause = f"{self.titles[column]} holds no times, but text such as {self.rows[column].iloc[0][:40]!r}"
-            raise InputError(self.path, cause, USE_ORIGINAL)
+            example = self.texts(column)[0][:QUOTED_LETTERS]
+            raise InputError(
+                self.path, f"{self.titles[column]} holds no times, but text such as {example!r}", USE_ORIGINAL
+            )
         return times
 
     def are_rounded(self, column: str, times: Ints) -> bool:
         """A spreadsheet keeps 15 digits of a number, or as few as it shows. A time since 1970 has 19."""
-        cells, known = self.rows[column], times[times != NO_TIME]
-        if not len(known) or known.max() < 10**17:
+        if times.max(initial=NO_TIME) < EPOCH_FROM_NS:
             return False
-        rounded = cells[cells.str.fullmatch(r"\d([.,]\d{0,13})?[eE]\+?\d+")]
-        if len(rounded) * 2 > len(cells):
-            cause = f"its start times were rounded to scientific notation, such as {rounded.iloc[0]}, by a spreadsheet"
+        texts = self.columns[column]
+        rounded = texts.filter(where_like(texts, r"^\d([.,]\d{0,13})?[eE]\+?\d+$"))
+        if len(rounded) > len(texts) / 2:
+            cause = f"its start times were rounded to scientific notation, such as {rounded[0]}, by a spreadsheet"
             raise InputError(self.path, cause, USE_ORIGINAL)
-        return bool(cells.str.contains("e", case=False, regex=False).any())
+        return bool(where_like(texts, "[eE]").any())
 
     def _plain(self, column: str) -> pa.Array:
-        """With a point as the decimal mark, and no marks between thousands."""
-        texts = pa.array(self.rows[column].to_numpy(object), pa.string())
-
-        def any_like(pattern: str) -> bool:
-            return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
-
-        if any_like(r"[^0-9.eE+-]"):
+        """The texts with a point as the decimal mark, and no marks between thousands."""
+        texts = self.columns[column]
+        if where_like(texts, r"[^0-9.eE+-]").any():
             texts = pc.replace_substring_regex(texts, "^=|[\"' \u00a0\u202f\u2019]", "")
-        if not any_like(","):
+        if not where_like(texts, ",").any():
             return texts
         # A comma is a decimal mark where it cannot be one that groups thousands.
-        is_decimal = any_like(r"\.\d+,|,(\d{0,2}|\d{4,})([eE].*)?$|(^-?0|\d{4}),")
-        if is_decimal or (self.separator == ";" and not any_like(r"\.")):
+        is_decimal = where_like(texts, r"\.\d+,|,(\d{0,2}|\d{4,})([eE].*)?$|(^-?0|\d{4}),").any()
+        if is_decimal or (self.separator == ";" and not where_like(texts, r"\.").any()):
             return pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
-        if any_like(r"\.|,\d+,"):
+        if where_like(texts, r"\.|,\d+,").any():
             return pc.replace_substring(texts, ",", "")
-        example = next(text for text in self.rows[column] if "," in text)
+        example = next(text for text in self.texts(column) if "," in text)
         cause = f"in {self.titles.get(column, column)} {example!r}, the comma may mark decimals or thousands"
         raise InputError(self.path, cause, USE_ORIGINAL)

@@ -18,7 +18,7 @@ from msprof_cli.notices import Notice
 NONE = -1
 """No step, peer, root, sequence number or time."""
 ANY_SOURCE = -2
-MOST_RANKS = 1 << 20
+MOST_RANKS = 1 << 20  # No job is so large, so a higher rank is damage.
 DEFAULT_GROUP = "default"
 
 SEND, RECEIVE, SEND_RECEIVE = "send", "receive", "send_receive"
@@ -27,7 +27,7 @@ ROOT_SENDS = ("broadcast", "scatter")
 ROOT_RECEIVES = ("reduce", "gather")
 ROOTED_OPS = ROOT_SENDS + ROOT_RECEIVES
 
-_MOST_FRAMES = 24
+_MOST_FRAMES = 24  # So many tell call sites apart, and a deep stack would swell every call.
 _LIBRARY = re.compile(r"(^|/)(torch|torch_npu|msprobe|mindspore)/|^<|(^|/)(threading|runpy|contextlib)\.py$")
 # A name is searched for these in order, so each stands before those that are a part of it.
 _COMPOUND_OPS = ("send_recv", "reduce_scatter", "all_reduce", "all_gather", "all_to_all")
@@ -58,10 +58,6 @@ def opposite(direction: str) -> str:
     return {SEND: RECEIVE, RECEIVE: SEND}.get(direction, direction)
 
 
-def rank_or_none(value: object) -> int:
-    return value if type(value) is int and 0 <= value < MOST_RANKS else NONE
-
-
 class Call(msgspec.Struct, gc=False):
     """One call, or one item of a batch."""
 
@@ -87,7 +83,7 @@ class Call(msgspec.Struct, gc=False):
     start: int = NONE
     end: int = NONE
     waited: int = 0
-    """How long it is known to have waited, by its own sub-tasks. The next four are as in `PEER_WAIT_COLUMNS`."""
+    """How long it is known to have waited, by its own sub-tasks. The next four are as in `PeerWaits`."""
     awaited: int = NONE
     awaited_ns: int = 0
     others_ns: int = 0

@@ -11,7 +11,7 @@ from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, Trace, Work
 
 UNNAMED = "(unnamed)"
 # Over three days. Bounding durations also keeps their sums within 64 bits.
-_LONGEST_NS = 2**48
+LONGEST_NS = 2**48
 
 
 def clean(trace: Trace) -> Trace:
@@ -79,5 +79,5 @@ def _has_sound_times(rows: Intervals) -> Mask:
     is_sound = np.empty(len(rows), np.bool_)
     for block in blocks(len(rows)):
         start, end = rows.start[block], rows.end[block]
-        is_sound[block] = (start > NO_TIME) & (end < NEVER) & (start <= end) & (end - start < _LONGEST_NS)
+        is_sound[block] = (start > NO_TIME) & (end < NEVER) & (start <= end) & (end - start < LONGEST_NS)
     return is_sound

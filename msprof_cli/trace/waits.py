@@ -6,19 +6,20 @@ This needs no other rank's capture, so it sees a late rank that was not profiled
 from enum import IntEnum
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import Arrays, Ints, group, rows_where, sums, take
+from msprof_cli.arrays import Ints, Mask, group, maxima, minima, rows_where, sums, take
+from msprof_cli.columns import Names, id_column, number_column
 from msprof_cli.trace.calls import MOST_RANKS
-from msprof_cli.trace.model import PeerWaits
+from msprof_cli.trace.model import NEVER, Intervals, PeerWaits
 from msprof_cli.trace.timeline import Busy
 
-# A shorter wait is a handshake.
-_LEAST_WAIT_NS = 50_000
-# An RDMASend only queues its data, so the wait after it holds the transfer. That is given this many bytes in a
-# nanosecond, a fifth of what the links do.
-_SLOW_RDMA = 5
-_SAME_TIME_NS = 50_000
+_LEAST_WAIT_NS = 50_000  # A shorter wait is a handshake.
+# An RDMASend only queues its data, so the wait after it holds the transfer. The transfer is allowed for at this speed,
+# which is a fifth of what the links do.
+_SLOW_RDMA_BYTES_PER_NS = 5
+_SAME_TIME_NS = 50_000  # The exports round the times of one call in different ways, but by less than this.
+_LARGEST = 2**40  # No real call has more nanoseconds or bytes, and sums of these fit in 64 bits.
+_FAR_AWAY_NS = -(2**60)  # No real time is near it, and the distance to it fits in 64 bits.
 
 
 class SubTaskKind(IntEnum):
@@ -28,90 +29,110 @@ class SubTaskKind(IntEnum):
     RDMA = 3
 
 
-TASK_NAMES = {
-    "Notify_Wait": SubTaskKind.WAIT,
-    "Memcpy": SubTaskKind.COPY,
-    "Reduce_Inline": SubTaskKind.COPY,
+_KIND_OF_NAME = {
+    **dict.fromkeys(("Notify_Wait", "Notify Wait"), SubTaskKind.WAIT),
+    **dict.fromkeys(("Memcpy", "Reduce_Inline", "Reduce Inline", "Reduce_TBE"), SubTaskKind.COPY),
     "RDMASend": SubTaskKind.RDMA,
 }
-TASK_NAMES |= {"Notify Wait": SubTaskKind.WAIT, "Reduce Inline": SubTaskKind.COPY, "Reduce_TBE": SubTaskKind.COPY}
 
 
-def peer_waits(start: Ints, end: Ints, tasks: Arrays) -> tuple[Ints, PeerWaits]:
-    """For calls with these times: how long each waited while no data moved, and for whom.
+class SubTasks(Intervals):
+    """The steps in which HCCL carries out its calls. Ranks are indexes into the call's group."""
 
-    `tasks` has call (a position among the calls), start, end, task, plane, size, own, and peer (-1 for none).
-    """
-    is_remote = (tasks["peer"] != tasks["own"]) & (tasks["peer"] >= 0) & (tasks["peer"] < MOST_RANKS)
-    is_long = is_remote & (tasks["task"] == SubTaskKind.WAIT) & (tasks["end"] - tasks["start"] >= _LEAST_WAIT_NS)
-    is_sound = (tasks["call"] >= 0) & (tasks["task"] != SubTaskKind.OTHER) & (tasks["start"] > 0) & (tasks["end"] > 0)
-    rows = rows_where(is_sound & np.isin(tasks["call"], tasks["call"][is_long]))
+    call: Ints = id_column()  # A position among the calls.
+    kind: Ints = number_column(np.int8, SubTaskKind.OTHER)
+    plane: Ints = id_column()
+    size: Ints = id_column()
+    own_index: Ints = id_column()
+    peer: Ints = id_column()
+
+
+def sub_task_kinds(names: Names) -> Ints:
+    kinds = [_KIND_OF_NAME.get(name, SubTaskKind.OTHER) for name in names.texts]
+    return take(np.array(kinds, np.int8), names.codes, SubTaskKind.OTHER)
+
+
+def _have_peers(tasks: SubTasks) -> Mask:
+    has_peer: Mask = (tasks.peer != tasks.own_index) & (tasks.peer >= 0) & (tasks.peer < MOST_RANKS)
+    return has_peer
+
+
+def peer_waits(calls: Intervals, tasks: SubTasks) -> tuple[Ints, PeerWaits]:
+    """How long each call waited while no data moved, and for whom."""
+    is_long_wait = _have_peers(tasks) & (tasks.kind == SubTaskKind.WAIT) & (tasks.end - tasks.start >= _LEAST_WAIT_NS)
+    is_sound = (tasks.call >= 0) & (tasks.kind != SubTaskKind.OTHER) & (tasks.start > 0) & (tasks.end > 0)
+    rows = rows_where(is_sound & np.isin(tasks.call, tasks.call[is_long_wait]))
     if not len(rows):
-        return np.zeros(len(start), np.int64), PeerWaits()
-    rows = rows[np.lexsort([tasks[name][rows] for name in ("start", "plane", "call")])]
-    tasks = {name: column[rows] for name, column in (tasks | {"peer": np.where(is_remote, tasks["peer"], -1)}).items()}
-    call, task, peer = (tasks[name] for name in ("call", "task", "peer"))
-    length = (end - start).clip(0, 2**40)
+        return np.zeros(len(calls), np.int64), PeerWaits()
+    tasks = tasks[rows[np.lexsort((tasks.start[rows], tasks.plane[rows], tasks.call[rows]))]]
+
     # The calls are laid end to end, so that one union of intervals serves them all.
+    call, length = tasks.call, (calls.end - calls.start).clip(0, _LARGEST)
     offset = np.cumsum(length) - length
-    begins, ends = ((tasks[edge] - start[call]).clip(0, length[call]) + offset[call] for edge in ("start", "end"))
+    start = (tasks.start - calls.start[call]).clip(0, length[call]) + offset[call]
+    end = (tasks.end - calls.start[call]).clip(0, length[call]) + offset[call]
 
-    is_wait = task == SubTaskKind.WAIT
-    stretch = group(call, tasks["plane"], np.cumsum(is_wait) - is_wait)[0]
-    sent = sums(stretch, tasks["size"].clip(0, 2**40), len(stretch), task == SubTaskKind.RDMA)[stretch]
-    begins = np.where(is_wait, begins + sent // _SLOW_RDMA, begins)
-    is_waiting = is_wait & (peer >= 0) & (ends - begins >= _LEAST_WAIT_NS)
-    is_moving = ~is_wait & (ends >= begins)
+    is_wait, has_peer = tasks.kind == SubTaskKind.WAIT, _have_peers(tasks)
+    stretch, _ = group(call, tasks.plane, np.cumsum(is_wait) - is_wait)  # Each wait ends a stretch of its plane.
+    sent = sums(stretch, tasks.size.clip(0, _LARGEST), len(stretch), tasks.kind == SubTaskKind.RDMA)[stretch]
+    start = np.where(is_wait, start + sent // _SLOW_RDMA_BYTES_PER_NS, start)
+    is_waiting = is_wait & has_peer & (end - start >= _LEAST_WAIT_NS)
+    is_moving = ~is_wait & (end >= start)
 
-    def covered(rows: Ints) -> Ints:
-        return Busy(begins, ends, rows[np.argsort(begins[rows], kind="stable")]).between(offset, offset + length)
+    def time_covered_by(chosen: Mask) -> Ints:
+        in_order = rows_where(chosen)[np.argsort(start[chosen], kind="stable")]
+        return Busy(start, end, in_order).between(offset, offset + length)
 
-    waited = covered(rows_where(is_waiting | is_moving)) - covered(rows_where(is_moving))
-    remote = pd.DataFrame(tasks).assign(begins=begins, ns=(ends - begins) * is_waiting)[
-        (peer >= 0) & (waited[call] > 0)
-    ]
-    awaited = _awaited(remote) if len(remote) else pd.DataFrame(columns=["awaited_ns"], dtype=np.int64)
-    calls = awaited.index.to_numpy(np.int64)
-    awaited["awaited_ns"] = np.minimum(awaited["awaited_ns"], waited[calls])
-    return waited, PeerWaits(
-        start=start[calls], end=end[calls], **{str(name): awaited[name].to_numpy() for name in awaited}
+    waited = time_covered_by(is_waiting | is_moving) - time_covered_by(is_moving)
+    with_peers = tasks.replace(start=start, end=np.where(is_waiting, end, start))[has_peer & (waited[call] > 0)]
+    return waited, _waits_by_peer(calls, waited, with_peers)
+
+
+def _waits_by_peer(calls: Intervals, waited: Ints, tasks: SubTasks) -> PeerWaits:
+    """Each of these tasks has a peer, and lasts for as long as it waited."""
+    is_wait, wait_ns = tasks.kind == SubTaskKind.WAIT, tasks.end - tasks.start
+    first_data = minima(tasks.call[~is_wait], tasks.start[~is_wait], len(calls), NEVER)
+    is_greeting = is_wait & (tasks.start <= first_data[tasks.call])
+
+    # A pair is one peer in one call.
+    keys, pair = np.unique(tasks.call.astype(np.int64) * MOST_RANKS + tasks.peer, return_inverse=True)
+    call, peer = np.divmod(keys, MOST_RANKS)
+    pair_ns, greeting_ns = sums(pair, wait_ns, len(keys)), sums(pair, wait_ns, len(keys), is_greeting)
+    is_far = sums(pair, tasks.kind == SubTaskKind.RDMA, len(keys)) > 0
+    greeted_peers = sums(call, sums(pair, is_greeting, len(keys)) > 0, len(calls))[call]
+    # A peer on another server answers only once its whole server has met.
+    waited_to_greet = (2 * greeting_ns > pair_ns) & (~is_far | (greeted_peers == 1))
+
+    longest_first = len(keys) - 1 - np.argsort(pair_ns[::-1])[::-1]
+    _, first_of_call = group(call[longest_first])
+    longest, others = longest_first[first_of_call], np.delete(longest_first, first_of_call)
+    waiting = call[longest]
+    return PeerWaits(
+        start=calls.start[waiting],
+        end=calls.end[waiting],
+        own_index=maxima(pair, tasks.own_index, len(keys), -NEVER)[longest],
+        awaited=peer[longest],
+        awaited_ns=np.minimum(pair_ns[longest], waited[waiting]),
+        others_ns=maxima(call[others], pair_ns[others], len(calls), 0)[waiting],
+        awaited_at_once=np.where(waited_to_greet, greeted_peers, 0)[longest],
     )
-
-
-def _awaited(tasks: pd.DataFrame) -> pd.DataFrame:
-    """By call, from its tasks that have a peer."""
-    first_data = tasks["begins"].where(tasks["task"] != SubTaskKind.WAIT).groupby(tasks["call"]).transform("min")
-    is_greeting = (tasks["task"] == SubTaskKind.WAIT) & ~(tasks["begins"] > first_data)
-    figures = {
-        "greeting_ns": tasks["ns"] * is_greeting,
-        "greeted": is_greeting,
-        "is_far": tasks["task"] == SubTaskKind.RDMA,
-    }
-    sums = dict.fromkeys(("ns", "greeting_ns"), "sum") | dict.fromkeys(("own", "greeted", "is_far"), "max")
-    peers = (
-        tasks.assign(**figures).groupby(["call", "peer"], as_index=False).agg(sums).sort_values("ns", ascending=False)
-    )
-    is_longest = ~peers["call"].duplicated()
-    longest = peers[is_longest].set_index("call")
-    greeted = peers.groupby("call")["greeted"].sum().loc[longest.index]
-    # A peer on another server answers only once its own server has met.
-    is_greeting = (2 * longest["greeting_ns"] > longest["ns"]) & (~longest["is_far"] | (greeted == 1))
-    columns = {"own_index": longest["own"], "awaited": longest["peer"], "awaited_ns": longest["ns"]}
-    others = peers[~is_longest].groupby("call")["ns"].max().reindex(longest.index, fill_value=0)
-    return pd.DataFrame(columns | {"others_ns": others, "awaited_at_once": greeted * is_greeting})
 
 
 def nearest_calls(start: Ints, end: Ints, wanted_start: Ints, wanted_end: Ints) -> Ints:
-    """For each wanted call, the one with about its times, or -1. The exports round those in different ways."""
+    """For each wanted call, the call with about its times, or -1."""
     middle = start + (end - start) // 2
     order = np.argsort(middle, kind="stable")
     place = np.searchsorted(middle[order], wanted_start + (wanted_end - wanted_start) // 2)
-    choices = np.stack([take(order, place - 1), take(order, place.clip(max=len(order) - 1))])
-    starts, ends = (np.stack([take(own, choice, -(2**60)) for choice in choices]) for own in (start, end))
-    apart = np.maximum(np.abs(starts - wanted_start), np.abs(ends - wanted_end))
-    return np.where(apart.min(axis=0) < _SAME_TIME_NS, np.choose(apart.argmin(axis=0), choices), -1)
+    before, after = take(order, place - 1), take(order, place.clip(max=len(order) - 1))
+
+    def distance(call: Ints) -> Ints:
+        starts_apart = np.abs(take(start, call, _FAR_AWAY_NS) - wanted_start)
+        return np.asarray(np.maximum(starts_apart, np.abs(take(end, call, _FAR_AWAY_NS) - wanted_end)))
+
+    nearest = np.where(distance(before) <= distance(after), before, after)
+    return np.where(distance(nearest) < _SAME_TIME_NS, nearest, -1)
 
 
 def waited_by_transit(duration: Ints, transit: Ints) -> Ints:
-    """Copies within the device are no part of the profiler's transit, so only a call well over that has waited."""
+    """Copies within the device are no part of the profiler's transit, so only a call of twice that has waited."""
     return np.where((transit > 0) & (duration > 2 * (transit + _LEAST_WAIT_NS)), duration - transit, 0)

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from msprof_cli.errors import InputError
-from msprof_cli.executor import Task, Workers, run_tasks
+from msprof_cli.executor import Workers, run_tasks
+from msprof_cli.executor.batch import Task
 from msprof_cli.readers.ascend.captures import TORCH_OUTPUT, files_by_capture, rank_named_by
 from msprof_cli.readers.files import reading, walk
-from msprof_cli.readers.mixed_runs import two_captures
+from msprof_cli.readers.formats import two_captures
 from msprof_cli.words import numbered
 
 from . import export

@@ -16,7 +16,7 @@ from msgspec import Raw, Struct, field
 
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import COPY_AGAIN
-from msprof_cli.readers.tables import USE_ORIGINAL, Cells, TableLayout
+from msprof_cli.readers.tables import QUOTED_LETTERS, USE_ORIGINAL, Cells, TableLayout
 
 from . import export
 from .job import (
@@ -50,7 +50,6 @@ _TIMES, _TRANSPORTS, _PACKETS = "Communication Time Info", "Communication Bandwi
 _RATIOS = {"Wait Time Ratio": "Wait Time(ms)", "Synchronization Time Ratio": "Synchronization Time(ms)"}
 _NOT_SUMMED = {"Start Timestamp(us)", *_RATIOS}
 _LINK = re.compile(r"(\d{1,10})-(\d{1,10})")
-_QUOTED_LETTERS = 40  # Enough of a bad value to find it in the file.
 _HEADINGS = {"step": "Step", **FIGURES}
 _LAYOUT = TableLayout(
     {name: (re.sub(r"[^a-z]", "", heading.lower()),) for name, heading in _HEADINGS.items()},
@@ -158,7 +157,7 @@ def _read_links(path: Path, wanted: Wanted) -> RankLinks:
         for label, link in decode_json(path, bytes(text), dict[str, _LinkFigures]).items():
             ends = _LINK.fullmatch(label)
             if not ends:
-                raise InputError(path, f"{label[:_QUOTED_LETTERS]!r} is not a link between two ranks", COPY_AGAIN)
+                raise InputError(path, f"{label[:QUOTED_LETTERS]!r} is not a link between two ranks", COPY_AGAIN)
             traffic = link.transport, link.call, link.size, link.time
             links.append(((*place, statistic, int(ends[1]), int(ends[2])), traffic))
     return links
@@ -166,7 +165,7 @@ def _read_links(path: Path, wanted: Wanted) -> RankLinks:
 
 def _read_steps(path: Path) -> list[StepTime]:
     cells = _LAYOUT.read(path)
-    steps = [re.sub(r"[.,]0*$", "", step) for step in cells.rows["step"]]
+    steps = [re.sub(r"[.,]0*$", "", step) for step in cells.texts("step")]
     figures = zip(*(_figures(cells, name) for name in FIGURES), strict=True)
     rows = zip(steps, figures, strict=True)
     # A line with no figure, such as a note under the table, is no step.
@@ -174,15 +173,11 @@ def _read_steps(path: Path) -> list[StepTime]:
 
 
 def _figures(cells: Cells, column: str) -> list[float | None]:
-    texts = cells.rows[column].tolist()
-    try:
-        values = list(map(float, texts))  # This keeps the last digit, which the general reader may not.
-    except ValueError:
-        values = cells.numbers(column).tolist()
+    texts, values = cells.texts(column), cells.numbers(column).tolist()
     for text, value in zip(texts, values, strict=True):
         if not math.isfinite(value) and text.upper() not in ("", "N/A"):
             raise InputError(
-                cells.path, f"{FIGURES[column]} holds {text[:_QUOTED_LETTERS]!r}, which is no time", USE_ORIGINAL
+                cells.path, f"{FIGURES[column]} holds {text[:QUOTED_LETTERS]!r}, which is no time", USE_ORIGINAL
             )
     return [value if math.isfinite(value) else None for value in values]
 

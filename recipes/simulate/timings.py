@@ -1,10 +1,13 @@
 """A table of measured times, with a row for each run of a matmul, an attention or an MLP of experts."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+import pyarrow as pa
 
 from msprof_cli.errors import InputError
 from msprof_cli.readers.files import decode, read_head
@@ -46,14 +49,16 @@ def is_timings(path: Path) -> bool:
 
 def read_timings(path: Path) -> list[TimedOp]:
     cells = _LAYOUT.read(path)
-    if cells.rows.empty:
+    if not len(cells.lines):
         raise InputError(path, "it has no row of times", "Add a row for each measurement, under the header.")
     cells = _without_thousands_marks(cells)
     numbers = {column: cells.numbers(column).tolist() for column in (*_SIZE_COLUMNS, "time_us")}
     timings = []
-    for at, (line, texts) in enumerate(cells.rows.to_dict("index").items()):
+    texts = {column: cells.texts(column) for column in cells.columns}
+    for at, line in enumerate(cells.lines):
+        row_texts = {column: values[at] for column, values in texts.items()}
         try:
-            timings.append(_timing(texts, {column: values[at] for column, values in numbers.items()}))  # type: ignore[arg-type]
+            timings.append(_timing(row_texts, {column: values[at] for column, values in numbers.items()}))
         except ValueError as error:
             raise InputError(path, f"in line {line}, {error}", _REMEDY) from error
     return timings
@@ -61,12 +66,13 @@ def read_timings(path: Path) -> list[TimedOp]:
 
 def _without_thousands_marks(cells: Cells) -> Cells:
     """Sizes are whole, so 4,096 or 4.096 shows that the mark groups thousands. 128.000 shows nothing."""
-    sizes = cells.rows[_SIZE_COLUMNS]
-    grouped = sizes.apply(lambda column: column.str.fullmatch(r"[1-9]\d{0,2}([,.]\d{3})+"))
-    if all(text.endswith("000") for text in sizes.to_numpy()[grouped.to_numpy(bool)]):
+    sizes = {column: cells.texts(column) for column in _SIZE_COLUMNS}
+    grouped = {text for texts in sizes.values() for text in texts if re.fullmatch(r"[1-9]\d{0,2}([,.]\d{3})+", text)}
+    if all(text.endswith("000") for text in grouped):
         return cells
-    plain = sizes.mask(grouped, sizes.replace("[,.]", "", regex=True))
-    return replace(cells, rows=cells.rows.assign(**{column: plain[column] for column in _SIZE_COLUMNS}))
+    plain = {text: re.sub("[,.]", "", text) for text in grouped}
+    columns = {column: pa.array([plain.get(text, text) for text in texts]) for column, texts in sizes.items()}
+    return replace(cells, columns=cells.columns | columns)
 
 
 def _timing(texts: Mapping[str, str], numbers: Mapping[str, float]) -> TimedOp:

@@ -19,6 +19,7 @@ def test_the_size_of_the_pieces_changes_no_figure(profile, monkeypatch, tmp_path
         return json.loads((tmp_path / "report.json").read_text())
 
     whole = report()
+    monkeypatch.setattr("msprof_cli.readers.sqlite._ARROW_FROM_BYTES", 0)
     monkeypatch.setattr("msprof_cli.readers.sqlite._BATCH_ROWS", 101)
     monkeypatch.setattr("msprof_cli.arrays._BLOCK_ROWS", 37)
     monkeypatch.setattr("msprof_cli.trace.ops._WINDOW_ROWS", 20)

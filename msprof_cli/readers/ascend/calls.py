@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from math import isfinite
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,16 +12,14 @@ from msprof_cli.notices import left_out, notice
 from msprof_cli.readers.ascend.folders import ASCEND
 from msprof_cli.readers.ascend.settings import METADATA_PATHS, job_metadata, stage_in
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
-from msprof_cli.readers.legacy.model import Trace
-from msprof_cli.readers.legacy.waits import waited_by_transit
-from msprof_cli.readers.sqlite import Database
-from msprof_cli.readers.strings import Strings
+from msprof_cli.readers.sqlite import Database, Strings, typed
 from msprof_cli.readers.tables import TableLayout
 from msprof_cli.readers.values import as_count, as_dict, as_rank, as_ranks, as_text, read_json
 from msprof_cli.trace.calls import (
     DEFAULT_GROUP,
     MOST_RANKS,
     NONE,
+    P2P_OPS,
     Call,
     Dump,
     LinkTraffic,
@@ -30,6 +27,8 @@ from msprof_cli.trace.calls import (
     call_table,
     op_of,
 )
+from msprof_cli.trace.model import NEVER, NO_TIME, Trace
+from msprof_cli.trace.waits import waited_by_transit
 
 _NAME = re.compile(r"(.*?[A-Za-z])_+\d+_(-?\d{1,18})(?:_\d+)?")
 MATRIX_FILE = "communication_matrix.json"
@@ -39,8 +38,8 @@ _STEP_TIMES = TableLayout(
     {"compute": "Computing", "exposed": "Communication(Not Overlapped)", "idle": "Free"},
     STEP_SUMMARY,
 )
-_TASKS = "COMMUNICATION_TASK_INFO"
-_LATEST_NS = 2**62
+SUB_TASKS = "COMMUNICATION_TASK_INFO"
+_LONGEST_PART_NS = NEVER // 4  # The sum of a step's three parts must still be a time.
 
 
 def group_hash(name: str) -> str:
@@ -52,22 +51,21 @@ def group_hash(name: str) -> str:
 
 
 def _call(name: str, group: str | None, start: int, end: int) -> Call:
-    found = _NAME.fullmatch(name.partition("@")[0])
-    api = found[1] if found else name
-    sequence = as_count(found[2]) if found else NONE
+    match = _NAME.fullmatch(name.partition("@")[0])
+    api, sequence = (match[1], as_count(match[2])) if match else (name, NONE)
     return Call(name, api, op_of(api), group or DEFAULT_GROUP, sequence=sequence, start=start, end=end)
 
 
 def _finish(path: Path, dump: Dump, calls: list[Call], metadata: dict[str, Any]) -> Dump:
-    groups = metadata.get("parallel_group_info")
-    listed = {name: as_ranks(as_dict(info).get("global_ranks")) for name, info in as_dict(groups).items()}
-    dump.members = {name: ranks for name, ranks in listed.items() if ranks}
-    dump.roles = {name: as_text(as_dict(info).get("group_name")) for name, info in as_dict(groups).items()}
+    for name, info in as_dict(metadata.get("parallel_group_info")).items():
+        dump.roles[name] = as_text(as_dict(info).get("group_name"))
+        if ranks := as_ranks(as_dict(info).get("global_ranks")):
+            dump.members[name] = ranks
     dump.stage = stage_in(metadata)
     names = {group_hash(name): name for name in dump.members}
-    timed = sorted((call for call in calls if 0 <= call.start <= call.end < _LATEST_NS), key=lambda call: call.start)
-    if lost := len(calls) - len(timed):
-        dump.notices.append(notice("impossible_times", path=str(path), count=lost))
+    timed = sorted((call for call in calls if 0 <= call.start <= call.end < NEVER), key=lambda call: call.start)
+    if len(timed) < len(calls):
+        dump.notices.append(notice("impossible_times", path=str(path), count=len(calls) - len(timed)))
     for call in timed:
         call.group = names.get(call.group or "", call.group)
     dump.links = [link._replace(group=names.get(link.group, link.group)) for link in dump.links]
@@ -75,12 +73,12 @@ def _finish(path: Path, dump: Dump, calls: list[Call], metadata: dict[str, Any])
     return dump
 
 
-def database_calls(path: Path, database: Database, strings: Strings, metadata: dict[str, Any]) -> Dump:
+def database_calls(database: Database, strings: Strings, metadata: dict[str, Any]) -> Dump:
     dump, calls = Dump(), _operations(database, strings)
-    if calls and {"opId", "srcRank", "dstRank"} <= database.columns(_TASKS):
-        _peers(database, calls, dump)
+    if calls and database.has(SUB_TASKS, "opId", "srcRank", "dstRank"):
+        _add_peers(database, calls, dump)
         dump.links = _links(database, calls)
-    return _finish(path, dump, list(calls.values()), metadata)
+    return _finish(database.path, dump, list(calls.values()), metadata)
 
 
 def _operations(database: Database, strings: Strings) -> dict[int, Call]:
@@ -89,13 +87,13 @@ def _operations(database: Database, strings: Strings) -> dict[int, Call]:
         return {}
     database.require(table, "opName", "startNs", "endNs", "opId")
     columns = ("opId", "opName", "groupName", "startNs", "endNs", "count", "dataType")
-    rows = database.scan(table, {name: (database.optional(table, name), np.int64) for name in columns})
-    names, groups = (strings.texts(rows[name].tolist()) for name in ("opName", "groupName"))
+    rows = database.scan(table, **{name: typed(database.optional(table, name), np.int64) for name in columns})
+    names, groups = strings.names(rows.pop("opName")).values("?"), strings.names(rows.pop("groupName")).values()
+    numbers = [column.tolist() for column in rows.values()]
     dtypes = _enum(database, "ENUM_HCCL_DATA_TYPE")
     calls = {}
-    numbers = (rows[column].tolist() for column in ("opId", "startNs", "endNs", "count", "dataType"))
-    for name, group, key, start, end, count, dtype in zip(names, groups, *numbers, strict=True):
-        call = calls[key] = _call(name or "?", group, start, end)
+    for name, group, op_id, start, end, count, dtype in zip(names, groups, *numbers, strict=True):
+        call = calls[op_id] = _call(name, group, start, end)
         is_uneven = call.op in ("all_to_all", "send_recv") or call.api.endswith(("gatherV", "GatherV", "catterV"))
         if count > 0 and not is_uneven:
             call.shape, call.dtype = f"[{count}]", dtypes.get(dtype)
@@ -103,30 +101,30 @@ def _operations(database: Database, strings: Strings) -> dict[int, Call]:
 
 
 def _enum(database: Database, table: str) -> dict[int, str]:
-    if not {"id", "name"} <= database.columns(table):
+    if not database.has(table, "id", "name"):
         return {}
     return dict(database.rows(f"SELECT id, CAST(name AS TEXT) FROM {table} WHERE name NOT IN ('N/A', 'INVALID_TYPE')"))
 
 
-def _peers(database: Database, calls: dict[int, Call], dump: Dump) -> None:
+def _add_peers(database: Database, calls: dict[int, Call], dump: Dump) -> None:
     """`srcRank` is the rank's own side, even on a receive."""
-    query = f"""SELECT opId, min(srcRank), min(dstRank), max(dstRank) FROM {_TASKS}
+    query = f"""SELECT opId, min(srcRank), min(dstRank), max(dstRank) FROM {SUB_TASKS}
         WHERE srcRank != dstRank AND srcRank BETWEEN 0 AND {MOST_RANKS} AND dstRank BETWEEN 0 AND {MOST_RANKS}
         GROUP BY opId"""
-    for key, own, lowest, highest in database.rows(query):
-        if call := calls.get(key):
-            dump.own_index[call.group or ""] = as_rank(own)
-            if call.op in ("send", "recv", "send_recv") and lowest == highest:
+    for op_id, own_index, lowest, highest in database.rows(query):
+        if call := calls.get(op_id):
+            dump.own_index[call.group or ""] = as_rank(own_index)
+            if call.op in P2P_OPS and lowest == highest:
                 call.peer = as_rank(lowest)
 
 
 def _links(database: Database, calls: dict[int, Call]) -> list[LinkTraffic]:
-    if "TASK" not in database.tables or not {"globalTaskId", "size"} <= database.columns(_TASKS):
+    if "TASK" not in database.tables or not database.has(SUB_TASKS, "globalTaskId", "size"):
         return []
     media = _enum(database, "ENUM_HCCL_LINK_TYPE")
     # Each replay of a graph repeats its tasks' ids in both tables.
-    once = f"SELECT * FROM {_TASKS} WHERE size > 0 GROUP BY globalTaskId"
-    query = f"""SELECT opId, srcRank, dstRank, {database.optional(_TASKS, "linkType")}, count(*), total(size),
+    once = f"SELECT * FROM {SUB_TASKS} WHERE size > 0 GROUP BY globalTaskId"
+    query = f"""SELECT opId, srcRank, dstRank, {database.optional(SUB_TASKS, "linkType")}, count(*), total(size),
             total(endNs - startNs)
         FROM TASK JOIN ({once}) USING (globalTaskId) WHERE size > 0 AND srcRank != dstRank AND endNs > startNs
         GROUP BY 1, 2, 3, 4, CAST(size AS INT)"""
@@ -141,7 +139,7 @@ def _link(
     group: str | None, source: Any, target: Any, medium: str | None, count: int, size: float, ns: float
 ) -> LinkTraffic | None:
     ends = as_rank(source), as_rank(target)
-    if NONE in ends or ends[0] == ends[1] or not (1 <= size < _LATEST_NS and 1 <= ns < _LATEST_NS):
+    if NONE in ends or ends[0] == ends[1] or not (1 <= size < NEVER and 1 <= ns < NEVER):
         return None
     return LinkTraffic(group or DEFAULT_GROUP, *ends, medium or "link", count, int(size), int(ns))
 
@@ -161,9 +159,11 @@ def _summed(links: Iterable[LinkTraffic | None]) -> list[LinkTraffic]:
     return list(totals.values())
 
 
-def _nanoseconds(value: Any, unit_ns: int) -> int:
-    is_time = type(value) in (int, float) and 0 <= value < _LATEST_NS / unit_ns and isfinite(value)
-    return int(value) * unit_ns + round(value % 1 * unit_ns) if is_time else -_LATEST_NS
+def _in_units(value: Any, scale: int) -> int:
+    """A figure in whole nanoseconds or bytes. The whole part is scaled apart, since a double would round it."""
+    if type(value) not in (int, float) or not 0 <= value < NEVER / scale:
+        return NO_TIME
+    return int(int(value) * scale + round(value % 1 * scale))
 
 
 def _entries(content: Any) -> list[tuple[int, str, dict[str, Any]]]:
@@ -190,8 +190,9 @@ def timed_entries(content: Any) -> list[TimedEntry]:
     entries = []
     for step, name, record in _entries(content):
         times = as_dict(record.get("Communication Time Info"))
-        start = _nanoseconds(times.get("Start Timestamp(us)"), 1000)
-        elapsed, transit = (_nanoseconds(times.get(f"{what} Time(ms)"), 10**6) for what in ("Elapse", "Transit"))
+        start = _in_units(times.get("Start Timestamp(us)"), 1000)
+        elapsed = _in_units(times.get("Elapse Time(ms)"), 10**6)
+        transit = _in_units(times.get("Transit Time(ms)"), 10**6)
         entries.append(TimedEntry(step, name, start, start + elapsed, transit))
     return entries
 
@@ -202,20 +203,19 @@ def _is_communication_json(probe: Probe) -> bool:
 
 def _read_communication_json(source: Source, _options: ReadOptions) -> list[Trace]:
     dump = listed_calls(source.path, source)
-    dump.steps = _step_times(source.companion(STEP_SUMMARY))
+    if summary := source.companion(STEP_SUMMARY):
+        dump.steps = _step_times(summary)
     return [Trace(source.path, source.format.name, None, dump=dump)]
 
 
-def _step_times(path: Path | None) -> list[StepTimes]:
+def _step_times(path: Path) -> list[StepTimes]:
     """The profiler's own summary stands in for the kernels."""
     try:
-        cells = _STEP_TIMES.read(path) if path else None
-        times = [cells.times(name).clip(0, _LATEST_NS // 4) for name in ("compute", "exposed", "idle")] if cells else []
+        cells = _STEP_TIMES.read(path)
+        times = [cells.times(name).clip(0, _LONGEST_PART_NS).tolist() for name in ("compute", "exposed", "idle")]
     except InputError:
         return []
-    rows = (
-        zip(cells.whole_numbers("step", NONE).tolist(), *(own.tolist() for own in times), strict=True) if cells else ()
-    )
+    rows = zip(cells.whole_numbers("step", NONE).tolist(), *times, strict=True)
     return [StepTimes(step, busy + exposed + idle, busy, exposed, idle) for step, busy, exposed, idle in rows]
 
 
@@ -243,8 +243,8 @@ def _matrix_links(content: Any) -> list[LinkTraffic]:
         for ends in record:
             figures = as_dict(record[ends])
             source, _, target = ends.partition("-")
-            size = _nanoseconds(figures.get("Transit Size(MB)"), 10**6)
-            time = _nanoseconds(figures.get("Transit Time(ms)"), 10**6)
+            size = _in_units(figures.get("Transit Size(MB)"), 10**6)
+            time = _in_units(figures.get("Transit Time(ms)"), 10**6)
             medium = as_text(figures.get("Transport Type"))
             # One operation can be listed as both the fastest and the slowest.
             key = step, ends, as_text(figures.get("Op Name")) or name

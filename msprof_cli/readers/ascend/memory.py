@@ -1,18 +1,17 @@
 """Memory in an Ascend database, and in the three CSV tables of a text export."""
 
 import numpy as np
-import pandas as pd
 
+from msprof_cli.arrays import Ints, rows_where
 from msprof_cli.errors import InputError
 from msprof_cli.readers.formats import Source
-from msprof_cli.readers.legacy.arrays import where_text
-from msprof_cli.readers.legacy.memory import NEVER_FREED, Memory
-from msprof_cli.readers.legacy.model import Ints
-from msprof_cli.readers.sqlite import Database, integer, key, time
-from msprof_cli.readers.strings import Strings
-from msprof_cli.readers.tables import USE_ORIGINAL, Cells, TableLayout
-from msprof_cli.trace.model import NO_TIME
+from msprof_cli.readers.sqlite import Database, Strings, integer, key, time
+from msprof_cli.readers.tables import QUOTED_LETTERS, USE_ORIGINAL, Cells, TableLayout
+from msprof_cli.readers.values import where_like
+from msprof_cli.trace.model import NEVER, NO_TIME, Allocations, Memory, MemoryCurve
 
+_KIB, _MIB = 2**10, 2**20
+_MOST_BYTES = 2**60  # A damaged size is cut to this, so that it fits its column.
 # The other series are CANN's own allocator (GE), the sum of the two, and the process.
 _PYTORCH = "PTA"
 # Among the components this is PyTorch's pool, but among the records it is the whole process.
@@ -40,71 +39,75 @@ _COMPONENTS = TableLayout(
 MEMORY_FILES = [layout.usual_name for layout in (_RECORDS, _BLOCKS, _COMPONENTS)]
 
 
-def _memory(
-    curve: pd.DataFrame, blocks: pd.DataFrame, process: int | None, components: dict[str, int]
-) -> Memory | None:
-    curve = curve[(curve["time"] != NO_TIME) & (curve["allocated"] >= 0)].sort_values("time", kind="stable")
-    if curve.empty:
+def _memory(curve: MemoryCurve, blocks: Allocations, process: int | None, components: dict[str, int]) -> Memory | None:
+    curve = curve[(curve.time != NO_TIME) & (curve.allocated >= 0)]
+    if not len(curve):
         return None
-    blocks = blocks[(blocks["start"] != NO_TIME) & (blocks["size"] > 0)].reset_index(drop=True)
-    blocks = blocks.assign(end=blocks["end"].replace(NO_TIME, NEVER_FREED), thread=-1)
+    curve = curve[np.argsort(curve.time, kind="stable")]
+    blocks = blocks[(blocks.start != NO_TIME) & (blocks.size > 0)]
+    blocks = blocks.replace(end=np.where(blocks.end == NO_TIME, NEVER, blocks.end))
     outside = {name: size for name, size in components.items() if name not in (_APP, "", "TOTAL") and size > 0}
-    return Memory(
-        curve.reset_index(drop=True), blocks, int(curve["allocated"].iloc[0]), False, process or None, outside
-    )
+    return Memory(curve, blocks, int(curve.allocated[0]), process_bytes=process or None, components=outside)
 
 
 def database_memory(database: Database, strings: Strings) -> Memory | None:
     database.require("MEMORY_RECORD", "component", "timestamp", "totalAllocated", "totalReserved")
     totals = {"time": time("timestamp"), "allocated": key("totalAllocated"), "reserved": key("totalReserved")}
-    curve = database.scan("MEMORY_RECORD", totals, f"component IN {strings.ids_like(_PYTORCH)}")
+    curve = MemoryCurve(**database.scan("MEMORY_RECORD", f"component IN {strings.ids_like(_PYTORCH)}", **totals))
     database.require("OP_MEMORY", "name", "size", "allocationTime", "releaseTime", "streamPtr")
     columns = {"start": time("allocationTime"), "end": time("releaseTime"), "size": key("size"), "name": key("name")}
-    blocks = database.scan("OP_MEMORY", columns, "streamPtr IS NOT NULL")
+    blocks = Allocations(**strings.with_names(database.scan("OP_MEMORY", "streamPtr IS NOT NULL", **columns), "name"))
     process, components = None, {}
-    if {"type", "hbm", "ddr"} <= database.columns("NPU_MEM"):
+    if database.has("NPU_MEM", "type", "hbm", "ddr"):
         used = f"{integer('hbm', 0)} + {integer('ddr', 0)}"
-        ((process,),) = database.rows(f"SELECT max({used}) FROM NPU_MEM WHERE type IN {strings.ids_like('app')}")
-    if {"moduleId", "totalReserved"} <= database.columns("NPU_MODULE_MEM") and "ENUM_MODULE" in database.tables:
+        process = database.value(f"SELECT max({used}) FROM NPU_MEM WHERE type IN {strings.ids_like('app')}")
+    if database.has("NPU_MODULE_MEM", "moduleId", "totalReserved") and "ENUM_MODULE" in database.tables:
         query = f"SELECT CAST(name AS TEXT), max({integer('totalReserved', 0)}) FROM NPU_MODULE_MEM"
         components = dict(database.rows(f"{query} JOIN ENUM_MODULE ON id = moduleId WHERE name NOTNULL GROUP BY 1"))
-    named = pd.DataFrame(blocks | {"name": strings.names(blocks["name"])})
-    return _memory(pd.DataFrame(curve).astype(np.int64), named, process, components)
+    return _memory(curve, blocks, process, components)
 
 
 def text_memory(source: Source) -> Memory | None:
-    records, blocks, components = (
-        layout.read(path) if (path := source.companion(layout.usual_name)) else None
-        for layout in (_RECORDS, _BLOCKS, _COMPONENTS)
-    )
+    records, blocks, components = _read(source, _RECORDS), _read(source, _BLOCKS), _read(source, _COMPONENTS)
     if records is None:
         return None
     times = records.times("time")
     records.are_rounded("time", times)
-    sizes = {name: _bytes(records, name, 2**20) for name in ("allocated", "reserved")}
-    series = records.rows["component"].str.upper().to_numpy()
-    process = int(sizes["reserved"][series == _APP].max(initial=0))
-    most = {}
-    if components is not None:
-        reserved = pd.Series(_bytes(components, "reserved", 2**20), components.rows["component"].str.upper())
-        most = {str(name): int(size) for name, size in reserved.groupby(level=0).max().items()}
-    return _memory(pd.DataFrame({"time": times} | sizes)[series == _PYTORCH], _text_blocks(blocks), process, most)
+    curve = MemoryCurve(
+        time=times, allocated=_bytes(records, "allocated", _MIB), reserved=_bytes(records, "reserved", _MIB)
+    )
+    series = records.columns["component"]
+    process = int(curve.reserved[where_like(series, f"(?i)^{_APP}$")].max(initial=0))
+    most_reserved = _most_reserved(components) if components else {}
+    allocations = _text_blocks(blocks) if blocks else Allocations()
+    return _memory(curve[where_like(series, f"(?i)^{_PYTORCH}$")], allocations, process, most_reserved)
 
 
-def _text_blocks(cells: Cells | None) -> pd.DataFrame:
-    if cells is None:
-        return pd.DataFrame(columns=["start", "end", "size"], dtype=np.int64).assign(name=pd.Categorical([]))
-    times = {edge: cells.times(edge) for edge in ("start", "end")}
-    cells.are_rounded("start", times["start"])
-    rows = pd.DataFrame(times | {"size": _bytes(cells, "size", 2**10), "name": cells.names("name")})
-    return rows[~where_text(rows["name"], lambda name: name.lower().startswith("cann::"))]
+def _read(source: Source, layout: TableLayout) -> Cells | None:
+    path = source.companion(layout.usual_name)
+    return layout.read(path) if path else None
+
+
+def _most_reserved(cells: Cells) -> dict[str, int]:
+    sizes = zip(map(str.upper, cells.texts("component")), _bytes(cells, "reserved", _MIB).tolist(), strict=True)
+    return dict(sorted(sizes))  # The largest size of each component comes last, and so stands.
+
+
+def _text_blocks(cells: Cells) -> Allocations:
+    start, end = cells.times("start"), cells.times("end")
+    cells.are_rounded("start", start)
+    blocks = Allocations(start=start, end=end, size=_bytes(cells, "size", _KIB), name=cells.names("name"))
+    return blocks[~blocks.name.where(lambda name: name.lower().startswith("cann::"))]
 
 
 def _bytes(cells: Cells, column: str, unit: int) -> Ints:
     """-1 for an empty cell."""
-    numbers, texts = cells.numbers(column), cells.rows[column]
-    unread = texts[numbers.isna() & ~texts.str.upper().isin(["", "N/A", "NAN"])]
+    numbers = cells.numbers(column)
+    unread = rows_where(np.isnan(numbers) & ~where_like(cells.columns[column], "(?i)^(|N/A|NAN)$"))
     if len(unread):
-        cause = f"line {unread.index[0]} has {unread.iloc[0][:40]!r} where a size belongs"
-        raise InputError(cells.path, cause, USE_ORIGINAL)
-    return np.asarray((numbers * unit).round().clip(-1, 2**60).fillna(-1), np.int64)
+        example = cells.texts(column)[unread[0]][:QUOTED_LETTERS]
+        raise InputError(
+            cells.path, f"line {cells.lines[unread[0]]} has {example!r} where a size belongs", USE_ORIGINAL
+        )
+    sizes = np.nan_to_num(numbers, nan=-1).clip(-1, _MOST_BYTES / unit) * unit
+    return np.asarray(sizes.round().clip(min=-1), np.int64)

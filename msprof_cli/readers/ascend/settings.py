@@ -11,6 +11,7 @@ from msprof_cli.readers.values import as_count, as_dict, as_ranks, as_text, pars
 METADATA_PATHS = ("profiler_metadata.json", "../profiler_metadata.json")
 # Only these reach a report, since an environment can hold secrets.
 _VARIABLES = ("ASCEND_LAUNCH_BLOCKING", "ASCEND_GLOBAL_LOG_LEVEL", "PYTORCH_NPU_ALLOC_CONF", "TASK_QUEUE_ENABLE")
+_LONGEST_VALUE = 200  # A real setting is far shorter, and a report should not repeat a page of junk.
 
 
 def job_metadata(source: Source, stored: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -20,14 +21,17 @@ def job_metadata(source: Source, stored: Mapping[str, str] | None = None) -> dic
         with suppress(InputError):
             metadata = as_dict(read_json(file))
     for name in ("parallel_group_info", "ENV_VARIABLES", "distributed_args"):
-        with suppress(InputError):
-            metadata[name] = parse_json(source.path, (stored or {}).get(name) or "")
+        if stored and stored.get(name):
+            with suppress(InputError):
+                metadata[name] = parse_json(source.path, stored[name])
     return metadata
 
 
 def settings_in(metadata: Mapping[str, Any]) -> tuple[str, ...]:
     variables = as_dict(metadata.get("ENV_VARIABLES"))
-    return tuple(f"{name}={(as_text(variables[name]) or '')[:200]}" for name in _VARIABLES if name in variables)
+    return tuple(
+        f"{name}={(as_text(variables[name]) or '')[:_LONGEST_VALUE]}" for name in _VARIABLES if name in variables
+    )
 
 
 def stage_in(metadata: Mapping[str, Any]) -> int | None:
@@ -37,7 +41,6 @@ def stage_in(metadata: Mapping[str, Any]) -> int | None:
         if group.get("group_name") == "pp" and len(members) > 1 and "distributed_args" not in metadata:
             return as_count(group.get("group_rank"), 0)
     arguments = as_dict(metadata.get("distributed_args"))
-    stages, rank, world = (
-        as_count(arguments.get(name)) for name in ("pipeline_model_parallel_size", "rank", "world_size")
-    )
+    stages = as_count(arguments.get("pipeline_model_parallel_size"))
+    rank, world = as_count(arguments.get("rank")), as_count(arguments.get("world_size"))
     return rank * stages // world if stages > 1 and 0 <= rank < world else None

@@ -12,11 +12,10 @@ from msprof_cli.notices import notice
 from msprof_cli.readers.files import decode, read_head
 from msprof_cli.readers.flight.entries import HCCL_GROUP_PREFIX, Entry, calls_of, read_entries
 from msprof_cli.readers.flight.plain_pickle import load_plain
-from msprof_cli.readers.formats import Family, Format, Listing, Probe, ReadOptions, Run, Source
-from msprof_cli.readers.legacy.model import Trace
-from msprof_cli.readers.mixed_runs import two_captures
+from msprof_cli.readers.formats import Family, Format, Listing, Probe, ReadOptions, Run, Source, two_captures
 from msprof_cli.readers.values import as_count, as_dict, as_rank, as_ranks, read_json
 from msprof_cli.trace.calls import NONE, Call, Dump, call_table
+from msprof_cli.trace.model import Trace
 
 WORLDS = ("0", f"{HCCL_GROUP_PREFIX}0")
 # A log may quote a dump, so only files with names like these are looked into.

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from msprof_cli.notices import notice
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.values import as_count, as_dict, as_list, as_rank, as_ranks, as_text, shapes_text
@@ -27,38 +29,35 @@ class _CallEvent(NamedTuple):
     args: dict[str, Any]
 
 
-def kineto_calls(events: Events, distributed_info: Any) -> Dump:
-    info = as_dict(distributed_info)
+def kineto_calls(events: Events, info: dict[str, Any]) -> Dump:
     dump = Dump(world_size=max(as_rank(info.get("world_size")), 0))
     for group in map(as_dict, as_list(info.get("pg_config"))):
-        if (name := as_text(group.get("pg_name"))) and (ranks := as_ranks(group.get("ranks"))):
+        name, ranks = as_text(group.get("pg_name")), as_ranks(group.get("ranks"))
+        if name and ranks:
             dump.members[name] = ranks
 
-    found = _call_events(events)
-    kernels = [event for event in found if event.category == "kernel"]
-    on_host = [event for event in found if event.category != "kernel" and not event.category.startswith("gpu_")]
-    works, issues, parameters = (
-        [event for event in on_host if event.name.startswith(prefix)]
-        for prefix in ("gloo:", "c10d::", "record_param_comms")
-    )
+    call_events = _call_events(events)
+    kernels = [event for event in call_events if event.category == "kernel"]
+    on_host = [event for event in call_events if event.category != "kernel" and not event.category.startswith("gpu_")]
+    works = [event for event in on_host if event.name.startswith("gloo:")]
     if works and not kernels:
+        issues = [event for event in on_host if event.name.startswith("c10d::")]
         issued = _gloo_calls(works, issues, events, dump)
         dump.backend, dump.calls = "gloo", call_table([call for call, _ in issued])
         dump.issuers = [(issue.thread, issue.start) for _, issue in issued]
     else:
+        parameters = [event for event in on_host if event.name.startswith("record_param_comms")]
         dump.calls = call_table(_nccl_calls(kernels, parameters, dump))
     return dump
 
 
 def _call_events(events: Events) -> list[_CallEvent]:
-    spans = events.spans.iloc[list(events.call_arguments)]
-    rows = spans[["start", "end", "thread", "name", "cat"]].itertuples(index=False)
-    found = [
-        _CallEvent(start, end, thread, name, str(category).lower(), args)
-        for (start, end, thread, name, category), args in zip(rows, events.call_arguments.values(), strict=True)
-        if NO_TIME < start <= end
-    ]
-    return sorted(found, key=lambda event: (event.start, -event.end))
+    spans = events.spans[np.array(list(events.call_arguments), np.int32)]
+    numbers = spans.start.tolist(), spans.end.tolist(), spans.thread.tolist()
+    texts = spans.name.values(), spans.category.renamed(str.lower).values("")
+    call_events = map(_CallEvent._make, zip(*numbers, *texts, events.call_arguments.values(), strict=True))
+    timed = [event for event in call_events if NO_TIME < event.start <= event.end]
+    return sorted(timed, key=lambda event: (event.start, -event.end))
 
 
 def _nccl_calls(kernels: Sequence[_CallEvent], parameters: Sequence[_CallEvent], dump: Dump) -> list[Call]:
@@ -125,8 +124,8 @@ def _gloo_calls(
 
 
 def _thread_id(tid: str) -> int | str:
-    found = re.fullmatch(r"(-?\d{1,19})(\.0)?", tid)
-    return int(found[1]) if found else tid
+    match = re.fullmatch(r"(-?\d{1,19})(\.0)?", tid)
+    return int(match[1]) if match else tid
 
 
 def _lanes(threads: set[int | str], dump: Dump) -> dict[int | str, str]:
@@ -139,8 +138,11 @@ def _lanes(threads: set[int | str], dump: Dump) -> dict[int | str, str]:
     if len(groups) == 1 or len(ordered) < len(threads):
         return dict.fromkeys(threads, groups[0])
     partner: dict[int, int] = {}
-    neighbours = sorted(pairwise(ordered), key=lambda pair: pair[1] - pair[0])
-    for low, high in zip(ordered[::2], ordered[1::2], strict=True) if len(ordered) == 2 * len(groups) else neighbours:
+    if len(ordered) == 2 * len(groups):
+        candidates = list(zip(ordered[::2], ordered[1::2], strict=True))
+    else:
+        candidates = sorted(pairwise(ordered), key=lambda pair: pair[1] - pair[0])
+    for low, high in candidates:
         if low not in partner and high not in partner:
             partner[low] = partner[high] = low
     firsts = sorted({partner.get(thread, thread) for thread in ordered})

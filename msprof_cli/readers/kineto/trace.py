@@ -3,108 +3,111 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from msprof_cli.arrays import Mask, counts, factorize, find
 from msprof_cli.errors import InputError
 from msprof_cli.readers.chrome import ChromeTrace
-from msprof_cli.readers.events import Events
-from msprof_cli.readers.gpu import join_launches
+from msprof_cli.readers.events import Events, MemoryEvents, Spans, autograd_links, op_ranges
 from msprof_cli.readers.kineto.calls import kineto_calls
-from msprof_cli.readers.kineto.graph_captures import Recording
-from msprof_cli.readers.kineto.memory import kineto_memory
-from msprof_cli.readers.legacy.arrays import find, subset, where_text
-from msprof_cli.readers.legacy.model import LINK_COLUMNS, RANGE_COLUMNS, Mask, Trace, columns_of, stall_table, table
-from msprof_cli.readers.values import as_count, as_dict, as_list
-from msprof_cli.trace.host import ANY_THREAD, GARBAGE_COLLECTION, is_stall
-from msprof_cli.trace.model import Kind, Need, Origin
+from msprof_cli.readers.kineto.graph_captures import RecordedCalls, Recording
+from msprof_cli.readers.launches import LinkedCalls, LinkedWork, join_launches
+from msprof_cli.readers.values import INT32_MAX, as_count, as_dict, as_list
+from msprof_cli.trace.calls import MOST_RANKS
+from msprof_cli.trace.host import ANY_THREAD, is_stall
+from msprof_cli.trace.model import NEVER, Allocations, HostCalls, Kind, Memory, MemoryCurve, Need, Trace, Work
 
 FORMAT = "kineto"
 # Traces from 2021 use the second spelling of each.
-_KERNELS = ("kernel",)
 _COPIES = ("gpu_memcpy", "memcpy", "gpu_memset", "memset")
 _CALLS = ("cuda_runtime", "runtime", "cuda_driver")
-_OPS = ("cpu_op", "operator", "user_annotation")
-_MODULES = ("python_function",)
+_OPS = ("cpu_op", "operator", "user_annotation", "python_function")
+_HOST_MEMORY = 0
+_PIDS_SHOWN = 4  # So many make the point, and keep the error on one line.
 
 
 def kineto_recording(file: ChromeTrace, events: Events, needs: Need) -> Recording:
-    spans = events.spans.rename(columns={"link": "correlation"})
-
-    def having(*categories: str) -> Mask:
-        return where_text(spans["cat"], lambda category: category.lower() in categories)
-
-    kind = np.where(having(*_COPIES), Kind.COPY, Kind.COMPUTE).astype(np.int8)
-    on_device = subset(spans.assign(kind=kind, graph=False), having(*_KERNELS, *_COPIES))
-    on_device = on_device.assign(device=on_device["device"].clip(0), group=on_device["detail"])
-    calls = subset(spans, having(*_CALLS))
-    ran = find(on_device["correlation"].to_numpy(), calls["correlation"].to_numpy()) >= 0
-    if len(pids := sorted({events.threads[thread].pid for thread in pd.unique(calls["thread"][ran])})) > 1:
-        cause = f"it merges {len(pids)} processes (pids {', '.join(pids[:4])}), whose kernels cannot be told apart"
+    spans, header = events.spans, file.header
+    on_device = _as_work(spans[_in_category(spans, "kernel", *_COPIES)])
+    calls = spans[_in_category(spans, *_CALLS)]
+    ran = find(on_device.link, calls.link) >= 0
+    pids = sorted({events.threads[thread].pid for thread in factorize(calls.thread[ran])[1]})
+    if len(pids) > 1:
+        shown = ", ".join(pids[:_PIDS_SHOWN])
+        cause = f"it merges {len(pids)} processes (pids {shown}), whose kernels cannot be told apart"
         raise InputError(file.path, cause, "Pass the folder with each rank's own trace.")
-    work, syncs, lost = join_launches(on_device, calls)
+    work, syncs, lost = join_launches(on_device, LinkedCalls.of(calls))
 
-    header = file.header
-    device = _device(header.device_properties, work)
-    rank, world_size = (as_dict(header.distributed_info).get(name) for name in ("rank", "world_size"))
+    device, job = _device(header.device_properties, work), as_dict(header.distributed_info)
     trace = Trace(
         file.path,
         FORMAT,
-        rank if type(rank) is int and 0 <= rank < 2**31 else None,
+        _stated(job.get("rank"), INT32_MAX + 1),
         work,
-        op_ranges(subset(spans, having(*_OPS, *_MODULES))),
-        backward_links(events.flows),
+        op_ranges(spans[_in_category(spans, *_OPS)]),
+        autograd_links(events.flows),
         syncs,
-        _stalls(spans, having(*_CALLS), having("overhead")),
-        memory=kineto_memory(events.allocations, work),
+        _stalls(spans),
+        memory=_memory(events.memory, work),
         lost=lost,
-        world_size=world_size if type(world_size) is int and 0 < world_size < 2**20 else None,
-        epoch_ns=base if type(base := header.base_time_nanoseconds) is int and 0 <= base < 2**62 else 0,
-        frames=frame_table(events.frames),
-        dump=kineto_calls(events, header.distributed_info) if Need.CALLS in needs else None,
+        world_size=_stated(job.get("world_size"), MOST_RANKS) or None,
+        epoch_ns=_stated(header.base_time_nanoseconds, NEVER) or 0,
+        frames=events.frames,
+        dump=kineto_calls(events, job) if Need.CALLS in needs else None,
         autograd_threads=frozenset(n for n, thread in enumerate(events.threads) if "pt_autograd" in thread.name),
         device_name=str(device["name"]) if device.get("name") else None,
         multiprocessors=as_count(device.get("numSms", device.get("multiProcessorCount")), 0) or None,
         simulated=bool(header.simulated),
     )
-    return Recording(trace, calls[["start", "thread", "name", "detail"]].assign(ran=ran))
+    return Recording(trace, RecordedCalls.of(calls, kernel=calls.detail, ran=ran))
 
 
-def op_ranges(spans: pd.DataFrame) -> pd.DataFrame:
-    """PyTorch's own events, which torch_npu writes in the same way."""
-    is_module = where_text(spans["cat"], lambda category: category in _MODULES)
-    is_module &= where_text(spans["name"], GARBAGE_COLLECTION.__ne__)
-    return table(
-        RANGE_COLUMNS,
-        **columns_of(spans, "start", "end", "thread", "sequence", "backward", "input_shapes", "scalars"),
-        label=spans["name"].array,
-        origin=np.where(is_module, Origin.MODULE_CALL, Origin.OP),
-        input_dtypes=spans["detail"].array,
+def _in_category(spans: Spans, *categories: str) -> Mask:
+    return spans.category.where(lambda category: category.lower() in categories)
+
+
+def _stated(value: object, bound: int) -> int | None:
+    return value if type(value) is int and 0 <= value < bound else None
+
+
+def _as_work(spans: Spans) -> LinkedWork:
+    return LinkedWork(
+        **spans.columns("start", "end", "name", "link", "collective", "stream", "graph_id", "node_id", "blocks"),
+        kind=np.where(_in_category(spans, *_COPIES), Kind.COPY, Kind.COMPUTE),
+        device=spans.device.clip(0),
+        group=spans.detail,
     )
 
 
-def frame_table(spans: pd.DataFrame) -> pd.DataFrame:
-    return table(RANGE_COLUMNS, **columns_of(spans, "start", "end", "thread"), label=spans["name"].array)
+def _stalls(spans: Spans) -> HostCalls:
+    """The profiler's overhead is on a separate track, with no thread."""
+    stalls = spans[_in_category(spans, "overhead", *_CALLS) & spans.name.where(is_stall)]
+    return HostCalls.of(stalls, thread=np.where(_in_category(stalls, "overhead"), ANY_THREAD, stalls.thread))
 
 
-def backward_links(flows: pd.DataFrame) -> pd.DataFrame:
-    flows = flows[flows["cat"] == "fwdbwd"]
-    return table(
-        LINK_COLUMNS,
-        forward_thread=flows["from_thread"].to_numpy(),
-        forward_start=flows["from_start"].to_numpy(),
-        thread=flows["to_thread"].to_numpy(),
-        start=flows["to_start"].to_numpy(),
-    )
-
-
-def _stalls(spans: pd.DataFrame, is_call: Mask, is_overhead: Mask) -> pd.DataFrame:
-    """The profiler's own overhead is on a track of its own, with no thread."""
-    is_kept = (is_call | is_overhead) & where_text(spans["name"], is_stall)
-    rows = subset(spans[["start", "end", "thread", "name"]], is_kept)
-    return stall_table(rows.assign(thread=np.where(is_overhead[is_kept], ANY_THREAD, rows["thread"])))
-
-
-def _device(properties: Any, work: pd.DataFrame) -> dict[str, Any]:
+def _device(properties: Any, work: Work) -> dict[str, Any]:
     devices = [device for device in as_list(properties) if isinstance(device, dict)]
-    used = [device for device in devices if len(work) and device.get("id") == work["device"].iloc[0]] or devices
+    used = [device for device in devices if len(work) and device.get("id") == work.device[0]] or devices
     return used[0] if used else {}
+
+
+def _memory(events: MemoryEvents, work: Work) -> Memory | None:
+    """The memory of the device that has the most work."""
+    events = events[(events.device_type != _HOST_MEMORY) & (events.size != 0)]
+    if not len(events):
+        return None
+    device_of_work, devices = factorize(work.device)
+    busiest_first = devices[np.argsort(-counts(device_of_work, len(devices)), kind="stable")]
+    device = next((device for device in busiest_first if device in events.device), events.device[0])
+    events = events[events.device == device]
+    events = events[np.argsort(events.start, kind="stable")]
+    is_relative = bool((events.allocated < 0).all())
+    allocated = events.size.cumsum() if is_relative else events.allocated
+    curve = MemoryCurve(time=events.start, allocated=allocated, reserved=events.reserved)
+
+    # Addresses are reused, so a block lasts until the next event at its address.
+    by_address = np.argsort(events.address, kind="stable")
+    earlier, later = by_address[:-1], by_address[1:]
+    end = np.full(len(events), NEVER)
+    end[earlier] = np.where(events.address[earlier] == events.address[later], events.start[later], NEVER)
+    blocks = Allocations.of(events, end=end)[(events.size > 0) & (events.address >= 0)]
+    return Memory(curve, blocks, max(int(allocated[0] - events.size[0]), 0), is_relative)

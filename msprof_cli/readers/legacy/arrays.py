@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from msprof_cli.readers.legacy.model import Ints, Mask
+from msprof_cli.arrays import Ints, Mask
 
 if TYPE_CHECKING:
     Names: TypeAlias = pd.Categorical[Any]

@@ -11,12 +11,12 @@ from msprof_cli.errors import InputError
 from msprof_cli.notices import left_out, notice
 from msprof_cli.readers.files import read_text
 from msprof_cli.readers.formats import Format, ReadOptions, Source
-from msprof_cli.readers.legacy.model import Trace
 from msprof_cli.readers.msprobe import values
 from msprof_cli.readers.msprobe.arguments import BATCH, Record, RecordReader, api_of
 from msprof_cli.readers.msprobe.folders import MSPROBE, is_dump, step_of
 from msprof_cli.readers.values import as_count, as_dict, as_list, as_text, parse_json, read_json
 from msprof_cli.trace.calls import Call, Dump, Onset, call_table, frame_text, site_text
+from msprof_cli.trace.model import Trace
 
 _FAMILIES = ("Distributed.", "MintDistributed.")
 _FRAME = re.compile(r"File (.*?), line (\d{1,9}), in ([^,]*)")

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from msprof_cli.errors import InputError
-from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source
-from msprof_cli.readers.mixed_runs import two_captures
+from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source, two_captures
 from msprof_cli.trace.calls import MOST_RANKS
 
 _FILES = ("dump.json", "construct.json", "stack.json")

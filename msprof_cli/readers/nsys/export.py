@@ -4,25 +4,25 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from msprof_cli.arrays import Arrays, Ints, factorize, find, take
+from msprof_cli.columns import Columns, Names, id_column, number_column
 from msprof_cli.errors import InputError, readable
 from msprof_cli.notices import counted_notices, notice
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
-from msprof_cli.readers.gpu import join_launches, without_version
-from msprof_cli.readers.legacy.arrays import Names, find, names, renamed, subset, take, where_text
-from msprof_cli.readers.legacy.model import Ints, Trace, constant_text, stall_table
-from msprof_cli.readers.legacy.stacking import concat
+from msprof_cli.readers.launches import LinkedCalls, LinkedWork, join_launches, without_versions
 from msprof_cli.readers.nsys import nvtx
-from msprof_cli.readers.sqlite import Columns, Database, integer, key, open_database, time
-from msprof_cli.readers.strings import Strings, Threads
+from msprof_cli.readers.sqlite import Database, Selected, SmallIds, Strings, integer, key, open_database, time, typed
+from msprof_cli.readers.values import INT32_MAX, as_text
 from msprof_cli.trace.host import is_stall
-from msprof_cli.trace.model import NO_TIME, Kind, Need
+from msprof_cli.trace.model import NEVER, NO_TIME, Kind, Need, Trace, Work
 
 FORMAT = "nsys"
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
@@ -30,12 +30,12 @@ _COPIES = "CUPTI_ACTIVITY_KIND_MEMCPY"
 _FILLS = "CUPTI_ACTIVITY_KIND_MEMSET"
 _GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
 _NODES = "CUDA_GRAPH_NODE_EVENTS"
-_MOST_CLONINGS = 16
+_MOST_CLONINGS = 16  # A node is cloned once or twice, but damaged rows could form a loop.
+_MOST_MULTIPROCESSORS = 10_000  # No GPU has so many, so the figure is damaged.
 _CALL_TABLES = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
 _COPY_NAMES = {1: "Memcpy HtoD", 2: "Memcpy DtoH", 8: "Memcpy DtoD", 9: "Memcpy HtoH", 10: "Memcpy PtoP"}
-_SAME_TIME_S = 2
+_SAME_TIME_S = 2  # Some file systems keep times no finer than this.
 _PID_MASK = 0xFFFFFF
-_IDS = {"graph_id": "graphId", "node_id": "graphNodeId"}
 _REMEDIES = {
     "work": "Capture with nsys profile --trace=cuda,nvtx, while the model runs.",
     "modules": f"Run the model in {HELPER}, or pass --pytorch=functions-trace to nsys.",
@@ -47,10 +47,23 @@ _REMEDIES = {
 }
 
 
+class _WorkOfProcesses(LinkedWork):
+    process: Ints = number_column(np.int32, -1)
+
+
+class _GraphNodes(Columns):
+    """A row for each node of a graph that was made, or cloned from an `original`."""
+
+    start: Ints = number_column(np.int64, NO_TIME)
+    thread: Ints = number_column(np.int32, -1)
+    node: Ints = id_column()
+    original: Ints = id_column()
+
+
 def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
     """A trace for each process that has device work, ordered by device and then by pid."""
     with open_database(source.path) as database:
-        strings, threads, processes = Strings(database, "StringIds"), Threads(), Threads()
+        strings, threads, processes = Strings(database, "StringIds"), SmallIds(), SmallIds()
         ranges, work, calls = database.together(
             partial(nvtx.read_ranges, database, threads, options.needs),
             partial(_read_work, database, strings, processes, options.needs),
@@ -58,51 +71,40 @@ def _read_export(source: Source, options: ReadOptions) -> list[Trace]:
         )
         nodes = _read_graph_nodes(database, threads)
         metadata = database.metadata("EXPORT_META_DATA") | database.metadata("META_DATA_EXPORT")
-        autograd = frozenset(threads.numbers.get(thread, -1) for thread in _autograd_threads(database, strings)) - {-1}
-        device_name, epoch_ns = _device_name(database), _session_start(database)
-        multiprocessors = _multiprocessors(database)
+        shared_facts = Trace(
+            source.path,
+            FORMAT,
+            None,
+            autograd_threads=_autograd_threads(database, strings, threads),
+            device_name=_device_name(database),
+            epoch_ns=_session_start(database),
+            multiprocessors=_multiprocessors(database),
+            version=metadata.get("EXPORT_PRODUCT_VERSION"),
+            simulated="SIMULATED" in metadata,
+            notices=counted_notices(work_without_process=(work.process < 0).sum()),
+        )
 
     # Correlation ids repeat between processes, so the split comes before any join.
     owner = np.array([processes.numbers.get(thread >> nvtx.PROCESS_SHIFT, -1) for thread in threads.numbers], np.int32)
     pids = list(processes.numbers)
-    work_owner = work.pop("process").to_numpy()
-    order = enumerate(_rank_order(work, work_owner, pids))
-    chosen = {place: process for place, process in order if options.processes is None or place in options.processes}
+    order = enumerate(_rank_order(work, pids))
+    places = {process: place for place, process in order if options.processes is None or place in options.processes}
     # Each whole table gives way to its parts before the next is split, so that only one is ever held twice.
-    ranges = _split(ranges, take(owner, ranges["thread"].to_numpy()), chosen)
-    calls = _split(calls, take(owner, calls["thread"].to_numpy()), chosen)
-    work = _split(work, work_owner, chosen)
+    ranges = _split(ranges, take(owner, ranges.thread), places)
+    calls = _split(calls, take(owner, calls.thread), places)
+    work = _split(work, work.process, places)
     traces = []
-    for place, process in chosen.items():
-        stalls = stall_table(subset(calls[place], where_text(calls[place]["name"], is_stall)))
-        stalls["name"] = renamed(stalls["name"], without_version)
-        own_work, syncs, lost = join_launches(work.pop(place), calls.pop(place))
-        own_work = _with_capture_sites(own_work, subset(nodes, take(owner, nodes["thread"].to_numpy()) == process))
-        trace = Trace(
-            source.path,
-            FORMAT,
-            None,
-            own_work,
-            ranges[place],
-            syncs=syncs,
-            stalls=stalls,
-            multiprocessors=multiprocessors,
-            lost=lost,
-            epoch_ns=epoch_ns,
-            autograd_threads=autograd,
-            process=pids[process] & _PID_MASK,
-            place=place,
-            device_name=device_name,
-            version=metadata.get("EXPORT_PRODUCT_VERSION"),
-            simulated="SIMULATED" in metadata,
-            notices=counted_notices(work_without_process=(work_owner < 0).sum()),
-        )
-        traces.append(trace)
+    for process, place in places.items():
+        stalls = without_versions(calls[process][calls[process].name.where(is_stall)])
+        joined, syncs, lost = join_launches(work.pop(process), calls.pop(process))
+        joined = _with_capture_sites(joined, nodes[take(owner, nodes.thread) == process])
+        trace = replace(shared_facts, work=joined, ranges=ranges[process], syncs=syncs, stalls=stalls, lost=lost)
+        traces.append(replace(trace, process=pids[process] & _PID_MASK, place=place))
     return traces
 
 
-def _split(rows: pd.DataFrame, owner: Ints, processes: dict[int, int]) -> dict[int, pd.DataFrame]:
-    return {place: subset(rows, owner == process) for place, process in processes.items()}
+def _split(rows: Any, owner: Ints, processes: Iterable[int]) -> dict[int, Any]:
+    return {process: rows[owner == process] for process in processes}
 
 
 def _read_report(source: Source, options: ReadOptions) -> list[Trace]:
@@ -112,7 +114,8 @@ def _read_report(source: Source, options: ReadOptions) -> list[Trace]:
     # Unless told to, nsys refuses to replace an earlier export.
     overwrite = ["--force-overwrite", "true"] if beside.exists() else []
     by_hand = shlex.join(["nsys", *export_to, str(beside), *overwrite, str(path)])
-    if not (nsys := shutil.which("nsys")):
+    nsys = shutil.which("nsys")
+    if not nsys:
         raise InputError(source.path, "it must be exported first, and nsys is not on the PATH", f"Run: {by_hand}")
     with tempfile.TemporaryDirectory() as folder:
         export = Path(folder) / "export.sqlite"
@@ -125,132 +128,110 @@ def _read_report(source: Source, options: ReadOptions) -> list[Trace]:
         return [replace(trace, path=source.path) for trace in _read_export(replace(source, path=export), options)]
 
 
-def _read_work(database: Database, strings: Strings, processes: Threads, needs: Need) -> pd.DataFrame:
-    def scan(table: str, **more: str) -> Columns:
+def _read_work(database: Database, strings: Strings, processes: SmallIds, needs: Need) -> _WorkOfProcesses:
+    def scan(table: str, **columns: Selected) -> Arrays:
         database.require(table, "start", "end", "correlationId", "globalPid")
-        columns = {
-            "start": time("start"),
-            "end": time("end"),
-            "correlation": key("correlationId"),
-            "process": (f"{integer('globalPid')} >> {nvtx.PROCESS_SHIFT}", processes.number),
-            "device": (database.optional(table, "deviceId", 0), np.int16),
-            "stream": (database.optional(table, "streamId"), np.int32),
-        }
         if Need.GRAPH_IDS in needs or _NODES in database.tables:
-            more |= {name: database.optional(table, column) for name, column in _IDS.items()}
+            columns |= database.keys(table, graph_id="graphId", node_id="graphNodeId")
         if Need.COUNTERS in needs:
             grid = " * ".join(database.optional(table, f"grid{axis}", 0) for axis in "XYZ")
-            more["blocks"] = f"CAST(max(0, min({grid}, {2**31 - 1})) AS INT)"
-        return database.scan(table, columns | {name: key(sql) for name, sql in more.items()})
+            columns["blocks"] = key(f"max(0, min({grid}, {INT32_MAX}))")
+        return database.scan(
+            table,
+            start=time("start"),
+            end=time("end"),
+            link=key("correlationId"),
+            process=Selected(f"{integer('globalPid')} >> {nvtx.PROCESS_SHIFT}", processes.number),
+            device=typed(database.optional(table, "deviceId", 0), np.int16),
+            stream=typed(database.optional(table, "streamId"), np.int32),
+            **columns,
+        )
 
-    def named(rows: Columns, kind: Kind, name: Names | str, *, graph: bool = False) -> pd.DataFrame:
-        count = len(rows["start"])
-        name = constant_text(name, count) if isinstance(name, str) else name
-        return pd.DataFrame(rows | {"name": name, "kind": np.int8(kind), "graph": graph}, copy=False)
-
-    present = database.columns(_KERNELS)
-    name = "demangledName" if "demangledName" in present or "shortName" not in present else "shortName"
+    has_only_short_names = database.has(_KERNELS, "shortName") and not database.has(_KERNELS, "demangledName")
+    name = "shortName" if has_only_short_names else "demangledName"
     database.require(_KERNELS, name)
-    kernels, copies = scan(_KERNELS, name=name), scan(_COPIES, name=database.optional(_COPIES, "copyKind"))
-    direction, directions = pd.factorize(copies["name"])
-    return concat(
-        [
-            named(kernels, Kind.COMPUTE, strings.names(kernels["name"])),
-            named(copies, Kind.COPY, names([_COPY_NAMES.get(int(n), "Memcpy") for n in directions], direction)),
-            named(scan(_FILLS), Kind.COPY, "Memset"),
-            named(scan(_GRAPHS), Kind.COMPUTE, "CUDA graph (opaque replay)", graph=True),
-        ]
-    )
+    kernels = _WorkOfProcesses(**strings.with_names(scan(_KERNELS, name=key(name)), "name"))
+    rows = scan(_COPIES, **database.keys(_COPIES, direction="copyKind"))
+    direction, directions = factorize(rows.pop("direction"))
+    copy_names = Names.of([_COPY_NAMES.get(number, "Memcpy") for number in directions.tolist()], direction)
+    copies = _WorkOfProcesses(**rows, kind=Kind.COPY, name=copy_names)
+    fills = _WorkOfProcesses(**scan(_FILLS), kind=Kind.COPY, name="Memset")
+    graphs = _WorkOfProcesses(**scan(_GRAPHS), name="CUDA graph (opaque replay)", graph=True)
+    return _WorkOfProcesses.concat([kernels, copies, fills, graphs])
 
 
-def _read_calls(database: Database, strings: Strings, threads: Threads) -> pd.DataFrame:
+def _read_calls(database: Database, strings: Strings, threads: SmallIds) -> LinkedCalls:
     parts = []
     for table in _CALL_TABLES:
         database.require(table, "start", "globalTid", "correlationId")
-        rows = database.scan(
-            table,
-            {
-                "start": time("start"),
-                "end": time("end" if "end" in database.columns(table) else "start"),
-                "thread": (integer("globalTid"), threads.number),
-                "correlation": key("correlationId"),
-                "name": key(database.optional(table, "nameId")),
-            },
-        )
-        parts.append(pd.DataFrame(rows | {"name": strings.names(rows["name"])}, copy=False))
-    return concat(parts)
+        end = time("end" if database.has(table, "end") else "start")
+        columns = {"start": time("start"), "end": end, "thread": threads.of("globalTid"), "link": key("correlationId")}
+        rows = database.scan(table, **columns, **database.keys(table, name="nameId"))
+        parts.append(LinkedCalls(**strings.with_names(rows, "name")))
+    return LinkedCalls.concat(parts)
 
 
-def _read_graph_nodes(database: Database, threads: Threads) -> pd.DataFrame:
-    """A row for each node of a graph that was made, or cloned from an `original`."""
+def _read_graph_nodes(database: Database, threads: SmallIds) -> _GraphNodes:
     database.require(_NODES, "start", "globalTid", "graphNodeId")
-    columns = {"start": time("start"), "thread": (integer("globalTid"), threads.number), "node": key("graphNodeId")}
-    original = key(database.optional(_NODES, "originalGraphNodeId"))
-    return pd.DataFrame(database.scan(_NODES, columns | {"original": original}), copy=False)
+    columns = {"start": time("start"), "thread": threads.of("globalTid"), "node": key("graphNodeId")}
+    return _GraphNodes(**database.scan(_NODES, **columns, **database.keys(_NODES, original="originalGraphNodeId")))
 
 
-def _with_capture_sites(work: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
+def _with_capture_sites(work: Work, nodes: _GraphNodes) -> Work:
     """A replayed kernel's node is a clone. The first node of its line was made by the launch that was captured."""
-    if nodes.empty:
+    if not len(nodes):
         return work
-    # Of several rows for one node, the one that names an original wins.
-    nodes = nodes.sort_values("original", kind="stable")
-    ids, original = nodes["node"].to_numpy(), nodes["original"].to_numpy()
-    node = find(ids, work["node_id"].to_numpy())
+    # Of several rows for one node, the row that names an original wins.
+    nodes = nodes[np.argsort(nodes.original, kind="stable")]
+    node = find(nodes.node, work.node_id)
     for _ in range(_MOST_CLONINGS):
-        source = take(original, node)
-        node = np.where(source > 0, find(ids, source), node)
-    thread, launch = take(nodes["thread"].to_numpy(), node), take(nodes["start"].to_numpy(), node, NO_TIME)
-    return work.assign(capture_thread=thread.astype(np.int32), capture_launch=launch)
+        original = take(nodes.original, node)
+        node = np.where(original > 0, find(nodes.node, original), node)
+    return work.replace(capture_thread=take(nodes.thread, node), capture_launch=take(nodes.start, node, NO_TIME))
 
 
-def _rank_order(work: pd.DataFrame, owner: Ints, pids: list[int]) -> list[int]:
+def _rank_order(work: _WorkOfProcesses, pids: list[int]) -> list[int]:
     def place(process: int) -> tuple[bool, int, int]:
-        kernels = (owner == process) & (work["kind"].to_numpy() == Kind.COMPUTE)
-        devices = np.bincount(work["device"].to_numpy()[kernels].clip(0), minlength=1)
+        kernels = (work.process == process) & (work.kind == Kind.COMPUTE)
+        devices = np.bincount(work.device[kernels].clip(0), minlength=1)
         # A helper process that only copies must not shift the numbers of the real ranks.
         return not kernels.any(), int(devices.argmax()), pids[process]
 
     return sorted(range(len(pids)), key=place) if len(pids) > 1 else list(range(len(pids)))
 
 
-def _autograd_threads(database: Database, strings: Strings) -> list[int]:
-    if not {"globalTid", "nameId"} <= database.columns("ThreadNames"):
-        return []
-    query = f"SELECT globalTid FROM ThreadNames WHERE nameId IN {strings.ids_like('pt_autograd*')}"
-    return [thread for (thread,) in database.rows(query)]
+def _autograd_threads(database: Database, strings: Strings, threads: SmallIds) -> frozenset[int]:
+    if not database.has("ThreadNames", "globalTid", "nameId"):
+        return frozenset()
+    named = database.rows(f"SELECT globalTid FROM ThreadNames WHERE nameId IN {strings.ids_like('pt_autograd*')}")
+    return frozenset(threads.numbers[thread] for (thread,) in named if thread in threads.numbers)
 
 
 def _session_start(database: Database) -> int:
-    name = "TARGET_INFO_SESSION_START_TIME"
-    rows = (
-        database.rows(f"SELECT {integer('utcEpochNs', 0)} FROM {name}")
-        if "utcEpochNs" in database.columns(name)
-        else []
-    )
-    return min(max(rows[0][0], 0), 2**62) if rows else 0
+    table = "TARGET_INFO_SESSION_START_TIME"
+    if not database.has(table, "utcEpochNs"):
+        return 0
+    return int(database.value(f"SELECT min(max({integer('utcEpochNs', 0)}, 0), {NEVER}) FROM {table}") or 0)
 
 
 def _multiprocessors(database: Database) -> int | None:
-    if "smCount" not in database.columns("TARGET_INFO_GPU"):
+    if not database.has("TARGET_INFO_GPU", "smCount"):
         return None
-    ((count,),) = database.rows(f"SELECT max({integer('smCount', 0)}) FROM TARGET_INFO_GPU")
-    return count if count and 0 < count < 10_000 else None
+    count = database.value(f"SELECT max({integer('smCount', 0)}) FROM TARGET_INFO_GPU")
+    return count if count and 0 < count < _MOST_MULTIPROCESSORS else None
 
 
 def _device_name(database: Database) -> str | None:
     """Which adapter a device id means is not settled, so this is the commonest name among them."""
     for table in ("TARGET_INFO_GPU", "TARGET_INFO_CUDA_GPU"):
-        if "name" in database.columns(table):
-            query = (
-                f"SELECT CAST(name AS TEXT) FROM {table} GROUP BY 1 ORDER BY name LIKE '%NVIDIA%' DESC, count(*) DESC"
-            )
-            return next((name for (name,) in database.rows(query)), None)
+        if database.has(table, "name"):
+            order = "name LIKE '%NVIDIA%' DESC, count(*) DESC"
+            return as_text(database.value(f"SELECT CAST(name AS TEXT) FROM {table} GROUP BY 1 ORDER BY {order}"))
     return None
 
 
 def _is_export(probe: Probe) -> bool:
-    return "StringIds" in probe.tables
+    return probe.has_table("StringIds")
 
 
 def _is_report(probe: Probe) -> bool:

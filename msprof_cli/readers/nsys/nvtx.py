@@ -1,38 +1,36 @@
 """The NVTX ranges of an Nsight Systems export. Each op range has its own text, so texts are cut in Arrow."""
 
 import re
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from msprof_cli.readers.legacy.arrays import Names, names
-from msprof_cli.readers.legacy.model import RANGE_COLUMNS, UNNAMED_DOMAIN, Ints, Mask, table
-from msprof_cli.readers.legacy.stacking import concat
-from msprof_cli.readers.shapes import operand_shapes
-from msprof_cli.readers.sqlite import Database, integer
-from msprof_cli.readers.strings import Threads
-from msprof_cli.trace.model import NO_TIME, Need, Origin
+from msprof_cli.arrays import Ints, Mask, group
+from msprof_cli.columns import Names
+from msprof_cli.readers.sqlite import Database, SmallIds, integer
+from msprof_cli.readers.values import operand_shapes
+from msprof_cli.trace.cleaning import UNNAMED
+from msprof_cli.trace.model import NO_TIME, UNNAMED_DOMAIN, Need, Origin, Ranges
 
 TABLE = "NVTX_EVENTS"
 PROCESS_SHIFT = 24
 _RANGE_TYPES = "59, 60, 70, 71"
 _DOMAIN_CREATED = 75
+_MOST_DIGITS = 9  # A longer sequence number may not fit in 32 bits.
 _SESSION = "ANALYSIS_DETAILS"
 _SIZES = re.compile(r"\[[][\d, ]*\]")
 _SHIFT = re.compile(r"-?1?\d{1,18}")  # Up to a time in UTC, and within 64 bits.
 
 
-def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFrame:
+def read_ranges(database: Database, threads: SmallIds, needs: Need) -> Ranges:
     """The ranges of every process in the file."""
     if TABLE not in database.tables:
-        return table(RANGE_COLUMNS)
+        return Ranges()
     database.require(TABLE, "start", "end", "eventType", "text", "globalTid")
     text = "text"
-    if "textId" in database.columns(TABLE):
+    if database.has(TABLE, "textId"):
         text = "ifnull(text, (SELECT value FROM StringIds WHERE id = textId))"
     domain = database.optional(TABLE, "domainId", 0)
     query = (
@@ -42,13 +40,12 @@ def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFra
     domains = _Domains(database, f"SELECT {integer('globalTid')}, {domain}, CAST({text} AS TEXT) FROM {TABLE}")
     session = _read_session(database)
 
-    def ranges(batch: pa.RecordBatch) -> pd.DataFrame:
+    def ranges(batch: pa.RecordBatch) -> Ranges:
         start, end, thread_id, domain_id = (column.to_numpy() for column in batch.columns[:4])
         if session:
             start, end = session.reopened(start, end)
         label, sequence, is_op, sizes = _split_labels(batch.column(4))
-        return table(
-            RANGE_COLUMNS,
+        return Ranges(
             start=start,
             end=end,
             thread=threads.number(thread_id),
@@ -59,7 +56,7 @@ def read_ranges(database: Database, threads: Threads, needs: Need) -> pd.DataFra
             input_shapes=_shapes(sizes) if Need.WORK in needs else None,
         )
 
-    return concat(chain([table(RANGE_COLUMNS)], (ranges(batch) for batch in database.batches(query) if batch.num_rows)))
+    return Ranges.concat(ranges(batch) for batch in database.batches(query) if batch.num_rows)
 
 
 class _Session(NamedTuple):
@@ -79,7 +76,7 @@ class _Session(NamedTuple):
 
 
 def _read_session(database: Database) -> _Session | None:
-    if not {"startTime", "stopTime"} <= database.columns(_SESSION):
+    if not database.has(_SESSION, "startTime", "stopTime"):
         return None
     spans = database.rows(f"SELECT {integer('startTime')}, {integer('stopTime')} FROM {_SESSION}")
     if len(spans) != 1 or not 0 < spans[0][0] < spans[0][1]:
@@ -91,7 +88,7 @@ def _read_session(database: Database) -> _Session | None:
 
 
 class _Domains:
-    """Domain names by process and id. They cost a scan of their own, so that waits until one is needed."""
+    """Domain names by process and id. They cost a separate scan, so that waits until one is needed."""
 
     def __init__(self, database: Database, query: str) -> None:
         self._database, self._query = database, f"{query} WHERE eventType = {_DOMAIN_CREATED}"
@@ -103,11 +100,13 @@ class _Domains:
         if self._names is None:
             created = self._database.rows(self._query)
             self._names = {(thread >> PROCESS_SHIFT, number): name for thread, number, name in created}
-        codes, pairs = pd.factorize(pd.MultiIndex.from_arrays([process, domain]))
-        # A slice of a capture can lack the row that names a domain.
-        return names(
-            [self._names.get(pair) or f"{UNNAMED_DOMAIN}{pair[1]}" if pair[1] else None for pair in pairs], codes
-        )
+        codes, first = group(process, domain)
+        texts: list[str | None] = []
+        for owner, number in zip(process[first].tolist(), domain[first].tolist(), strict=True):
+            # A slice of a capture can lack the row that names a domain.
+            name = self._names.get((owner, number)) or f"{UNNAMED_DOMAIN}{number}"
+            texts.append(name if number else None)
+        return Names.of(texts, codes)
 
 
 def _split_labels(texts: pa.Array) -> tuple[Names, Ints, Mask, pa.Array]:
@@ -121,13 +120,13 @@ def _split_labels(texts: pa.Array) -> tuple[Names, Ints, Mask, pa.Array]:
     sequence = np.full(len(texts), -1, np.int32)
     has_sequence = pc.list_value_length(parts).to_numpy() == 2
     digits = pc.list_element(parts.filter(has_sequence), 1).view(pa.string())
-    sound = pc.and_(pc.ascii_is_decimal(digits), pc.less(pc.binary_length(digits), 10))
+    sound = pc.and_(pc.ascii_is_decimal(digits), pc.less_equal(pc.binary_length(digits), _MOST_DIGITS))
     sequence[has_sequence] = pc.if_else(sound, digits, "-1").cast(pa.int32()).to_numpy()
 
     distinct = labels.dictionary_encode()
-    decoded = [label.decode(errors="replace") or "(unnamed)" for label in distinct.dictionary.to_pylist()]
+    decoded = [label.decode(errors="replace") or UNNAMED for label in distinct.dictionary.to_pylist()]
     is_op = pc.binary_length(labels).to_numpy() < pc.binary_length(texts).to_numpy()
-    return names(decoded, distinct.indices.to_numpy()), sequence, is_op, around_sizes
+    return Names.of(decoded, distinct.indices.to_numpy()), sequence, is_op, around_sizes
 
 
 def _shapes(around_sizes: pa.Array) -> Names | None:
@@ -135,7 +134,7 @@ def _shapes(around_sizes: pa.Array) -> Names | None:
     if not has_sizes.any():
         return None
     distinct = pc.list_element(around_sizes.filter(has_sizes), 1).dictionary_encode()
-    found = [_SIZES.match(text.decode(errors="replace")) for text in distinct.dictionary.to_pylist()]
+    matches = [_SIZES.match(text.decode(errors="replace")) for text in distinct.dictionary.to_pylist()]
     codes = np.full(len(has_sizes), -1, np.int32)
     codes[has_sizes] = distinct.indices.to_numpy()
-    return names([operand_shapes(sizes[0]) if sizes else None for sizes in found], codes)
+    return Names.of([operand_shapes(sizes[0]) if sizes else None for sizes in matches], codes)
