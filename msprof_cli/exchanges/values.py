@@ -113,7 +113,7 @@ def _first_onsets(job: Job, by_rank: Mapping[int, Onset]) -> list[tuple[list[int
     """The earliest step's onsets, with the ranks at each. Those that only arrived count if there are no others."""
     step = min((onset.step for onset in by_rank.values()), default=NONE)
     earliest = [rank for rank, onset in by_rank.items() if onset.step == step]
-    made_there = [rank for rank in earliest if by_rank[rank].own]
+    made_there = [rank for rank in earliest if by_rank[rank].arose_here]
     not_received = [rank for rank in earliest if not _was_received(job, rank, by_rank[rank])]
     by_record = defaultdict(list)
     for rank in made_there or not_received or earliest:
@@ -142,8 +142,8 @@ def _finding_at_onset(job: Job, name: str, ranks: list[int], onset: Onset) -> Fi
 def find_overflows(exchanges: Exchanges) -> Iterator[Finding]:
     job = exchanges.job
     for ranks, onset in _first_onsets(job, {rank: dump.overflow for rank, dump in job.dumps.items() if dump.overflow}):
-        finding = _finding_at_onset(job, "overflow" if onset.own else "overflow.first_seen", ranks, onset)
-        if not onset.own:
+        finding = _finding_at_onset(job, "overflow" if onset.arose_here else "overflow.first_seen", ranks, onset)
+        if not onset.arose_here:
             finding.evidence.append(phrase("overflow.evidence.not_made_here"))
         finding.consequences = _trace_spread(exchanges, set(ranks), onset.step)
         yield finding

@@ -8,6 +8,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import filterfalse
 from lzma import LZMAError
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
@@ -32,7 +33,7 @@ def is_archive(path: Path) -> bool:
     return path.is_file() and (path.name.lower().endswith(ENDINGS) or read_head(path)[_TAR_MAGIC] == b"ustar")
 
 
-def unpacked(path: Path) -> tuple[Path, "tempfile.TemporaryDirectory[str]"]:
+def unpack_archive(path: Path) -> tuple[Path, "tempfile.TemporaryDirectory[str]"]:
     """The folder or the lone file that it holds, and an object that keeps those on disk for as long as it lives."""
     scratch = tempfile.TemporaryDirectory(prefix="msprof-cli-", ignore_cleanup_errors=True)
     root, files, total = Path(scratch.name) / path.name, list[Path](), 0
@@ -45,7 +46,7 @@ def unpacked(path: Path) -> tuple[Path, "tempfile.TemporaryDirectory[str]"]:
                 limits.enforce("archive-bytes", total, path)
                 if total > RATIO_COUNTS_FROM:
                     limits.enforce("gzip-ratio", total // path.stat().st_size, path)
-                files.append(_written(member, root, path))
+                files.append(_write_member(member, root, path))
     except (tarfile.TarError, zipfile.BadZipFile, LZMAError, RuntimeError, ValueError) as error:
         scratch.cleanup()
         raise InputError(path, f"it cannot be unpacked ({error})", "Copy it again, or unpack it yourself.") from error
@@ -59,16 +60,16 @@ def _members(path: Path) -> Iterator[_Member]:
     """Only regular files: a link could lead out of the folder."""
     if read_head(path, 2) == b"PK":
         with zipfile.ZipFile(path) as zipped:
-            for info in (info for info in zipped.infolist() if not info.is_dir()):
+            for info in filterfalse(zipfile.ZipInfo.is_dir, zipped.infolist()):
                 modified = time.mktime((*info.date_time, 0, 0, -1))
                 yield _Member(info.filename, info.file_size, modified, partial(zipped.open, info))
         return
     with tarfile.open(path) as tar:
-        for entry in (entry for entry in tar if entry.isfile()):
+        for entry in filter(tarfile.TarInfo.isfile, tar):
             yield _Member(entry.name, entry.size, entry.mtime, partial(tar.extractfile, entry))
 
 
-def _written(member: _Member, root: Path, archive: Path) -> Path:
+def _write_member(member: _Member, root: Path, archive: Path) -> Path:
     name = PurePosixPath(member.name.replace("\\", "/").lstrip("/"))
     if ".." in name.parts:
         raise InputError(archive, f"its entry {member.name!r} leads out of it", "Pack the profile's folder again.")
@@ -78,5 +79,6 @@ def _written(member: _Member, root: Path, archive: Path) -> Path:
     assert source is not None
     with source, target.open("wb") as file:
         shutil.copyfileobj(source, file)
-    os.utime(target, (modified := min(max(member.modified, 0), time.time()), modified))
+    modified = min(max(member.modified, 0), time.time())
+    os.utime(target, (modified, modified))
     return target

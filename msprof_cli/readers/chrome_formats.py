@@ -8,9 +8,8 @@ from pathlib import Path
 
 from msprof_cli.notices import counted_notices
 from msprof_cli.readers.ascend.calls import MATRIX_FILE
-from msprof_cli.readers.ascend.folders import ASCEND, KERNEL_FILE, REMEDIES, TRACE_FORMAT
+from msprof_cli.readers.ascend.folders import ASCEND, KERNEL_FILE, METADATA_PATHS, REMEDIES, TRACE_FORMAT
 from msprof_cli.readers.ascend.memory import MEMORY_FILES
-from msprof_cli.readers.ascend.settings import METADATA_PATHS
 from msprof_cli.readers.ascend.trace_view import ascend_text_trace, is_ascend
 from msprof_cli.readers.ascend.waits import SUMMARY_FILE
 from msprof_cli.readers.chrome import ChromeTrace

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from msprof_cli.errors import InputError
-from msprof_cli.readers.archives import is_archive, unpacked
+from msprof_cli.readers.archives import is_archive, unpack_archive
 from msprof_cli.readers.files import reading, walk
 from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source, natural_order, two_runs, within
-from msprof_cli.readers.registry import FORMATS, WHAT_WE_READ, identified, recognised
+from msprof_cli.readers.registry import FORMATS, WHAT_WE_READ, identify, recognise
 
 _RANK_IN_NAME = re.compile(r"rank[_=-]?(\d{1,9})(?!\d)", re.IGNORECASE)
 # The ranks of one job write their traces within minutes of each other.
@@ -27,24 +27,24 @@ def find_runs(path: Path, *, work_only: bool = False) -> dict[Family, Run]:
     if not path.is_dir() and not path.is_file():
         raise InputError(path, "it is not a regular file or folder", "Save the profile to a file, and pass that.")
     if is_archive(path):
-        inside, scratch = unpacked(path)
+        inside, scratch = unpack_archive(path)
         return {family: replace(run, scratch=scratch) for family, run in _runs_at(inside, work_only=work_only).items()}
     return _runs_at(path, work_only=work_only)
 
 
 def _runs_at(path: Path, *, work_only: bool) -> dict[Family, Run]:
     listing = Listing(path, sorted(walk(path), key=natural_order))
-    found = _sources_in(listing.files) if path.is_dir() else [identified(path)]
+    sources = _sources_in(listing.files) if path.is_dir() else [identify(path)]
     runs = {}
     for family in dict.fromkeys(known.family for known in FORMATS):
-        own = [source for source in found if source.format.family == family]
-        usable = [source for source in own if source.format.has_work or not work_only]
+        of_family = [source for source in sources if source.format.family == family]
+        usable = [source for source in of_family if source.format.has_work or not work_only]
         if usable:
             run = family.arrange(usable, listing)
-            beside = run.beside + [source.path for source in own]
+            beside = run.beside + [source.path for source in of_family]
             runs[family] = replace(run, sources=_with_ranks_from_names(run.sources, path), beside=beside)
-    if found and not runs:
-        cause = f"it holds {found[0].format.family.label} with communication calls, but no kernel data"
+    if sources and not runs:
+        cause = f"it holds {sources[0].format.family.label} with communication calls, but no kernel data"
         raise InputError(path, cause, "`msprof-cli match` reads those. For this command, pass a profile with kernels.")
     return runs
 
@@ -58,7 +58,8 @@ def find_profile(path: Path) -> Run:
         kinds = "; ".join(f"{family.label}: {within(path, run.sources[0].path)}" for family, run in runs.items())
         raise InputError(path, f"it holds profiles of several kinds ({kinds})", "Pass the file or folder of one run.")
     run = runs.popitem()[1]
-    stamps = {stamp: source.path for source in run.sources if source.rank is None and (stamp := _stamp_of(source.path))}
+    unranked = {_stamp_of(source.path): source.path for source in run.sources if source.rank is None}
+    stamps = {stamp: file for stamp, file in unranked.items() if stamp}
     if stamps and max(stamps) - min(stamps) > _ONE_RUN_WITHIN_S:
         raise two_runs(path, stamps[min(stamps)], stamps[max(stamps)], max(stamps) - min(stamps))
     return run
@@ -66,32 +67,30 @@ def find_profile(path: Path) -> Run:
 
 def _stamp_of(path: Path) -> float | None:
     """When a trace was written, in seconds, as torch and torch_npu put that into names."""
-    if found := re.search(r"\.(\d{10})\d*\.pt\.trace\.json", path.name):
-        return int(found[1])
+    if match := re.search(r"\.(\d{10})\d*\.pt\.trace\.json", path.name):
+        return int(match[1])
     with suppress(ValueError):
-        if found := re.search(r"_(\d{14})\d*_ascend_pt/", str(path)):
-            return datetime.strptime(found[1], "%Y%m%d%H%M%S").replace(tzinfo=UTC).timestamp()
+        if match := re.search(r"_(\d{14})\d*_ascend_pt/", str(path)):
+            return datetime.strptime(match[1], "%Y%m%d%H%M%S").replace(tzinfo=UTC).timestamp()
     return None
 
 
 def _sources_in(files: Sequence[Path]) -> list[Source]:
     """A damaged file is known by its name. Its error waits until it is read, and can be put down to its rank."""
-    known = {path: _recognised_quietly(path) for path in files if not path.name.endswith(_TENSOR_ENDINGS)}
+    candidates = [path for path in files if not path.name.endswith(_TENSOR_ENDINGS)]
+    known = {}
+    for path in candidates:
+        with suppress(InputError):
+            known[path] = recognise(Probe(path))
     by_series = {_series_of(path): source.format for path, source in known.items() if source}
     sources = []
-    for path, source in known.items():
+    for path in candidates:
         usual = (form for form in FORMATS if re.fullmatch(form.usual_names, path.name, re.IGNORECASE))
-        if source:
+        if source := known.get(path):
             sources.append(source)
         elif likely := by_series.get(_series_of(path)) or next(usual, None):
             sources.append(Source(path, likely, is_recognised=False))
     return sources
-
-
-def _recognised_quietly(path: Path) -> Source | None:
-    with suppress(InputError):
-        return recognised(Probe(path))
-    return None
 
 
 def _series_of(path: Path) -> tuple[Path, str]:

@@ -107,7 +107,7 @@ class Thread(NamedTuple):
     pid: str
 
 
-class Spans(HostCalls):
+class EventSpans(HostCalls):
     """Complete events, from the host and the device alike."""
 
     category: Names = name_column()
@@ -159,7 +159,7 @@ class MemoryEvents(_Instants):
 
 @dataclass(frozen=True)
 class Events:
-    spans: Spans
+    spans: EventSpans
     flows: Flows
     threads: list[Thread]
     """What the numbers in the `thread` columns stand for."""
@@ -172,7 +172,7 @@ class Events:
 
 def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
     threads: _Numbering = defaultdict(count().__next__)
-    spans: list[Spans] = []
+    spans: list[EventSpans] = []
     frames, ends, memory, clock_events = [], [], [], []
     call_arguments, process_names, thread_names = {}, {}, {}
     wants_frames, wants_memory = Need.FRAMES in needs, Need.MEMORY in needs
@@ -214,7 +214,7 @@ def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
         start=timestamps([event.ts for event in clock_events]), mhz=_integers(clock_events, "args.mhz")
     )
     return Events(
-        Spans.concat(spans),
+        EventSpans.concat(spans),
         _pair_flows(_FlowEnds.concat(ends)),
         described,
         Ranges.concat(frames),
@@ -261,12 +261,12 @@ def _times(events: list[_Event], threads: _Numbering) -> dict[str, Any]:
     return {"start": start, "end": np.where(is_timed, start + duration, NO_TIME), "thread": thread}
 
 
-def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> Spans:
+def _spans(events: list[_Event], threads: _Numbering, needs: Need) -> EventSpans:
     arguments: list[Any] = [event.args or _NO_ARGUMENTS for event in events]
     details = [a.task_type or a.domain or a.group or a.input_types or a.kernel or None for a in arguments]
     details = [detail[0] if type(detail) is list else detail for detail in details]
     model, peer = _integers(arguments, "model"), _integers(arguments, "peer")
-    spans = Spans(
+    spans = EventSpans(
         **_times(events, threads),
         category=_texts([event.cat for event in events]),
         name=_texts([event.name for event in events]),
@@ -329,7 +329,7 @@ def _pair_flows(ends: _FlowEnds) -> Flows:
     )
 
 
-def op_ranges(spans: Spans) -> Ranges:
+def op_ranges(spans: EventSpans) -> Ranges:
     """PyTorch's events, which torch_npu writes in the same way."""
     is_module = spans.category.is_in("python_function") & ~spans.name.is_in(GARBAGE_COLLECTION)
     origin = np.where(is_module, Origin.MODULE_CALL, Origin.OP)

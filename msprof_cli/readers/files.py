@@ -15,7 +15,8 @@ from msprof_cli.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
 COPY_AGAIN = "Copy or export it again, once the profiler has finished writing."
-_CHUNK = 1 << 22
+_CHUNK_BYTES = 1 << 22  # Large enough to decode quickly, and small enough to add little to the peak of memory.
+_HEAD_BYTES = 1 << 16  # Every format shows what it is within so many.
 # Small files may compress far better than real traces do.
 RATIO_COUNTS_FROM = 64 << 20
 
@@ -41,10 +42,11 @@ def decode(data: bytes | bytearray) -> str:
 def _opened(path: Path) -> Iterator[tuple[BufferedIOBase, BufferedReader]]:
     """A stream of the file's content, unzipped if need be, and the file itself."""
     with reading(path), path.open("rb") as file:
-        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file, file
+        is_zipped = file.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC)
+        yield (gzip.GzipFile(fileobj=file) if is_zipped else file), file
 
 
-def read_head(path: Path, size: int = 1 << 16) -> bytes:
+def read_head(path: Path, size: int = _HEAD_BYTES) -> bytes:
     with _opened(path) as (stream, _):
         return stream.read(size)
 
@@ -53,7 +55,7 @@ def read_chunks(path: Path, limit: str = "text-bytes") -> Iterator[bytes]:
     with _opened(path) as (stream, file):
         limits.enforce(limit, path.stat().st_size, path)
         length = 0
-        while chunk := stream.read(_CHUNK):
+        while chunk := stream.read(_CHUNK_BYTES):
             length += len(chunk)
             limits.enforce(limit, length, path)
             if length > RATIO_COUNTS_FROM:

@@ -5,10 +5,7 @@ from pathlib import Path
 
 from msprof_cli.errors import EmptyCaptureError, InputError
 from msprof_cli.readers import chrome_formats
-from msprof_cli.readers.ascend import calls as ascend_calls
-from msprof_cli.readers.ascend import database as ascend_db
-from msprof_cli.readers.ascend import folders as ascend_folders
-from msprof_cli.readers.ascend import kernel_table as ascend_csv
+from msprof_cli.readers.ascend import calls, database, folders, kernel_table
 from msprof_cli.readers.flight import dump as flight_recorder
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.msprobe import dump as msprobe
@@ -18,17 +15,17 @@ from msprof_cli.trace.model import Trace
 
 # Tried in this order. Those that go by the path alone come first, so that their files need not be opened.
 FORMATS = (
-    ascend_folders.RAW_DATA,
+    folders.RAW_DATA,
     msprobe.DUMP,
-    ascend_calls.COMMUNICATION_JSON,
+    calls.COMMUNICATION_JSON,
     nsys.REPORT,
     flight_recorder.DUMP,
     nsys.EXPORT,
-    ascend_db.PYTORCH_DATABASE,
-    ascend_db.MSPROF_DATABASE,
+    database.PYTORCH_DATABASE,
+    database.MSPROF_DATABASE,
     chrome_formats.KINETO_TRACE,
     chrome_formats.ASCEND_TRACE,
-    ascend_csv.KERNEL_TABLE,
+    kernel_table.KERNEL_TABLE,
 )
 WHAT_WE_READ = (
     "Pass an Nsight Systems .sqlite export, a PyTorch trace (.json or .json.gz), or an Ascend profile: its folder, "
@@ -42,7 +39,7 @@ def format_named(name: str) -> Format | None:
     return next((known for known in FORMATS if known.name == name), None)
 
 
-def recognised(probe: Probe) -> Source | None:
+def recognise(probe: Probe) -> Source | None:
     with probe.opened:
         form = next((known for known in FORMATS if known.recognises(probe)), None)
         if form is None:
@@ -52,10 +49,10 @@ def recognised(probe: Probe) -> Source | None:
     return Source(probe.path, form, rank, companions=tuple(filter(Path.is_file, beside)))
 
 
-def identified(path: Path) -> Source:
+def identify(path: Path) -> Source:
     """For a file that is meant to be a profile."""
     probe = Probe(path, asked_for=True)
-    if source := recognised(probe):
+    if source := recognise(probe):
         return source
     cause = "it is not a profile in a format that we read" if probe.head.strip() else "the file is empty"
     raise InputError(path, cause, WHAT_WE_READ)
@@ -64,7 +61,7 @@ def identified(path: Path) -> Source:
 def read_source(source: Source, options: ReadOptions) -> list[Trace]:
     """A trace for each process in the source that has device work or, where those are asked for, calls."""
     if source.format.has_work and not source.is_recognised:
-        identified(source.path)  # Its error says more than a reader's would.
+        identify(source.path)  # Its error says more than a reader's would.
     traces = [clean(trace) for trace in source.format.read(source, options)]
     traces = [trace for trace in traces if len(trace.work) or trace.dump]
     if not traces and source.format.has_work and options.processes is None:

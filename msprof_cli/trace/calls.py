@@ -99,10 +99,7 @@ _TEXT = pa.dictionary(pa.int32(), pa.string())
 _COLUMN_TYPES = {
     **dict.fromkeys(("name", "api", "op", "group", "reduce_op", "shape", "dtype", "module", "site"), _TEXT),
     **dict.fromkeys(("step", "sequence", "tag", "start", "end", "waited", "awaited_ns", "others_ns"), pa.int64()),
-    "awaited": pa.int32(),
-    "awaited_at_once": pa.int32(),
-    "peer": pa.int32(),
-    "root": pa.int32(),
+    **dict.fromkeys(("awaited", "awaited_at_once", "peer", "root"), pa.int32()),
     "state": pa.int8(),
     "blocking": pa.bool_(),
     "precision_index": pa.float64(),
@@ -119,10 +116,9 @@ def call_table(calls: Sequence[Call]) -> pa.Table:
         if name in _COLUMN_TYPES:
             columns[name] = pa.array(values, _COLUMN_TYPES[name])
         else:
-            known = values.count(NO_SUMMARY) < len(values)
-            count = len(values) * len(STATISTICS)
-            figures = np.fromiter(chain.from_iterable(values), float, count) if known else np.full(count, nan)
-            summaries = figures.reshape(-1, len(STATISTICS))
+            summaries = np.full((len(values), len(STATISTICS)), nan)
+            if values.count(NO_SUMMARY) < len(values):  # Most dumps have no values, and so are spared this.
+                summaries = np.fromiter(chain.from_iterable(values), float, summaries.size).reshape(summaries.shape)
             columns |= {f"{name}_{statistic}": summaries[:, n] for n, statistic in enumerate(STATISTICS)}
     return pa.table(columns)
 
@@ -136,8 +132,8 @@ class Onset(NamedTuple):
     site: str | None
     next_call: int
     """The position of this call, or of the first one after this op, among the rank's calls."""
-    own: bool
-    """It arose here, as opposed to having arrived from elsewhere."""
+    arose_here: bool
+    """Unset if the wrong values arrived from elsewhere."""
     detail: str
 
 

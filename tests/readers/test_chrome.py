@@ -32,7 +32,7 @@ def random_trace(rng):
 @pytest.mark.parametrize("seed", range(30))
 def test_wherever_the_text_is_cut(seed, tmp_path, monkeypatch):
     rng, path = random.Random(seed), tmp_path / "trace.json"
-    monkeypatch.setattr(files, "_CHUNK", rng.randrange(20, 400))
+    monkeypatch.setattr(files, "_CHUNK_BYTES", rng.randrange(20, 400))
     events, whole, text = random_trace(rng)
     path.write_bytes(text)
     trace = ChromeTrace(path)

@@ -9,8 +9,7 @@ import numpy as np
 
 from msprof_cli.errors import InputError
 from msprof_cli.notices import left_out, notice
-from msprof_cli.readers.ascend.folders import ASCEND
-from msprof_cli.readers.ascend.settings import METADATA_PATHS, job_metadata, stage_in
+from msprof_cli.readers.ascend.folders import ASCEND, METADATA_PATHS, job_metadata, stage_in
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.sqlite import Database, Strings, typed
 from msprof_cli.readers.tables import TableLayout

@@ -12,9 +12,8 @@ from msprof_cli.readers.ascend import waits
 from msprof_cli.readers.ascend import work as ascend_work
 from msprof_cli.readers.ascend.calls import database_calls
 from msprof_cli.readers.ascend.database_host import HostTables
-from msprof_cli.readers.ascend.folders import ASCEND, REMEDIES
+from msprof_cli.readers.ascend.folders import ASCEND, METADATA_PATHS, REMEDIES, job_metadata, settings_in, stage_in
 from msprof_cli.readers.ascend.memory import database_memory
-from msprof_cli.readers.ascend.settings import METADATA_PATHS, job_metadata, settings_in, stage_in
 from msprof_cli.readers.events import NO_MODEL
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.launches import LinkedWork

@@ -13,9 +13,8 @@ from msprof_cli.columns import Names
 from msprof_cli.errors import InputError
 from msprof_cli.notices import notice
 from msprof_cli.readers.ascend.calls import STEP_SUMMARY
-from msprof_cli.readers.ascend.folders import ASCEND, REMEDIES, TABLE_FORMAT
+from msprof_cli.readers.ascend.folders import ASCEND, METADATA_PATHS, REMEDIES, TABLE_FORMAT, job_metadata, stage_in
 from msprof_cli.readers.ascend.memory import MEMORY_FILES, text_memory
-from msprof_cli.readers.ascend.settings import METADATA_PATHS, job_metadata, stage_in
 from msprof_cli.readers.ascend.waits import SUMMARY_FILE, with_summary_waits
 from msprof_cli.readers.ascend.work import COLLECTIVE_CORES, FASTEST_MHZ, PIPES, collective_names, finish_work
 from msprof_cli.readers.files import read_text

@@ -10,12 +10,11 @@ from msprof_cli.columns import Names, concat_names
 from msprof_cli.notices import counted_notices
 from msprof_cli.readers.ascend import work as ascend_work
 from msprof_cli.readers.ascend.calls import listed_calls
-from msprof_cli.readers.ascend.folders import KERNEL_FILE, TRACE_FORMAT
+from msprof_cli.readers.ascend.folders import KERNEL_FILE, TRACE_FORMAT, job_metadata, settings_in, stage_in
 from msprof_cli.readers.ascend.kernel_table import read_kernel_table, with_plain_collective_names
 from msprof_cli.readers.ascend.memory import text_memory
-from msprof_cli.readers.ascend.settings import job_metadata, settings_in, stage_in
 from msprof_cli.readers.ascend.waits import SUMMARY_FILE, with_timeline_waits
-from msprof_cli.readers.events import Events, Flows, Spans, autograd_links, op_ranges
+from msprof_cli.readers.events import Events, EventSpans, Flows, autograd_links, op_ranges
 from msprof_cli.readers.formats import Source
 from msprof_cli.readers.launches import LinkedCalls, LinkedWork
 from msprof_cli.readers.values import as_count
@@ -96,7 +95,7 @@ def _is_collective(name: str) -> bool:
     return name.lower().startswith("hcom")
 
 
-def _device_tasks(spans: Spans, on_device: Mask, on_hccl: Mask) -> LinkedWork:
+def _device_tasks(spans: EventSpans, on_device: Mask, on_hccl: Mask) -> LinkedWork:
     """Kernels, collectives, copies and the starts of replays, without events or the sub-tasks of collectives."""
     is_collective = on_hccl & spans.name.where(_is_collective)
     in_collective = find(spans.link[is_collective], spans.link) >= 0
@@ -163,7 +162,9 @@ def _lacking(listed: Work, tasks: Work, paired: Ints) -> Mask:
     return np.asarray(is_unpaired & (first == past) & ~is_carrier)
 
 
-def _launch_sites(spans: Spans, flows: Flows, task_start: Ints, issuer: Ints, call_start: Ints) -> tuple[Ints, Ints]:
+def _launch_sites(
+    spans: EventSpans, flows: Flows, task_start: Ints, issuer: Ints, call_start: Ints
+) -> tuple[Ints, Ints]:
     """The Enqueue's instant where the queue gives it, since that is exact; else the start of the flow's op."""
     in_queue = spans.category.is_in("enqueue", "dequeue")
     is_dequeue = spans.category[in_queue].is_in("dequeue")

@@ -8,7 +8,7 @@ from msprof_cli.arrays import Ints, Mask, factorize, find, rows_where, take
 from msprof_cli.columns import Columns, id_column
 from msprof_cli.errors import InputError
 from msprof_cli.readers.ascend.calls import SUB_TASKS, timed_entries
-from msprof_cli.readers.events import Spans
+from msprof_cli.readers.events import EventSpans
 from msprof_cli.readers.launches import LinkedWork
 from msprof_cli.readers.sqlite import Database, Strings, integer, key, open_database
 from msprof_cli.readers.values import read_json
@@ -71,7 +71,7 @@ def _calls_around(calls: HostIntervals, lane: Ints, time: Ints) -> Ints:
     return take(nest.rows, nest.innermost(lane, time))
 
 
-def with_timeline_waits(work: Work, spans: Spans, is_call: Mask, summary: Path | None) -> tuple[Work, PeerWaits]:
+def with_timeline_waits(work: Work, spans: EventSpans, is_call: Mask, summary: Path | None) -> tuple[Work, PeerWaits]:
     """`spans` are those of the collectives' track. Their `thread` is their lane, in the order of the lanes' numbers.
 
     The lanes of a group's planes follow the lane of its calls.

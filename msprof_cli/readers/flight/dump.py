@@ -26,13 +26,15 @@ _NUMBER = re.compile(r"\d+")
 
 def _read(source: Source, _options: ReadOptions) -> list[Trace]:
     path = source.path
-    if not (head := read_head(path)):
+    head = read_head(path)
+    if not head:
         raise InputError(path, "it is empty", "The rank may have been killed before it could write its dump.")
     is_json = decode(head).lstrip().startswith(("{", "[")) or (".json" in path.suffixes and head[:1] != pickle.PROTO)
     content = as_dict(read_json(path) if is_json else load_plain(path))
-    if type(content.get("entries", [] if "pg_config" in content else None)) is not list:
+    listed = content.get("entries", [] if "pg_config" in content else None)
+    if type(listed) is not list:
         raise InputError(path, "it has no list of Flight Recorder entries", "Pass the files that PyTorch dumped.")
-    entries = read_entries(content.get("entries", []))
+    entries = read_entries(listed)
     calls, backends = calls_of(entries), {entry.backend for entry in entries}
     members = {name: as_ranks(as_dict(group).get("ranks")) for name, group in as_dict(content.get("pg_config")).items()}
     # gloo writes one group in `pg_config`, with no name. It lists all ranks only while no other group exists.
@@ -44,14 +46,17 @@ def _read(source: Source, _options: ReadOptions) -> list[Trace]:
         from_start=not entries or entries[0].record_id == 0,
     )
     world = next((members[name] for name in WORLDS if name in members), None)
-    dump.world_size = len(world or (nameless if nameless and nameless[-1] == len(nameless) - 1 else ()))
+    if world:
+        dump.world_size = len(world)
+    elif nameless and nameless[-1] == len(nameless) - 1:
+        dump.world_size = len(nameless)
     if dump.backend != "gloo":  # gloo's counters take in calls that it does not log.
         dump.progress = _progress(as_dict(content.get("pg_status")), entries, list(dump.members))
         dump.from_start &= bool(entries) or not dump.progress
     if "hccl" in backends or any(name.startswith(HCCL_GROUP_PREFIX) for name in dump.members):
         dump.backend, dump.progress = "hccl", _borne_out(dump.progress, calls)
-    if lost := len(content.get("entries", [])) - len(entries):
-        dump.notices.append(notice("unreadable_records", path=str(path), count=lost))
+    if len(entries) < len(listed):
+        dump.notices.append(notice("unreadable_records", path=str(path), count=len(listed) - len(entries)))
     return [Trace(path, source.format.name, None, dump=dump)]
 
 
@@ -114,7 +119,8 @@ def _ranks_of(files: Sequence[Path]) -> Sequence[int]:
     names, folders = [file.name for file in files], [file.absolute().parent.name for file in files]
     labelled = _numbers(_LABELLED_NUMBER, names)
     bare = _numbers(_NUMBER, names) or _numbers(_NUMBER, folders)
-    choices = labelled or _numbers(_LABELLED_NUMBER, folders) + (sorted(bare, key=max) if len(files) > 1 else bare)
+    smallest_first = sorted(bare, key=max) if len(files) > 1 else bare
+    choices = labelled or _numbers(_LABELLED_NUMBER, folders) + smallest_first
     fitting = (ranks for ranks in choices if len(set(ranks)) == len(files) and as_rank(max(ranks)) != NONE)
     return next(fitting, (labelled or bare or [(0,) * len(files)])[0])
 

@@ -17,7 +17,7 @@ UNKNOWN_OP = "collective"
 UNNAMED_API = "an unnamed call"
 """An HCCL entry with neither a name nor frames: a collective, or a batch of messages."""
 
-_DEEPEST_FRAME = 200
+_DEEPEST_FRAME = 200  # The user's call lies well within so many, and a pickle can share a huge list between entries.
 _NAME = re.compile(r"(?:(\w+):)?(.*?)(?: (\d{1,7})(?:->|<-)(\d{1,7}))?", re.DOTALL)
 _DISTRIBUTED = re.compile(r"(^|/)(torch|torch_npu)/distributed/")
 _KNOWN_OP = re.compile(r"barrier|reduce|gather|scatter|broadcast|all_?to_?all|send|recv")
@@ -95,7 +95,8 @@ def calls_of(entries: list[Entry]) -> list[Call]:
         if call.api.endswith("_oop"):  # Only ever part of a batch. A dump of active calls omits a finished batch's end.
             call.state = State.FINISHED
         # HCCL numbers a batch of messages as a collective, though only some members make it.
-        batches_counted[entry.group] += call.api == HCCL_BATCH
+        if call.api == HCCL_BATCH:
+            batches_counted[entry.group] += 1
         if call.sequence != NONE:
             call.sequence = max(call.sequence - batches_counted[entry.group], NONE)
         calls.append(call)
@@ -108,9 +109,9 @@ def calls_of(entries: list[Entry]) -> list[Call]:
 @lru_cache(maxsize=4096)
 def _parse_name(name: str) -> tuple[str | None, str, int]:
     """The backend, API and peer in `nccl:send 0->3`."""
-    found = _NAME.fullmatch(name)
-    assert found  # Every part of the pattern is optional.
-    return found[1], found[2], as_rank(found[4])
+    match = _NAME.fullmatch(name)
+    assert match  # Every part of the pattern is optional.
+    return match[1], match[2], as_rank(match[4])
 
 
 def _call(entry: Entry, api: str, op: str | None = None) -> Call:
@@ -155,10 +156,10 @@ def _api_in_stack(entry: Entry) -> str:
     """The innermost function of `torch.distributed`. Empty for a call from C++, such as DDP's all-reduce."""
     for frame in _frames(entry):
         file, name = as_text(frame.get("filename")) or "", as_text(frame.get("name")) or ""
-        if _DISTRIBUTED.search(file):
+        if _DISTRIBUTED.search(file) and _KNOWN_OP.search(name):
             # torch_npu replaces some functions with its own, such as `_gather`.
-            return (name if name.endswith("_base") else name.lstrip("_")) if _KNOWN_OP.search(name) else ""
-        if file.endswith(".py") and _frame_text(frame):
+            return name if name.endswith("_base") else name.lstrip("_")
+        if _DISTRIBUTED.search(file) or (file.endswith(".py") and _frame_text(frame)):
             break
     return ""
 
@@ -190,10 +191,10 @@ def _missed_deadline(entries: list[Entry]) -> float:
     last_issued = max(as_count(entry.time_created_ns) for entry in entries if entry.retired)
     missed = inf
     for entry in entries:
-        found = as_count(entry.time_discovered_completed_ns)
-        if found >= last_issued:  # Otherwise the rank went on, and so was not aborted.
+        ended = as_count(entry.time_discovered_completed_ns)
+        if ended >= last_issued:  # Otherwise the rank went on, and so was not aborted.
             created, timeout = as_count(entry.time_created_ns), as_count(entry.timeout_ms) * 1_000_000
-            if created > 0 and 0 < timeout <= found - created:
+            if created > 0 and 0 < timeout <= ended - created:
                 missed = min(missed, created + timeout)
     return missed
 

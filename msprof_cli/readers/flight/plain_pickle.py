@@ -40,7 +40,7 @@ _PLAIN_RUN = re.compile(
     re.DOTALL,
 )
 _DAMAGED = (pickle.UnpicklingError, EOFError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
-_LONG_TEXT = pickle.BINUNICODE[0]
+_LONG_TEXT, _LENGTH_BYTES = pickle.BINUNICODE[0], 4
 _RUNS_CODE = {
     opcode.name for opcode in pickletools.opcodes if re.search("GLOBAL|INST|OBJ|REDUCE|BUILD|EXT|PERSID", opcode.name)
 }
@@ -62,13 +62,17 @@ def load_plain(path: Path) -> Any:
 
 def _check_opcodes(path: Path, data: bytes) -> None:
     position = 0
-    while position < len(data) and (run := _PLAIN_RUN.match(data, position)) and run.end() < len(data):
+    while position < len(data):
+        run = _PLAIN_RUN.match(data, position)
+        if not run or run.end() == len(data):
+            break
         position, opcode = run.end(), data[run.end()]
         if opcode == pickle.STOP[0]:
             return
         if opcode != _LONG_TEXT:
             raise _refusal(path, data, position)
-        position += 5 + int.from_bytes(data[position + 1 : position + 5], "little")
+        text_start = position + 1 + _LENGTH_BYTES
+        position = text_start + int.from_bytes(data[position + 1 : text_start], "little")
     raise InputError(path, "the pickle is cut short", COPY_AGAIN)
 
 

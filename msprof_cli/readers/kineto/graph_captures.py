@@ -35,7 +35,7 @@ class RecordedCalls(HostCalls):
     ran: Mask = number_column(np.bool_, False)  # The trace has work from it, so it was not captured.
 
 
-class _Nodes(RecordedCalls):
+class _CapturedLaunches(RecordedCalls):
     """A graph's launches in order, with the op around each."""
 
     is_copy: Mask = number_column(np.bool_, False)
@@ -51,7 +51,7 @@ class _ListedCapture(msgspec.Struct):
 
 @dataclass(frozen=True)
 class _Graph:
-    nodes: _Nodes
+    nodes: _CapturedLaunches
     size: int
     """The tokens that it was captured for."""
 
@@ -70,7 +70,7 @@ class _Graph:
         return node
 
 
-def _pair_kernels(nodes: _Nodes, kernels: Texts) -> Ints | None:
+def _pair_kernels(nodes: _CapturedLaunches, kernels: Texts) -> Ints | None:
     """The nth launch of each name where launches are named. Else by position, if the ops bear that out."""
     if not nodes.kernel.is_null().any():
         launched = nodes.kernel.values()
@@ -99,7 +99,7 @@ class Recording:
         ops = Nest(ranges, ranges.origin == Origin.OP)
         op = take(ops.rows, ops.innermost(calls.thread[rows], calls.start[rows]))
         label, shapes = ranges.label.take(op), ranges.input_shapes.take(op)
-        nodes = _Nodes.of(calls[rows], is_copy=is_copy[rows], op=label, op_call=op, shapes=shapes)
+        nodes = _CapturedLaunches.of(calls[rows], is_copy=is_copy[rows], op=label, op_call=op, shapes=shapes)
         _, first = group(graph[rows])
         sizes = _sizes_at(ranges, nodes.start[first], _captured_size).tolist()
         members = np.split(np.arange(len(nodes)), first[1:])

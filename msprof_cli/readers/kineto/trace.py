@@ -7,7 +7,7 @@ import numpy as np
 from msprof_cli.arrays import Mask, counts, factorize, find
 from msprof_cli.errors import InputError
 from msprof_cli.readers.chrome import ChromeTrace
-from msprof_cli.readers.events import Events, MemoryEvents, Spans, autograd_links, op_ranges
+from msprof_cli.readers.events import Events, EventSpans, MemoryEvents, autograd_links, op_ranges
 from msprof_cli.readers.kineto.calls import kineto_calls
 from msprof_cli.readers.kineto.graph_captures import RecordedCalls, Recording
 from msprof_cli.readers.launches import LinkedCalls, LinkedWork, join_launches
@@ -61,7 +61,7 @@ def kineto_recording(file: ChromeTrace, events: Events, needs: Need) -> Recordin
     return Recording(trace, RecordedCalls.of(calls, kernel=calls.detail, ran=ran))
 
 
-def _in_category(spans: Spans, *categories: str) -> Mask:
+def _in_category(spans: EventSpans, *categories: str) -> Mask:
     return spans.category.where(lambda category: category.lower() in categories)
 
 
@@ -69,7 +69,7 @@ def _stated(value: object, bound: int) -> int | None:
     return value if type(value) is int and 0 <= value < bound else None
 
 
-def _as_work(spans: Spans) -> LinkedWork:
+def _as_work(spans: EventSpans) -> LinkedWork:
     return LinkedWork(
         **spans.columns("start", "end", "name", "link", "collective", "stream", "graph_id", "node_id", "blocks"),
         kind=np.where(_in_category(spans, *_COPIES), Kind.COPY, Kind.COMPUTE),
@@ -78,7 +78,7 @@ def _as_work(spans: Spans) -> LinkedWork:
     )
 
 
-def _stalls(spans: Spans) -> HostCalls:
+def _stalls(spans: EventSpans) -> HostCalls:
     """The profiler's overhead is on a separate track, with no thread."""
     stalls = spans[_in_category(spans, "overhead", *_CALLS) & spans.name.where(is_stall)]
     return HostCalls.of(stalls, thread=np.where(_in_category(stalls, "overhead"), ANY_THREAD, stalls.thread))

@@ -25,6 +25,7 @@ from msprof_cli.trace.calls import (
 log = logging.getLogger(__name__)
 Record = dict[str, Any]
 BATCH = "batch_isend_irecv"
+_INNER_RECEIVE_ARGUMENTS = 4  # The `irecv` inside a `recv` or a batch has at least so many.
 
 
 class _Api(NamedTuple):
@@ -62,8 +63,7 @@ def _number(value: Any) -> float:
 def summary_of(value: Any) -> Summary:
     """Of a tensor, or of a list of tensors taken together."""
     if type(value) is dict:
-        get = value.get
-        high, low, mean, norm = get("Max"), get("Min"), get("Mean"), get("Norm")
+        high, low, mean, norm = value.get("Max"), value.get("Min"), value.get("Mean"), value.get("Norm")
         if type(high) is type(low) is type(mean) is type(norm) is float and not isnan(high + low + mean + norm):
             return high, low, mean, norm
         return _number(high), _number(low), _number(mean), _number(norm)
@@ -104,21 +104,21 @@ class RecordReader:
             return [Call(name, api, api, self._group(name, given[0]) if given else None, state=state, blocking=False)]
 
         spec = _APIS[api]
-        before = dict(zip(spec.parameters, positional))  # noqa: B905 - a keyword makes this hot call half as fast
-        before.update(keywords)
+        arguments = dict(zip(spec.parameters, positional))  # noqa: B905 - a keyword makes this hot call half as fast
+        arguments.update(keywords)
         output = as_list(record.get("output"))
-        # `recv` and batches use `irecv` inside, and that inner call, which has four or five arguments, can
-        # overwrite the output of the last direct one.
-        intact = len(output) == len(before) and not (api == "irecv" and has_inner_receives and len(output) >= 4)
-        received = output[list(before).index(spec.receives)] if intact and spec.receives in before else None
-        call = Call(name, api, op_of(api), self._group(name, before.get("group")), state=state)
-        call.blocking = api not in ("isend", "irecv") and not ("async_op" in before and _scalar(before["async_op"]))
+        # `recv` and batches use `irecv` inside, and that inner call can overwrite the output of the last direct call.
+        may_be_overwritten = api == "irecv" and has_inner_receives and len(output) >= _INNER_RECEIVE_ARGUMENTS
+        is_intact = len(output) == len(arguments) and not may_be_overwritten
+        received = output[list(arguments).index(spec.receives)] if is_intact and spec.receives in arguments else None
+        call = Call(name, api, op_of(api), self._group(name, arguments.get("group")), state=state)
+        call.blocking = api not in ("isend", "irecv") and not _scalar(arguments.get("async_op"))
         if "op" in spec.parameters:
-            call.reduce_op = _reduce_op(before.get("op"))
+            call.reduce_op = _reduce_op(arguments.get("op"))
         if "dst" in spec.parameters or "src" in spec.parameters:
-            self._address(call, before, "dst" if "dst" in spec.parameters else "src")
-        self._payload(call, before.get(spec.sends), received)
-        if call.op == "all_to_all" and (api == "all_to_all" or before.get("input_split_sizes")):
+            self._add_address(call, arguments, "dst" if "dst" in spec.parameters else "src")
+        self._add_payload(call, arguments.get(spec.sends), received)
+        if call.op == "all_to_all" and (api == "all_to_all" or arguments.get("input_split_sizes")):
             call.shape = None
         return [call]
 
@@ -139,11 +139,13 @@ class RecordReader:
         self.members[key] = ranks
         return key
 
-    def _address(self, call: Call, arguments: Record, word: str) -> None:
+    def _add_address(self, call: Call, arguments: Record, word: str) -> None:
         rank, index = _scalar(arguments.get(word)), as_rank(_scalar(arguments.get(f"group_{word}")))
-        if rank is None and index != NONE:
+        if rank is None and index != NONE and call.group == DEFAULT_GROUP:
+            rank = index
+        elif rank is None and index != NONE:
             members = self.members.get(call.group or "", ())
-            rank = index if call.group == DEFAULT_GROUP else members[index] if index < len(members) else NONE
+            rank = members[index] if index < len(members) else NONE
         if call.op not in ("send", "recv"):
             call.root = 0 if rank is None and call.op in ("scatter", "gather") else as_rank(rank)
             return
@@ -152,7 +154,7 @@ class RecordReader:
         if call.peer == NONE:
             log.debug("%s names no peer", call.name)
 
-    def _payload(self, call: Call, sent: Any, received: Any) -> None:
+    def _add_payload(self, call: Call, sent: Any, received: Any) -> None:
         _describe(call, received if call.op in ("recv", "scatter") else sent)
         is_root = call.root == self.rank
         # In a rooted call, the buffer that only the root uses holds junk on the other ranks.

@@ -39,10 +39,11 @@ class _DumpedStep:
         parent = self.parents.get(name)
         return _module_name(as_text(parent[0] if type(parent) is list and parent else parent))
 
-    def onset(self, name: str, first_call: int, *, own: bool, detail: str) -> Onset:
+    def onset(self, name: str, first_call: int, *, arose_here: bool, detail: str) -> Onset:
         names = list(self.records)
         earlier = sum(len(self.calls.get(other, ())) for other in names[: names.index(name)])
-        return Onset(self.number, name, self.module(name), self.sites.get(name), first_call + earlier, own, detail)
+        next_call = first_call + earlier
+        return Onset(self.number, name, self.module(name), self.sites.get(name), next_call, arose_here, detail)
 
 
 def _read(source: Source, options: ReadOptions) -> list[Trace]:
@@ -62,10 +63,10 @@ def _read(source: Source, options: ReadOptions) -> list[Trace]:
             continue
         _restore_order(step, order_before)
         _read_calls(step, reader)
-        if step.may_overflow and not dump.overflow and (origin := values.overflow_origin(step.records, step.calls)):
-            dump.overflow = step.onset(origin.name, len(calls), own=origin.own, detail=origin.what)
-        if number in references and (baseline := _read_baseline(number, references[number], reader.rank, dump)):
-            _compare(step, baseline, options.tolerance, dump, len(calls))
+        if step.may_overflow and not dump.overflow:
+            _note_overflow(step, dump, len(calls))
+        if number in references:
+            _compare(step, references[number], reader.rank, options.tolerance, dump, len(calls))
         calls += [call for record in step.calls.values() for call in record]
         dump.records[number], order_before = len(step.records), list(step.calls)
     if len(errors) == len(files):
@@ -95,8 +96,8 @@ def _read_records(path: Path, dump: Dump) -> tuple[dict[str, Record], bool]:
 
 def _read_step(number: int, path: Path, dump: Dump) -> _DumpedStep:
     step = _DumpedStep(number, *_read_records(path, dump))
-    step.parents = _companion(path.with_name("construct.json"), dump)
-    for key, value in _companion(path.with_name("stack.json"), dump).items():
+    step.parents = _read_companion(path.with_name("construct.json"), dump)
+    for key, value in _read_companion(path.with_name("stack.json"), dump).items():
         entry = as_list(value)
         shared = len(entry) == 2 and type(entry[0]) is list
         names, frames = (entry[0], as_list(entry[1])) if shared else ([key], entry)
@@ -106,7 +107,7 @@ def _read_step(number: int, path: Path, dump: Dump) -> _DumpedStep:
     return step
 
 
-def _companion(path: Path, dump: Dump) -> dict[str, Any]:
+def _read_companion(path: Path, dump: Dump) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:
@@ -118,14 +119,14 @@ def _companion(path: Path, dump: Dump) -> dict[str, Any]:
 
 @lru_cache(maxsize=1 << 14)
 def _frame(text: str) -> str | None:
-    found = _FRAME.match(text)
-    return frame_text(found[1], int(found[2]), found[3]) if found else None
+    match = _FRAME.match(text)
+    return frame_text(match[1], int(match[2]), match[3]) if match else None
 
 
 @lru_cache(maxsize=1 << 14)
 def _module_name(name: str | None) -> str | None:
-    found = _MODULE.fullmatch(name or "")
-    return found[1] if found else name
+    match = _MODULE.fullmatch(name or "")
+    return match[1] if match else name
 
 
 def _is_call(name: str, record: Record) -> bool:
@@ -176,38 +177,40 @@ def _made_before(name: str, step: _DumpedStep, order_before: Sequence[str]) -> l
     return same_api + list(order_before[: order_before.index(name)] if name in order_before else ())
 
 
-def _read_baseline(number: int, path: Path, rank: int, dump: Dump) -> _DumpedStep | None:
+def _note_overflow(step: _DumpedStep, dump: Dump, first_call: int) -> None:
+    if origin := values.overflow_origin(step.records, step.calls):
+        dump.overflow = step.onset(origin.name, first_call, arose_here=origin.arose_here, detail=origin.flaw)
+
+
+def _compare(step: _DumpedStep, baseline_file: Path, rank: int, tolerance: float, dump: Dump, first_call: int) -> None:
+    """Give each call its precision index, and note the first record of any kind that is beyond the tolerance."""
     try:
-        baseline = _DumpedStep(number, *_read_records(path, dump))
+        baseline = _DumpedStep(step.number, *_read_records(baseline_file, dump))
     except InputError as error:
         dump.notices.append(left_out(error, "baseline_file_left_out"))
-        return None
+        return
     _read_calls(baseline, RecordReader(rank))
-    return baseline
-
-
-def _compare(step: _DumpedStep, baseline: _DumpedStep, tolerance: float, dump: Dump, first_call: int) -> None:
-    """Give each call its precision index, and note the first record of any kind that is beyond the tolerance."""
     for name, record in step.records.items():
-        calls, theirs = step.calls.get(name, []), baseline.calls.get(name, [])
+        calls, baseline_calls = step.calls.get(name, []), baseline.calls.get(name, [])
         if name not in baseline.records or (not calls and (dump.divergence or name.startswith(_FAMILIES))):
             continue
         dump.compared = True
         if calls and calls[0].api == BATCH:
-            for call, other in zip(calls, theirs, strict=False):
+            for call, other in zip(calls, baseline_calls, strict=False):
                 distance = values.summary_distance(call.sent, other.sent)
                 call.precision_index = distance if call.shape == other.shape else 1
             inputs = outputs = values.worst([call.precision_index for call in calls])
         else:
             inputs, outputs = values.record_distances(name, record, baseline.records[name], calls)
-            if calls and theirs and calls[0].api == "irecv":  # Either run's output may have been overwritten.
-                outputs = values.summary_distance(calls[0].received, theirs[0].received)
+            if calls and baseline_calls and calls[0].api == "irecv":  # Either run's output may have been overwritten.
+                outputs = values.summary_distance(calls[0].received, baseline_calls[0].received)
             for call in calls:
                 call.precision_index = values.worst([inputs, outputs])
-        if not dump.divergence and (index := values.worst([inputs, outputs])) > tolerance:
+        index = values.worst([inputs, outputs])
+        if not dump.divergence and index > tolerance:
             at_input = inputs > tolerance
             detail = f"{'input' if at_input else 'output'} (precision index {index:.3g})"
-            dump.divergence = step.onset(name, first_call, own=at_input or not calls, detail=detail)
+            dump.divergence = step.onset(name, first_call, arose_here=at_input or not calls, detail=detail)
 
 
 DUMP = Format("msprobe", MSPROBE, is_dump, _read, has_work=False)

@@ -22,8 +22,8 @@ def is_dump(probe: Probe) -> bool:
 
 
 def step_of(dump: Path) -> int:
-    found = _STEP.fullmatch(dump.resolve().parent.parent.name)
-    return int(found[1]) if found else 0
+    match = _STEP.fullmatch(dump.resolve().parent.parent.name)
+    return int(match[1]) if match else 0
 
 
 def _arrange(sources: list[Source], listing: Listing) -> Run:
@@ -49,9 +49,11 @@ def _arrange(sources: list[Source], listing: Listing) -> Run:
 
 def _ranks_of(folders: list[str]) -> dict[str, int]:
     """Where no folder is named `rank<N>`, they go by their last numbers, or else by their order."""
-    if ranks := {name: int(found[1]) for name in folders if (found := _RANK.fullmatch(name))}:
-        return {name: rank for name, rank in ranks.items() if rank < MOST_RANKS}
-    numbered = {name: int(numbers[-1]) for name in folders if (numbers := re.findall(r"\d+", name))}
+    matches = list(filter(None, map(_RANK.fullmatch, folders)))
+    if matches:
+        return {match.string: int(match[1]) for match in matches if int(match[1]) < MOST_RANKS}
+    numbers = {name: re.findall(r"\d+", name) for name in folders}
+    numbered = {name: int(in_name[-1]) for name, in_name in numbers.items() if in_name}
     are_distinct = len(set(numbered.values())) == len(folders)
     if are_distinct and max(numbered.values()) < MOST_RANKS and not any(map(_RANKLESS.fullmatch, folders)):
         return numbered

@@ -12,15 +12,16 @@ from msprof_cli.trace.calls import Call, Summary
 # These read or return memory that was never written.
 _UNWRITTEN = re.compile(r"\.\w*(empty\w*|_like|copy_|fill_|zero_|normal_|uniform_|resize_|new_\w+)\.")
 _INPUTS = ("input_args", "input_kwargs", "input")
-_DEEPEST = 6
+_DEEPEST = 6  # Tensors lie no deeper in an op's arguments, and a damaged record may nest without end.
+_LAST_PART_OF_STEP = 0.9  # A NaN that is still made after this share of a step's records has lasted.
 # A figure this much smaller than the tensor's largest value is mostly rounding: the mean of a centred tensor, say.
 _NEGLIGIBLE = 1e-3
 
 
 class FlawOrigin(NamedTuple):
     name: str
-    own: bool
-    what: str
+    arose_here: bool
+    flaw: str
 
 
 def _tensors(value: Any, depth: int = 0) -> Iterator[Record]:
@@ -51,8 +52,11 @@ def _flaw(tensor: Record) -> str | None:
 
 def _flawed(tensors: Sequence[Record]) -> list[tuple[str, str | None]]:
     """Each flawed tensor's flaw and shape, which is all that there is to follow it by. The worst come first."""
-    found = [(flaw, shape_text(tensor.get("shape"))) for tensor in tensors if (flaw := _flaw(tensor))]
-    return sorted(found, key=lambda item: item[0], reverse=True)
+    flawed = []
+    for tensor in tensors:
+        if flaw := _flaw(tensor):
+            flawed.append((flaw, shape_text(tensor.get("shape"))))
+    return sorted(flawed, key=lambda item: item[0], reverse=True)
 
 
 def overflow_origin(records: Mapping[str, Record], calls: Mapping[str, Sequence[Call]]) -> FlawOrigin | None:
@@ -89,39 +93,45 @@ def overflow_origin(records: Mapping[str, Record], calls: Mapping[str, Sequence[
             origins[output] = origin
             if output[0] == "NaN":
                 latest = origin
-                lasting = origin if position >= 0.9 * (len(records) - 1) - 1 else lasting
+                if position >= _LAST_PART_OF_STEP * (len(records) - 1) - 1:
+                    lasting = origin
     return lasting
 
 
-def summary_distance(ours: Summary, theirs: Summary) -> float:
+def summary_distance(summary: Summary, baseline: Summary) -> float:
     """From 0 to 1; NaN if the two have no figure in common."""
-    floor = _NEGLIGIBLE * max((abs(number) for number in (*ours[:2], *theirs[:2]) if isfinite(number)), default=0)
-    distances = [
-        0.0 if a == b else 1.0 if isinf(a) or isinf(b) else min(1.0, abs(a - b) / max(abs(a), abs(b), floor))
-        for a, b in zip(ours, theirs, strict=True)
-        if not (isnan(a) or isnan(b))
-    ]
-    return max(distances, default=nan)
+    floor = _NEGLIGIBLE * max((abs(number) for number in (*summary[:2], *baseline[:2]) if isfinite(number)), default=0)
+    return worst(_figure_distance(figure, other, floor) for figure, other in zip(summary, baseline, strict=True))
+
+
+def _figure_distance(figure: float, other: float, floor: float) -> float:
+    if figure == other:
+        return 0.0
+    if isnan(figure) or isnan(other):
+        return nan
+    if isinf(figure) or isinf(other):
+        return 1.0
+    return min(1.0, abs(figure - other) / max(abs(figure), abs(other), floor))
 
 
 def worst(distances: Iterable[float]) -> float:
     return max((distance for distance in distances if not isnan(distance)), default=nan)
 
 
-def _distance(ours: Sequence[Record], theirs: Sequence[Record]) -> float:
+def _distance(tensors: Sequence[Record], baseline: Sequence[Record]) -> float:
     return worst(
         summary_distance(summary_of(a), summary_of(b)) if a.get("shape") == b.get("shape") else 1.0
-        for a, b in zip(ours, theirs, strict=False)
+        for a, b in zip(tensors, baseline, strict=False)
     )
 
 
-def record_distances(name: str, ours: Record, theirs: Record, calls: Sequence[Call]) -> tuple[float, float]:
+def record_distances(name: str, record: Record, baseline: Record, calls: Sequence[Call]) -> tuple[float, float]:
     """How far a record's inputs, and its outputs, are from the baseline's. Unwritten buffers are left out."""
     if _UNWRITTEN.search(name):
         return nan, nan
     reads = not calls or not isnan(calls[0].sent[0])
     writes = not calls or not isnan(calls[0].received[0])
     return (
-        _distance(_inputs(ours), _inputs(theirs)) if reads else nan,
-        _distance(_outputs(ours), _outputs(theirs)) if writes else nan,
+        _distance(_inputs(record), _inputs(baseline)) if reads else nan,
+        _distance(_outputs(record), _outputs(baseline)) if writes else nan,
     )

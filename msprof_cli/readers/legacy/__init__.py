@@ -1,1 +1,0 @@
-"""The tables as DataFrames, for the readers that still build those."""
