@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Ints, Mask, counts, rows_where, sums, take
+from msprof_cli.arrays import Ints, Mask, Texts, counts, rows_where, sums, take
 from msprof_cli.trace.inference.period import period_edges
 from msprof_cli.trace.inference.structure import Inference
 from msprof_cli.trace.marks import MarkOptions, RangeRoles, read_marks
@@ -20,7 +20,7 @@ from msprof_cli.trace.module_calls import (
     with_captured_owners,
 )
 from msprof_cli.trace.ops import Ops, find_ops
-from msprof_cli.trace.step_kinds import Texts, labelled_kinds, step_kinds
+from msprof_cli.trace.step_kinds import labelled_kinds, step_kinds
 from msprof_cli.trace.steps import Completeness, Steps, check_steps, marked_steps, steps_between, steps_from_calls
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID, ROOT, Tree, rolled_up
 

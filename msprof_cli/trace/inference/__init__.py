@@ -1,1 +1,12 @@
-"""The layers of a transformer, read from the order of its kernels. docs/structure.md describes the method."""
+"""The layers of a transformer, read from the order of its kernels. docs/structure.md says how well that works.
+
+    lookup norm matmul ATTENTION matmul norm matmul activation matmul norm matmul ATTENTION ...
+           `- lead --'  core     `-------------- tail --------------' `- lead --'  core
+
+1. sequence.py writes the kernels as a text of letters, and cuts it at the *cores*: attention itself.
+2. layer.py reads the *stretch* between two cores as the *tail* of one layer and the *lead* of the next.
+3. habits.py learns what is usual in this model, and so finds the stretches in which a *pass* through the layers ends.
+4. outside.py reads what lies between two passes: the head, the optimizer and the embedding.
+5. stretches.py joins these into one reading of each distinct stretch, and passes.py spreads that over all kernels.
+6. structure.py makes modules of the result, and period.py makes steps.
+"""

@@ -1,21 +1,36 @@
-"""What a model's layers usually look like. Only that tells a step to the next layer from the end of a pass."""
+"""What a model's layers usually look like. Only that tells a step to the next layer from the end of a pass.
 
-import re
+Say that most tails are followed by "norm, matmul", and one by "norm, matmul, sample, lookup, norm, matmul". Then the
+usual lead is one matmul, and the rare stretch holds a head and an embedding before its lead.
+"""
+
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-from msprof_cli.trace.inference.layer import MatmulRun
-from msprof_cli.trace.inference.outside import is_foreign
+from msprof_cli.trace.inference import outside
+from msprof_cli.trace.inference.layer import GRADIENTS_PER_MATMUL, MatmulRun
 from msprof_cli.trace.inference.parts import Part
+from msprof_cli.trace.kernels.letters import LOSSES, SIGNS_OF_FORWARD_NORM, Letter, has_any
 
-KeyT = TypeVar("KeyT")
-_MOST_LEAD_BLOCKS = 4
-_MOST_LEAD_MATMULS = 12
-_ENDS_A_PASS = set("iIPOLlSg")
+_MAX_LEAD_BLOCKS = 4  # Norms of latents, queries and keys cut a lead into blocks. More blocks are another model.
+_MAX_LEAD_PROJECTIONS = 12  # Query, key and value, each with an adapter of two, and a few to spare.
+_PLAIN_LEAD_PROJECTIONS = 3  # Query, key and value: the guess where no whole layer shows the usual lead.
+
+_NEVER_IN_LAYER = Letter.SAMPLE + Letter.LOSS + Letter.OPTIMIZER
+_ENDS_A_PASS = Letter.SAMPLE + LOSSES + Letter.OPTIMIZER + Letter.SOFTMAX + Letter.SEND_OR_RECEIVE
+_ENDS_A_PASS += Letter.LOOKUP + Letter.SCATTER
 
 
-class Seen(NamedTuple):
+class _Lead(NamedTuple):
+    backward: bool
+    blocks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class OneWayStretch:
     """A distinct stretch between two cores that run in one direction."""
 
     run: MatmulRun
@@ -24,94 +39,108 @@ class Seen(NamedTuple):
     repeats: bool
     """Whether it comes twice in a row, as the end of a pass through several layers never does."""
 
-    @property
-    def lead(self) -> tuple[bool, tuple[int, ...]]:
-        """The direction, and the blocks of matmuls after the tail."""
-        return self.run.backward, self.run.blocks(len(self.tail))
+    @cached_property
+    def lead(self) -> _Lead:
+        """All the blocks after the tail. At the end of a pass, they are more than the next layer's lead."""
+        return _Lead(self.run.backward, self.run.blocks(len(self.tail)))
 
     @property
     def junction(self) -> str:
+        """The gap after the tail."""
         return self.run.gaps[len(self.tail)]
 
-    @property
+    @cached_property
     def middle(self) -> str:
         """What follows the tail, up to the last block of matmuls."""
-        run, blocks = self.run, self.lead[1]
+        run, blocks = self.run, self.lead.blocks
         start = run.matmuls[len(self.tail) - 1] + 1 if self.tail else 0
         return run.text[start : run.matmuls[-blocks[-1]]] if blocks else ""
 
-    @property
+    @cached_property
     def is_foreign(self) -> bool:
-        may_be_head = not self.repeats and _ENDS_A_PASS.union("v").intersection(self.middle)
-        return is_foreign(self.middle, most_mlps=1 if may_be_head else 0)
+        may_be_head = not self.repeats and has_any(self.middle, _ENDS_A_PASS, Letter.CONVOLUTION)
+        return outside.is_foreign(self.middle) if may_be_head else outside.is_foreign(self.middle, max_mlps=0)
 
 
 class Habits:
-    def __init__(self, stretches: Iterable[Seen]) -> None:
-        stretches = list(stretches)
-        self._leads = _counted((seen.lead, seen) for seen in stretches)
-        self._repeating = {seen.lead for seen in stretches if seen.repeats}
+    def __init__(self, stretches: Sequence[OneWayStretch]) -> None:
+        self._lead_counts: Counter[_Lead] = Counter()
+        self._repeating_leads = {stretch.lead for stretch in stretches if stretch.repeats}
+        # By the lead after them and the part before them. Of two that are equally common, the shorter is usual.
         self._junctions: dict[object, Counter[str]] = defaultdict(Counter)
-        for seen in sorted(stretches, key=lambda seen: len(seen.junction)):
-            self._junctions[seen.lead, *seen.tail[-1:]][seen.junction] += seen.times
+        for stretch in sorted(stretches, key=lambda stretch: len(stretch.junction)):
+            self._lead_counts[stretch.lead] += stretch.times
+            self._junctions[stretch.lead, *stretch.tail[-1:]][stretch.junction] += stretch.times
 
-        inner = list(filter(self.is_inside_pass, stretches))
-        self._usual_leads = [lead for lead, _ in _counted((seen.lead, seen) for seen in inner).most_common()]
-        forward = [seen for seen in inner if not seen.run.backward]
-        self.tail_sizes = [size for size, _ in _counted((len(seen.tail), seen) for seen in forward).most_common()]
-        self._after_norms = {_after_norm(seen.run, seen.junction) for seen in forward} - {None}
+        leads: Counter[_Lead] = Counter()
+        tail_sizes: Counter[int] = Counter()
+        self._after_norms: set[str | None] = set()
+        for stretch in filter(self.is_inside_pass, stretches):
+            leads[stretch.lead] += stretch.times
+            if not stretch.run.backward:
+                tail_sizes[len(stretch.tail)] += stretch.times
+                self._after_norms.add(_after_last_norm(stretch.run, stretch.junction))
+        self._after_norms.discard(None)
+        # Both lists have the commonest first.
+        self._usual_leads = [lead for lead, _ in leads.most_common() if lead.blocks]
+        self.tail_sizes = [size for size, _ in tail_sizes.most_common()]
 
-    def is_inside_pass(self, seen: Seen) -> bool:
+    def is_inside_pass(self, stretch: OneWayStretch) -> bool:
         """Whether the next layer's lead follows the tail at once."""
-        backward, blocks = seen.lead
-        if len(blocks) > _MOST_LEAD_BLOCKS or sum(blocks) > _MOST_LEAD_MATMULS * seen.run.per_projection:
+        return not stretch.is_foreign and self._has_only_a_lead(stretch) and self._has_usual_junction(stretch)
+
+    def _has_only_a_lead(self, stretch: OneWayStretch) -> bool:
+        run, (backward, blocks) = stretch.run, stretch.lead
+        if len(blocks) > _MAX_LEAD_BLOCKS or sum(blocks) > _MAX_LEAD_PROJECTIONS * run.per_projection:
             return False
-        if seen.is_foreign or _ENDS_A_PASS.intersection(seen.middle[len(seen.junction) :]):
+        if has_any(stretch.middle[len(stretch.junction) :], _ENDS_A_PASS):
             return False
-        if re.search("[gLO]", "".join(seen.run.gaps[len(seen.tail) + 1 : -1])):
+        if has_any("".join(run.gaps[len(stretch.tail) + 1 : -1]), _NEVER_IN_LAYER):
             return False
-        shorter = max((self._leads[backward, blocks[n:]] for n in range(1, len(blocks))), default=0)
-        if shorter >= self._leads[seen.lead] and seen.lead not in self._repeating:
-            return False
-        usual = self._junctions[seen.lead, *seen.tail[-1:]].most_common(1)[0][0]
-        # Experts look tokens up and send them about in every layer.
-        allowed = set(usual) if Part.EXPERTS in seen.tail else set(usual) - set("POLg")
-        has_final_norm = _norm_count(seen.run, seen.junction) > _norm_count(seen.run, usual)
-        return not has_final_norm and not _ENDS_A_PASS.intersection(seen.junction) - allowed
+        # If its last blocks are a lead that is as common, the blocks before them are a head.
+        shorter = max((self._lead_counts[_Lead(backward, blocks[n:])] for n in range(1, len(blocks))), default=0)
+        return shorter < self._lead_counts[stretch.lead] or stretch.lead in self._repeating_leads
+
+    def _has_usual_junction(self, stretch: OneWayStretch) -> bool:
+        usual, _ = self._junctions[stretch.lead, *stretch.tail[-1:]].most_common(1)[0]
+        if _count_norms(stretch.run, stretch.junction) > _count_norms(stretch.run, usual):
+            return False  # The extra one is the model's final norm.
+        allowed = set(usual)
+        if Part.EXPERTS not in stretch.tail:  # Only experts choose tokens and send them about in every layer.
+            allowed -= set(_NEVER_IN_LAYER + Letter.SEND_OR_RECEIVE)
+        return not has_any(stretch.junction, *set(_ENDS_A_PASS) - allowed)
 
     def lead_size(self, run: MatmulRun, first: int = 0) -> int:
         """How many of the last matmuls, from matmul `first` on, are a layer's lead."""
         blocks = run.blocks(first)
-        usual = [own for backward, own in self._usual_leads if backward == run.backward and own]
+        if not blocks:
+            return 0
+        usual = [lead.blocks for lead in self._usual_leads if lead.backward == run.backward]
         if run.backward and not usual:  # With recomputation, no backward core follows another.
-            usual = [tuple(2 * size for size in own) for _, own in self._usual_leads if own]
-        endings = [(own, blocks[-len(own) :]) for own in usual if len(own) <= len(blocks)]
-        exact = [own for own, ending in endings if ending == own]
+            usual = [tuple(GRADIENTS_PER_MATMUL * size for size in lead.blocks) for lead in self._usual_leads]
+        for lead in usual:
+            if blocks[-len(lead) :] == lead:
+                return sum(lead)
         # Where no norm comes before a lead, its first block runs on from whatever does.
-        run_on = [own for own, ending in endings if ending[1:] == own[1:] and ending[0] > own[0]]
-        if exact or run_on:
-            return sum((exact or run_on)[0])
-        return min(blocks[-1], 3 * run.per_projection) if blocks else 0
+        for lead in usual:
+            ending = blocks[-len(lead) :]
+            if ending[1:] == lead[1:] and ending[0] > lead[0]:
+                return sum(lead)
+        return min(blocks[-1], _PLAIN_LEAD_PROJECTIONS * run.per_projection)
 
     def starts_without_norm(self, run: MatmulRun) -> bool:
         """Whether a first layer lacks the norm that lies before the others, which then ends the layer before."""
-        if not (size := self.lead_size(run)) or not self._after_norms:
+        size = self.lead_size(run)
+        if not size or not self._after_norms:
             return False
         gap = run.gaps[-size - 1]
-        return "i" in gap and _after_norm(run, gap) not in self._after_norms
+        return Letter.LOOKUP in gap and _after_last_norm(run, gap) not in self._after_norms
 
 
-def _counted(keyed: Iterable[tuple[KeyT, Seen]]) -> Counter[KeyT]:
-    counts: Counter[KeyT] = Counter()
-    for key, seen in keyed:
-        counts[key] += seen.times
-    return counts
-
-
-def _after_norm(run: MatmulRun, gap: str) -> str | None:
+def _after_last_norm(run: MatmulRun, gap: str) -> str | None:
     norms = run.norms(gap)
     return gap[norms[-1][1] :] if norms else None
 
 
-def _norm_count(run: MatmulRun, gap: str) -> int:
-    return len(re.findall("[NTq]", gap)) if not run.backward else gap.count("n")
+def _count_norms(run: MatmulRun, gap: str) -> int:
+    return sum(map(gap.count, Letter.NORM_BACKWARD if run.backward else SIGNS_OF_FORWARD_NORM))

@@ -1,25 +1,86 @@
 """The parts of a layer, among the letters that lie between two attention cores.
 
-After a core comes its layer's *tail*: the output projection, a norm, and the MLP or the experts. Before the next core
-comes that layer's *lead*: a norm and the projections in. Backward reads the same from right to left, with about twice
-the matmuls, so one set of rules serves both.
+Norms divide the matmuls of a stretch into *blocks*. In "matmul, norm, matmul, activation, matmul, norm, matmul" the
+first block is the output projection and the second is the MLP, which together are a layer's tail. The third is the
+next layer's lead. The matmuls get their parts first, and the *gaps* between them then follow their neighbours.
+
+Backward reads the same from right to left, with two matmuls for each projection, so one set of rules serves both.
 """
 
 import re
 from itertools import pairwise
 
 from msprof_cli.trace.inference.parts import Part
+from msprof_cli.trace.kernels.letters import (
+    ARITHMETIC,
+    COLLECTIVES,
+    LOSSES,
+    MATMULS,
+    NORMS,
+    ROUTING,
+    SCALING,
+    Letter,
+    any_of,
+    has_any,
+    none_of,
+    past_last,
+    up_to,
+    within,
+)
 
-_MATMUL = re.compile(r"[MGF]")
-_NORM = re.compile(r"[NnT]+|t?[p*]?r[^NnT]{0,4}?q[*/+te]{0,6}")
-_WRITTEN_OUT_NORM_BACKWARD = re.compile(r"[*/t~y]{0,8}p[*/+tpre~y]{0,24}rt?[*/][*/t]{0,5}")
-# What a projection needs before it, and in backward the bias gradients and accumulations that follow it.
-_BEFORE_MATMUL = {False: "Qc", True: "Qck+ryt"}
-# A send next to a residual add is the pipeline's.
-_ALL_TO_ALL = re.compile(r"(?<![+eP])P++(?=[^MGF+Nn]{0,16}[RG])|(?<=[RG])P++(?!\+)")
+GRADIENTS_PER_MATMUL = 2  # One for the input and one for the weight.
+_MAX_OUTPUT_PROJECTIONS = 3  # Latent attention has two and an adapter adds more, but an MLP has as many.
+_MAX_MLP_PROJECTIONS = 3  # Gate, up and down.
+_MIN_PARALLEL_GRADIENTS = 6  # Where attention and the MLP share a norm, a block has those of output, up and down.
+# The rest count kernels.
+_MAX_MEAN_TO_ROOT = 4  # A norm in simple ops only adds its epsilon and casts in between.
+_MAX_AFTER_ROOT = 6  # It then scales, casts and adds a bias. Later arithmetic is not the norm's.
+_MAX_BEFORE_POWER = 8  # Read from the right, its backward has a few scalings before the power.
+_MAX_POWER_TO_SUM = 24  # The chain rule takes about twenty kernels to get to the weight's gradient.
+_MAX_AFTER_SUM = 5  # Only the scaling by the weight and its casts remain.
+_MAX_BEFORE_ROUTING = 16  # Further from the experts, a reduction or a send has nothing to do with them.
+_MAX_NORM_TO_LEAD = 8  # A norm that is further from the first projection is the embedding's.
+
+_MATMUL = re.compile(any_of(MATMULS))
 _MOE_PARTS = (Part.ROUTER, Part.EXPERTS)
-_MOST_OUTPUT_MATMULS = 3
-_MOST_LETTERS_AFTER_NORM = 8
+_BACKWARD_ROUTING = ROUTING + Letter.SOFTMAX_BACKWARD + Letter.SCATTER  # The backward of a choice is only a scatter.
+_ENDS_A_BLOCK = LOSSES + Letter.COLLECTIVE_WITH_NORM + Letter.SEND_OR_RECEIVE + Letter.OPTIMIZER
+_ON_QUERIES_AND_KEYS = Letter.NORM + Letter.NORM_BACKWARD + Letter.ROOT + Letter.ROTARY_OR_CACHE
+_AFTER_PROJECTION = COLLECTIVES + Letter.SPLIT_K_SUM
+_AFTER_EXPERTS = _AFTER_PROJECTION + Letter.MOVE_TOKENS + Letter.REDUCTION + Letter.SCATTER
+_BEFORE_PROJECTION = Letter.QUANTIZE + Letter.COLLECTIVE
+# Bias gradients and accumulations follow a projection's backward, so from the right they come before it.
+_BEFORE_GRADIENTS = _BEFORE_PROJECTION + Letter.SPLIT_K_SUM + Letter.ADD + Letter.REDUCTION
+_BEFORE_GRADIENTS += Letter.LAYOUT + Letter.CAST
+_UP_TO_RESIDUAL = _AFTER_PROJECTION + Letter.ADD + Letter.MULTIPLY + Letter.CAST + Letter.LAYOUT
+_UP_TO_RESIDUAL += Letter.DROPOUT + Letter.ELEMENTWISE + Letter.QUANTIZE
+
+
+def written_out_norm(skipped: str) -> str:
+    """The pattern of a norm in simple ops: square, mean, root and scale."""
+    mean = f"{Letter.CAST}?{any_of(Letter.POWER, Letter.MULTIPLY)}?{Letter.REDUCTION}"
+    return mean + within(_MAX_MEAN_TO_ROOT, skipped, Letter.ROOT) + up_to(_MAX_AFTER_ROOT, any_of(ARITHMETIC))
+
+
+_NORM = re.compile(f"{any_of(NORMS)}+|{written_out_norm(none_of(NORMS))}")
+_WRITTEN_OUT_NORM_BACKWARD = re.compile(
+    up_to(_MAX_BEFORE_POWER, any_of(SCALING, Letter.CAST, Letter.NEGATE, Letter.LAYOUT))
+    + Letter.POWER
+    + up_to(_MAX_POWER_TO_SUM, any_of(ARITHMETIC, Letter.POWER, Letter.REDUCTION, Letter.NEGATE, Letter.LAYOUT))
+    + f"{Letter.REDUCTION}{Letter.CAST}?{any_of(SCALING)}"
+    + up_to(_MAX_AFTER_SUM, any_of(SCALING, Letter.CAST))
+)
+_SEND, _AT_EXPERTS = Letter.SEND_OR_RECEIVE, any_of(Letter.MOVE_TOKENS, Letter.EXPERT_MATMUL)
+_ROUTING_REDUCTION = re.compile(
+    f"{Letter.TRITON_REDUCTION}(?={up_to(_MAX_BEFORE_ROUTING, none_of(MATMULS, Letter.ADD, Letter.NORM))}"
+    f"{any_of(ROUTING, Letter.EXPERT_MATMUL)})"
+)
+# Sends that lead to the experts, or come from them. One next to a residual add is the pipeline's.
+_ALL_TO_ALL = re.compile(
+    f"(?<!{any_of(Letter.ADD, Letter.ELEMENTWISE, _SEND)}){_SEND}++"
+    f"(?={up_to(_MAX_BEFORE_ROUTING, none_of(MATMULS, Letter.ADD, Letter.NORM, Letter.NORM_BACKWARD))}{_AT_EXPERTS})"
+    f"|(?<={_AT_EXPERTS}){_SEND}++(?!{Letter.ADD})"
+)
 
 
 class MatmulRun:
@@ -27,163 +88,186 @@ class MatmulRun:
 
     def __init__(self, text: str, *, backward: bool = False) -> None:
         # Among the routing of experts, a reduction is no norm and a send is half of an all-to-all.
-        text = re.sub(r"T(?=[^MGF+N]{0,16}[KRG])", "r", text)
-        text = _ALL_TO_ALL.sub(lambda found: "c" * len(found[0]), text)
-        self.text, self.backward = text, backward
-        self.matmuls = [found.start() for found in _MATMUL.finditer(text)]
-        self.gaps = _MATMUL.split(text)
-        # The backward of a choice of experts is only a scatter.
-        self._routing = re.compile("[KRsI]" if backward else "[KR]")
-        self.per_projection = 2 if backward else 1
-        inner = range(1, len(self.matmuls))
-        self._splits = [j for j in inner if self.norms(self.gaps[j]) or re.search("[CPOLl]", self.gaps[j])]
-        if not (backward or self._splits or self.norms(self.gaps[0]) or self.norms(self.gaps[-1])):
-            # No norm is known by its name, so the residual adds and the unknown kernels must do.
-            self._splits = [j for j in inner if re.fullmatch("[^X]*[+_][^X]*", self.gaps[j])]
+        text = _ROUTING_REDUCTION.sub(Letter.REDUCTION, text)
+        self.text = _ALL_TO_ALL.sub(lambda sends: Letter.COLLECTIVE * len(sends[0]), text)
+        self.backward = backward
+        self.matmuls = [matmul.start() for matmul in _MATMUL.finditer(self.text)]
+        self.gaps = _MATMUL.split(self.text)
+        self.per_projection = GRADIENTS_PER_MATMUL if backward else 1
+        self._routing = _BACKWARD_ROUTING if backward else ROUTING
+        self._before_matmul = _BEFORE_GRADIENTS if backward else _BEFORE_PROJECTION
+        self._block_starts = self._find_block_starts()
+
+    def _find_block_starts(self) -> list[int]:
+        inner_gaps = list(enumerate(self.gaps))[1:-1]
+        starts = [j for j, gap in inner_gaps if self.norms(gap) or has_any(gap, _ENDS_A_BLOCK)]
+        if starts or self.backward or self.norms(self.gaps[0]) or self.norms(self.gaps[-1]):
+            return starts
+        # No norm is known by its name, so the residual adds and the unknown kernels must do.
+        return [j for j, gap in inner_gaps if has_any(gap, Letter.ADD, Letter.UNKNOWN) and Letter.ACTIVATION not in gap]
 
     def norms(self, gap: str) -> list[tuple[int, int]]:
-        found = [norm.span() for norm in _NORM.finditer(gap)]
-        if self.backward and not found:
-            found = [norm.span() for norm in _WRITTEN_OUT_NORM_BACKWARD.finditer(gap)]
-        return found
+        """Where each norm in a gap starts and ends."""
+        spans = [norm.span() for norm in _NORM.finditer(gap)]
+        if self.backward and not spans:
+            spans = [norm.span() for norm in _WRITTEN_OUT_NORM_BACKWARD.finditer(gap)]
+        return spans
+
+    def norms_or_end(self, gap: str) -> list[tuple[int, int]]:
+        return self.norms(gap) or [(len(gap), len(gap))]
 
     def blocks(self, first: int = 0) -> tuple[int, ...]:
         """How many matmuls lie between one norm and the next, from matmul `first` on."""
-        edges = [first, *(j for j in self._splits if j > first), len(self.matmuls)]
+        edges = [first, *(j for j in self._block_starts if j > first), len(self.matmuls)]
         return tuple(past - start for start, past in pairwise(edges) if past > start)
 
     def tail(self, *, has_lead: bool) -> list[Part]:
         """The parts of the first matmuls. With `has_lead`, the last matmul is known to be the next layer's."""
-        blocks, spare = self.blocks(), len(self.matmuls) - has_lead
-        if not blocks or spare < 1:
+        blocks = self.blocks()
+        available = len(self.matmuls) - 1 if has_lead else len(self.matmuls)
+        if available < 1:
             return []
-        output = self.per_projection if blocks[0] >= 6 else 1
-        if parallel := self._feed_forward(output, min(blocks[0], spare)):
-            return [Part.OUTPUT] * output + parallel
-        if blocks[0] > min(_MOST_OUTPUT_MATMULS * self.per_projection, spare):
-            return [Part.OUTPUT] * output
-        first, past = blocks[0], sum(blocks[:2])
-        parts = self._feed_forward(first, min(past, spare))
-        if not parts and past <= spare:
-            parts = self._without_activation(past - first)
-        return [Part.OUTPUT] * first + parts
+        outputs = self.per_projection if blocks[0] >= _MIN_PARALLEL_GRADIENTS else 1
+        # Where attention and the MLP share a norm, the first block is the whole tail.
+        parallel = self._feed_forward(outputs, min(blocks[0], available))
+        if parallel or blocks[0] > min(_MAX_OUTPUT_PROJECTIONS * self.per_projection, available):
+            return [Part.OUTPUT] * outputs + parallel
+        outputs, past = blocks[0], sum(blocks[:2])
+        feed_forward = self._feed_forward(outputs, min(past, available))
+        if not feed_forward and past <= available:
+            feed_forward = self._mlp_without_activation(past - outputs)
+        return [Part.OUTPUT] * outputs + feed_forward
 
     def _feed_forward(self, first: int, past: int) -> list[Part]:
+        """The parts of these matmuls if they begin with an MLP or are experts, and else none."""
         if first >= past:
             return []
         letters = self.text[self.matmuls[first] : self.matmuls[past - 1] + 1]
-        if "G" in letters or self._routing.search(letters):
+        if has_any(letters, Letter.EXPERT_MATMUL, self._routing):
             return self._experts(first, past)
-        if letters == "F":
+        if letters == Letter.FUSED_MLP:
             return [Part.MLP]
-        activations = [j for j in range(first + 1, past) if "X" in self.gaps[j]]
+        activations = [j for j in range(first + 1, past) if Letter.ACTIVATION in self.gaps[j]]
         if not activations:
             return []
-        up, rest = activations[0] - first, [*activations, past][1] - activations[0]
-        # Gate, activation, up, product, down.
-        if rest == 2 * up and re.search("[*e_]", self.gaps[first + rest]):
-            return [Part.UP] * rest + [Part.DOWN] * up
-        return [Part.UP] * up + [Part.DOWN] * min(up, rest)
+        activation, next_activation = [*activations, past][:2]
+        before, after = activation - first, next_activation - activation
+        # Hugging Face's order is gate, activation, up, product, down.
+        products = Letter.MULTIPLY + Letter.ELEMENTWISE + Letter.UNKNOWN
+        if after == 2 * before and has_any(self.gaps[first + after], products):
+            return [Part.UP] * after + [Part.DOWN] * before
+        return [Part.UP] * before + [Part.DOWN] * min(before, after)
 
-    def _without_activation(self, count: int) -> list[Part]:
+    def _mlp_without_activation(self, count: int) -> list[Part]:
         """The activation can be a matmul's epilogue, or have a name that says nothing."""
-        down = self.per_projection if count > 3 else 1
-        return [Part.UP] * (count - down) + [Part.DOWN] * down if 2 <= count <= 3 * self.per_projection else []
+        if not 1 < count <= _MAX_MLP_PROJECTIONS * self.per_projection:
+            return []
+        down = self.per_projection if count > _MAX_MLP_PROJECTIONS else 1
+        return [Part.UP] * (count - down) + [Part.DOWN] * down
 
     def _experts(self, first: int, past: int) -> list[Part]:
-        parts = [Part.EXPERTS] * (past - first)
-        routed = (j for j in range(first + 1, past) if self._routing.search(self.gaps[j]) or self._is_grouped(j))
-        chosen = first if self._is_grouped(first) else next(routed, first)
+        routed = (j for j in range(first + 1, past) if self._follows_routing(j) or self._is_grouped(j))
+        first_routed = first if self._is_grouped(first) else next(routed, first)
         # The router comes just before the choice, unless that matmul ends a shared expert.
-        router = max(chosen - self.per_projection, first)
-        router = first if "X" in self.gaps[router] else router
-        for j in range(router, min(router + self.per_projection, chosen)):
-            parts[j - first] = Part.ROUTER
-        return parts
+        router = max(first_routed - self.per_projection, first)
+        if Letter.ACTIVATION in self.gaps[router]:
+            router = first
+        routers = range(router, min(router + self.per_projection, first_routed))
+        return [Part.ROUTER if j in routers else Part.EXPERTS for j in range(first, past)]
 
     def _is_grouped(self, matmul: int) -> bool:
-        return self.text[self.matmuls[matmul]] == "G"
+        return self.text[self.matmuls[matmul]] == Letter.EXPERT_MATMUL
 
-    def painted(self, matmuls: list[Part], first: int = 0) -> list[Part]:
-        """The part of each letter from matmul `first` to the last of `matmuls`."""
-        places = range(first, first + len(matmuls))
-        after_routing = (j for j in places if self._routing.search(self.gaps[j]))
-        first_expert = next(filter(self._is_grouped, places), None) or next(after_routing, first)
-        parts = matmuls[:1]
-        for j, (before, after) in enumerate(pairwise(matmuls), first + 1):
-            if before in _MOE_PARTS and after in _MOE_PARTS:
-                parts += _among_experts(self.gaps[j], before, is_routed=j > first_expert)
-            else:
-                parts += self._between(self.gaps[j], before, after)
-            parts.append(after)
-        return parts
+    def _follows_routing(self, matmul: int) -> bool:
+        return has_any(self.gaps[matmul], self._routing)
 
-    def _between(self, gap: str, before: Part, after: Part) -> list[Part]:
-        if before == Part.UP and (after == Part.DOWN or "X" in gap):
-            return self.filled(gap, before, Part.ACTIVATION, after)
-        if before == after:
-            is_attentions = before == Part.QKV and re.search("[Nnqo]", gap)
-            return self.filled(gap, before, Part.ATTENTION if is_attentions else before, after)
-        return self.across(gap, before, after)
+    # Each method from here on returns a part for every letter, given the parts of the matmuls.
 
-    def filled(self, gap: str, before: Part, own: Part, after: Part) -> list[Part]:
-        """A gap that is all one part's `own`, but for the helpers of the matmuls at its ends."""
-        rest = gap.lstrip("k")
-        middle = rest if after == Part.CORE else rest.rstrip(_BEFORE_MATMUL[self.backward])
-        return [before] * (len(gap) - len(rest)) + [own] * len(middle) + [after] * (len(rest) - len(middle))
+    def label_tail(self, tail: list[Part]) -> list[Part]:
+        """From the core to the tail's last matmul."""
+        if not tail:
+            return []
+        return self._label_inside(self.gaps[0], Part.CORE, Part.ATTENTION, Part.OUTPUT) + self._label_matmuls(tail, 0)
 
-    def across(self, gap: str, before: Part, after: Part) -> list[Part]:
+    def label_lead(self, count: int) -> list[Part]:
+        """From the first of the last `count` matmuls to the core."""
+        if not count:
+            return []
+        projections = self._label_matmuls([Part.QKV] * count, len(self.matmuls) - count)
+        return projections + self._label_inside(self.gaps[-1], Part.QKV, Part.ATTENTION, Part.CORE)
+
+    def label_last_tail(self, tail: list[Part], *, post_norm: bool) -> list[Part]:
+        """The tail of a pass's last layer, up to its residual add, or with `post_norm` to the norm after that."""
+        if not tail:
+            return []
+        gap, allowed = self.gaps[len(tail)], _UP_TO_RESIDUAL
+        if tail[-1] in _MOE_PARTS:
+            allowed += ROUTING + Letter.REDUCTION + Letter.LOOKUP + Letter.SCATTER
+        norm_start, norm_end = self.norms_or_end(gap)[0]
+        last = any_of(_AFTER_PROJECTION, Letter.MOVE_TOKENS, Letter.ADD)
+        closing = re.match(f"{any_of(allowed)}*{last}", gap[:norm_start])
+        length = closing.end() if closing else 0
+        if post_norm and length == norm_start:
+            length = norm_end
+        return self.label_tail(tail) + self.label_junction(gap[:length], tail[-1], Part.LAYER)
+
+    def label_first_lead(self, count: int, *, post_norm: bool) -> list[Part]:
+        """The lead of a pass's first layer, from its norm on."""
+        if not count:
+            return []
+        gap = self.gaps[-count - 1]
+        start, norm_end = self.norms_or_end(gap)[-1]
+        is_far = len(gap) - norm_end > _MAX_NORM_TO_LEAD
+        if post_norm or is_far or has_any(gap[norm_end:], Letter.LOOKUP, Letter.SEND_OR_RECEIVE, Letter.OPTIMIZER):
+            start = len(gap.rstrip(self._before_matmul))  # That norm is not this layer's.
+        return self.label_junction(gap[start:], Part.LAYER, Part.QKV) + self.label_lead(count)
+
+    def label_junction(self, gap: str, before: Part, after: Part) -> list[Part]:
         """A gap between two blocks: the collective of the one before, the residual add, and the norm."""
         parts, norms = [Part.LAYER] * len(gap), self.norms(gap)
         for start, end in norms:
             parts[start:end] = [Part.NORM] * (end - start)
         first_norm, past_norms = (norms[0][0], norms[-1][1]) if norms else (len(gap), 0)
-        is_moe = before in _MOE_PARTS
-        closing = len(re.match("(.*[kcCRrI])?" if is_moe else "(.*[kcC])?", gap[:first_norm])[0])  # type: ignore[index]
-        parts[:closing] = [Part.COMBINE if is_moe else before] * closing
-        opening = max(len(gap.rstrip(_BEFORE_MATMUL[self.backward])), past_norms, closing)
+        closers, part = (_AFTER_EXPERTS, Part.COMBINE) if before in _MOE_PARTS else (_AFTER_PROJECTION, before)
+        closing = past_last(gap[:first_norm], closers)
+        parts[:closing] = [part] * closing
+        opening = max(len(gap.rstrip(self._before_matmul)), past_norms, closing)
         parts[opening:] = [after] * (len(gap) - opening)
         return parts
 
-    def painted_tail(self, matmuls: list[Part]) -> list[Part]:
-        if not matmuls:
-            return []
-        return self.filled(self.gaps[0], Part.CORE, Part.ATTENTION, Part.OUTPUT) + self.painted(matmuls)
+    def _label_matmuls(self, matmul_parts: list[Part], first: int) -> list[Part]:
+        """From matmul `first` on, with the gaps between the matmuls."""
+        places = range(first, first + len(matmul_parts))
+        first_expert = next(filter(self._is_grouped, places), 0) or next(filter(self._follows_routing, places), first)
+        parts = matmul_parts[:1]
+        for j, (before, after) in enumerate(pairwise(matmul_parts), first + 1):
+            gap = self.gaps[j]
+            if before in _MOE_PARTS and after in _MOE_PARTS:
+                parts += _label_among_experts(gap, before, is_routed=j > first_expert)
+            elif before == Part.UP and (after == Part.DOWN or Letter.ACTIVATION in gap):
+                parts += self._label_inside(gap, before, Part.ACTIVATION, after)
+            elif before != after:
+                parts += self.label_junction(gap, before, after)
+            elif before == Part.QKV and has_any(gap, _ON_QUERIES_AND_KEYS):
+                parts += self._label_inside(gap, before, Part.ATTENTION, after)
+            else:
+                parts += [before] * len(gap)
+            parts.append(after)
+        return parts
 
-    def painted_lead(self, count: int) -> list[Part]:
-        if not count:
-            return []
-        projections = self.painted([Part.QKV] * count, len(self.matmuls) - count)
-        return projections + self.filled(self.gaps[-1], Part.QKV, Part.ATTENTION, Part.CORE)
-
-    def last_tail(self, matmuls: list[Part], *, post_norm: bool) -> list[Part]:
-        """The tail of a pass's last layer, up to its residual add."""
-        if not matmuls:
-            return []
-        gap = self.gaps[len(matmuls)]
-        norm_start, norm_end = (self.norms(gap) or [(len(gap), len(gap))])[0]
-        letters = "kcC+*tydeQ" + ("RKriI" if matmuls[-1] in _MOE_PARTS else "")
-        closing = re.match(f"[{letters}]*[kRcC+]", gap[:norm_start])
-        length = closing.end() if closing else 0
-        length = norm_end if post_norm and norm_start == length else length
-        return self.painted_tail(matmuls) + self.across(gap[:length], matmuls[-1], Part.LAYER)
-
-    def first_lead(self, count: int, *, post_norm: bool) -> list[Part]:
-        """The lead of a pass's first layer, from its norm on."""
-        if not count:
-            return []
-        gap = self.gaps[-count - 1]
-        norm_start, norm_end = (self.norms(gap) or [(len(gap), len(gap))])[-1]
-        is_own = not post_norm and len(gap) - norm_end <= _MOST_LETTERS_AFTER_NORM
-        if not is_own or re.search("[iPO]", gap[norm_end:]):
-            norm_start = len(gap.rstrip(_BEFORE_MATMUL[self.backward]))
-        return self.across(gap[norm_start:], Part.LAYER, Part.QKV) + self.painted_lead(count)
+    def _label_inside(self, gap: str, before: Part, inside: Part, after: Part) -> list[Part]:
+        """A gap that all belongs to one part, but for the helpers of the matmuls at its ends."""
+        rest = gap.lstrip(Letter.SPLIT_K_SUM)
+        middle = rest if after == Part.CORE else rest.rstrip(self._before_matmul)
+        return [before] * (len(gap) - len(rest)) + [inside] * len(middle) + [after] * (len(rest) - len(middle))
 
 
-def _among_experts(gap: str, before: Part, *, is_routed: bool) -> list[Part]:
+def _label_among_experts(gap: str, before: Part, *, is_routed: bool) -> list[Part]:
+    """`is_routed` says that the tokens have reached the experts already."""
     if is_routed:
-        return [Part.COMBINE if re.search("[Rc]", gap) and "X" not in gap else Part.EXPERTS] * len(gap)
-    if not re.search("[KRcsI]", gap):
+        moves_back = has_any(gap, Letter.MOVE_TOKENS, Letter.COLLECTIVE) and Letter.ACTIVATION not in gap
+        return [Part.COMBINE if moves_back else Part.EXPERTS] * len(gap)
+    if not has_any(gap, _BACKWARD_ROUTING, Letter.COLLECTIVE):
         return [before] * len(gap)
-    choosing = max(map(gap.rfind, "kKSs")) + 1
+    choosing = past_last(gap, Letter.SPLIT_K_SUM, Letter.CHOOSE_EXPERTS, Letter.SOFTMAX, Letter.SOFTMAX_BACKWARD)
     return [Part.ROUTER] * choosing + [Part.DISPATCH] * (len(gap) - choosing)

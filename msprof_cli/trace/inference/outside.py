@@ -1,90 +1,151 @@
-"""What lies between the last layer of one pass and the first of the next: head, optimizer and embedding."""
+"""What lies between the last layer of one pass and the first of the next: head, optimizer and embedding.
+
+In "norm, matmul, sample, fill, lookup" the first three are the head, the fill is in no part, and the lookup is the
+next pass's embedding. Each function returns a part for every letter.
+"""
 
 import re
+from typing import NamedTuple
 
+from msprof_cli.trace.inference.layer import GRADIENTS_PER_MATMUL, written_out_norm
 from msprof_cli.trace.inference.parts import Part
+from msprof_cli.trace.kernels.letters import (
+    ARITHMETIC,
+    LOSSES,
+    NORMS,
+    SCALING,
+    Letter,
+    any_of,
+    first_of,
+    has_any,
+    none_of,
+    past_last,
+    past_leading,
+    up_to,
+)
 
-_FEED_FORWARD = re.compile(r"M[^MNnq]{0,16}X[^MNnq]{0,16}M|G+")
-_CONVOLUTION_BETWEEN_MATMULS = re.compile(r"M[^M]{0,16}v[^M]{0,64}M")
-# Hugging Face models make their rotary table with one small matmul.
-_ROTARY_TABLE = re.compile(r"M(?=[yt]{0,2}w)")
-_MOST_EMBEDDING_PROJECTIONS = 4
-_MOST_EMBEDDING_BACKWARD_LETTERS = 48
-_FEWEST_ROOTS_IN_OPTIMIZER = 8
+_MAX_HEAD_MLPS = 1  # BERT's head has one. More MLPs with no attention among them are layers of another kind.
+_MAX_EMBEDDING_PROJECTIONS = 4  # An embedding may project patches or positions. More are a model of their own.
+_MIN_ROOTS_IN_OPTIMIZER = 8  # Adam in simple ops takes a root for each weight, while clipping takes one or two.
+# The rest count kernels.
+_MAX_BESIDE_ACTIVATION = 16  # Further from it, a matmul is not of the same MLP.
+_MAX_BEFORE_CONVOLUTION = 16  # A mixer only splits and pads between its projection and its convolution.
+_MAX_AFTER_CONVOLUTION = 64  # Its scan in simple ops then takes dozens of kernels before the next projection.
+_MAX_BEFORE_SINE = 2  # A transpose and a concatenation.
+_MAX_EMBEDDING_BACKWARD = 48  # It sorts and sums in a few dozen kernels. A later scatter is the next batch's.
 
-Painted = tuple[list[Part], int]
-"""The part of each letter, and the place where the phase changes."""
+_INSIDE_MLP = up_to(_MAX_BESIDE_ACTIVATION, none_of(Letter.MATMUL, Letter.NORM, Letter.NORM_BACKWARD, Letter.ROOT))
+_FEED_FORWARD = re.compile(
+    f"{Letter.MATMUL}{_INSIDE_MLP}{Letter.ACTIVATION}{_INSIDE_MLP}{Letter.MATMUL}|{Letter.EXPERT_MATMUL}+"
+)
+_CONVOLUTION_BETWEEN_MATMULS = re.compile(
+    f"{Letter.MATMUL}{up_to(_MAX_BEFORE_CONVOLUTION, none_of(Letter.MATMUL))}{Letter.CONVOLUTION}"
+    f"{up_to(_MAX_AFTER_CONVOLUTION, none_of(Letter.MATMUL))}{Letter.MATMUL}"
+)
+# Hugging Face models make their rotary table with one small matmul, which is no projection.
+_ROTARY_TABLE = re.compile(
+    f"{Letter.MATMUL}(?={up_to(_MAX_BEFORE_SINE, any_of(Letter.LAYOUT, Letter.CAST))}{Letter.SINE})"
+)
+_FINAL_NORM = re.compile(f".?(?:{any_of(NORMS)}|{written_out_norm('.')})")
+_ON_LOGITS = LOSSES + Letter.SOFTMAX + Letter.SOFTMAX_BACKWARD + Letter.SAMPLE + Letter.CHOOSE_EXPERTS
+# An embedding can also be a convolution of patches, a projection, or one last fused kernel with its collective.
+_EMBEDS_OTHERWISE = f"{Letter.LAYOUT}*{Letter.CONVOLUTION}|{Letter.MATMUL}|{Letter.ELEMENTWISE}{Letter.COLLECTIVE}?$"
 
 
-def is_foreign(text: str, *, most_mlps: int = 1) -> bool:
+class PhaseChange(NamedTuple):
+    parts: list[Part]
+    place: int
+    """The first letter of the new phase."""
+
+
+def is_foreign(text: str, max_mlps: int = _MAX_HEAD_MLPS) -> bool:
     """Whether it holds layers of another kind, such as Mamba's or a U-Net's, of which we know nothing."""
-    return len(_FEED_FORWARD.findall(text)) > most_mlps or bool(_CONVOLUTION_BETWEEN_MATMULS.search(text))
+    return len(_FEED_FORWARD.findall(text)) > max_mlps or bool(_CONVOLUTION_BETWEEN_MATMULS.search(text))
 
 
-def between_passes(text: str, *, backward: bool = False, head: Part = Part.HEAD) -> list[Part]:
+def between_passes(text: str, *, backward: bool = False) -> list[Part]:
     """The head of one pass and the embedding of the next. Either may be absent, as on a pipeline stage."""
     if is_foreign(text):
         return [Part.NONE] * len(text)
-    text = _ROTARY_TABLE.sub("e", text)
+    text = _ROTARY_TABLE.sub(Letter.ELEMENTWISE, text)
     head_end = _head_end(text)
-    rest = embedding(text[head_end:], backward=backward)
-    unplaced = text[head_end : len(text) - rest.count(Part.EMBEDDING)]
-    finishing = "ctr/*+e" if "L" in text[:head_end] else "ctr/*"
-    after_logits = len(unplaced) - len(unplaced.lstrip(finishing)) if head_end else 0
-    return [head] * (head_end + after_logits) + rest[after_logits:]
+    embedding_start = head_end + _embedding_start(text[head_end:], backward=backward)
+    if head_end:
+        # The head goes on with the arithmetic on its logits or its loss.
+        finishing = SCALING + Letter.COLLECTIVE + Letter.CAST + Letter.REDUCTION
+        if Letter.LOSS in text[:head_end]:
+            finishing += ARITHMETIC
+        head_end += past_leading(text[head_end:embedding_start], finishing)
+    unplaced = embedding_start - head_end
+    return [Part.HEAD] * head_end + [Part.NONE] * unplaced + [Part.EMBEDDING] * (len(text) - embedding_start)
 
 
 def _head_end(text: str) -> int:
-    text = re.split("[Pv]", text, maxsplit=1)[0]
-    final_norm = re.match(r".?(?:[NnT]|t?[p*]?r.{0,4}?q[*/+te]{0,6})", text)
-    logits = text.rfind("M") + 1 or (final_norm.end() if final_norm else 0)
-    return max(logits, *(text.rfind(letter) + 1 for letter in "SsLlgK")) if logits else 0
+    text = text[: first_of(text, Letter.SEND_OR_RECEIVE, Letter.CONVOLUTION)]
+    logits_end = past_last(text, Letter.MATMUL)
+    if not logits_end:
+        final_norm = _FINAL_NORM.match(text)
+        if not final_norm:
+            return 0
+        logits_end = final_norm.end()
+    return max(logits_end, past_last(text, _ON_LOGITS))
 
 
-def embedding(text: str, *, backward: bool = False) -> list[Part]:
-    """From the first lookup on. What comes before that prepares the inputs, and is not the model's."""
-    after = max(map(text.rfind, "PO")) + 1
-    lookup = re.search(("[iI]" if backward else "i") + "|y*v|M|ec?$", text[after:])
-    start = after + lookup.start() if lookup else len(text)
-    if len(re.findall("[MGv]", text[start:])) > _MOST_EMBEDDING_PROJECTIONS * (2 if backward else 1):
-        start = len(text)
-    return [Part.NONE] * start + [Part.EMBEDDING] * (len(text) - start)
+def _embedding_start(text: str, *, backward: bool = False) -> int:
+    """At the first lookup. What comes before that prepares the inputs, and is not the model's."""
+    earliest = past_last(text, Letter.SEND_OR_RECEIVE, Letter.OPTIMIZER)
+    lookups = any_of(Letter.LOOKUP, Letter.SCATTER) if backward else Letter.LOOKUP
+    lookup = re.search(f"{lookups}|{_EMBEDS_OTHERWISE}", text[earliest:])
+    start = earliest + lookup.start() if lookup else len(text)
+    projections = sum(map(text[start:].count, (Letter.MATMUL, Letter.EXPERT_MATMUL, Letter.CONVOLUTION)))
+    per_projection = GRADIENTS_PER_MATMUL if backward else 1
+    return start if projections <= _MAX_EMBEDDING_PROJECTIONS * per_projection else len(text)
 
 
-def turn(text: str) -> Painted:
-    """From the end of forward to the start of backward."""
-    if not re.search("[MLl]", text) or is_foreign(text, most_mlps=2):
-        return [Part.NONE] * len(text), max(text.find("P"), 0)
-    parts = [Part.NONE if letter == "P" else Part.HEAD for letter in text]
-    named = re.search("[lsn]", text)
-    forward = text[: named.start()] if named else text
-    # Autograd begins by filling the loss's gradient with ones, and each projection has two matmuls in backward.
-    seed = forward.find("z", max(map(forward.rfind, "LS")) + 1) if re.search("[LS]", forward) else -1
-    matmuls = [found.start() for found in re.finditer("M", text)]
-    first_gradient = matmuls[len(matmuls) // 3] if len(matmuls) > 2 else -1
-    return parts, min(place for place in (len(forward), seed, first_gradient) if place >= 0)
+def forward_to_backward(text: str) -> PhaseChange:
+    """The head, first forward and then backward."""
+    if not has_any(text, Letter.MATMUL, LOSSES) or is_foreign(text, 2 * _MAX_HEAD_MLPS):
+        return PhaseChange([Part.NONE] * len(text), max(text.find(Letter.SEND_OR_RECEIVE), 0))
+    # Backward begins at the earliest of three signs. One is a kernel that is named as a backward.
+    start = first_of(text, Letter.LOSS_BACKWARD, Letter.SOFTMAX_BACKWARD, Letter.NORM_BACKWARD)
+    # Autograd first fills the loss's gradient with ones.
+    loss_end = past_last(text[:start], Letter.LOSS, Letter.SOFTMAX)
+    if loss_end:
+        start = loss_end + first_of(text[loss_end:start], Letter.FILL)
+    # Of the head's matmuls, two in three are gradients.
+    matmuls = [place for place, letter in enumerate(text) if letter == Letter.MATMUL]
+    forward_matmuls = len(matmuls) // (1 + GRADIENTS_PER_MATMUL)
+    if forward_matmuls:
+        start = min(start, matmuls[forward_matmuls])
+    return PhaseChange([Part.NONE if letter == Letter.SEND_OR_RECEIVE else Part.HEAD for letter in text], start)
 
 
-def after_backward(text: str, *, then_forward: bool) -> Painted:
+def after_backward(text: str, *, then_forward: bool) -> PhaseChange:
     """The embedding's backward, the optimizer and, with `then_forward`, the next pass's embedding."""
     parts = [Part.NONE] * len(text)
-    before_update = re.split("[OP]", text, maxsplit=1)[0]
-    backward_end = max(map(before_update.rfind, "Ins")) + 1
-    if 0 < backward_end <= _MOST_EMBEDDING_BACKWARD_LETTERS and "I" in before_update:
-        backward_end += text[backward_end : backward_end + 1] == "+"
-        parts[:backward_end] = [Part.NONE if letter == "c" else Part.EMBEDDING for letter in text[:backward_end]]
+    before_update = text[: first_of(text, Letter.OPTIMIZER, Letter.SEND_OR_RECEIVE)]
+    backward_end = past_last(before_update, Letter.SCATTER, Letter.NORM_BACKWARD, Letter.SOFTMAX_BACKWARD)
+    if Letter.SCATTER in before_update and backward_end <= _MAX_EMBEDDING_BACKWARD:
+        if text.startswith(Letter.ADD, backward_end):  # It adds the gradient to the weight's.
+            backward_end += 1
+        parts[:backward_end] = _unless_communication(text[:backward_end], Part.EMBEDDING)
     # The first layer ends by adding up the gradients of its norm and its residual.
-    adding = len(text) - len(text.lstrip("t+"))
-    parts[:adding], backward_end = [Part.LAYER] * adding, max(backward_end, adding)
+    layer_end = past_leading(text, Letter.CAST, Letter.ADD)
+    parts[:layer_end] = [Part.LAYER] * layer_end
+    backward_end = max(backward_end, layer_end)
 
-    update_end = text.rfind("O") + 1
-    if not update_end and text.count("q") >= _FEWEST_ROOTS_IN_OPTIMIZER:  # Adam, written out in simple ops.
-        update_end = text.rfind("q") + 1
+    update_end = past_last(text, Letter.OPTIMIZER)
+    if not update_end and text.count(Letter.ROOT) >= _MIN_ROOTS_IN_OPTIMIZER:
+        update_end = past_last(text, Letter.ROOT)
     if update_end:
-        update_end = len(text) - len(text[update_end:].lstrip("t*/+e~"))
-        update = text[backward_end:update_end]
-        parts[backward_end:update_end] = [Part.NONE if letter in "cP" else Part.OPTIMIZER for letter in update]
+        update_end += past_leading(text[update_end:], ARITHMETIC, Letter.NEGATE)
+        parts[backward_end:update_end] = _unless_communication(text[backward_end:update_end], Part.OPTIMIZER)
     if then_forward:
         done = max(backward_end, update_end)
-        parts[done:] = embedding(_ROTARY_TABLE.sub("e", text[done:]))
-    return parts, backward_end
+        start = done + _embedding_start(_ROTARY_TABLE.sub(Letter.ELEMENTWISE, text[done:]))
+        parts[start:] = [Part.EMBEDDING] * (len(text) - start)
+    return PhaseChange(parts, backward_end)
+
+
+def _unless_communication(text: str, part: Part) -> list[Part]:
+    return [Part.NONE if letter in (Letter.COLLECTIVE, Letter.SEND_OR_RECEIVE) else part for letter in text]

@@ -1,4 +1,8 @@
-"""Steps where nothing marks them: from a transformer's passes, or else from the period of the kernels' names."""
+"""Steps where nothing marks them: from a transformer's passes, or else from the repeat of the kernels' names.
+
+In "a b c b d a b c b d a b", the rare name "d" comes every five kernels and is the *anchor*. The pieces between its
+places are alike, so there are two whole steps and a piece that was cut off. A *cut* is a place where a step begins.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,177 +12,219 @@ import numpy as np
 from msprof_cli.arrays import Ints, rows_where, take
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.passes import Passes
-from msprof_cli.trace.inference.stretches import Crossing, Way
+from msprof_cli.trace.inference.stretches import Crossing, Direction
 from msprof_cli.trace.inference.structure import Inference
-from msprof_cli.trace.model import NO_TIME, Kind, Work
+from msprof_cli.trace.kernels.letters import Letter, has_any, none_of
+from msprof_cli.trace.model import NEVER, NO_TIME, Kind
 
-_FEWEST_KERNELS = 4
-_MOST_ANCHORS = 16
-_MOST_TIMES_A_STEP = 4
-_MOST_COMPARED = 32
-_ALIKE = 0.9
-_LEAST_COVERED = 0.7
+_MIN_STEPS = 2  # It takes two to show a repeat.
+_MIN_STEP_KERNELS = 4  # A shorter repeat is a loop over some op, and no model.
+_MAX_ANCHORS = 16  # Each one tried costs a pass over all kernels, and a step has a rare kernel.
+_MAX_ANCHOR_CALLS = 4  # A kernel that comes more often in each repeat belongs to a layer.
+_MAX_COMPARED = 32  # Each repeat compared costs a count of all names, and so many are a fair sample.
+_MIN_LIKENESS = 0.9  # Steps differ by a few kernels, as for logging or a lost record.
+_TOLERANCE = 1 - _MIN_LIKENESS
+_MIN_REGULAR_SHARE = 0.7  # Of the time and of the repeats. The rest can be set-up, warm-up or evaluation.
+_MIN_LAUNCHED_SHARE = 0.5  # With fewer launches on record, the device's own times cut better.
+_MAX_LEFT_OVER_STEPS = 1.5  # More after the last step is no step that was cut off, so the steps are wrong.
+_MAX_LOST_CORES_SHARE = 0.25  # A pass whose size is further off is another model's.
+_MAX_DAMAGED_PER_WHOLE = 0.5  # A size that comes more often is by design.
+
+_ONLY_IN_BACKWARD = Letter.ATTENTION_BACKWARD + Letter.LOSS_BACKWARD + Letter.NORM_BACKWARD + Letter.SOFTMAX_BACKWARD
+_INPUTS = Letter.LOOKUP + Letter.CONVOLUTION
+_RESULTS = Letter.SCATTER + Letter.LOSS + Letter.SAMPLE + Letter.SOFTMAX
 
 
 def period_edges(inference: Inference) -> Ints | None:
     """The times between which the whole steps were launched, if there are at least two. What is cut off is left out."""
-    device = max(inference.devices, key=lambda own: len(own.kernels.rows))
-    work, kernels = inference.work, device.kernels
-    rows = kernels.rows[kernels.spelled]
+    device = max(inference.devices, key=lambda device: len(device.kernels.rows))
+    work, kernels, passes = inference.work, device.kernels, device.passes
+    rows = kernels.lettered_rows
     if not len(rows):
         return None
     is_early = work.early[rows]
-    first = int(is_early.argmin())
-    if device.passes and not device.passes.has_foreign_layers:
-        cuts = _between_passes(device.passes, kernels.text, first)
+    first_recorded = int(is_early.argmin())
+    if passes and not passes.has_foreign_layers:
+        cuts = _cuts_between_passes(passes, kernels.text, first_recorded)
     else:
         # Collectives run at their own pace, so their place among the others varies.
-        letters = rows_where((work.kind[rows] == Kind.COMPUTE) & ~is_early)
-        text = np.frombuffer(kernels.text.encode(), np.int8)[letters].tobytes().decode()
-        duration = work.duration[rows[letters]]
-        cuts = _between_repeats(work.name.codes[rows[letters]], text, duration)
-        cuts = np.where(cuts > 0, np.append(letters, len(rows))[cuts], first)
-    if len(cuts) < 3:
+        computes = rows_where((work.kind[rows] == Kind.COMPUTE) & ~is_early)
+        text = np.frombuffer(kernels.text.encode(), np.int8)[computes].tobytes().decode()
+        cuts = _cuts_between_repeats(work.name.codes[rows[computes]], text, work.duration[rows[computes]])
+        cuts = np.where(cuts > 0, np.append(computes, len(rows))[cuts], first_recorded)
+    if len(cuts) <= _MIN_STEPS:
         return None
-    places = np.append(kernels.spelled, len(kernels.rows))[cuts]
-    if device.passes and not device.passes.backward.any():
+    places = np.append(kernels.lettered, len(kernels.rows))[cuts]
+    if passes and not passes.backward.any():
         # All the copies between two passes of a server are the later one's.
-        places[1:] = np.where(cuts[1:] < len(rows), kernels.spelled[cuts[1:] - 1] + 1, places[1:])
-    edges = np.unique(_times(work, kernels.rows, places))
-    return edges if len(edges) > 2 else None
+        places[1:] = np.where(cuts[1:] < len(rows), kernels.lettered[cuts[1:] - 1] + 1, places[1:])
+    edges = np.unique(_times_of_cuts(inference, kernels.rows, places))
+    return edges if len(edges) > _MIN_STEPS else None
 
 
-def _times(work: Work, rows: Ints, places: Ints) -> Ints:
-    """Just after the launch of the work before each place. A step begins with the copies of its inputs."""
-    launch, start = work.launch[rows], work.start[rows]
-    time = np.maximum.accumulate(launch if (launch > NO_TIME).mean() > 0.5 else start)
-    others = rows_where(~work.name.where(lambda name: "HtoD" in name)[rows])
-    inputs = places - 1 - take(others, np.searchsorted(others, places) - 1)
-    # The copies before the first step can be the model's weights, and much else may come before it.
-    inputs[0] = min(inputs[:2])
-    opens = places - inputs
-    duration = (work.end[rows] - start) * ~work.early[rows]
-    is_set_up = duration[: opens[0]].sum() > (1 - _ALIKE) * duration[opens[0] : opens[1]].sum()
-    edges: Ints = take(time, opens - 1, NO_TIME) + 1
-    edges[0] = edges[0] if is_set_up else NO_TIME + 1
-    edges[places == len(rows)] = -NO_TIME
+def _times_of_cuts(inference: Inference, rows: Ints, places: Ints) -> Ints:
+    """Just after the launch of the work before each place. A step begins with the uploads of its inputs."""
+    work = inference.work
+    is_launched = (work.launch[rows] > NO_TIME).mean() > _MIN_LAUNCHED_SHARE
+    time = np.maximum.accumulate(work.launch[rows] if is_launched else work.start[rows])
+    others = rows_where(~inference.is_upload[rows])
+    uploads = places - 1 - take(others, np.searchsorted(others, places) - 1)
+    # The uploads before the first step can be the model's weights, so it gets no more than the second has.
+    uploads[0] = min(uploads[:2])
+    starts = places - uploads
+    edges: Ints = take(time, starts - 1, NO_TIME) + 1
+    # Little work before the first step is part of it, but much is the program's set-up.
+    duration = np.where(work.early[rows], 0, work.duration[rows])
+    if duration[: starts[0]].sum() <= _TOLERANCE * duration[starts[0] : starts[1]].sum():
+        edges[0] = NO_TIME + 1
+    edges[places == len(rows)] = NEVER
     return edges
 
 
-def _between_passes(passes: Passes, text: str, first: int) -> Ints:
-    """A step ends with the optimizer; with none, with backward; with no backward, with the longest kind of pass."""
-    is_whole_start = passes.core_start >= first
-    cores, ends_pass = len(passes.way), passes.crossing[1:] == Crossing.PASS
+def _cuts_between_passes(passes: Passes, text: str, first_recorded: int) -> Ints:
+    core_count = len(passes.direction)
+    first_core = int((passes.core_start >= first_recorded).argmax())
+    edges = np.unique(np.append(_step_ends(passes, text, first_core), first_core))
+    edges = edges[edges >= first_core]
+    if len(edges) <= _MIN_STEPS:
+        return edges[:0]
+    sizes = np.diff(edges)
+    usual_size = np.median(sizes[1:])
+    if core_count - edges[-1] > _MAX_LEFT_OVER_STEPS * usual_size:
+        return edges[:0]
+    is_first_cut_off = sizes[0] < usual_size
+    if sizes[-1] < sizes[-2] and edges[-1] == core_count:
+        edges = edges[:-1]
+    if is_first_cut_off:
+        edges = edges[1:]
+
+    # A step begins with its embedding, or on a later stage of a pipeline with its first layer.
+    is_placed = passes.part != Part.NONE
+    may_begin = rows_where(is_placed & (passes.part < Part.HEAD) & ~passes.backward & (passes.core < core_count))
+    cuts = np.append(may_begin, len(text))[np.searchsorted(passes.core[may_begin], edges)]
+    if passes.backward.any():
+        return cuts
+    # In a server, what prepares the inputs is the next step's, and so is the wait for it.
+    placed = rows_where(is_placed)
+    follows_a_pass = (cuts < len(text)) & ((np.arange(len(cuts)) > 0) | is_first_cut_off)
+    return np.where(follows_a_pass, take(placed, np.searchsorted(placed, cuts) - 1) + 1, cuts)
+
+
+def _step_ends(passes: Passes, text: str, first_core: int) -> Ints:
+    """The core after each step. A step ends with the optimizer, else with backward, else with the main model's pass."""
+    pass_ends = rows_where(passes.crossing[1:] == Crossing.PASS) + 1
     updates = np.unique(passes.core[passes.part == Part.OPTIMIZER])
     if len(updates):
         # Passes that follow the last update with no backward, as in evaluation, are steps too.
-        later = rows_where(ends_pass)[rows_where(ends_pass) >= updates[-1]] + 1
-        is_evaluation = len(later) > 1 and not re.search("[Blns]", text[passes.core_start[later[0] - 1] :])
-        is_evaluation &= bool((passes.way[updates[-1] :] == Way.FORWARD).all())
-        ends = np.append(updates, later) if is_evaluation else updates
-    elif (passes.way == Way.BACKWARD).any():
-        is_last = (passes.way == Way.BACKWARD) & (np.append(passes.way[1:], Way.FORWARD) == Way.FORWARD)
-        ends = rows_where(is_last & ends_pass)[: 0 if "P" in text else None] + 1
-    else:
-        ends = _ends_of_main_passes(passes, rows_where(ends_pass) + 1, int(is_whole_start.argmax()))
-    edges = np.unique(np.append(ends, is_whole_start.argmax()))
-    edges = edges[edges >= is_whole_start.argmax()]
-    if len(edges) < 3:
-        return edges[:0]
-    sizes = np.diff(edges)
-    usual = np.median(sizes[1:])
-    if cores - edges[-1] > 1.5 * usual:  # Too much is left over to be a step that was cut off.
-        return edges[:0]
-    is_cut = sizes[0] < usual, sizes[-1] < sizes[-2] and edges[-1] == cores
-    edges = edges[int(is_cut[0]) : len(edges) - int(is_cut[1])]
-
-    # A step begins with its embedding, or on a later stage of a pipeline with its first layer.
-    opens = rows_where(
-        (passes.part != Part.NONE) & (passes.part < Part.HEAD) & ~passes.backward & (passes.core < cores)
-    )
-    cuts = np.append(opens, len(text))[np.searchsorted(passes.core[opens], edges)]
-    if not passes.backward.any():
-        # What prepares the inputs is the next step's, and so is the wait for it. In training it follows the update.
-        placed = rows_where(passes.part != Part.NONE)
-        is_inner = (cuts < len(text)) & ((np.arange(len(cuts)) > 0) | is_cut[0])
-        cuts = np.where(is_inner, take(placed, np.searchsorted(placed, cuts) - 1) + 1, cuts)
-    return cuts
+        later = pass_ends[pass_ends > updates[-1]]
+        is_evaluation = (
+            len(later) >= _MIN_STEPS
+            and (passes.direction[updates[-1] :] == Direction.FORWARD).all()
+            and not has_any(text[passes.core_start[later[0] - 1] :], _ONLY_IN_BACKWARD)
+        )
+        return np.append(updates, later) if is_evaluation else updates
+    if not (passes.direction == Direction.BACKWARD).any():
+        return _ends_of_main_passes(passes, pass_ends, first_core)
+    if Letter.SEND_OR_RECEIVE in text:
+        return pass_ends[:0]  # In a pipeline, a backward ends only a microbatch.
+    before, after = passes.direction[pass_ends - 1], np.append(passes.direction, Direction.FORWARD)[pass_ends]
+    ends: Ints = pass_ends[(before == Direction.BACKWARD) & (after == Direction.FORWARD)]
+    return ends
 
 
 def _ends_of_main_passes(passes: Passes, ends: Ints, first_core: int) -> Ints:
     """An encoder's or a draft model's pass goes with the main model's pass after it."""
     if not len(ends):
         return ends
+    # Passes are told apart by their number of cores, and the main size has the most kernels in all.
     sizes = np.diff(ends, prepend=0)
-    lasted = np.diff(np.append(passes.core_start, len(passes.part))[ends], prepend=0)
-    main = np.bincount(sizes, lasted).argmax()
-    is_cut = (ends == ends[0]) & (first_core == 0) & (Part.EMBEDDING not in passes.part[: passes.core_start[0]])
-    # A pass that lost a few kernels is still a main pass.
+    kernels = np.diff(np.append(passes.core_start, len(passes.part))[ends], prepend=0)
+    main = np.bincount(sizes, kernels).argmax()
     times = np.bincount(sizes)
-    is_damaged = (np.abs(sizes - main) <= main / 4) & (times[sizes] <= times[main] / 2)
-    kept: Ints = ends[(sizes == main) | is_damaged | is_cut]
-    return kept
+    is_near = np.abs(sizes - main) <= _MAX_LOST_CORES_SHARE * main
+    is_damaged = is_near & (times[sizes] <= _MAX_DAMAGED_PER_WHOLE * times[main])
+    is_main = (sizes == main) | is_damaged
+    if first_core == 0 and Part.EMBEDDING not in passes.part[: passes.core_start[0]]:
+        is_main[0] = True  # The capture began in the middle of it.
+    main_ends: Ints = ends[is_main]
+    return main_ends
 
 
-def _between_repeats(names: Ints, text: str, duration: Ints) -> Ints:
-    for anchors in _anchors(names):
+def _cuts_between_repeats(names: Ints, text: str, duration: Ints) -> Ints:
+    for anchors in _find_anchors(names):
         period = int(np.median(np.diff(anchors)))
-        covered = duration[max(anchors[0] - period, 0) : anchors[-1] + period].sum()
-        if covered >= _LEAST_COVERED * duration.sum() and _are_steps(names, text, anchors):
-            return _whole_steps(anchors, period, text)
+        covered_ns = duration[max(anchors[0] - period, 0) : anchors[-1] + period].sum()
+        is_regular = covered_ns >= _MIN_REGULAR_SHARE * duration.sum() and _are_alike(names, anchors)
+        if is_regular and not _are_layers(names, text, anchors):
+            return _cuts_of_whole_steps(anchors, period, text)
     return np.zeros(0, np.int64)
 
 
-def _anchors(names: Ints) -> Iterator[Ints]:
+def _find_anchors(names: Ints) -> Iterator[Ints]:
     """The places of a kernel that comes at even distances, the rarest first, since a step is the longest repeat."""
     counts = np.bincount(names)
     repeated = rows_where(counts > 1)
+    # Names that come equally often tell much the same, so only the first and the last of them are tried.
     _, first = np.unique(counts[repeated], return_index=True)
     _, last = np.unique(counts[repeated[::-1]], return_index=True)
     rarest = np.column_stack([repeated[first], repeated[::-1][last]]).ravel()
-    for name in dict.fromkeys(rarest[:_MOST_ANCHORS].tolist()):
+    for name in dict.fromkeys(rarest[:_MAX_ANCHORS].tolist()):
         places = rows_where(names == name)
-        for times in range(1, min(_MOST_TIMES_A_STEP, len(places) - 1) + 1):
-            distances = np.diff(places[::times])
+        for calls in range(1, min(_MAX_ANCHOR_CALLS, len(places) - 1) + 1):
+            distances = np.diff(places[::calls])
             period = np.median(distances)
-            is_even = (np.abs(distances - period) <= (1 - _ALIKE) * period).mean() >= _LEAST_COVERED
-            if is_even and period >= _FEWEST_KERNELS:
-                yield places[::times]
+            is_even = np.abs(distances - period) <= _TOLERANCE * period
+            if is_even.mean() >= _MIN_REGULAR_SHARE and period >= _MIN_STEP_KERNELS:
+                yield places[::calls]
 
 
-def _are_steps(names: Ints, text: str, anchors: Ints) -> bool:
-    """The repeats must be alike. Layers are too, but a head follows the last one, and a lookup precedes the first."""
-
-    def counted(piece: Ints) -> Ints:
-        return np.bincount(piece, minlength=names.max() + 1)
-
+def _middle_repeat(anchors: Ints) -> slice:
     middle = (len(anchors) - 1) // 2
-    start, end = anchors[middle : middle + 2]
-    usual = counted(names[start:end])
-    sampled = np.unique(np.linspace(0, len(anchors) - 2, _MOST_COMPARED).astype(int))
+    return slice(anchors[middle], anchors[middle + 1])
+
+
+def _are_alike(names: Ints, anchors: Ints) -> bool:
+    """Whether most repeats have nearly the kernels of the middle one, in any order."""
+    sampled = np.unique(np.linspace(0, len(anchors) - 2, _MAX_COMPARED).astype(int))
     repeats = [names[anchors[n] : anchors[n + 1]] for n in sampled]
-    repeats += [np.append(names[anchors[-1] :], names[: anchors[0]])] * (len(anchors) == 2)
-    likeness = [np.minimum(usual, counted(piece)).sum() / max(len(piece), end - start) for piece in repeats]
-    if np.mean(np.array(likeness) >= _ALIKE) < _LEAST_COVERED:
+    if len(repeats) == 1:  # The pieces after and before it make up a second.
+        repeats.append(np.append(names[anchors[-1] :], names[: anchors[0]]))
+    name_count = int(names.max()) + 1
+    usual = np.bincount(names[_middle_repeat(anchors)], minlength=name_count)
+    shared = np.array([np.minimum(usual, np.bincount(repeat, minlength=name_count)).sum() for repeat in repeats])
+    likeness = shared / np.maximum(list(map(len, repeats)), usual.sum())
+    return bool((likeness >= _MIN_LIKENESS).mean() >= _MIN_REGULAR_SHARE)
+
+
+def _are_layers(names: Ints, text: str, anchors: Ints) -> bool:
+    """Layers repeat as steps do, but a head follows the last one, and a lookup comes before the first."""
+    repeat = text[_middle_repeat(anchors)]
+    if Letter.OPTIMIZER in repeat:
         return False
-    if "O" in text[start:end]:
+    has_layer = Letter.MATMUL in repeat and has_any(repeat, Letter.NORM, Letter.TRITON_REDUCTION)
+    if has_layer and not has_any(repeat, _INPUTS, _RESULTS):
         return True
-    if re.search("[NT]", one := text[start:end]) and "M" in one and not re.search("[iILvgS]", one):
-        return False  # Norms and matmuls with no input or result among them are a layer.
-    is_foreign = counted(names[anchors[0] : anchors[-1]])[names] == 0
-    before = (text[place] for place in rows_where(is_foreign[: anchors[0]]))
-    return not is_foreign[anchors[-1] :].any() and not {"i", "v"}.intersection(before)
+    is_in_no_repeat = np.bincount(names[anchors[0] : anchors[-1]], minlength=int(names.max()) + 1)[names] == 0
+    has_head = is_in_no_repeat[anchors[-1] :].any()
+    return bool(has_head) or any(text[place] in _INPUTS for place in rows_where(is_in_no_repeat[: anchors[0]]))
 
 
-def _whole_steps(anchors: Ints, period: int, text: str) -> Ints:
+def _cuts_of_whole_steps(anchors: Ints, period: int, text: str) -> Ints:
     """A step ends with its optimizer. With none, the capture is taken to begin, or else to end, with a whole step."""
-    total, slack = len(text), (1 - _ALIKE) * period
-    one = text[anchors[-2] : anchors[-1]]
-    without_update = max(re.finditer("(?<=O)[^O]+", one * 2), key=lambda found: len(found[0]), default=None)
-    if without_update and total % period:
-        offset = without_update.start() % len(one)
+    total, repeat = len(text), text[anchors[-2] : anchors[-1]]
+    # The model is the longest run between two of the optimizer's kernels, and may wrap around the repeat's end.
+    runs = re.finditer(f"(?<={Letter.OPTIMIZER}){none_of(Letter.OPTIMIZER)}+", repeat + repeat)
+    model = max(runs, key=lambda run: len(run[0]), default=None)
+    if model and total % period:
+        offset = model.start() % len(repeat)
+    elif anchors[0] < period:
+        offset = -anchors[0]
     else:
-        offset = -anchors[0] if anchors[0] < period else total - anchors[-1]
-    cuts = np.concatenate([[anchors[0] - period], anchors, [anchors[-1] + period]]) + offset
+        offset = total - anchors[-1]
+    cuts: Ints = np.concatenate([[anchors[0] - period], anchors, [anchors[-1] + period]]) + offset
+    # A cut that is near an end of the capture moves there.
+    slack = _TOLERANCE * period
     cuts = cuts[(cuts >= -slack) & (cuts <= total + slack)]
-    return np.unique(np.where(cuts <= slack, 0, np.where(cuts >= total - slack, total, cuts)))
+    cuts[cuts >= total - slack] = total
+    cuts[cuts <= slack] = 0
+    return np.unique(cuts)

@@ -1,79 +1,141 @@
-"""One device's kernels as a text, and the attention cores in it. letters.toml has the legend."""
+"""One device's kernels as a text, and the attention cores in it.
+
+A core is a fused attention kernel with its helpers, or attention written out: a matmul, a softmax and a matmul.
+So "norm, matmul, attention, helper, matmul" is cut into "norm, matmul", the core "attention, helper", and "matmul".
+"""
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from msprof_cli.arrays import Ints, group, rows_where, take
+from msprof_cli.arrays import Ints, group, rows_where
+from msprof_cli.trace.kernels.letters import (
+    ARITHMETIC,
+    MATMULS,
+    SIGNS_OF_FORWARD_NORM,
+    Letter,
+    any_of,
+    has_any,
+    none_of,
+    up_to,
+    within,
+)
 from msprof_cli.trace.kernels.lookup import look_up
-from msprof_cli.trace.model import NO_TIME, Kind, Work
+from msprof_cli.trace.model import NEVER, NO_TIME, Kind, Work
 
-# A collective that the layer waits for can overlap the weight gradient's matmul, but little more.
-_MOST_KERNELS_BESIDE = 2
+# Each limit counts kernels. Those in patterns also keep a search from taking quadratic time.
+_MAX_BESIDE_COLLECTIVE = 2  # One that the layer waits for can overlap a weight gradient's matmul, but little more.
+_MAX_INSIDE_FUSED_CORE = 24  # Copies and casts part the attention kernels of a mixed batch.
+_MAX_BEFORE_LOOKUP = 64  # A server prepares its inputs with a few dozen small kernels.
+_MAX_LOOKUP_TO_NORM = 24  # Only positions and masks come between the embedding and the first norm.
+_MAX_BEFORE_SOFTMAX = 48  # Scores are scaled and masked, and a model may build its mask right there.
+_MAX_AROUND_SOFTMAX = 64  # With more between them, two matmuls are the logits and the start of the next pass.
+_MAX_BEFORE_SOFTMAX_BACKWARD = 24  # Only the backward of casts and dropout comes first.
+_MAX_AROUND_SOFTMAX_BACKWARD = 48  # With more between them, two pairs of gradients belong to different ops.
+_MAX_BETWEEN_BACKWARD_SIGNS = 8  # The backward of one division divides, negates and sums in quick succession.
+_MAX_INSIDE_GRADIENT_PAIR = 4  # Only transposes part the two gradients of one matmul.
+_MAX_BETWEEN_WRITTEN_OUT = 8  # Only slices and copies part the chunks of one attention.
 
-# A kernel that is followed by a lookup and a norm only prepares a pass, whatever its name.
-_FUSED = r"[AB](?:[^MGF]{0,24}?[AB])*+a*+(?![^MGF]{0,64}?i[^MGF]{0,24}?[NTq])"
-_BETWEEN_SCORES = "Sx+*/~ertyzdiQT_X"
-_UNFUSED = rf"M(?=[^M]{{0,48}}?(?:S|x[ty]?r))[k{_BETWEEN_SCORES}]{{1,64}}+Mk*"
-_PAIR = r"M[ky]{0,4}Mk*"
-_SOFTMAX_BACKWARD = rf"(?=[^M]{{0,24}}?s)[s{_BETWEEN_SCORES}]{{1,48}}+"
-_WRITTEN_OUT_BACKWARD = rf"(?=[^M]{{0,8}}?/[^M]{{0,8}}?~[^M]{{0,8}}?r)[I{_BETWEEN_SCORES}]{{1,48}}+"
+_FUSED_KERNELS = Letter.ATTENTION + Letter.ATTENTION_BACKWARD
+_NO_MATMUL, _NO_PLAIN_MATMUL = none_of(MATMULS), none_of(Letter.MATMUL)
+# What attention can do to its scores.
+_ON_SCORES = ARITHMETIC + Letter.SOFTMAX + Letter.EXP + Letter.NEGATE + Letter.REDUCTION + Letter.TRITON_REDUCTION
+_ON_SCORES += Letter.LAYOUT + Letter.FILL + Letter.DROPOUT + Letter.LOOKUP + Letter.QUANTIZE
+_ON_SCORES += Letter.ACTIVATION + Letter.UNKNOWN
+_WHOLE_MATMUL = f"{Letter.MATMUL}{Letter.SPLIT_K_SUM}*"
+_GRADIENT_PAIR = Letter.MATMUL + up_to(_MAX_INSIDE_GRADIENT_PAIR, any_of(Letter.SPLIT_K_SUM, Letter.LAYOUT))
+_GRADIENT_PAIR += _WHOLE_MATMUL
 
 
 @dataclass(frozen=True)
 class KernelText:
     rows: Ints
     """All the device's work, in the order in which the program asked for it."""
-    spelled: Ints
+    lettered: Ints
     """The places in `rows` that have a letter. Copies have none, nor do collectives that run beside the model."""
     text: str
 
+    @cached_property
+    def lettered_rows(self) -> Ints:
+        return self.rows[self.lettered]
+
 
 def kernel_text(work: Work, rows: Ints) -> KernelText:
-    start, end, kind = work.start, work.end, work.kind
-    rows = rows[np.argsort(start[rows], kind="stable")]
-    rows = _in_launch_order(work.launch[rows], rows)
-    letters = _letters(work)[rows]
-    is_spelled = kind[rows] != Kind.COPY
-    collectives = rows_where(letters == ord("c"))
-    computes = rows_where(kind[rows] == Kind.COMPUTE)
-    later = np.append(start[rows[computes]], np.full(_MOST_KERNELS_BESIDE + 1, -NO_TIME))
-    goes_on = later[np.searchsorted(computes, collectives) + _MOST_KERNELS_BESIDE]
-    is_spelled[collectives[goes_on < end[rows[collectives]]]] = False
-    spelled = rows_where(is_spelled)
-    return KernelText(rows, spelled, letters[spelled].tobytes().decode())
+    rows = _in_launch_order(work, rows)
+    letters = _roles(work)[rows]
+    has_letter = work.kind[rows] != Kind.COPY
+    # A collective runs beside the model if the model goes on before it ends.
+    collectives = rows_where(letters == ord(Letter.COLLECTIVE))
+    computes = rows_where(work.kind[rows] == Kind.COMPUTE)
+    compute_start = np.append(work.start[rows[computes]], np.full(_MAX_BESIDE_COLLECTIVE + 1, NEVER))
+    model_goes_on = compute_start[np.searchsorted(computes, collectives) + _MAX_BESIDE_COLLECTIVE]
+    has_letter[collectives[model_goes_on < work.end[rows[collectives]]]] = False
+    return KernelText(rows, rows_where(has_letter), letters[has_letter].tobytes().decode())
 
 
-def _in_launch_order(launch: Ints, rows: Ints) -> Ints:
+def _in_launch_order(work: Work, rows: Ints) -> Ints:
     """This untangles side streams. Work with no launch record stays behind the work that ran before it."""
-    unknown = launch == NO_TIME
-    if unknown.any():
-        launch = launch[np.maximum.accumulate(np.where(unknown, 0, np.arange(len(rows), dtype=np.int32)))]
+    rows = rows[np.argsort(work.start[rows], kind="stable")]
+    launch = work.launch[rows]
+    is_unknown = launch == NO_TIME
+    if is_unknown.any():
+        last_known = np.maximum.accumulate(np.where(is_unknown, 0, np.arange(len(rows), dtype=np.int32)))
+        launch = launch[last_known]
     return rows[np.argsort(launch, kind="stable")]
 
 
-def _letters(work: Work) -> Ints:
-    stated = work.op_type.filled(work.collective) if work.collective.texts else work.op_type
-    name, op_type, kind = work.name.codes, stated.codes, work.kind
-    same, first = group(name, op_type, kind)
-    kernels = np.array(work.name.texts, object)[name[first]]
-    op_types = take(np.array(stated.texts, object), op_type[first], None)
-    distinct = "".join(meaning.role for meaning in map(look_up, kernels, kind[first].tolist(), op_types))
-    return np.frombuffer(distinct.replace("u", "+").replace("m", "*").encode(), np.int8)[same]
+def _roles(work: Work) -> Ints:
+    """The letter of each row, as a byte."""
+    op_type = work.op_type.filled(work.collective) if work.collective.texts else work.op_type
+    kernel, first = group(work.name.codes, op_type.codes, work.kind)
+    meanings = map(look_up, work.name[first].values(), work.kind[first].tolist(), op_type[first].values())
+    return np.frombuffer("".join(meaning.role for meaning in meanings).encode(), np.int8)[kernel]
 
 
 def split_at_cores(text: str) -> tuple[list[str], list[str]]:
     """The stretches before, between and after the cores, and the cores."""
-    forms = [_FUSED] if "A" in text or "B" in text else []
-    if re.search(_UNFUSED, text):
-        # A softmax that is written out in simple ops has no backward kernel of its own to go by.
-        backward = _PAIR + (_SOFTMAX_BACKWARD if "s" in text else _WRITTEN_OUT_BACKWARD) + _PAIR
-        forms += [f"{_UNFUSED}(?:[^MGF]{{0,8}}{_UNFUSED})*(?:[^MGF]{{0,8}}{backward})?", backward]
+    forms = [_fused_core()] if has_any(text, _FUSED_KERNELS) else []
+    forward = _written_out_core()
+    if re.search(forward, text):
+        backward = _written_out_backward_core(has_softmax_kernel=Letter.SOFTMAX_BACKWARD in text)
+        pause = up_to(_MAX_BETWEEN_WRITTEN_OUT, _NO_MATMUL)
+        # One core may be done in chunks, or be recomputed just before its backward.
+        forms += [f"{forward}(?:{pause}{forward})*(?:{pause}{backward})?", backward]
     pieces = re.split(f"({'|'.join(forms)})", text) if forms else [text]
     return pieces[::2], pieces[1::2]
 
 
 def is_backward_core(core: str) -> bool:
     """A core that is recomputed just before its backward counts with that."""
-    return "B" in core or bool(re.search(f"{_PAIR}[^M]+{_PAIR}$", core))
+    ends_with_gradients = re.search(f"{_GRADIENT_PAIR}{_NO_PLAIN_MATMUL}+{_GRADIENT_PAIR}$", core)
+    return Letter.ATTENTION_BACKWARD in core or bool(ends_with_gradients)
+
+
+def _fused_core() -> str:
+    kernel = any_of(_FUSED_KERNELS)
+    next_kernel = within(_MAX_INSIDE_FUSED_CORE, _NO_MATMUL, kernel)
+    # A kernel that is followed by a lookup and a norm only prepares a pass, whatever its name.
+    lookup = within(_MAX_BEFORE_LOOKUP, _NO_MATMUL, Letter.LOOKUP)
+    norm = within(_MAX_LOOKUP_TO_NORM, _NO_MATMUL, any_of(SIGNS_OF_FORWARD_NORM))
+    return f"{kernel}(?:{next_kernel})*+{Letter.ATTENTION_HELPER}*+(?!{lookup}{norm})"
+
+
+def _written_out_core() -> str:
+    softmax = f"(?:{Letter.SOFTMAX}|{Letter.EXP}{any_of(Letter.CAST, Letter.LAYOUT)}?{Letter.REDUCTION})"
+    softmax_ahead = within(_MAX_BEFORE_SOFTMAX, _NO_PLAIN_MATMUL, softmax)
+    on_scores = up_to(_MAX_AROUND_SOFTMAX, any_of(_ON_SCORES, Letter.SPLIT_K_SUM))
+    return f"{Letter.MATMUL}(?={softmax_ahead}){on_scores}{_WHOLE_MATMUL}"
+
+
+def _written_out_backward_core(*, has_softmax_kernel: bool) -> str:
+    if has_softmax_kernel:
+        softmax_ahead = within(_MAX_BEFORE_SOFTMAX_BACKWARD, _NO_PLAIN_MATMUL, Letter.SOFTMAX_BACKWARD)
+        on_scores = any_of(_ON_SCORES, Letter.SOFTMAX_BACKWARD)
+    else:
+        # A softmax in simple ops shows by the backward of its division.
+        signs = Letter.DIVIDE, Letter.NEGATE, Letter.REDUCTION
+        softmax_ahead = "".join(within(_MAX_BETWEEN_BACKWARD_SIGNS, _NO_PLAIN_MATMUL, sign) for sign in signs)
+        on_scores = any_of(_ON_SCORES, Letter.SCATTER)
+    return f"{_GRADIENT_PAIR}(?={softmax_ahead}){up_to(_MAX_AROUND_SOFTMAX_BACKWARD, on_scores)}{_GRADIENT_PAIR}"

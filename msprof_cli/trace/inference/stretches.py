@@ -1,194 +1,214 @@
-"""Reading the stretch between two cores, whichever way each of them runs."""
+"""Reading the stretch between two cores, whichever way each of them runs.
 
-import re
+A stretch has up to three pieces: an *ending* in the left core's layer, a *middle*, and a *beginning* in the right
+core's layer. From forward to backward, for example, they are a tail, the head with its loss, and that tail's backward.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 from msprof_cli.trace.inference import outside
-from msprof_cli.trace.inference.habits import Habits, Seen
-from msprof_cli.trace.inference.layer import MatmulRun
+from msprof_cli.trace.inference.habits import Habits, OneWayStretch
+from msprof_cli.trace.inference.layer import GRADIENTS_PER_MATMUL, MatmulRun
 from msprof_cli.trace.inference.parts import Part
+from msprof_cli.trace.kernels.letters import LOSSES, Letter, has_any
 
-_FEWEST_RECOMPUTED_MATMULS = 5
+_MIN_RECOMPUTED_MATMULS = 5  # The smallest tail of two matmuls, less the one that is not redone, and four gradients.
+_BLOCKS_IN_TAIL = 2  # The output projection and the MLP. A block more than two tails have is a head.
+_OUTSIDE_LAYERS = Letter.OPTIMIZER + Letter.SEND_OR_RECEIVE
 
 
-class Way(IntEnum):
-    EDGE = 0
-    """No core: the capture begins or ends here."""
+class Direction(IntEnum):
+    EDGE = 0  # There is no core: the capture begins or ends here.
     FORWARD = 1
     RECOMPUTED = 2
     BACKWARD = 3
 
 
 class Crossing(IntEnum):
-    """What the way from one core to the next crosses."""
+    """What ends on the way from one core to the next."""
 
-    NOTHING = 0
-    """The layer has two attentions."""
+    NOTHING = 0  # Both cores are in one layer.
     LAYER = 1
     PASS = 2
 
 
 class BetweenCores(NamedTuple):
-    left: Way
+    """A distinct stretch, with the directions of the cores on its two sides."""
+
+    left: Direction
     text: str
-    right: Way
+    right: Direction
+    times: int
+    repeats: bool
 
 
 class Reading(NamedTuple):
     parts: list[Part]
     backward: range
+    """The letters that run in backward."""
     split: int
     """The letters before it go with the left core's layer, and the rest with the right core's."""
     crossing: Crossing
     is_foreign: bool = False
 
+    def cut(self, start: int, end: int) -> "Reading":
+        backward = range(max(self.backward.start - start, 0), max(min(self.backward.stop, end) - start, 0))
+        return self._replace(parts=self.parts[start:end], backward=backward, split=max(self.split - start, 0))
+
 
 def is_recomputation(text: str) -> bool:
     """Whether a forward tail runs straight into a backward one, with no head or other pipeline stage between."""
     run = MatmulRun(text, backward=True)  # So that it knows the norms of both directions.
-    blocks, tail = run.blocks(), MatmulRun(text).tail(has_lead=False)
-    # A tail is two blocks, or one where attention and MLP share a norm.
-    is_parallel = bool(blocks) and len(set(tail[: blocks[0]])) > 1
-    has_two_tails = len(blocks) <= (2 if is_parallel else 4) and sum(blocks) >= _FEWEST_RECOMPUTED_MATMULS
-    return has_two_tails and not re.search("[LlP]", run.text)
+    blocks = run.blocks()
+    if sum(blocks) < _MIN_RECOMPUTED_MATMULS or has_any(run.text, LOSSES, Letter.SEND_OR_RECEIVE):
+        return False
+    # Where attention and the MLP share a norm, the first block has several parts and is the whole tail.
+    first_block_parts = set(MatmulRun(text).tail(has_lead=False)[: blocks[0]])
+    blocks_in_tail = 1 if len(first_block_parts) > 1 else _BLOCKS_IN_TAIL
+    return len(blocks) <= 2 * blocks_in_tail
 
 
-def read_stretches(
-    stretches: Sequence[BetweenCores], counts: Sequence[int], repeats: Sequence[bool], alike: Callable[[int, int], bool]
-) -> list[Reading]:
+def read_stretches(stretches: Sequence[BetweenCores], takes_as_long: Callable[[int, int], bool]) -> list[Reading]:
     """For the distinct stretches of a capture, of which the first and the last are its two edges.
 
-    `alike(n, place)` says whether the last stretch's kernel at a place took about as long as that of stretch `n`.
+    `takes_as_long(n, place)` says whether the last stretch's kernel at a place took as long as that of stretch `n`.
     """
-    seen = {}
-    for stretch, count, repeated in zip(stretches, counts, repeats, strict=True):
-        if stretch.left == stretch.right:
-            run = _run(stretch.text, stretch.left)
-            seen[stretch] = Seen(run, run.tail(has_lead=True), count, repeated)
-    reader = _StretchReader(Habits(seen.values()), stretches)
-    readings = [reader.onward(seen[one], one.left) if one in seen else reader.turning(one) for one in stretches]
+    reader = _StretchReader(stretches)
+    readings = list(map(reader.read, stretches))
 
     # A capture can begin or end anywhere. An edge that is a piece of a whole stretch reads like that.
     opening, closing = stretches[0], stretches[-1]
-    last_matmul, ending = closing.text.rfind("M"), readings[-1]
-    # The commonest comes last, and so wins, except that a last matmul which is like a whole pass's head is one.
-    for n in sorted(range(1, len(stretches) - 1), key=lambda n: (readings[n].crossing == Crossing.PASS, counts[n])):
+    last_matmul, closing_alone = closing.text.rfind(Letter.MATMUL), readings[-1]
+    wholes = range(1, len(stretches) - 1)
+    # The last to fit wins: the end of a pass before a layer, and else the commonest.
+    for n in sorted(wholes, key=lambda n: (readings[n].crossing == Crossing.PASS, stretches[n].times)):
         whole, reading = stretches[n], readings[n]
-        is_pass_end = reading.crossing == Crossing.PASS
-        is_in_layer = readings[0].crossing != Crossing.PASS
-        if whole.right == opening.right and whole.text.endswith(opening.text) and not (is_pass_end and is_in_layer):
-            readings[0] = _piece(reading, len(whole.text) - len(opening.text), len(whole.text))
+        ends_pass = reading.crossing == Crossing.PASS
+        opens_in_layer = readings[0].crossing != Crossing.PASS
+        if whole.right == opening.right and whole.text.endswith(opening.text) and not (ends_pass and opens_in_layer):
+            readings[0] = reading.cut(len(whole.text) - len(opening.text), len(whole.text))
         if whole.left == closing.left and whole.text.startswith(closing.text):
-            # By its letters alone, a head's norm and matmul could be the next layer's.
-            if last_matmul >= reading.split and alike(n, last_matmul):
-                readings[-1] = ending if is_pass_end else _piece(reading, 0, len(closing.text))
-            elif len(closing.text) < reading.split and not is_pass_end:
-                readings[-1] = _piece(reading, 0, len(closing.text))
+            # By its letters alone, a head's norm and matmul could be the next layer's. Its time tells.
+            if last_matmul >= reading.split and takes_as_long(n, last_matmul):
+                readings[-1] = closing_alone if ends_pass else reading.cut(0, len(closing.text))
+            elif len(closing.text) < reading.split and not ends_pass:
+                readings[-1] = reading.cut(0, len(closing.text))
     return readings
 
 
-def _run(text: str, way: Way) -> MatmulRun:
-    return MatmulRun(text[::-1], backward=True) if way == Way.BACKWARD else MatmulRun(text)
-
-
-def _piece(reading: Reading, start: int, end: int) -> Reading:
-    backward = range(max(reading.backward.start - start, 0), max(min(reading.backward.stop, end) - start, 0))
-    return reading._replace(parts=reading.parts[start:end], backward=backward, split=max(reading.split - start, 0))
+def _in_forward_order(text: str, direction: Direction) -> MatmulRun:
+    return MatmulRun(text[::-1], backward=True) if direction == Direction.BACKWARD else MatmulRun(text)
 
 
 class _StretchReader:
-    def __init__(self, habits: Habits, stretches: Sequence[BetweenCores]) -> None:
-        self.habits = habits
-        self.post_norm = any(
-            habits.starts_without_norm(MatmulRun(one.text)) for one in stretches if one.right == Way.FORWARD
-        )
+    def __init__(self, stretches: Sequence[BetweenCores]) -> None:
+        self._one_way = {}
+        for stretch in stretches:
+            if stretch.left == stretch.right:
+                run = _in_forward_order(stretch.text, stretch.left)
+                self._one_way[stretch] = OneWayStretch(run, run.tail(has_lead=True), stretch.times, stretch.repeats)
+        self._habits = Habits(list(self._one_way.values()))
+        before_forward = (MatmulRun(stretch.text) for stretch in stretches if stretch.right == Direction.FORWARD)
+        # In a model such as BERT, a layer ends with a norm instead of beginning with one.
+        self._post_norm = any(map(self._habits.starts_without_norm, before_forward))
 
-    def onward(self, seen: Seen, way: Way) -> Reading:
-        """Between two cores that run the same way."""
-        run, tail = seen.run, seen.tail
-        if self.habits.is_inside_pass(seen):
-            parts, split = self._to_next_layer(run, tail)
-            crossing = Crossing.NOTHING if set(tail) == {Part.OUTPUT} else Crossing.LAYER
+    def read(self, stretch: BetweenCores) -> Reading:
+        if (stretch.left, stretch.right) == (Direction.RECOMPUTED, Direction.BACKWARD):
+            return self._read_recomputed_tail(stretch.text)
+        if stretch.left != stretch.right:
+            return self._read_turn(stretch.left, stretch.text, stretch.right)
+        one_way = self._one_way[stretch]
+        reading = self._read_next_layer(one_way) if self._habits.is_inside_pass(one_way) else self._read_end(one_way)
+        if stretch.left == Direction.BACKWARD:
+            reading = reading._replace(parts=reading.parts[::-1], split=len(reading.parts) - reading.split)
+        if stretch.left != Direction.FORWARD:
+            reading = reading._replace(backward=range(len(reading.parts)))
+        return reading
+
+    def _read_next_layer(self, stretch: OneWayStretch) -> Reading:
+        """A tail, and at once a lead."""
+        run, tail = stretch.run, stretch.tail
+        ending = run.label_tail(tail)
+        junction = run.label_junction(stretch.junction, tail[-1] if tail else Part.ATTENTION, Part.QKV)
+        beginning = run.label_lead(len(run.matmuls) - len(tail))
+        norm_start, norm_end = run.norms_or_end(stretch.junction)[-1]
+        split = len(ending) + (norm_end if self._post_norm else norm_start)
+        # With no MLP between them, both cores are in one layer, as self-attention and cross-attention are.
+        crossing = Crossing.NOTHING if set(tail) == {Part.OUTPUT} else Crossing.LAYER
+        return Reading(ending + junction + beginning, range(0), split, crossing)
+
+    def _read_end(self, stretch: OneWayStretch) -> Reading:
+        """A tail, then the end of a pass or layers of another kind, and then a lead."""
+        run, tail = stretch.run, stretch.tail
+        ending = run.label_last_tail(tail, post_norm=self._post_norm)
+        beginning = run.label_first_lead(self._habits.lead_size(run, len(tail)), post_norm=self._post_norm)
+        lead_start = len(run.text) - len(beginning)
+        middle = run.text[len(ending) : lead_start]
+        if stretch.is_foreign:
+            between = [Part.NONE] * len(middle)
+            ends_pass = has_any(middle, _OUTSIDE_LAYERS, Letter.SAMPLE, Letter.LOSS)
         else:
-            ending = run.last_tail(tail, post_norm=self.post_norm)
-            beginning = run.first_lead(self.habits.lead_size(run, len(tail)), post_norm=self.post_norm)
-            middle = run.text[len(ending) : len(run.text) - len(beginning)]
-            between = outside.between_passes(middle, backward=run.backward)
-            between = [Part.NONE] * len(middle) if seen.is_foreign else between
-            parts, split = _joined(ending, between, beginning, len(run.text)), len(ending)
-            goes_on = seen.is_foreign and not re.search("[gLOP]", middle)
-            crossing = Crossing.LAYER if goes_on else Crossing.PASS
-        if run.backward:
-            parts, split = parts[::-1], len(parts) - split
-        return Reading(parts, range(0 if way == Way.FORWARD else len(parts)), split, crossing, seen.is_foreign)
+            between, ends_pass = outside.between_passes(middle, backward=run.backward), True
+        # Where the tail and the lead both claim a letter, the lead has it.
+        parts = (ending + between)[:lead_start] + beginning
+        return Reading(parts, range(0), len(ending), Crossing.PASS if ends_pass else Crossing.LAYER, stretch.is_foreign)
 
-    def _to_next_layer(self, run: MatmulRun, tail: list[Part]) -> tuple[list[Part], int]:
-        gap, lead_size = run.gaps[len(tail)], len(run.matmuls) - len(tail)
-        junction = run.across(gap, tail[-1] if tail else Part.ATTENTION, Part.QKV)
-        norm = (run.norms(gap) or [(len(gap), len(gap))])[-1]
-        ending = run.painted_tail(tail)
-        return ending + junction + run.painted_lead(lead_size), len(ending) + norm[self.post_norm]
-
-    def turning(self, stretch: BetweenCores) -> Reading:
+    def _read_turn(self, left: Direction, text: str, right: Direction) -> Reading:
         """Between cores that run different ways, or at an edge of the capture."""
-        left, text, right = stretch
-        if (left, right) == (Way.RECOMPUTED, Way.BACKWARD):
-            return self._recomputed_tail(text)
-        ending = [] if left == Way.EDGE else self._beside_core(text, left, follows_core=True)
-        beginning = [] if right == Way.EDGE else self._beside_core(text[len(ending) :], right, follows_core=False)
+        ending = self._label_beside_core(text, left, follows_core=True)
+        beginning = self._label_beside_core(text[len(ending) :], right, follows_core=False)
         middle = text[len(ending) : len(text) - len(beginning)]
-        between, change = _between(middle, left, right)
-        start = len(ending) + change if left in (Way.FORWARD, Way.EDGE) else 0
-        if right in (Way.BACKWARD, Way.RECOMPUTED):
-            backward = range(start, len(text))
-        else:
-            backward = range(start, len(ending) + change if left != Way.FORWARD else start)
-        goes_on = (left, right) == (Way.BACKWARD, Way.RECOMPUTED) and not re.search("[IPOM]", middle)
-        if goes_on:
-            between = [Part.LAYER] * len(middle)
-        return Reading(
-            ending + between + beginning, backward, len(ending), Crossing.LAYER if goes_on else Crossing.PASS
-        )
+        between, phase_change = _label_middle(middle, left, right)
+        phase_change += len(ending)
+        start = phase_change if left in (Direction.FORWARD, Direction.EDGE) else 0
+        end = len(text) if right in (Direction.BACKWARD, Direction.RECOMPUTED) else phase_change
+        crossing = Crossing.PASS
+        is_to_recomputed = (left, right) == (Direction.BACKWARD, Direction.RECOMPUTED)
+        if is_to_recomputed and not has_any(middle, _OUTSIDE_LAYERS, Letter.SCATTER, Letter.MATMUL):
+            between, crossing = [Part.LAYER] * len(middle), Crossing.LAYER
+        return Reading(ending + between + beginning, range(start, end), len(ending), crossing)
 
-    def _beside_core(self, text: str, way: Way, *, follows_core: bool) -> list[Part]:
+    def _read_recomputed_tail(self, text: str) -> Reading:
+        """A tail and then its backward. No norm divides the two, so the count of matmuls must."""
+        matmuls, usual_sizes = MatmulRun(text).matmuls, self._habits.tail_sizes
+        per_projection = 1 + GRADIENTS_PER_MATMUL
+        size = math.ceil(len(matmuls) / per_projection)
+        if len(matmuls) % per_projection and usual_sizes and size not in usual_sizes:
+            size = usual_sizes[0]
+        size = min(size, len(matmuls) - 1)
+        # PyTorch stops recomputing once it has all that backward needs, which is before the last matmul.
+        skipped = Letter.MATMUL if len(matmuls) == per_projection * size - 1 else ""
+        split = matmuls[size - len(skipped)]
+        ending = self._label_beside_core(text[:split] + skipped, Direction.FORWARD, follows_core=True)[:split]
+        beginning = self._label_beside_core(text[split:], Direction.BACKWARD, follows_core=False)
+        between = [Part.LAYER] * (len(text) - len(ending) - len(beginning))
+        return Reading(ending + between + beginning, range(len(text)), split, Crossing.NOTHING)
+
+    def _label_beside_core(self, text: str, direction: Direction, *, follows_core: bool) -> list[Part]:
         """The letters at one end of a text that belong to the layer of the core there."""
-        run = _run(text, way)
+        if direction == Direction.EDGE:
+            return []
+        run = _in_forward_order(text, direction)
         if follows_core != run.backward:
-            parts = run.last_tail(run.tail(has_lead=False), post_norm=self.post_norm)
+            parts = run.label_last_tail(run.tail(has_lead=False), post_norm=self._post_norm)
         else:
-            parts = run.first_lead(self.habits.lead_size(run), post_norm=self.post_norm)
+            parts = run.label_first_lead(self._habits.lead_size(run), post_norm=self._post_norm)
         return parts[::-1] if run.backward else parts
 
-    def _recomputed_tail(self, text: str) -> Reading:
-        """No norm divides the two tails, so the count of matmuls must."""
-        matmuls = MatmulRun(text).matmuls
-        third = -(-len(matmuls) // 3)
-        known = self.habits.tail_sizes
-        size = min(third if third in known or not known or len(matmuls) % 3 == 0 else known[0], len(matmuls) - 1)
-        # PyTorch stops recomputing once it has all that backward needs, which is before the last matmul.
-        stops_early = len(matmuls) == 3 * size - 1
-        forward = text[: matmuls[size - stops_early]]
-        parts = self._beside_core(forward + "M" * stops_early, Way.FORWARD, follows_core=True)[: len(forward)]
-        beginning = self._beside_core(text[len(forward) :], Way.BACKWARD, follows_core=False)
-        between = [Part.LAYER] * (len(text) - len(parts) - len(beginning))
-        return Reading(parts + between + beginning, range(len(text)), len(forward), Crossing.NOTHING)
 
-
-def _between(middle: str, left: Way, right: Way) -> outside.Painted:
-    if left == Way.EDGE and right == Way.FORWARD:
-        return outside.between_passes(middle, head=Part.NONE), 0
-    if left == Way.EDGE:
-        return [Part.NONE] * len(middle), 0
-    if left == Way.BACKWARD:
-        return outside.after_backward(middle, then_forward=right == Way.FORWARD)
-    if right != Way.EDGE:
-        return outside.turn(middle)
-    parts = outside.between_passes(middle)
-    return [Part.NONE if part == Part.EMBEDDING else part for part in parts], len(middle)
-
-
-def _joined(ending: list[Part], between: list[Part], beginning: list[Part], length: int) -> list[Part]:
-    """Where a tail and a lead both claim a letter, the lead has it."""
-    return (ending + between)[: length - len(beginning)] + beginning
+def _label_middle(middle: str, left: Direction, right: Direction) -> outside.PhaseChange:
+    if left == Direction.BACKWARD:
+        return outside.after_backward(middle, then_forward=right == Direction.FORWARD)
+    if Direction.EDGE not in (left, right):
+        return outside.forward_to_backward(middle)
+    # No head comes before the capture's first pass, and no embedding after its last.
+    if right == Direction.EDGE:
+        parts = [part if part == Part.HEAD else Part.NONE for part in outside.between_passes(middle)]
+        return outside.PhaseChange(parts, len(middle))
+    if right == Direction.FORWARD:
+        parts = [part if part == Part.EMBEDDING else Part.NONE for part in outside.between_passes(middle)]
+        return outside.PhaseChange(parts, 0)
+    return outside.PhaseChange([Part.NONE] * len(middle), 0)

@@ -97,3 +97,13 @@ def has_any(text: str, *letters: str) -> bool:
 def past_last(text: str, *letters: str) -> int:
     """The place after the last kernel that has one of these letters, or 0 if there is none."""
     return max(map(text.rfind, "".join(letters))) + 1
+
+
+def past_leading(text: str, *letters: str) -> int:
+    """How many kernels at the start of the text have one of these letters."""
+    return len(text) - len(text.lstrip("".join(letters)))
+
+
+def first_of(text: str, *letters: str) -> int:
+    """The place of the first kernel that has one of these letters, or the end of the text if there is none."""
+    return min((text.index(letter) for letter in "".join(letters) if letter in text), default=len(text))
