@@ -33,9 +33,9 @@ class Notice(msgspec.Struct, frozen=True):
     undermines: bool = False
     """Whether it casts doubt on a verdict."""
     ranks: tuple[int, ...] = ()
-    """Of a profile with several ranks, those that gave it."""
+    """The ranks that gave it, if the profile has several."""
     side: str | None = None
-    """In a comparison, `baseline` or `candidate`."""
+    """In a comparison, this is `baseline` or `candidate`."""
     remedy: str | None = None
 
 
@@ -57,15 +57,17 @@ def folded(by_rank: Mapping[int, Iterable[Notice]]) -> list[Notice]:
     """One notice for those that differ only in their rank and count, however many ranks gave it."""
     alike: dict[bytes, list[tuple[int, Notice]]] = {}
     for rank, notices in by_rank.items():
-        for one in notices:
-            key = msgspec.json.encode([one.code, one.figures | {"count": None}])
-            alike.setdefault(key, []).append((rank, one))
+        for given in notices:
+            key = msgspec.json.encode([given.code, given.figures | {"count": None}])
+            alike.setdefault(key, []).append((rank, given))
     merged = []
     for members in alike.values():
         first = members[0][1]
-        total = {"count": sum(one.figures["count"] for _, one in members)} if "count" in first.figures else {}
+        figures = dict(first.figures)
+        if "count" in figures:
+            figures["count"] = sum(member.figures["count"] for _, member in members)
         ranks = tuple(dict.fromkeys(rank for rank, _ in members)) if len(by_rank) > 1 else ()
-        merged.append(msgspec.structs.replace(first, figures=first.figures | total, ranks=ranks))
+        merged.append(msgspec.structs.replace(first, figures=figures, ranks=ranks))
     return merged
 
 
@@ -83,10 +85,10 @@ def sentences(notices: Iterable[Notice]) -> list[str]:
         remedy = f" {notice.remedy}" if notice.remedy else ""
         ranks = f" (rank {spans(notice.ranks)})" if notice.ranks else ""
         sides.setdefault(problem_text(notice) + remedy + ranks, set()).add(notice.side)
-    return [_whose(own) + text for text, own in sides.items()]
+    return [_side_prefix(givers) + text for text, givers in sides.items()]
 
 
-def _whose(sides: set[str | None]) -> str:
+def _side_prefix(sides: set[str | None]) -> str:
     named = [side for side in sides if side]
     if len(named) > 1:
         return "Both sides: "

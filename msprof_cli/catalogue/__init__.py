@@ -1,7 +1,7 @@
 """The words for every finding and notice. The code that finds something gives only its name and its figures.
 
 The TOML files beside this one hold the sentences, with the figures in braces. A figure's format can name one of
-`_STYLES`, as in `{cost_ns:duration}` or `{calls:count call}`.
+`STYLES`, as in `{cost_ns:duration}` or `{calls:count call}`.
 """
 
 import tomllib
@@ -14,7 +14,8 @@ from typing import Any
 
 from msprof_cli.words import counted, duration, numbered, percent, size, spans
 
-_FINDINGS = ("advice", "differences", "exchanges")
+FINDING_CHAPTERS = ("advice", "differences", "exchanges")
+# A longer list would bury the sentence around it.
 _MOST_LISTED = 3
 
 
@@ -24,7 +25,7 @@ def _first_few(texts: list[str]) -> str:
 
 
 # Each takes the figure, and whatever follows the style's name in the format.
-_STYLES: dict[str, Callable[[Any, str], str]] = {
+STYLES: dict[str, Callable[[Any, str], str]] = {
     "count": counted,
     "numbered": lambda numbers, noun: numbered(noun, numbers),
     "spans": lambda numbers, _: spans(numbers),
@@ -46,7 +47,7 @@ _STYLES: dict[str, Callable[[Any, str], str]] = {
 class _FigureFormatter(Formatter):
     def format_field(self, value: Any, format_spec: str) -> str:
         style, _, rest = format_spec.partition(" ")
-        return _STYLES[style](value, rest) if style in _STYLES else format(value, format_spec)
+        return STYLES[style](value, rest) if style in STYLES else format(value, format_spec)
 
 
 def fill_in(sentence: str, figures: Mapping[str, Any]) -> str:
@@ -62,7 +63,7 @@ def read_chapter(name: str) -> dict[str, Any]:
 def look_up(name: str) -> Any:
     """An entry or one of its sentences, by a dotted name such as `lost_overlap.says`."""
     head, *rest = name.split(".")
-    entry = next(chapter[head] for chapter in map(read_chapter, _FINDINGS) if head in chapter)
+    entry = next(chapter[head] for chapter in map(read_chapter, FINDING_CHAPTERS) if head in chapter)
     for key in rest:
         entry = entry[key]
     return entry

@@ -12,16 +12,7 @@ from msprof_cli.compare.alignment import MARKERS, STEPS, UNMATCHED, Basis
 from msprof_cli.compare.kinds import with_shared_names
 from msprof_cli.compare.matching import SIDES, outline_of
 from msprof_cli.compare.settings import ModuleMap
-from msprof_cli.compare.sides import (
-    DEVICE_FIGURES,
-    IDLE_FIGURES,
-    Side,
-    most_different_first,
-    next_to,
-    of_both,
-    ratio,
-    with_difference,
-)
+from msprof_cli.compare.sides import MODULE_SUMS, Side, most_different_first, next_to, of_both, ratio, with_difference
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import Profile
 from msprof_cli.profile.request import AnyPath
@@ -32,7 +23,6 @@ from msprof_cli.trace.attribution import INFERRED
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID
 
 WALL_PARTS = dict(zip(TIMELINE_PARTS, ("compute", "exposed communication", "exposed copies", "idle"), strict=True))
-_MODULE_FIGURES = of_both(*DEVICE_FIGURES, *IDLE_FIGURES)
 # Under this share of the baseline's calls, the candidate does less work; it has not just lost a call at an edge.
 _FEWER_CALLS = 0.9
 # Fewer calls of a module are told beside the ratio only if it holds this share of the baseline's time.
@@ -97,7 +87,7 @@ class Comparison:
 
         # These are means over the ranks.
         self.means = {str(column): float(mean) for column, mean in self.ranks.mean().items()}
-        figures = [*_MODULE_FIGURES, "diff_ns", *why.PARTS]
+        figures = [*of_both(*MODULE_SUMS), "diff_ns", *why.PARTS]
         self.mean_modules = self.mean_over_ranks(self.modules, ["phase", "node"], figures)
         self.parts = {part: float(self.mean_modules[part].sum()) for part in why.PARTS}
 
@@ -200,7 +190,7 @@ def _module_rows(sides: Sequence[Side], nodes: pd.DataFrame) -> pd.DataFrame:
         # A side that has the module on this rank, but not in this phase, spent no time there.
         has_module = rows[f"{side}_self_ns"].notna().groupby([rows["rank"], rows["node"]]).transform("any")
         has_module |= is_reserved
-        figures = [name for name in _MODULE_FIGURES if name.startswith(side)]
+        figures = [f"{side}_{name}" for name in MODULE_SUMS]
         rows.loc[has_module, figures] = rows.loc[has_module, figures].fillna(0)
         rows.loc[is_reserved, f"{side}_calls"] = np.nan
     row_nodes = nodes.iloc[rows["node"]].reset_index(drop=True)

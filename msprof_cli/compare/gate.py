@@ -10,19 +10,11 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.catalogue import Phrase, phrase
+from msprof_cli.compare import noise
 from msprof_cli.compare.alignment import WHOLE_CAPTURE
 from msprof_cli.compare.comparison import Comparison
 from msprof_cli.compare.kinds import shared_mix, uncompared_kinds
-from msprof_cli.compare.noise import (
-    CONFIDENCE,
-    Measure,
-    Sample,
-    Sampler,
-    drop_odd_steps,
-    ratio_bounds,
-    ratio_of,
-    weighted_measure,
-)
+from msprof_cli.compare.noise import CONFIDENCE, Measure, Sampler, StepSample, ratio_bounds, ratio_of
 from msprof_cli.compare.settings import Budget, Metric
 from msprof_cli.compare.sides import next_to, of_both
 from msprof_cli.errors import InputError
@@ -50,20 +42,20 @@ class Judgement:
     """The verdict on one limit."""
 
     name: str
-    baseline: Sample
-    candidate: Sample
+    baseline: StepSample
+    candidate: StepSample
     limit: float
     floor_ns: float
     confidence: float = CONFIDENCE
 
     @cached_property
     def means(self) -> tuple[Measure, Measure]:
-        return weighted_measure(self.baseline.kinds), weighted_measure(self.candidate.kinds)
+        return noise.weighted_measure(self.baseline.kinds), noise.weighted_measure(self.candidate.kinds)
 
     @cached_property
     def _typical(self) -> tuple[Measure, Measure]:
-        before, after = drop_odd_steps(self.baseline.kinds, self.candidate.kinds)
-        return weighted_measure(before), weighted_measure(after)
+        before, after = noise.drop_odd_steps(self.baseline.kinds, self.candidate.kinds)
+        return noise.weighted_measure(before), noise.weighted_measure(after)
 
     def _is_within_floor(self, before: Measure, after: Measure) -> bool:
         return self.floor_ns > 0 and after.mean - before.mean <= self.floor_ns

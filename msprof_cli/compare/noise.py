@@ -38,7 +38,7 @@ class KindTimes(NamedTuple):
     times: Floats
 
 
-class Sample(NamedTuple):
+class StepSample(NamedTuple):
     """One side's times for what is limited, and how far the truth may lie above and below their mean."""
 
     kinds: list[KindTimes]
@@ -59,7 +59,7 @@ class Sampler:
         # A baseline rank counts once for each candidate rank that it stands for.
         self._steps = steps.assign(uses=steps["rank"].map(side.ranks.value_counts())).dropna(subset="uses")
 
-    def step(self, metric: Metric, rank: int | None = None) -> Sample:
+    def step(self, metric: Metric, rank: int | None = None) -> StepSample:
         """With a `rank` of the candidate's, that rank alone, and without its waiting for peers."""
         profile, steps = self._side.profile, self._steps
         rows = profile.module_steps if metric == "device" else profile.timeline
@@ -71,16 +71,16 @@ class Sampler:
         kinds = self._by_kind(rows, times, steps, only_timed=metric == "wall")
         # Wall time counts overlapping kernels once.
         if metric == "device" and self._overlap_ns > _NOTABLE_OVERLAP * weighted_measure(kinds).mean:
-            return Sample(kinds, self._lost_ns, self._overlap_ns)
-        return Sample(kinds, self._lost_ns)
+            return StepSample(kinds, self._lost_ns, self._overlap_ns)
+        return StepSample(kinds, self._lost_ns)
 
-    def module(self, node: int) -> Sample:
-        return Sample([KindTimes(share, times[node]) for share, times in self._nodes], self._lost_ns)
+    def module(self, node: int) -> StepSample:
+        return StepSample([KindTimes(share, times[node]) for share, times in self._nodes], self._lost_ns)
 
-    def category(self, name: str) -> Sample:
+    def category(self, name: str) -> StepSample:
         rows = self._side.profile.category_steps
         times = rows["total_ns"].where(rows["category"] == name, 0)
-        return Sample(self._by_kind(rows, times, self._steps), self._lost_ns)
+        return StepSample(self._by_kind(rows, times, self._steps), self._lost_ns)
 
     @cached_property
     def _nodes(self) -> list[KindTimes]:

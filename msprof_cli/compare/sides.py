@@ -15,8 +15,9 @@ from msprof_cli.profile.weights import StepWeights
 from msprof_cli.schema import SIDE_NAMES, declared
 from msprof_cli.trace.tree import OUTSIDE_ID
 
-DEVICE_FIGURES = ["self_ns", "total_ns", "calls", "kernels", "comm_ns", "peer_wait_ns"]
-IDLE_FIGURES = ["idle_ns", "host_bound_ns"]
+_DEVICE_FIGURES = ["self_ns", "total_ns", "calls", "kernels", "comm_ns", "peer_wait_ns"]
+_IDLE_FIGURES = ["idle_ns", "host_bound_ns"]
+MODULE_SUMS = [*_DEVICE_FIGURES, *_IDLE_FIGURES]
 _WALL_FIGURES = [name for name in declared("modules", "timeline").names() if name.endswith("_ns")]
 
 
@@ -44,8 +45,8 @@ class Side:
     def module_rows(self) -> pd.DataFrame:
         mixed = self.weights.mixed(self.profile.module_steps, MODULE_FIGURES)
         rows, keys = replace(self.profile, module_steps=mixed).modules(), ("module", "phase")
-        device = self.weights.device(rows[rows["module"] != OUTSIDE_ID], DEVICE_FIGURES, keys)
-        idle = self.weights.wall(self.profile.module_steps, IDLE_FIGURES, keys)
+        device = self.weights.device(rows[rows["module"] != OUTSIDE_ID], _DEVICE_FIGURES, keys)
+        idle = self.weights.wall(self.profile.module_steps, _IDLE_FIGURES, keys)
         return self.paired(device.join(idle).fillna(0))
 
     def rank_rows(self) -> pd.DataFrame:

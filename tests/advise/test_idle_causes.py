@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+import msprof_cli
+from msprof_cli.catalogue import look_up
 from support import report, run
 from support.scene import LOADER, US, Scene, repeated
 from support.scene_files import WRITERS, altered, ascend, kineto
@@ -64,7 +66,7 @@ def random_scene(rng):
     return scene, stalls
 
 
-def painted(scene, stalls):
+def paint_causes(scene, stalls):
     causes = Counter()
     for earlier, work in zip(scene.work, scene.work[1:], strict=False):
         issued = work.launch + LAUNCH_CALL_NS
@@ -90,7 +92,7 @@ def painted(scene, stalls):
 @pytest.mark.parametrize("seed", range(3))
 def test_causes_equal_the_painted_ones(tmp_path, seed):
     scene, stalls = random_scene(random.Random(seed))
-    assert idle_by_cause(report("advise", kineto(tmp_path / "trace", scene))) == painted(scene, stalls)
+    assert idle_by_cause(report("advise", kineto(tmp_path / "trace", scene))) == paint_causes(scene, stalls)
 
 
 def stalling(scene, vendor="gpu", loader_us=900):
@@ -109,13 +111,13 @@ def stalling(scene, vendor="gpu", loader_us=900):
 @pytest.mark.parametrize("write", WRITERS)
 def test_each_stall_is_found_with_its_place(tmp_path, write):
     profile = write(tmp_path / "profile", repeated(lambda scene: stalling(scene, write.__name__)))
-    findings = report("advise", profile)["tables"]["findings"]
+    findings = msprof_cli.advise(profile).findings
     expected = [("data_loader", 900), ("compilation", 700), ("allocation", 500), ("garbage_collection", 300)]
-    assert [(row["kind"], row["cost_ns"] / US) for row in findings[:4]] == [
+    assert [(finding.kind, finding.cost_ns / US) for finding in findings[:4]] == [
         (kind, pytest.approx(us)) for kind, us in expected
     ]
-    assert findings[1]["path"] == "Model/Conv" and "aten::conv2d" in findings[1]["evidence"][0]
-    assert ("jit_compile" in findings[1]["advice"]) == (write is ascend)
+    assert findings[1].path == "Model/Conv" and "aten::conv2d" in findings[1].evidence[0].figures["place"]
+    assert ("jit_compile" in findings[1].advice) == (write is ascend)
 
 
 def test_stalls_that_the_device_never_feels_are_no_findings(tmp_path):
@@ -143,17 +145,16 @@ def test_a_blocking_call_is_named_with_its_op_and_line(tmp_path):
             scene.wait(3000)
             scene.op("aten::mm", "gemm", 1)
 
-    found = {
-        row["kind"]: row for row in report("advise", kineto(tmp_path / "a", repeated(forward)))["tables"]["findings"]
-    }
-    costs = {kind: row["cost_ns"] / US for kind, row in found.items()}
+    result = msprof_cli.advise(kineto(tmp_path / "a", repeated(forward)))
+    costs = {finding.kind: finding.cost_ns / US for finding in result.findings}
     assert costs == pytest.approx({"host_work": 3000, "blocking_call": 400, "profiler": 100}, abs=10)
-    assert found["blocking_call"]["is_bound"]
-    assert "aten::item, cudaStreamSynchronize, train.py:12 in log_loss" in found["blocking_call"]["evidence"][0]
+    assert list(costs) == result.tables["findings"]["kind"].tolist() == ["host_work", "blocking_call", "profiler"]
+    assert result.findings[1].is_bound
+    assert "aten::item, cudaStreamSynchronize, train.py:12 in log_loss" in result.tables["findings"]["evidence"][1][0]
 
 
 def kinds_of(profile):
-    return [row["kind"] for row in report("advise", profile)["tables"]["findings"]]
+    return [finding.kind for finding in msprof_cli.advise(profile).findings]
 
 
 def twenty(launch):
@@ -165,17 +166,17 @@ def test_a_sync_after_each_launch_is_one_finding_with_the_setting(tmp_path):
     (next(profile.iterdir()) / "profiler_metadata.json").write_text(
         '{"ENV_VARIABLES": {"ASCEND_LAUNCH_BLOCKING": "1"}}'
     )
-    (found,) = report("advise", profile)["tables"]["findings"]
-    assert found["kind"] == "forced_sync" and "ASCEND_LAUNCH_BLOCKING=1" in found["evidence"][-1]
+    (finding,) = msprof_cli.advise(profile).findings
+    assert (finding.kind, finding.evidence[-1].name) == ("forced_sync", "recorded_setting.launch_blocking")
 
 
 def test_pauses_between_queued_kernels_and_gaps_with_no_launch(tmp_path):
     def paused(us, **more):
         return twenty(lambda scene: scene.launch("gemm", 40, at=max(scene.device_free, scene.now) + us * US, **more))
 
-    for us, said in ((10, "fuse the small ones"), (300, "may not have been idle")):
-        (found,) = report("advise", kineto(tmp_path / "trace", paused(us)))["tables"]["findings"][:1]
-        assert found["kind"] == "between_kernels" and said in found["advice"]
+    for us, case, advice in ((10, "says", "between_kernels.try"), (300, "long_pauses", "long_pauses.try")):
+        first = msprof_cli.advise(kineto(tmp_path / "trace", paused(us))).findings[0]
+        assert (first.kind, first.case, first.advice) == ("between_kernels", case, look_up(advice))
     scene = paused(10)
     for work in scene.work[1::2]:
         work.launch = None
@@ -202,9 +203,10 @@ def test_calibrate_names_the_cause_that_grew(tmp_path):
     after = kineto(tmp_path / "after", repeated(lambda scene: stalling(scene, loader_us=400)))
     run("modules", before, "-o", stored := tmp_path / "stored.json")
     for baseline in (before, stored):
-        (found,) = report("calibrate", "--baseline", baseline, after, "--jobs", 1)["tables"]["findings"]
-        assert (found["kind"], found["cost_ns"]) == ("host_bound", pytest.approx(300 * US))
-        assert "(data_loader, +300 us)" in found["message"] and "num_workers" in found["advice"]
+        (finding,) = msprof_cli.calibrate(baseline, after, jobs=1).findings
+        assert (finding.kind, finding.cost_ns) == ("host_bound", pytest.approx(300 * US))
+        assert (finding.figures["cause"], finding.figures["growth_ns"]) == ("data_loader", pytest.approx(300 * US))
+        assert finding.advice == look_up("data_loader.try")
     assert report("advise", stored)["tables"]["findings"] == report("advise", before)["tables"]["findings"]
 
 

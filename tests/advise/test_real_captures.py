@@ -1,9 +1,12 @@
+import json
 from collections import Counter
 
 import pytest
 
+import msprof_cli
 from msprof_cli.trace.host import HOST_CAUSES
-from support import public, report
+from support import public
+from support.declared import check_declared
 
 # For the other captures, tests/readers/test_real_captures.py checks that the gaps add up.
 CAPTURES = ["ascend/alexnet_text_level1", "ascend/timeline_only_2024"]
@@ -13,47 +16,47 @@ MS = 1e6
 
 def idle_by_step(rows):
     idle = Counter()
-    for row in rows:
+    for row in rows.to_dict("records"):
         idle[row["rank"], row["step"]] += row["idle_ns"]
     return +idle
 
 
 def data_loader_leads(result):
-    first = result["tables"]["findings"][0]
-    assert first["kind"] == "data_loader" and "num_workers" in first["advice"]
+    first = result.findings[0]
+    assert first.kind == "data_loader" and "num_workers" in first.advice
     # The device is idle for 286.9 ms while the loader runs, but 3.2 ms of that are pauses between queued kernels.
-    idle = sum(row["idle_ns"] for row in result["tables"]["gaps"] if row["cause"] == "data_loader")
+    idle = result.tables["gaps"].query("cause == 'data_loader'")["idle_ns"].sum()
     assert idle == pytest.approx(283.7 * MS, abs=0.05 * MS)
 
 
 def launching_leads(result):
-    first = result["tables"]["findings"][0]
-    assert first["kind"] == "launch_bound" and "graph mode" in first["advice"]
+    first = result.findings[0]
+    assert first.kind == "launch_bound" and "graph mode" in first.advice
 
 
 def graph_mode_would_gain_what_it_did(result):
     launching_leads(result)
-    cured_ns = result["summary"]["wall_ns"] - result["tables"]["findings"][0]["cost_ns"]
-    assert (result["summary"]["wall_ns"], cured_ns) == pytest.approx((2.55 * MS, 0.96 * MS), rel=0.05)
+    cured_ns = result.summary["wall_ns"] - result.findings[0].cost_ns
+    assert (result.summary["wall_ns"], cured_ns) == pytest.approx((2.55 * MS, 0.96 * MS), rel=0.05)
 
 
 def no_host_is_blamed(result):
-    assert not {row["kind"] for row in result["tables"]["findings"]} & {*HOST_CAUSES, "forced_sync"}
+    assert not {finding.kind for finding in result.findings} & {*HOST_CAUSES, "forced_sync"}
 
 
 def waiting_leads(result):
-    first, *others = result["tables"]["findings"]
-    assert first["kind"] == "peer_wait" and "all_reduce" in first["message"]
-    assert first["cost_ns"] > 10 * next(row["cost_ns"] for row in others if row["kind"] == "exposed_transfer")
+    first, *others = result.findings
+    assert first.kind == "peer_wait" and "all_reduce" in first.figures["names"]
+    assert first.cost_ns > 10 * next(finding.cost_ns for finding in others if finding.kind == "exposed_transfer")
 
 
 def rmsnorm_leads(result):
-    first = result["tables"]["findings"][0]
-    assert first["kind"] == "unfused_rmsnorm" and first["path"].endswith("Qwen2RMSNorm")
+    first = result.findings[0]
+    assert first.kind == "unfused_rmsnorm" and first.path.endswith("Qwen2RMSNorm")
 
 
 def nothing_is_found(result):
-    assert not result["tables"]["findings"]
+    assert not result.findings
 
 
 EXPECTED = {
@@ -69,11 +72,13 @@ EXPECTED = {
 
 @pytest.mark.parametrize("name", sorted({*CAPTURES, *EXPECTED}))
 @pytest.mark.sweep(4)
-def test_the_figures_add_up_and_known_causes_lead(name):
-    result = report("advise", public(name), "--jobs", 1)
-    assert idle_by_step(result["tables"]["gaps"]) == idle_by_step(result["tables"]["timeline"])
-    shares = [row["share"] for row in result["tables"]["findings"]]
-    pauses = sum(row["share"] for row in result["tables"]["findings"] if row["kind"] == "between_kernels")
+def test_the_figures_add_up_and_known_causes_lead(name, tmp_path):
+    result = msprof_cli.advise(public(name), jobs=1)
+    msprof_cli.write(result, tmp_path / "advice.json")
+    check_declared(json.loads((tmp_path / "advice.json").read_text()))
+    assert idle_by_step(result.tables["gaps"]) == idle_by_step(result.tables["timeline"])
+    shares = result.tables["findings"]["share"]
+    pauses = shares[result.tables["findings"]["kind"] == "between_kernels"].sum()
     assert min(shares, default=1) >= 0.01 * (1 - pauses) and sum(shares) <= 1 + 1e-9
     if name in EXPECTED:
         EXPECTED[name](result)

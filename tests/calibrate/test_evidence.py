@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from msprof_cli.cli.main import main
 from msprof_cli.compare.gate import Judgement
-from msprof_cli.compare.noise import KindTimes, Sample
+from msprof_cli.compare.noise import KindTimes, StepSample
 from support import public, report, run
 from support.bare import bare
 from support.scene import Scene, flat, repeated
@@ -71,7 +71,7 @@ def test_unchanged_runs_pass_95_times_in_100_even_at_the_limit():
     rng = np.random.default_rng(0)
 
     def passes(slowdown, limit):
-        sides = (Sample([KindTimes(1, rng.normal(scale, 0.03, 10))]) for scale in (1, slowdown))
+        sides = (StepSample([KindTimes(1, rng.normal(scale, 0.03, 10))]) for scale in (1, slowdown))
         return Judgement("step", *sides, limit, 0).status == "pass"
 
     assert sum(passes(1, 1.02) for _ in range(100)) >= 95

@@ -2,14 +2,15 @@
 
 import pytest
 
-from support import report, run
+import msprof_cli
+from support import run
 from support.scene import repeated
 from support.scene_files import ascend, kernel_table, nsys
 
 
 @pytest.fixture
-def findings(tmp_path):
-    def findings(gpu, npu):
+def calibrate(tmp_path):
+    def calibrate(gpu, npu):
         """Each side is a function, or one for each rank, that runs inside the module Model/Part."""
 
         def scene(part):
@@ -22,10 +23,9 @@ def findings(tmp_path):
             return repeated(forward, 4)
 
         gpu, npu = ([*map(scene, side if isinstance(side, list) else [side])] for side in (gpu, npu))
-        found = report("calibrate", "--baseline", nsys(tmp_path / "gpu", *gpu), ascend(tmp_path / "npu", *npu))
-        return found["tables"]["findings"]
+        return msprof_cli.calibrate(nsys(tmp_path / "gpu", *gpu), ascend(tmp_path / "npu", *npu), jobs=1)
 
-    return findings
+    return calibrate
 
 
 def op(*arguments, **more):
@@ -42,25 +42,39 @@ def op(*arguments, **more):
         ("dtype", op("aten::mm", "gemm_bf16", 100), op("aten::mm", "MatMulV2", 350, dtype="FLOAT;FLOAT"), 250),
     ],
 )
-def test_a_planted_fault_is_the_only_finding_at_its_cost(findings, kind, gpu, npu, cost_us):
-    (found,) = findings(gpu, npu)
-    assert (found["kind"], found["path"], found["cost_ns"]) == (kind, "Model/Part", cost_us * 1000)
-    assert found["evidence"] and found["advice"]
+def test_a_planted_fault_is_the_only_finding_at_its_cost(calibrate, kind, gpu, npu, cost_us):
+    (finding,) = calibrate(gpu, npu).findings
+    assert (finding.kind, finding.path, finding.cost_ns) == (kind, "Model/Part", cost_us * 1000)
+    assert [place.figures["ns"] for place in finding.evidence] == [cost_us * 1000]
+    assert finding.advice
 
 
-def test_a_finding_under_one_percent_of_the_step_is_left_out(findings):
-    assert findings(op("aten::add", "add_kernel", 5), op("aten::add", "Cast", 9)) == []
+def test_the_table_words_the_findings_in_their_order(calibrate):
+    def npu(scene):
+        scene.op("aten::to", "Cast", 90)
+        scene.op("aten::rms_norm", "Mul", 50, times=6)
+
+    result = calibrate(op("aten::rms_norm", "rms_norm", 20), npu)
+    assert [finding.kind for finding in result.findings] == ["split_op", "cast"]
+    assert result.tables["findings"][["message", "evidence"]].to_numpy().tolist() == [
+        ["One op became many kernels", ["Part: aten::rms_norm is 6 kernels, against 1, +280 us"]],
+        ["Type casts (Cast)", ["Part: Cast, +90.0 us"]],
+    ]
 
 
-def test_communication_that_is_no_longer_overlapped(findings):
+def test_a_finding_under_one_percent_of_the_step_is_left_out(calibrate):
+    assert calibrate(op("aten::add", "add_kernel", 5), op("aten::add", "Cast", 9)).findings == []
+
+
+def test_communication_that_is_no_longer_overlapped(calibrate):
     def overlapped(scene):
         scene.op("c10d::allreduce_", "ncclDevKernel_AllReduce", 300, kind="comm", at=scene.now + 100_000)
 
-    (found,) = findings(overlapped, op("c10d::allreduce_", "hcom_allReduce_", 300, kind="comm"))
-    assert (found["kind"], found["cost_ns"]) == ("lost_overlap", 300_000)
+    (finding,) = calibrate(overlapped, op("c10d::allreduce_", "hcom_allReduce_", 300, kind="comm")).findings
+    assert (finding.kind, finding.cost_ns, finding.figures) == ("lost_overlap", 300_000, {"before": 1, "after": 0})
 
 
-def test_a_slow_rank_is_named_and_its_peers_waiting_is_not_blamed_on_communication(findings):
+def test_a_slow_rank_is_named_and_its_peers_waiting_is_not_blamed_on_communication(calibrate):
     def rank(collective, compute_us, waits_us):
         def part(scene):
             scene.op("aten::mm", "gemm", compute_us)
@@ -69,8 +83,11 @@ def test_a_slow_rank_is_named_and_its_peers_waiting_is_not_blamed_on_communicati
         return part
 
     npu = [rank("hcom_allReduce_", 600, 0) if n == 2 else rank("hcom_allReduce_", 100, 500) for n in range(4)]
-    (found,) = findings([rank("ncclDevKernel_AllReduce", 100, 0)] * 4, npu)
-    assert (found["kind"], found["ranks"], found["cost_ns"]) == ("slow_rank", [2], 500_000)
+    (finding,) = calibrate([rank("ncclDevKernel_AllReduce", 100, 0)] * 4, npu).findings
+    assert (finding.kind, finding.ranks, finding.cost_ns) == ("slow_rank", [2], 500_000)
+    evidence = {sentence.name: sentence.figures for sentence in finding.evidence}
+    assert evidence["slow_rank.compute_ns"] == pytest.approx({"ns": 1_600_000, "usual_ns": 1_100_000})
+    assert evidence["slow_rank.peer_wait_ns"] == pytest.approx({"ns": 0, "usual_ns": 500_000})
 
 
 def test_a_kernel_table_is_not_taken_for_a_run_that_never_waits_or_copies(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import re
+from contextlib import ExitStack
 
 import pytest
 
@@ -74,6 +75,25 @@ def test_a_baseline_shows_who_grew_and_limits_the_peak(tmp_path):
     diffs = [(row["path"], row["diff_bytes"]) for row in result["tables"]["holders"]]
     assert diffs[0] == ("Wrapper/Attention", 33 * MIB) and [diff for _, diff in diffs[1:]] == [0, 0]
     assert "132 MiB to 165 MiB" in run("memory", larger, "--baseline", STORED, "--max-ratio", 1.25).stdout
+
+
+def test_holders_match_through_affixes_and_wrappers_but_not_by_chance(tmp_path):
+    def holding(name, wrappers, **sizes):
+        scene = Scene()
+        with scene.step(0), ExitStack() as stack:
+            for wrapper in wrappers:
+                stack.enter_context(scene.module(wrapper))
+            for address, (module, mib) in enumerate(sizes.items(), 1):
+                with scene.module(module):
+                    scene.allocate(address, mib * MIB)
+                    scene.launch("gemm", 5)
+        return kineto(tmp_path / name, scene)
+
+    before = holding("before", ["Net"], RMSNorm=10, Alpha=3)
+    after = holding("after", ["DistributedDataParallel", "Net"], AscendRMSNorm=15, Beta=2)
+    rows = report("memory", after, "--baseline", before)["tables"]["holders"]
+    diffs = {row["path"].rpartition("/")[2]: row["diff_bytes"] / MIB for row in rows if row["diff_bytes"]}
+    assert diffs == {"AscendRMSNorm": 5, "Alpha": -3, "Beta": 2}
 
 
 @pytest.mark.parametrize(
