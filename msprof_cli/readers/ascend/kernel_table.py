@@ -22,6 +22,7 @@ from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
 from msprof_cli.readers.tables import EPOCH_FROM_NS, Cells, TableLayout
 from msprof_cli.readers.values import as_floats
 from msprof_cli.trace.cleaning import LONGEST_NS
+from msprof_cli.trace.kernels.lookup import Trait, look_up
 from msprof_cli.trace.model import NO_TIME, Kind, Need, Trace, Work
 
 _WHOLE_FOLDER = "Pass the whole *_ascend_pt folder from torch_npu.profiler, not its kernel table alone."
@@ -117,7 +118,7 @@ def read_kernel_table(path: Path, needs: Need) -> Trace:
     texts = {name: cells.names(name) for name in _TEXTS if name in cells.columns}
     is_collective = texts["name"].where(lambda name: name.lower().startswith("hcom_"))
     is_collective |= texts["core"].where(lambda core: core.upper() in COLLECTIVE_CORES)
-    is_collective &= ~texts["name"].where(lambda name: name.endswith(("AivKernel", "AicpuKernel")))
+    is_collective &= ~texts["name"].where(lambda name: look_up(name).has(Trait.HCCL_SUFFIX))
     work = Work(
         start=start,
         end=np.where(duration == NO_TIME, NO_TIME, start + duration),

@@ -19,6 +19,7 @@ from msprof_cli.readers.formats import Source
 from msprof_cli.readers.launches import LinkedCalls, LinkedWork
 from msprof_cli.readers.values import as_count
 from msprof_cli.trace.host import GARBAGE_COLLECTION, is_stall
+from msprof_cli.trace.kernels.lookup import Trait, look_up
 from msprof_cli.trace.model import NO_TIME, HostCalls, Kind, Need, Ranges, Trace, Work
 
 _DEVICE_TRACK, _RUNTIME_TRACK, _SIMULATED_TRACK = "Ascend Hardware", "CANN", "Simulated by msprof-cli"
@@ -158,7 +159,7 @@ def _lacking(listed: Work, tasks: Work, paired: Ints) -> Mask:
     starts = np.sort(listed.start[paired < 0])
     first = np.searchsorted(starts, tasks.start - _SAME_START_NS)
     past = np.searchsorted(starts, tasks.start + _SAME_START_NS)
-    is_carrier = tasks.name.where(lambda name: name.endswith(("AivKernel", "AicpuKernel")))
+    is_carrier = tasks.name.where(lambda name: look_up(name).has(Trait.HCCL_SUFFIX))
     return np.asarray(is_unpaired & (first == past) & ~is_carrier)
 
 

@@ -29,7 +29,7 @@ from msprof_cli.trace.kernels.letters import (
 )
 
 GRADIENTS_PER_MATMUL = 2  # One for the input and one for the weight.
-_MAX_OUTPUT_PROJECTIONS = 3  # Latent attention has two and an adapter adds more, but an MLP has as many.
+_MAX_OUTPUT_PROJECTIONS = 3  # One with an adapter of two. A longer block has run on past a norm that we missed.
 _MAX_MLP_PROJECTIONS = 3  # Gate, up and down.
 _MIN_PARALLEL_GRADIENTS = 6  # Where attention and the MLP share a norm, a block has those of output, up and down.
 # The rest count kernels.

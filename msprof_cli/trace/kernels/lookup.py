@@ -28,6 +28,7 @@ class Trait(StrEnum):
     UPLOAD = auto()
     HOST_LINK = auto()
     ROCM_COPY = auto()
+    HCCL_SUFFIX = auto()
     EXPERT_EXCHANGE = auto()
     MAY_FUSE_COLLECTIVE = auto()
     FUSED_COLLECTIVE_TWIN = auto()
