@@ -1,40 +1,26 @@
 """One typical step of each kind as a chart for the page: each side's modules, kernels and gaps."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli import limits
 from msprof_cli.catalogue import cause_name
-from msprof_cli.errors import InputError
-from msprof_cli.profile.load import Loading
-from msprof_cli.profile.model import Profile, Selection
-from msprof_cli.profile.spans import Spans
-from msprof_cli.profile.stored import is_stored
-from msprof_cli.profile.typical import RankSpans, aligned, paired_steps, read_spans
+from msprof_cli.profile.model import Profile
+from msprof_cli.profile.spans import RankSpans, StepPair, align, spans_of, typical_pairs
 from msprof_cli.report.blocks import Block, Column, Strips, Text
 from msprof_cli.trace.kernels.names import short_name
 from msprof_cli.words import duration, numbered
 
+# A page has room for this many strips, ranks in a strip, and levels of modules.
 _MOST_KINDS = 3
 _MOST_RANKS = 4
 _MOST_LEVELS = 10
 _STANDING_OUT = ("idle_ns", "exposed_comm_ns", "compute_ns")
 _INSTANCE = r"#\d+(?=/|$)"
 _NO_KEY = -1
-
-
-@dataclass(frozen=True)
-class Captures:
-    """How to read each side again."""
-
-    sides: Sequence[tuple[Path, Selection]]
-    loading: Loading
-    raised_limits: Mapping[str, int] = field(default_factory=limits.overrides)
 
 
 @dataclass(frozen=True)
@@ -45,51 +31,42 @@ class ShownSide:
     """By module path. Modules of two sides that have the same key stand for each other."""
 
 
-def typical_strips(captures: Captures, sides: Sequence[ShownSide]) -> list[Block]:
-    """A side that cannot be read again has a sentence in place of its strip."""
-    pairs = paired_steps([side.profile for side in sides], were_chosen=False)[:_MOST_KINDS]
-    read, notes = [], list[Block]()
-    for n, side in enumerate(sides):
-        steps = frozenset(step for pair in pairs if (step := pair[n]) is not None)
-        try:
-            read.append(_read(captures, n, side.profile, steps))
-        except InputError as error:
-            read.append({})
-            notes.append(Text(f"The {side.name}'s typical step is not drawn: {error.cause}.", "muted"))
-    charts = (_chart(sides, aligned(_of_steps(read, pair), [pair])[0], pair) for pair in pairs)
-    return [*filter(None, charts), *notes]
+def typical_strips(sides: Sequence[ShownSide]) -> list[Block]:
+    """A stored baseline has a sentence in place of its strip."""
+    pairs = typical_pairs([side.profile for side in sides])[:_MOST_KINDS]
+    shown_ranks = [_shown_ranks(side.profile, [pair[place] for pair in pairs]) for place, side in enumerate(sides)]
+    blocks: list[Block] = []
+    for pair in pairs:
+        spans = [_spans(side.profile, ranks, step) for side, ranks, step in zip(sides, shown_ranks, pair, strict=True)]
+        if any(spans):
+            blocks.append(_chart(sides, align(spans, [pair])[0], pair))
+    for side in sides:
+        if side.profile.baseline_version:
+            cause = "it is a stored report, which keeps no single kernels"
+            blocks.append(Text(f"The {side.name}'s typical step is not drawn: {cause}.", "muted"))
+    return blocks
 
 
-def _read(captures: Captures, side: int, profile: Profile, steps: frozenset[int]) -> RankSpans:
-    path, options = captures.sides[side]
-    with limits.overridden(captures.raised_limits):
-        if is_stored(path):
-            raise InputError(path, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
-        ranks = _shown_ranks(profile.timeline[profile.timeline["step"].isin(steps)])
-        return read_spans(path, profile, replace(options, ranks=ranks, steps=steps), captures.loading) if ranks else {}
+def _spans(profile: Profile, ranks: Sequence[int], step: int | None) -> RankSpans:
+    kept = profile.kept_steps
+    return {
+        rank: spans_of(profile, rank, [step])
+        for rank in ranks
+        if rank in kept and step in kept[rank].steps["step"].tolist()
+    }
 
 
-def _shown_ranks(timeline: pd.DataFrame) -> frozenset[int]:
+def _shown_ranks(profile: Profile, steps: Sequence[int | None]) -> list[int]:
     """Of many ranks, the first and those with the most of each part of the time."""
+    timeline = profile.timeline[profile.timeline["step"].isin(steps)]
     times = timeline.groupby("rank")[list(_STANDING_OUT)].sum()
     ranks = times.index if len(times) <= _MOST_RANKS else [times.index[0], *times.idxmax()]
-    return frozenset(map(int, ranks))
+    return sorted(set(map(int, ranks)))
 
 
-def _of_steps(read: Sequence[RankSpans], pair: Sequence[int | None]) -> list[RankSpans]:
-    return [
-        {
-            rank: Spans(**{name: rows[rows["step"] == step] for name, rows in vars(spans).items()})
-            for rank, spans in side.items()
-            if (spans.steps["step"] == step).any()
-        }
-        for side, step in zip(read, pair, strict=True)
-    ]
-
-
-def _chart(sides: Sequence[ShownSide], read: Sequence[RankSpans], pair: Sequence[int | None]) -> Strips | None:
+def _chart(sides: Sequence[ShownSide], shown: Sequence[RankSpans], pair: StepPair) -> Strips:
     strips, kernels, kinds, hints = list[pd.DataFrame](), [], [], []
-    for side, ranks, step in zip(sides, read, pair, strict=True):
+    for side, ranks, step in zip(sides, shown, pair, strict=True):
         if not ranks:
             continue
         first, timeline = ranks[min(ranks)], side.profile.timeline
@@ -102,11 +79,10 @@ def _chart(sides: Sequence[ShownSide], read: Sequence[RankSpans], pair: Sequence
             kinds.append(timeline.loc[timeline["step"] == step, "kind"].iloc[0])
         if len(ranks) < len(side.profile.ranks):
             hints.append(f"The {side.name} shows {numbered('rank', sorted(ranks))} of {len(side.profile.ranks):,}.")
-    if not strips:
-        return None
     rows = pd.concat(strips, ignore_index=True).fillna({"level": 0, "key": _NO_KEY})
-    columns = [Column("side", "side")] * (len(kernels) > 1) + [Column("module", "module"), Column("op", "op")]
-    columns += [Column("kernel", "kernel", whole="name"), Column("calls", "calls"), Column("total_ns", "time")]
+    columns = [Column("side", "side")] if len(kernels) > 1 else []
+    columns += [Column("module", "module"), Column("op", "op"), Column("kernel", "kernel", whole="name")]
+    columns += [Column("calls", "calls"), Column("total_ns", "time")]
     title = "One typical step" + (f" ({' and '.join(dict.fromkeys(kinds))})" if kinds else "")
     details = pd.concat(kernels).sort_values("total_ns", ascending=False, ignore_index=True)
     return Strips(title, rows, details, columns, " ".join(hints))
@@ -124,7 +100,8 @@ def _tracks(side: ShownSide, ranks: RankSpans) -> Iterator[pd.DataFrame]:
     yield track(modules, "modules", level=modules["depth"], name=names, tone="module", key=_keys(side, modules))
     yield track(work, "kernels", name=work["name"].map(short_name), tone=work["kind"])
     for rank, spans in sorted(ranks.items()):
-        which, calls = f", rank {rank}" * (len(ranks) > 1), spans.work[spans.work["kind"] == "comm"]
+        which = f", rank {rank}" if len(ranks) > 1 else ""
+        calls = spans.work[spans.work["kind"] == "comm"]
         yield track(calls, f"comm{which}", name=calls["name"].map(short_name), tone="comm")
         yield track(spans.gaps, f"idle{which}", name=spans.gaps["cause"].map(cause_name), tone="idle")
 

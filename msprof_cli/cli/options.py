@@ -29,11 +29,11 @@ def _stacked(*decorators: Decorator) -> Decorator:
     return lambda function: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), function)
 
 
-def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Decorator:
+def report_options(*, endings: Sequence[str] = (), folder: bool = False, page: bool = False) -> Decorator:
     """Turn a function that returns a `Report` into a command body that prints it, writes it and exits with its status.
 
     `endings` lists the report's own `documents`. With `folder`, an `-o` path with no known ending is passed to the
-    function as `folder`.
+    function as `folder`. With `page`, the function is told as `page` whether an HTML page is to be written.
     """
     kinds = ", ".join([*output.ENDINGS, *endings]) + (", or a folder for the profile" if folder else "")
 
@@ -56,6 +56,8 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False) -> Deco
                     raise click.UsageError("-o names more than one folder.")
                 arguments["folder"] = folders[0] if folders else None
                 outputs = [path for path in outputs if path not in folders]
+            if page:
+                arguments["page"] = any(path.suffix.lower() == ".html" for path in outputs)
             if declared_tables := table_names(_recipe_name()):
                 output.check_table(table, declared_tables)
             for path in outputs:

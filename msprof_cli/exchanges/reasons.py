@@ -8,7 +8,7 @@ import pandas as pd
 from msprof_cli.catalogue import cause_name
 from msprof_cli.errors import InputError
 from msprof_cli.executor import Workers
-from msprof_cli.profile.load import Loading, load_profiles
+from msprof_cli.profile.load import Digests, Loading, load_profiles
 from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.model import Profile, Selection
 from msprof_cli.profile.stages import imbalance
@@ -29,9 +29,9 @@ class Rereader:
 
     def _summary(self, ranks: Iterable[int]) -> Profile | None:
         """None where those ranks have calls but no kernels."""
-        options = Selection(frozenset(ranks), self._steps, needs=Need.WORK | Need.FRAMES)
+        options = Selection(ranks=frozenset(ranks), steps=self._steps)
         try:
-            return load_profiles([(self._path, options)], self._loading)[0]
+            return load_profiles([(self._path, options)], self._loading, Digests(Need.WORK | Need.FRAMES))[0]
         except InputError:
             return None
 

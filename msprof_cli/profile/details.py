@@ -1,74 +1,172 @@
-"""A rank's work, summed for each module, op and kernel."""
+"""A rank's work, summed for each module, op and kernel, with its FLOPs and bytes."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from msprof_cli.arrays import Ints, aggregated, counts, group, maxima, minima, sums, take
-from msprof_cli.profile.model import DETAIL_FIGURES, DETAIL_KEYS, PHASES
-from msprof_cli.profile.unplaced import purposes
-from msprof_cli.profile.work import work_columns
-from msprof_cli.trace.attribution import Attribution
+from msprof_cli.arrays import (
+    Arrays,
+    Ints,
+    Mask,
+    Texts,
+    aggregated,
+    counts,
+    factorize,
+    group,
+    maxima,
+    minima,
+    sums,
+    take,
+)
+from msprof_cli.columns import Names
+from msprof_cli.profile.model import DETAIL_FIGURES, DETAIL_KEYS, phase_names
+from msprof_cli.trace.attribution import Modules
 from msprof_cli.trace.kernels.flaws import Flaws
-from msprof_cli.trace.kernels.lookup import KernelMeaning, look_up
-from msprof_cli.trace.model import Kind, Work
+from msprof_cli.trace.kernels.formulas import STREAMING, OpWork
+from msprof_cli.trace.kernels.lookup import Trait, look_up
+from msprof_cli.trace.kernels.work import kernel_work, op_work
+from msprof_cli.trace.model import NEVER, UNKNOWN_SHAPES, Kind
 from msprof_cli.trace.module_calls import op_calls
 from msprof_cli.trace.ops import op_names
+from msprof_cli.trace.rank import Rank
+from msprof_cli.trace.tree import NO_MODULE_ID
+
+THE_REST = "the rest"
+"""The purpose of work in no module that has no other."""
 
 _KIND_NAMES = np.array([kind.name.lower() for kind in Kind], object)
 
 
-def detail_rows(work: Work, found: Attribution, duration: Ints, flaws: Flaws) -> tuple[pd.DataFrame, Ints]:
-    """The profile's `details`, and the row of it that each piece of work went to."""
-    module, backward, ops = found.module, found.backward, found.ops
-    kind = work.kind
-    texts: dict[str, Any] = {
-        "op": op_names(found.marks, ops.outer),
-        "inner_op": op_names(found.marks, ops.inner),
+@dataclass(frozen=True)
+class Launches:
+    """A rank's work, grouped by all that describes it: kernel, op, shapes and types.
+
+    Millions of pieces of work fall into a few thousand groups, so names are looked up once for each group. No module
+    is part of it, so it serves both structures.
+    """
+
+    group: Ints
+    """For each piece of work, its row of `described`."""
+    described: Arrays
+    saving_ns: Ints
+    counted_with: dict[str, Mask]
+    """For each count of calls, the pieces of work that it counts."""
+
+
+def describe_launches(rank: Rank, flaws: Flaws) -> Launches:
+    work, marks, ops = rank.work, rank.attribution.marks, rank.attribution.ops
+    names: dict[str, Names] = {
+        "op": op_names(marks, ops.outer),
+        "inner_op": op_names(marks, ops.inner),
         "kernel": work.name,
-        "op_type": work.op_type,
-        "core": work.core,
         "flaw": flaws.flaw,
-        "own_dtypes": work.input_dtypes,
         "op_dtypes": ops.input_dtypes,
         "op_shapes": ops.input_shapes,
         "op_scalars": ops.scalars,
-        **work.columns("input_shapes", "output_shapes", "output_dtypes", "pipe"),
+        **work.columns("op_type", "core", "pipe", "input_dtypes", "input_shapes", "output_dtypes", "output_shapes"),
     }
-    kind_names, step_kind = np.unique(found.kinds, return_inverse=True)
-    step_kind = take(step_kind.astype(np.int8), found.step)
-    detail, first = group(module, backward, kind, step_kind, ops.in_optimizer, *(text.codes for text in texts.values()))
+    launch_group, first = group(work.kind, ops.in_optimizer, *(column.codes for column in names.values()))
+    texts = {name: column[first].values() for name, column in names.items()}
+    rows = [dict(zip(texts, values, strict=True)) for values in zip(*texts.values(), strict=True)]
+    for row, kind in zip(rows, work.kind[first].tolist(), strict=True):
+        meaning = look_up(row["kernel"], kind, row["op_type"])
+        row["category"] = meaning.category_under(row["inner_op"])
+        row["dtype"] = meaning.dtype_given(row["input_dtypes"] or row["op_dtypes"])
+        row["work"] = _work_of(row) if kind == Kind.COMPUTE else None
+    works: list[OpWork | None] = [row["work"] for row in rows]
+    described = texts | {
+        "kind": _KIND_NAMES[work.kind[first]],
+        "category": np.array([row["category"] for row in rows], object),
+        "dtype": np.array([row["dtype"] for row in rows], object),
+        "shape": np.array([work.shape if work else None for work in works], object),
+        "flops": np.array([work.flops if work else 0.0 for work in works]),
+        "traffic_bytes": np.array([work.traffic_bytes if work else 0.0 for work in works]),
+        "in_optimizer": ops.in_optimizer[first],
+    }
+
+    # An op's FLOPs and bytes count once for each call, with its main kernel. Its helpers have its shape, and no work.
+    inner_call = op_calls(work, ops.inner)
+    is_main = np.array([_is_main(row["work"], row["category"]) for row in rows], np.bool_)[launch_group]
+    has_its_shapes = ~work.output_shapes.is_null()
+    counted_with = {
+        "op_calls": _opens_call(op_calls(work, ops.outer)),
+        "inner_op_calls": _opens_call(inner_call),
+        "work_calls": is_main & _opens_call(np.where(is_main & ~has_its_shapes, inner_call, -1)),
+    }
+    return Launches(launch_group, described, flaws.saving_ns, counted_with)
+
+
+def _work_of(row: dict[str, Any]) -> OpWork | None:
+    if row["input_shapes"] == UNKNOWN_SHAPES:
+        return None
+    if row["output_shapes"]:
+        recorded = [row[name] or "" for name in ("input_shapes", "output_shapes", "input_dtypes", "output_dtypes")]
+        return kernel_work(row["op_type"] or "", row["category"], *recorded)
+    if row["op_shapes"] and row["inner_op"] and row["dtype"]:
+        return op_work(row["inner_op"], row["category"], row["op_shapes"], row["op_scalars"] or "", row["dtype"])
+    return None
+
+
+def _is_main(work: OpWork | None, category: str) -> bool:
+    return work is not None and (work.family == STREAMING or category.startswith(work.family))
+
+
+def _opens_call(call: Ints) -> Mask:
+    """The first piece of work of each call. Work of no call is a call of its own."""
+    first_work = np.full(int(call.max(initial=-1)) + 2, -1, np.int32)
+    first_work[call[::-1]] = np.arange(len(call) - 1, -1, -1, dtype=np.int32)
+    opens = call < 0
+    opens[first_work[first_work >= 0]] = True
+    return opens
+
+
+def detail_rows(rank: Rank, modules: Modules, launches: Launches, step: Ints) -> tuple[Arrays, Ints]:
+    """The rank's `details`, and the row of them that each piece of work went to."""
+    duration = rank.work.duration
+    kind_of_step, kind_names = factorize(rank.kinds)
+    step_kind = take(kind_of_step.astype(np.int8), step)
+    detail, first = group(modules.module, modules.backward, step_kind, launches.group)
     count = len(first)
-    row = {name: take(np.array(text.texts, object), text.codes[first], None) for name, text in texts.items()}
-    meanings = list(map(look_up, row["kernel"], kind[first].tolist(), row["op_type"]))
-    dtypes = zip(meanings, row["own_dtypes"], row.pop("op_dtypes"), strict=True)
-    inner_calls = op_calls(work, ops.inner)
-    row |= {
-        "module": module[first],
-        "phase": PHASES[backward[first].astype(np.int8)],
+    rows = {name: column[launches.group[first]] for name, column in launches.described.items()}
+    rows |= {name: sums(detail, is_counted, count) for name, is_counted in launches.counted_with.items()}
+    rows |= {
+        "module": modules.module[first],
+        "phase": phase_names(modules.backward[first]),
         "step_kind": take(kind_names, step_kind[first], None),
-        "kind": _KIND_NAMES[kind[first]],
-        "category": np.array(list(map(KernelMeaning.category_under, meanings, row["inner_op"])), object),
-        "dtype": np.array([meaning.dtype_given(own or of_op) for meaning, own, of_op in dtypes], object),
         "calls": counts(detail, count),
         "total_ns": sums(detail, duration, count),
-        "saving_ns": sums(detail, flaws.saving_ns, count),
-        "min_ns": minima(detail, duration, count, np.iinfo(np.int64).max),
+        "saving_ns": sums(detail, launches.saving_ns, count),
+        "min_ns": minima(detail, duration, count, NEVER),
         "max_ns": maxima(detail, duration, count, 0),
-        "op_calls": _op_calls(op_calls(work, ops.outer), detail, count),
-        "inner_op_calls": _op_calls(inner_calls, detail, count),
-        **dict.fromkeys(("rank", "peer_wait_ns"), np.zeros(count, np.int64)),
+        "peer_wait_ns": np.zeros(count, np.int64),
+        "flops": rows["flops"] * rows["work_calls"],
+        "traffic_bytes": rows["traffic_bytes"] * rows["work_calls"],
     }
-    row |= work_columns(row, detail, inner_calls)
-    row["purpose"] = purposes(row, ops.in_optimizer[first])
-    # Rows can differ only in the types of later operands, which the profile does not keep.
-    merged, same = aggregated(row, DETAIL_KEYS, DETAIL_FIGURES)
-    return pd.DataFrame(merged), same[detail]
+    rows["purpose"] = _purposes(rows)
+    # Rows can differ only in the types of later operands, which a profile does not keep.
+    merged, merged_row = aggregated(rows, [key for key in DETAIL_KEYS if key != "rank"], DETAIL_FIGURES)
+    return merged, merged_row[detail]
 
 
-def _op_calls(op: Ints, detail: Ints, count: int) -> Ints:
-    """Each call of an op counts once, with its first piece of work. Work with no op counts as a call of its own."""
-    first_detail = np.full(int(op.max(initial=-1)) + 2, -1, np.int32)
-    first_detail[op[::-1]] = detail[::-1]
-    return counts(first_detail[:-1], count) + counts(detail[op < 0], count)
+def _purposes(details: Arrays) -> Texts:
+    """What the work in no module is for. Null where it has a module."""
+    is_update = details["in_optimizer"] | (details["category"] == "optimizer")
+    is_backward = (details["phase"] == "backward") | (details["category"] == "attention backward")
+    is_training = bool((is_update | is_backward).any())
+    purposes = np.full(len(is_update), None, object)
+    for row in np.flatnonzero(details["module"] == NO_MODULE_ID).tolist():
+        kind, kernel = details["kind"][row], details["kernel"][row]
+        # Ascend does not say which way a copy goes, so there the op must.
+        is_upload = look_up(kernel).has(Trait.UPLOAD) or (kernel == "MEMCPY_ASYNC" and details["op"][row] == "aten::to")
+        if kind == "comm" and is_training and look_up(kernel).collective in ("all_reduce", "reduce_scatter"):
+            purposes[row] = "gradient communication"
+        elif kind == "comm":
+            purposes[row] = "other communication"
+        elif is_update[row]:
+            purposes[row] = "optimizer"
+        elif kind == "copy" and is_upload:
+            purposes[row] = "input copies"
+        else:
+            purposes[row] = THE_REST
+    return purposes

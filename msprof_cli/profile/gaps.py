@@ -1,60 +1,78 @@
 """A rank's idle time by cause: for each step, and for each place in the program."""
 
 import numpy as np
-import pandas as pd
 
 from msprof_cli.arrays import Arrays, Ints, aggregated, counts, sums
-from msprof_cli.trace.attribution import Attribution
-from msprof_cli.trace.host import CAUSES, Cause, HostRecord, UserCode
-from msprof_cli.trace.idle import Idle
-from msprof_cli.trace.model import Ranges
+from msprof_cli.profile.model import PLACE_KEYS
+from msprof_cli.trace.attribution import Modules
+from msprof_cli.trace.host import CAUSES, Cause, UserCode
+from msprof_cli.trace.idle import Piece
 from msprof_cli.trace.ops import op_names
+from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.timeline import Timeline
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
 
-_WHERE = ["op", "call", "site"]
-PLACE_KEYS = ["rank", "module", "cause", *_WHERE]
-_LABELS = np.array(CAUSES, object)
+_CAUSE_NAMES = np.array(CAUSES, object)
 
 
-def gap_rows(idle: Idle, timeline: Timeline, numbers: Ints) -> pd.DataFrame:
-    size = len(numbers) * len(Cause)
-    total = sums(timeline.gap_step * len(Cause) + idle.cause, idle.ns, size)
-    for piece in idle.pieces:
-        total += sums(timeline.gap_step[piece.gap] * len(Cause) + piece.cause, piece.ns, size)
-    step, cause = np.divmod(np.flatnonzero(total), len(Cause))
-    return pd.DataFrame({"rank": 0, "step": numbers[step], "cause": _LABELS[cause], "idle_ns": total[total > 0]})
-
-
-def place_rows(idle: Idle, timeline: Timeline, found: Attribution, host: HostRecord, frames: Ranges) -> pd.DataFrame:
-    """A stall is where the host was. The rest is in the module of the work that the device waited for."""
-    module = found.module[timeline.gap_work]
+def awaited_modules(timeline: Timeline, modules: Modules) -> Ints:
+    """For each gap, the module of the work that ends it. A gap lies in a step, even if that work does not."""
+    module = modules.module[timeline.gap_work]
     module[module == OUTSIDE_ID] = NO_MODULE_ID
-    cell, size = module * len(Cause) + idle.cause, len(found.tree) * len(Cause)
-    total = sums(cell, idle.ns, size)
-    module, cause = np.divmod(np.flatnonzero(total), len(Cause))
-    rows: Arrays = {"module": module, "cause": _LABELS[cause], **dict.fromkeys(_WHERE, np.full(len(module), None))}
-    rows |= {"gaps": counts(cell, size)[total > 0], "idle_ns": total[total > 0]}
+    return module
 
-    pieces = [piece for piece in idle.pieces if len(piece.gap)]
-    if not pieces:
-        return pd.DataFrame({"rank": 0} | rows)
-    ns, thread, time = (np.concatenate([getattr(piece, name) for piece in pieces]) for name in ("ns", "thread", "time"))
-    lengths = [len(piece.gap) for piece in pieces]
-    is_queued = np.repeat([piece.is_queued for piece in pieces], lengths)
-    awaited = timeline.gap_work[np.concatenate([piece.gap for piece in pieces])]
-    op = op_names(found.marks, found.ops.outer[awaited]).values()
-    columns = {
-        "module": found.module_at(thread, time),
-        "cause": _LABELS[np.repeat([piece.cause for piece in pieces], lengths)],
-        "op": np.where(is_queued, op, host.op_at(thread, time).values()),
-        "call": np.concatenate([np.full(len(one.gap), None) if one.call is None else one.call for one in pieces]),
-        "site": UserCode(frames).innermost(thread, time).values() if len(frames) else np.full(len(ns), None),
+
+def gap_steps(rank: Rank) -> Arrays:
+    idle, gap_step = rank.idle, rank.timeline.gap_step
+    size = len(rank.steps) * len(Cause)
+    idle_ns = sums(gap_step * len(Cause) + idle.cause, idle.ns, size)
+    for piece in idle.pieces:
+        idle_ns += sums(gap_step[piece.gap] * len(Cause) + piece.cause, piece.ns, size)
+    step, cause = np.divmod(np.flatnonzero(idle_ns), len(Cause))
+    return {"step": rank.steps.numbers[step], "cause": _CAUSE_NAMES[cause], "idle_ns": idle_ns[idle_ns > 0]}
+
+
+def gap_places(rank: Rank, modules: Modules) -> Arrays:
+    """A stall is where the host was. The rest is in the module of the work that the device waited for."""
+    rows = _places_of_awaited_work(rank, modules)
+    stalls = [piece for piece in rank.idle.pieces if len(piece.gap)]
+    if not stalls:
+        return rows
+    stall_rows = _places_of_stalls(rank, modules, stalls)
+    both = {name: np.concatenate([rows[name], stall_rows[name]]) for name in rows}
+    return aggregated(both, PLACE_KEYS, {"gaps": "sum", "idle_ns": "sum"})[0]
+
+
+def _places_of_awaited_work(rank: Rank, modules: Modules) -> Arrays:
+    cell = awaited_modules(rank.timeline, modules) * len(Cause) + rank.idle.cause
+    size = len(modules.tree) * len(Cause)
+    idle_ns = sums(cell, rank.idle.ns, size)
+    module, cause = np.divmod(np.flatnonzero(idle_ns), len(Cause))
+    return {
+        "module": module,
+        "cause": _CAUSE_NAMES[cause],
+        **dict.fromkeys(("op", "call", "site"), np.full(len(module), None)),
+        "gaps": counts(cell, size)[idle_ns > 0],
+        "idle_ns": idle_ns[idle_ns > 0],
     }
-    columns |= {"gaps": np.ones(len(ns), np.int64), "idle_ns": ns}
-    both = {name: np.concatenate([rows[name], columns[name]]) for name in rows}
-    return pd.DataFrame({"rank": 0} | aggregated(both, PLACE_KEYS[1:], {"gaps": "sum", "idle_ns": "sum"})[0])
 
 
-def summed_places(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.groupby(PLACE_KEYS, as_index=False, dropna=False, sort=False).sum()
+def _places_of_stalls(rank: Rank, modules: Modules, stalls: list[Piece]) -> Arrays:
+    gap = np.concatenate([piece.gap for piece in stalls])
+    thread = np.concatenate([piece.thread for piece in stalls])
+    time = np.concatenate([piece.time for piece in stalls])
+    lengths = [len(piece.gap) for piece in stalls]
+    calls = [np.full(len(piece.gap), None) if piece.call is None else piece.call for piece in stalls]
+    # Once a task is in the queue the framework has moved on, so its op is that of the awaited work.
+    is_queued = np.repeat([piece.is_queued for piece in stalls], lengths)
+    awaited_op = op_names(rank.attribution.marks, rank.attribution.ops.outer[rank.timeline.gap_work[gap]])
+    frames = rank.trace.frames
+    return {
+        "module": rank.module_at(modules, thread, time),
+        "cause": _CAUSE_NAMES[np.repeat([piece.cause for piece in stalls], lengths)],
+        "op": np.where(is_queued, awaited_op.values(), rank.host.op_at(thread, time).values()),
+        "call": np.concatenate(calls),
+        "site": UserCode(frames).innermost(thread, time).values() if len(frames) else np.full(len(gap), None),
+        "gaps": np.ones(len(gap), np.int64),
+        "idle_ns": np.concatenate([piece.ns for piece in stalls]),
+    }

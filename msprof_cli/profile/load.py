@@ -1,34 +1,46 @@
-"""From paths to summaries: discover, read each file in a worker, number the ranks and merge them."""
+"""From paths to profiles, in one pass over each file.
 
-from collections.abc import Callable, Mapping, Sequence
+A command names the digests that it wants. A worker reads a file and returns them all, and the driver merges the ranks.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import pandas as pd
 
-from msprof_cli.errors import EmptyCaptureError, InputError, OutputError, readable
+from msprof_cli.errors import EmptyCaptureError, InputError, readable
 from msprof_cli.executor import Workers, run_tasks
 from msprof_cli.executor.batch import Task
-from msprof_cli.notices import Notice, folded, notice
-from msprof_cli.profile.model import ByStructure, Profile, Selection, merged
-from msprof_cli.profile.peers import with_peer_waits
-from msprof_cli.profile.stored import is_stored, read_stored
-from msprof_cli.profile.stored_options import shared_options, with_option_notices
-from msprof_cli.profile.structures import AUTO, may_have_layers, tells_more, wants_inferring
-from msprof_cli.profile.sums import summarise
-from msprof_cli.readers.cache import cached, entry_for, trim
+from msprof_cli.notices import notice
+from msprof_cli.profile.baselines import StoredBaseline, adopt_options, meet_version_1
+from msprof_cli.profile.cache import cached, cached_traces, entry_for, trim
+from msprof_cli.profile.model import AUTO, KeptSteps, Profile, RankSums, Selection
+from msprof_cli.profile.peers import merge_ranks
+from msprof_cli.profile.spans import keep_steps
+from msprof_cli.profile.stored import is_stored, refuse_stored
+from msprof_cli.profile.structures import ProfileTest, choose_structure
+from msprof_cli.profile.sums import RankSummer
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions, Source, two_runs
-from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks, digested
-from msprof_cli.trace.attribution import INFERRED, MARKS
-from msprof_cli.trace.model import Need, Trace
-from msprof_cli.trace.tree import ROOT
-from msprof_cli.words import spans
+from msprof_cli.readers.formats import ReadOptions, Source
+from msprof_cli.readers.mixed_runs import two_runs
+from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks
+from msprof_cli.trace.attribution import MARKS, STRUCTURES, Structure
+from msprof_cli.trace.calls import MOST_RANKS
+from msprof_cli.trace.marks import MarkOptions
+from msprof_cli.trace.model import Need
+from msprof_cli.trace.rank import Rank, RankOptions
 
 ResultT = TypeVar("ResultT")
+
+# Files that state no rank and ran further apart than this are two runs, not one with badly set clocks.
 _MOST_CLOCK_SKEW_S = 10
+# How many pieces of work all the ranks, and one rank, may keep for a typical step. Each takes 50 bytes.
+_MOST_KEPT_WORK, _MOST_KEPT_OF_A_RANK = 2_000_000, 250_000
+_UNDIVIDED = "undivided"
 
 
 @dataclass(frozen=True)
@@ -39,164 +51,225 @@ class Loading:
     skip_bad_ranks: bool = False
     cache: Path | None = None
 
-    def tasks(self, plan: RankPlan, job: Callable[[Source, ReadOptions], ResultT], needs: Need) -> list[Task[ResultT]]:
-        reading = ReadOptions(needs, cache=self.cache and self.cache.absolute())
+    def tasks(self, plan: RankPlan, needs: Need, job: Callable[[Source, ReadOptions], ResultT]) -> list[Task[ResultT]]:
+        reading = ReadOptions(needs, cache=self.cache.absolute() if self.cache else None)
         return plan.tasks(job, lambda _: reading, self.workers)
 
     def run(self, tasks: Sequence[Task[ResultT]]) -> list[ResultT | InputError]:
-        outcomes = run_tasks(tasks, self.workers, keep_going=self.skip_bad_ranks) if tasks else []
-        if self.cache and tasks:
+        if not tasks:
+            return []
+        outcomes = run_tasks(tasks, self.workers, keep_going=self.skip_bad_ranks)
+        if self.cache:
             trim(self.cache)
         return outcomes
 
-    def read(
-        self, plan: RankPlan, needs: Need, digest: Callable[[Trace, Selection], ResultT], wanted: Selection
-    ) -> ReadRanks[ResultT]:
-        return readable_ranks(plan, self.run(self.tasks(plan, partial(digested, digest=digest, wanted=wanted), needs)))
+
+@dataclass(frozen=True)
+class Digests:
+    """What a command wants of each rank, beyond its sums."""
+
+    needs: Need = Need.WORK
+    both_structures: bool = False
+    """Even where the user chose one. A baseline must serve whichever a later comparison needs."""
+    steps: Literal["none", "typical", "all"] = "none"
+    """The steps to keep kernel by kernel."""
+    first_ranks: int | None = None
+    """Unless ranks were chosen, only so many need keep them."""
 
 
-class Profiles:
-    """Each path is a capture or a stored baseline. The files of all of them are read side by side.
+@dataclass(frozen=True)
+class RankDigests:
+    sums: dict[str, RankSums]
+    """By structure."""
+    steps: KeptSteps | None = None
 
-    A capture is read again only if another profile turns out to need a structure that this one did not.
-    """
 
-    def __init__(self, wanted: Sequence[tuple[Path, Selection]], loading: Loading) -> None:
-        self._paths, self._loading = [path for path, _ in wanted], loading
-        stored = {n: read_stored(path, options) for n, (path, options) in enumerate(wanted) if is_stored(path)}
-        self._options = [shared_options(own, [one[MARKS] for one in stored.values()]) for _, own in wanted]
-        self._structured = {
-            n: {name: with_option_notices(one, wanted[n][1], len(wanted)) for name, one in summaries.items()}
-            for n, summaries in stored.items()
+def digest_rank(
+    rank: Rank, structures: Sequence[Structure], *, most_kept_work: float = 0, also_undivided: bool = False
+) -> RankDigests:
+    rank.release_ranges()
+    summer = RankSummer(rank)
+    sums: dict[str, RankSums] = {structure: summer.sums(structure) for structure in structures}
+    if also_undivided:
+        sums[_UNDIVIDED] = RankSummer(rank.undivided()).sums(MARKS)
+    steps = keep_steps(rank, summer.launches, structures, most_kept_work) if most_kept_work else None
+    return RankDigests(sums, steps)
+
+
+def digest_source(
+    source: Source, reading: ReadOptions, options: RankOptions, digest: Callable[[Rank], ResultT]
+) -> list[Process[ResultT]]:
+    """A worker's job, and the one place where a file is read."""
+    traces = cached_traces(source, reading)
+    processes = []
+    while traces:
+        # Only the rank holds its trace, so that it can let the largest tables go.
+        rank = Rank(traces.pop(0), options)
+        processes.append(Process(rank.trace.rank, rank.trace.place, digest(rank)))
+    return processes
+
+
+def read_ranks(
+    path: Path, selection: Selection, loading: Loading, needs: Need, digest: Callable[[Rank], ResultT]
+) -> ReadRanks[ResultT]:
+    """For a command with a digest of its own. The digest must pickle."""
+    refuse_stored(path)
+    plan = RankPlan(path, find_profile(path), selection.ranks)
+    tasks = loading.tasks(plan, needs, partial(digest_source, options=selection, digest=digest))
+    return plan.readable(loading.run(tasks))
+
+
+class Capture:
+    """The digests of a capture's ranks. They are merged under a structure when that is first asked for."""
+
+    def __init__(self, read: ReadRanks[RankDigests], marks: MarkOptions) -> None:
+        self._read, self._marks = read, marks
+        self._profiles: dict[str, Profile] = {}
+
+    def profile(self, structure: str) -> Profile:
+        if structure not in self._profiles:
+            self._profiles[structure] = self._merge(structure)
+        return self._profiles[structure]
+
+    def _merge(self, structure: str) -> Profile:
+        read = self._read
+        profile = merge_ranks({rank: digests.sums[structure] for rank, digests in read.results.items()})
+        self._refuse_two_runs(profile.ranks.set_index("rank"))
+        notices = profile.notices + read.notices()
+        world = int(profile.ranks["world_size"].max())
+        absent = sorted(filter(read.plan.wants, set(range(world)) - read.known))
+        # People often capture only a few ranks of many, but hardly all except a few.
+        if absent and len(read.known) > 1 and 2 * len(read.known) >= world:
+            notices.append(notice("ranks_missing_from_world", world=world, ranks=absent))
+        return replace(
+            profile,
+            ranks=profile.ranks.assign(file=[readable(source.path.name) for source in read.sources.values()]),
+            inputs=read.plan.run.files(),
+            missing_ranks=read.missing(),
+            notices=notices,
+            marks=self._marks,
+            kept_steps={rank: digests.steps for rank, digests in read.results.items() if digests.steps},
+        )
+
+    def _refuse_two_runs(self, ranks: pd.DataFrame) -> None:
+        """Files that state no rank are ranks only if they ran at the same time."""
+        read = self._read
+        unstated = ranks.loc[[rank for rank, source in read.sources.items() if source.rank is None]]
+        if read.plan.is_lone or not read.by_order or unstated.empty:
+            return
+        first_to_end = read.sources[unstated.index[int(unstated["last_s"].argmin())]].path
+        last_to_start = read.sources[unstated.index[int(unstated["first_s"].argmax())]].path
+        apart_s = unstated["first_s"].max() - unstated["last_s"].min()
+        if apart_s > _MOST_CLOCK_SKEW_S and first_to_end != last_to_start:
+            raise two_runs(read.plan.root, first_to_end, last_to_start, apart_s)
+
+
+class LoadedSides:
+    """The one or two profiles of a command, each a capture or a stored baseline. All their files are read together."""
+
+    def __init__(
+        self, wanted: Sequence[tuple[Path, Selection]], loading: Loading, digests: Digests | None = None
+    ) -> None:
+        baselines = {
+            place: StoredBaseline(path, selection, is_compared=len(wanted) > 1)
+            for place, (path, selection) in enumerate(wanted)
+            if is_stored(path)
         }
-        self._plans = {
-            n: RankPlan(path, find_profile(path), own.ranks) for n, (path, own) in enumerate(wanted) if n not in stored
+        self._selections = [adopt_options(selection, baselines.values()) for _, selection in wanted]
+        self._has_version_1 = any(baseline.version == 1 for baseline in baselines.values())
+        plans = {
+            place: RankPlan(path, find_profile(path), selection.ranks)
+            for place, (path, selection) in enumerate(wanted)
+            if place not in baselines
         }
-        self._read({n: self._options[n] for n in self._plans})
+        self._captures = self._read(plans, loading, digests or Digests())
+        sides: dict[int, StoredBaseline | Capture] = {**baselines, **self._captures}
+        self._sides = [sides[place] for place in range(len(wanted))]
 
-    @property
-    def may_infer(self) -> bool:
-        return self._options[0].structure == AUTO
-
-    def chosen(self) -> list[Profile]:
-        """With one structure for all: the one that was asked for, or under `auto` the marks unless any needs more."""
-        if not self.may_infer:
-            return self.having(self._options[0].structure)
-        needy = [n for n, own in self._structured.items() if wants_inferring(own[MARKS].tree, own[MARKS].details)]
-        inferred = self.inferred() if needy else None
-        return inferred if inferred and any(self._gains_by_inferring(n) for n in needy) else self.having(MARKS)
-
-    def _gains_by_inferring(self, n: int) -> bool:
-        marked, inferred = (self._structured[n][structure] for structure in (MARKS, INFERRED))
-        return tells_more((inferred.tree, inferred.details), (marked.tree, marked.details))
-
-    def inferred(self) -> list[Profile] | None:
-        """None unless all of them have layers."""
-        for n, own in self._structured.items():
-            if INFERRED not in own and not (n in self._plans and may_have_layers(own[MARKS].details)):
-                return None
-        summaries = self.having(INFERRED)
-        return summaries if all(summary.tree.children[ROOT] for summary in summaries) else None
-
-    def having(self, structure: str) -> list[Profile]:
-        lacking = [n for n, own in self._structured.items() if structure not in own]
-        if stored := [n for n in lacking if n not in self._plans]:
-            remedy = "Store it again from its capture, or leave out --structure."
-            raise InputError(self._paths[stored[0]], "a baseline of version 1 has no inferred modules", remedy)
-        self._read({n: replace(self._options[n], structure=structure) for n in lacking})
-        return [self._structured[n][structure].folded(own.depth) for n, own in enumerate(self._options)]
-
-    def _read(self, wanted: Mapping[int, Selection]) -> None:
+    def _read(self, plans: dict[int, RankPlan], loading: Loading, digests: Digests) -> dict[int, Capture]:
         tasks = []
-        for n, options in wanted.items():
-            tasks += self._loading.tasks(self._plans[n], partial(_summarise_source, wanted=options), options.needs)
-        outcomes = iter(self._loading.run(tasks))
-        for n, options in wanted.items():
-            plan = self._plans[n]
-            read = readable_ranks(plan, [next(outcomes) for _ in plan.sources])
-            own = self._structured.setdefault(n, {})
-            for structure in (MARKS, INFERRED):
-                if all(structure in summaries for summaries in read.results.values()):
-                    own[structure] = replace(merged_ranks(plan, read, structure), marks=options.marks)
+        for place, plan in plans.items():
+            selection = self._selections[place]
+            structures = tuple(
+                name for name in STRUCTURES if digests.both_structures or selection.structure in (name, AUTO)
+            )
+            most_kept_work, last_keeper = _kept_work(plan, digests)
+            job = _SourceJob(selection, structures, most_kept_work, last_keeper, also_undivided=self._has_version_1)
+            tasks += loading.tasks(plan, digests.needs, job)
+        outcomes = iter(loading.run(tasks))
+        return {
+            place: Capture(plan.readable([next(outcomes) for _ in plan.sources]), self._selections[place].marks)
+            for place, plan in plans.items()
+        }
+
+    def under(self, structure: Structure) -> list[Profile]:
+        """Each side's profile, at its full depth."""
+        profiles = [side.profile(structure) for side in self._sides]
+        if not self._has_version_1 or len(profiles) < 2:
+            return profiles
+        undivided = [capture.profile(_UNDIVIDED) for capture in self._captures.values()]
+        return meet_version_1(profiles, *undivided)
+
+    def folded(self, profiles: list[Profile]) -> list[Profile]:
+        return [profile.folded(chosen.depth) for profile, chosen in zip(profiles, self._selections, strict=True)]
+
+    def chosen(
+        self, *, has_named_modules: ProfileTest | None = None, hardly_match: ProfileTest | None = None
+    ) -> list[Profile]:
+        """Each side's profile, under one structure for all, and folded to the depth that was asked for."""
+
+        def on_folded(test: ProfileTest | None) -> ProfileTest | None:
+            return (lambda profiles: test(self.folded(profiles))) if test else None
+
+        structure = choose_structure(
+            self._selections[0].structure,
+            self.under,
+            has_named_modules=on_folded(has_named_modules),
+            hardly_match=on_folded(hardly_match),
+        )
+        return self.folded(self.under(structure))
 
 
-def load_profiles(wanted: Sequence[tuple[Path, Selection]], loading: Loading) -> list[Profile]:
-    return Profiles(wanted, loading).chosen()
+def load_profiles(
+    wanted: Sequence[tuple[Path, Selection]], loading: Loading, digests: Digests | None = None
+) -> list[Profile]:
+    return LoadedSides(wanted, loading, digests).chosen()
 
 
-def _summarise_source(
-    source: Source, reading: ReadOptions, wanted: Selection
-) -> list[Process[ByStructure]] | InputError:
-    compute = partial(digested, source, reading, summarise, wanted)
-    try:
-        if reading.cache is None:
-            return compute()
-        chosen = [numbers and sorted(numbers) for numbers in (reading.processes, wanted.steps)]
-        entry = entry_for(reading.cache, "summary", source, chosen, replace(wanted, ranks=None, steps=None, depth=None))
-        return cached(entry, list[Process[ByStructure]], compute)
-    except EmptyCaptureError as error:  # An empty rank is reported as missing, and does not stop the others.
-        return error
+def _kept_work(plan: RankPlan, digests: Digests) -> tuple[float, int]:
+    """How many pieces of work a rank may keep, and the highest rank that keeps any."""
+    stated = sorted(source.rank for source in plan.sources if source.rank is not None)
+    keepers, last_keeper = len(plan.sources), MOST_RANKS
+    if digests.first_ranks and plan.ranks is None and len(stated) == len(plan.sources) > digests.first_ranks:
+        keepers, last_keeper = digests.first_ranks, stated[digests.first_ranks - 1]
+    typical_work = min(_MOST_KEPT_WORK / max(keepers, 1), _MOST_KEPT_OF_A_RANK)
+    return {"none": 0, "typical": typical_work, "all": math.inf}[digests.steps], last_keeper
 
 
-def readable_ranks(plan: RankPlan, outcomes: Sequence[list[Process[ResultT]] | InputError]) -> ReadRanks[ResultT]:
-    """There must be at least one."""
-    errors = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
-    if fatal := [error for error in errors if isinstance(error, OutputError) or len(errors) == len(outcomes)]:
-        raise fatal[0]
-    read = plan.numbered(outcomes)
-    if not read.results:
-        remedy = f"Choose among its ranks: {spans(read.known)}." if read.known else "Leave out --ranks to see them."
-        raise InputError(plan.root, f"it has no readable rank {spans(plan.ranks or ())}", remedy)
-    return read
+@dataclass(frozen=True)
+class _SourceJob:
+    """Makes the digests of one source in a worker, or takes them from the cache."""
 
+    selection: Selection
+    structures: tuple[Structure, ...]
+    most_kept_work: float
+    last_keeper: int
+    also_undivided: bool
 
-def rank_notices(plan: RankPlan, read: ReadRanks[ResultT]) -> list[Notice]:
-    notices = plan.run.notices + [
-        notice("rank_skipped", ranks=[rank], path=error.source, cause=error.cause) for rank, _, error in read.errors
-    ]
-    if lacking := _lacking(plan, read):
-        notices.append(notice("ranks_without_kernels", ranks=lacking))
-    if absent := set(plan.ranks or ()) - read.known - {*lacking}:
-        notices.append(notice("ranks_absent", ranks=sorted(absent)))
-    if read.by_order:
-        notices.append(notice("ranks_numbered_by_name"))
-    return notices
-
-
-def missing_ranks(plan: RankPlan, read: ReadRanks[ResultT]) -> list[int]:
-    return sorted({*_lacking(plan, read), *(rank for rank, _, _ in read.errors)})
-
-
-def _lacking(plan: RankPlan, read: ReadRanks[ResultT]) -> list[int]:
-    return sorted({rank for rank in plan.run.lacking if plan.wants(rank)} - read.results.keys())
-
-
-def merged_ranks(plan: RankPlan, read: ReadRanks[ByStructure], structure: str) -> Profile:
-    parts = {rank: summaries[structure] for rank, summaries in read.results.items()}
-    summary = with_peer_waits(merged(parts))
-    _refuse_two_runs(plan, read, summary.ranks.set_index("rank"))
-    notices = folded({rank: part.notices for rank, part in parts.items()}) + rank_notices(plan, read)
-    world = int(summary.ranks["world_size"].max())
-    # People often capture only a few ranks of many, but hardly all except a few.
-    absent = sorted(rank for rank in set(range(world)) - read.known if plan.wants(rank))
-    if absent and len(read.known) > 1 and 2 * len(read.known) >= world:
-        notices.append(notice("ranks_missing_from_world", world=world, ranks=absent))
-    return replace(
-        summary,
-        ranks=summary.ranks.assign(file=[readable(source.path.name) for source in read.sources.values()]),
-        inputs=plan.run.files(),
-        missing_ranks=missing_ranks(plan, read),
-        notices=notices,
-    )
-
-
-def _refuse_two_runs(plan: RankPlan, read: ReadRanks[ByStructure], ranks: pd.DataFrame) -> None:
-    """Files that state no rank are ranks only if they ran at the same time."""
-    ranks = ranks.loc[[rank for rank, source in read.sources.items() if source.rank is None]]
-    if plan.is_lone or not read.by_order or ranks.empty:
-        return
-    first, last = (
-        read.sources[ranks.index[int(n)]].path for n in (ranks["last_s"].argmin(), ranks["first_s"].argmax())
-    )
-    if (apart := ranks["first_s"].max() - ranks["last_s"].min()) > _MOST_CLOCK_SKEW_S and first != last:
-        raise two_runs(plan.root, first, last, apart)
+    def __call__(self, source: Source, reading: ReadOptions) -> list[Process[RankDigests]] | InputError:
+        most_kept_work = self.most_kept_work if (source.rank or 0) <= self.last_keeper else 0
+        digest = partial(
+            digest_rank, structures=self.structures, most_kept_work=most_kept_work, also_undivided=self.also_undivided
+        )
+        compute = partial(digest_source, source, reading, self.selection, digest)
+        try:
+            if reading.cache is None:
+                return compute()
+            # The driver applies the depth, and chooses the ranks and the structure.
+            options = replace(self.selection, ranks=None, depth=None, structure=AUTO)
+            entry = entry_for(
+                reading.cache, "summary", source, reading.needs, reading.processes, options, digest.keywords
+            )
+            return cached(entry, list[Process[RankDigests]], compute)
+        except EmptyCaptureError as error:  # An empty rank is reported as missing, and does not stop the others.
+            return error

@@ -6,9 +6,8 @@ from functools import cached_property
 import pandas as pd
 
 from msprof_cli.profile.coverage import mean_share
-from msprof_cli.profile.model import WORK_FIGURES, Profile
+from msprof_cli.profile.model import TIMELINE_PARTS, WORK_FIGURES, Profile
 from msprof_cli.profile.roofline import Roofline
-from msprof_cli.profile.tables import TIMELINE_PARTS
 from msprof_cli.profile.weights import StepWeights
 from msprof_cli.trace.tree import OUTSIDE_ID
 

@@ -1,63 +1,67 @@
-"""Boiling one rank's memory down to its peak, who holds it, and a short curve."""
+"""A capture's device memory: each rank's peak, who holds it, and a short curve."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from pathlib import Path
 
+import msgspec
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Ints, take
-from msprof_cli.notices import Notice, notice
-from msprof_cli.profile.model import PHASES, Selection
-from msprof_cli.profile.sums import chosen_steps
-from msprof_cli.trace.attribution import INFERRED, MARKS, Attribution, attribute
+from msprof_cli.arrays import Arrays, Ints, aggregated, maxima, rows_where, take
+from msprof_cli.errors import InputError
+from msprof_cli.notices import Notice, folded, notice
+from msprof_cli.profile.load import Loading, read_ranks
+from msprof_cli.profile.model import Selection, phase_names, stack_ranks
+from msprof_cli.profile.stored import MEMORY_REPORT, is_stored, open_report, require_any_rank
+from msprof_cli.profile.tables import paths_of
+from msprof_cli.schema import declared
+from msprof_cli.trace.attribution import STRUCTURES, Structure
 from msprof_cli.trace.marks import Role
-from msprof_cli.trace.model import Allocations, Memory, Trace
+from msprof_cli.trace.model import NEVER, Allocations, MemoryCurve, Need
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.ops import find_ops, op_names
-from msprof_cli.trace.tree import NO_MODULE_ID, Tree
+from msprof_cli.trace.rank import Rank
+from msprof_cli.trace.tree import NO_MODULE, NO_MODULE_ID, Tree
 
-BEFORE = -1
-"""As a module: what was allocated before the capture."""
+_MORE_TABLES = ("components", "steps", "curve")
+BEFORE_CAPTURE = "(before the capture)"
+# A page is about this many points wide for the highs, and as many for the lows.
 _CURVE_STRETCHES = 200
+# Allocators round their blocks, so the recorded sizes leave a little of any peak unexplained.
 _UNRECORDED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
-class Holders:
-    tree: Tree
-    rows: pd.DataFrame
-    """module, phase, op, blocks and size_bytes."""
-
-
-@dataclass(frozen=True)
 class RankMemory:
-    facts: dict[str, Any]
-    holders: dict[str, Holders]
-    """By structure."""
-    components: dict[str, int]
-    steps: pd.DataFrame
-    curve: pd.DataFrame
+    facts: dict[str, int | None]
+    """Its row of `ranks`."""
+    at_peak: dict[Structure, Arrays]
+    tables: dict[str, Arrays]
+    """Its components, steps and curve. A number that is not known is -1."""
     notices: list[Notice]
 
 
-def rank_memory(trace: Trace, options: Selection) -> RankMemory | None:
-    memory = trace.memory
+def digest_memory(rank: Rank, depth: int | None) -> RankMemory | None:
+    memory = rank.trace.memory
     if memory is None:
         return None
-    found = attribute(trace, options.marks, instances=options.instances)
-    curve = pd.DataFrame(memory.curve.columns()).assign(step=_steps_at(found, memory.curve.time))
-    start = memory.start_bytes
-    if options.steps is not None or options.kind:
-        curve = curve[take(chosen_steps(trace, found, options), curve["step"].to_numpy(), False)]
-        if curve.empty:
+    curve, start = memory.curve, memory.start_bytes
+    # Steps that come from kernels alone are spans of device time, which the host runs ahead of.
+    step = np.zeros(len(curve), np.int32) if len(rank.steps) == 1 else rank.steps.at(curve.time)
+    if rank.options.chooses_steps:
+        chosen = rows_where(take(rank.is_chosen, step, False))
+        if not len(chosen):
             return None
-        start = int(pd.Series(memory.curve.allocated).get(curve.index[0] - 1, start))
-    top = curve.iloc[int(curve["allocated"].argmax())]
-    peak, reserved = max(int(top["allocated"]), start), int(curve["reserved"].max())
-    steps = curve[curve["step"] >= 0].groupby("step")["allocated"].agg(peak_bytes="max", end_bytes="last").reset_index()
-    numbers = found.steps.numbers[:0] if found.steps.source == "capture" else found.steps.numbers
+        start = int(curve.allocated[chosen[0] - 1]) if chosen[0] else start
+        curve, step = curve[chosen], step[chosen]
+
+    top = int(curve.allocated.argmax())
+    peak, reserved = max(int(curve.allocated[top]), start), int(curve.reserved.max())
+    steps = _by_step(curve, step, rank.shown_step_numbers)
     growth = np.diff(steps["end_bytes"])
+    peak_step = int(take(rank.shown_step_numbers, step[[top]])[0])
     facts = {
         "start_bytes": None if memory.is_relative else start,
         "peak_allocated_bytes": None if memory.is_relative else peak,
@@ -66,75 +70,189 @@ def rank_memory(trace: Trace, options: Selection) -> RankMemory | None:
         "process_bytes": memory.process_bytes,
         "outside_bytes": max(memory.process_bytes - reserved, 0) if memory.process_bytes and reserved >= 0 else None,
         "growth_bytes": int(np.median(growth)) if len(growth) else None,
-        "peak_step": int(numbers[top["step"]]) if len(numbers) and top["step"] >= 0 else None,
+        "peak_step": peak_step if peak_step >= 0 else None,
     }
     # Where freeing is all that happens, the peak is the start.
-    instant = int(top["time"]) if top["allocated"] >= start else int(curve["time"].iloc[0]) - 1
-    holders = _holders(trace, memory, found, instant, peak, options)
-    notices = [notice("relative_memory")] * memory.is_relative
-    notices += [notice("memory_without_host")] * (not len(trace.ranges) and not memory.is_relative)
-    held = holders[MARKS].rows
-    if held["size_bytes"][held["module"] == BEFORE].sum() > memory.start_bytes + peak * _UNRECORDED_SHARE:
-        notices.append(notice("allocations_missing"))
-    numbered = pd.Series(take(numbers, steps["step"].to_numpy()), dtype="Int64")
-    steps = steps.assign(step=numbered.mask(numbered < 0))
-    return RankMemory(facts, holders, memory.components, steps, _thinned(curve), notices)
+    instant = int(curve.time[top]) if curve.allocated[top] >= start else int(curve.time[0]) - 1
+    held = _held_at(memory.blocks, instant, peak)
+    at_peak = _holders(rank, held, peak, depth)
+
+    notices = []
+    if memory.is_relative:
+        notices.append(notice("relative_memory"))
+        at_peak = {
+            structure: {name: column[:0] for name, column in rows.items()} for structure, rows in at_peak.items()
+        }
+    else:
+        if not len(rank.trace.ranges):
+            notices.append(notice("memory_without_host"))
+        if peak - held.size.sum() > memory.start_bytes + peak * _UNRECORDED_SHARE:
+            notices.append(notice("allocations_missing"))
+    largest = dict(sorted(memory.components.items(), key=lambda item: -item[1]))
+    components = {"component": np.array([*largest], object), "size_bytes": np.array([*largest.values()], np.int64)}
+    return RankMemory(facts, at_peak, {"components": components, "steps": steps, "curve": _thin(curve)}, notices)
 
 
-def _steps_at(found: Attribution, time: Ints) -> Ints:
-    """Steps that come from kernels alone are spans of device time, which the host runs ahead of."""
-    return np.zeros(len(time), np.int32) if len(found.steps) == 1 else found.steps.at(time)
-
-
-def _holders(
-    trace: Trace, memory: Memory, found: Attribution, instant: int, peak: int, options: Selection
-) -> dict[str, Holders]:
-    blocks = memory.blocks[(memory.blocks.start <= instant) & (memory.blocks.end > instant)]
-    # Events can share the peak's time stamp, and those after it are not held yet.
-    blocks = blocks[np.argsort(blocks.start, kind="stable")]
-    blocks = blocks[blocks.size.cumsum() <= peak]
-    time = blocks.start
-    thread = _threads(trace, found, blocks)
-    owners = found.calls.owners(thread, time)
-    ops = find_ops(trace, found.marks, found.calls.nest, owners.call, (thread, time))
-    op = op_names(found.marks, ops.outer).filled(blocks.name).values()
-    inferred = found.inferred(instances=options.instances)
-    modules = {
-        MARKS: (found.tree, owners.module),
-        INFERRED: (inferred.tree, inferred.module_at(thread, time, ahead=True)),
+def _by_step(curve: MemoryCurve, step: Ints, numbers: Ints) -> Arrays:
+    events = rows_where(step >= 0)
+    places, row = np.unique(step[events], return_inverse=True)
+    last_event = maxima(row, events.astype(np.int64), len(places), 0)
+    return {
+        "step": take(numbers, places),
+        "peak_bytes": maxima(row, curve.allocated[events], len(places), -NEVER),
+        "end_bytes": curve.allocated[last_event],
     }
+
+
+def _held_at(blocks: Allocations, instant: int, peak: int) -> Allocations:
+    held = blocks[(blocks.start <= instant) & (blocks.end > instant)]
+    held = held[np.argsort(held.start, kind="stable")]
+    # Events can share the peak's time stamp, and those after it are not held yet.
+    return held[held.size.cumsum() <= peak]
+
+
+def _holders(rank: Rank, held: Allocations, peak: int, depth: int | None) -> dict[Structure, Arrays]:
+    """The largest first. What no recorded block explains was allocated before the capture."""
+    marks, calls = rank.attribution.marks, rank.attribution.calls
+    thread = _allocating_threads(rank, held)
+    owners = calls.owners(thread, held.start)
+    ops = find_ops(rank.trace, marks, calls.nest, owners.call, (thread, held.start))
+    blocks = {
+        "phase": phase_names(owners.backward),
+        "op": op_names(marks, ops.outer).filled(held.name).values(),
+        "blocks": np.ones(len(held), np.int64),
+        "size_bytes": held.size,
+    }
+    older = {"path": BEFORE_CAPTURE, "phase": None, "op": None, "blocks": -1, "size_bytes": peak - held.size.sum()}
     holders = {}
-    for structure, (whole_tree, module) in modules.items():
-        tree = Tree()
-        module = tree.absorb(whole_tree, options.depth)[module.clip(NO_MODULE_ID)]
-        columns = {"module": module, "phase": PHASES[owners.backward.astype(np.int8)], "op": op}
-        rows = pd.DataFrame(columns | {"blocks": 1, "size_bytes": blocks.size})
-        rows = rows.groupby(list(columns), as_index=False, dropna=False, sort=False).sum().astype({"blocks": "Int64"})
-        before = pd.DataFrame({"module": [BEFORE], "size_bytes": peak - int(blocks.size.sum())})
-        rows = pd.concat([rows, before], ignore_index=True).sort_values("size_bytes", ascending=False, kind="stable")
-        holders[str(structure)] = Holders(tree, rows[: 0 if memory.is_relative else None])
+    for structure in STRUCTURES:
+        modules = rank.all_modules(structure, instances=rank.options.instances)
+        module = rank.module_at(modules, thread, held.start, ahead=True).clip(NO_MODULE_ID)
+        folded_tree = Tree()
+        path = paths_of(folded_tree, folded_tree.absorb(modules.tree, depth)[module])
+        rows, _ = aggregated(blocks | {"path": path}, ["path", "phase", "op"], {"blocks": "sum", "size_bytes": "sum"})
+        rows = {name: np.append(column, np.array([older[name]], column.dtype)) for name, column in rows.items()}
+        order = np.argsort(-rows["size_bytes"], kind="stable")
+        holders[structure] = {name: column[order] for name, column in rows.items()}
     return holders
 
 
-def _threads(trace: Trace, found: Attribution, blocks: Allocations) -> Ints:
-    """Ascend names a block's op, but not its thread. That is the one in this op, or else the last to begin any."""
-    thread, time = blocks.thread, blocks.start
-    if (thread >= 0).all():
-        return thread
-    nest = Nest(trace.ranges, found.marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE))
+def _allocating_threads(rank: Rank, blocks: Allocations) -> Ints:
+    """Ascend names a block's op, but not its thread. That is the thread in this op, or else the last to begin any."""
+    if (blocks.thread >= 0).all():
+        return blocks.thread
+    ranges = rank.trace.ranges
+    nest = Nest(ranges, rank.attribution.marks.having(Role.OP, Role.FRAMEWORK_OP, Role.NODE, Role.ENGINE))
     threads = np.unique(nest.thread)
     if not len(threads):
-        return thread
-    label, stated = trace.ranges.label[nest.rows].values(), blocks.name.values()
-    ops = np.stack([nest.innermost(np.full(len(time), own), time) for own in threads])
-    is_named = (label[ops] == stated) & (blocks.name.codes >= 0)
-    score = np.where(ops < 0, -1, np.where(is_named, np.iinfo(np.int64).max, nest.start[ops]))
+        return blocks.thread
+    open_op = np.stack([nest.innermost(np.full(len(blocks), thread), blocks.start) for thread in threads])
+    is_named = (ranges.label[nest.rows].values()[open_op] == blocks.name.values()) & ~blocks.name.is_null()
+    score = np.where(is_named, NEVER, nest.start[open_op])
+    score[open_op < 0] = -1
     return np.asarray(threads[score.argmax(axis=0)])
 
 
-def _thinned(curve: pd.DataFrame) -> pd.DataFrame:
-    time = curve["time"] - curve["time"].iloc[0]
-    stretches = curve["allocated"].groupby(time // (time.iloc[-1] // _CURVE_STRETCHES + 1))
-    kept = curve.loc[sorted({*stretches.idxmax(), *stretches.idxmin(), curve.index[-1]})]
-    reserved = kept["reserved"].astype("Int64").mask(kept["reserved"] < 0)
-    return pd.DataFrame({"time_ns": time[kept.index], "allocated_bytes": kept["allocated"], "reserved_bytes": reserved})
+def _thin(curve: MemoryCurve) -> Arrays:
+    """The highest and the lowest point of each stretch of time, and the last."""
+    time = curve.time - curve.time[0]
+    stretch = time // (time[-1] // _CURVE_STRETCHES + 1)
+    kept = [np.array([len(curve) - 1])]
+    for height in (curve.allocated, -curve.allocated):
+        order = np.lexsort((height, stretch))
+        kept.append(order[np.unique(stretch[order], return_index=True)[1]])
+    rows = np.unique(np.concatenate(kept))
+    return {"time_ns": time[rows], "allocated_bytes": curve.allocated[rows], "reserved_bytes": curve.reserved[rows]}
+
+
+@dataclass(frozen=True)
+class MemorySide:
+    """The memory of all the ranks of a capture, or of a stored report."""
+
+    ranks: pd.DataFrame
+    at_peak: dict[Structure, pd.DataFrame]
+    """A stored report has only the structure that it showed."""
+    tables: dict[str, pd.DataFrame]
+    """Its components, steps and curve."""
+    inputs: list[Path]
+    notices: list[Notice]
+    missing_ranks: list[int]
+
+    @property
+    def highest(self) -> dict[str, int | None]:
+        """The row of the rank with the highest peak."""
+        row = self.ranks.sort_values(["peak_allocated_bytes", "rise_bytes"], ascending=False, kind="stable").iloc[0]
+        return {str(name): None if pd.isna(value) else int(value) for name, value in row.items()}
+
+    def holders(self, structure: Structure) -> pd.DataFrame:
+        rows = self.at_peak[structure]
+        return rows[rows["rank"] == self.highest["rank"]]
+
+    def placed_share(self, structure: Structure) -> float:
+        """Of what the capture allocated and holds at the peak, how much has a module."""
+        rows = self.holders(structure)
+        rows = rows[rows["path"] != BEFORE_CAPTURE]
+        return float(rows["size_bytes"][rows["path"] != NO_MODULE].sum() / (rows["size_bytes"].sum() or 1))
+
+
+def read_memory(path: Path, selection: Selection, loading: Loading) -> MemorySide:
+    if is_stored(path):
+        return _stored_side(path, selection)
+    read = read_ranks(path, selection, loading, Need.MEMORY, partial(digest_memory, depth=selection.depth))
+    ranks = {rank: memory for rank, memory in read.results.items() if memory}
+    if not ranks:
+        remedy = next(iter(read.sources.values())).format.remedies.get("memory", "Capture with profile_memory=True.")
+        where = " in the chosen steps" if selection.chooses_steps else ""
+        raise InputError(path, f"it has no records of device memory{where}", remedy)
+    notices = folded({rank: memory.notices for rank, memory in ranks.items()}) + read.notices()
+    without_memory = sorted(read.results.keys() - ranks.keys())
+    if without_memory:
+        notices.append(notice("ranks_without_memory", ranks=without_memory))
+    return MemorySide(
+        declared("memory", "ranks").frame({"rank": rank} | memory.facts for rank, memory in ranks.items()),
+        {name: _stack("at_peak", {rank: ranks[rank].at_peak[name] for rank in ranks}) for name in STRUCTURES},
+        {name: _stack(name, {rank: ranks[rank].tables[name] for rank in ranks}) for name in _MORE_TABLES},
+        read.plan.run.files(),
+        notices,
+        sorted({*without_memory, *read.missing()}),
+    )
+
+
+def _stack(table: str, by_rank: Mapping[int, Arrays]) -> pd.DataFrame:
+    rows = declared("memory", table).select(stack_ranks(by_rank))
+    for name in rows.columns.intersection(["step", "blocks", "reserved_bytes"]):
+        rows = rows.assign(**{name: rows[name].astype("Int64").mask(rows[name] < 0)})
+    return rows
+
+
+class _MemoryFacts(msgspec.Struct):
+    structure: Structure
+    missing_ranks: list[int]
+
+
+def _stored_side(path: Path, selection: Selection) -> MemorySide:
+    with open_report(path, MEMORY_REPORT) as report:
+        facts = msgspec.json.decode(report.summary, type=_MemoryFacts)
+        tables = {
+            name: declared("memory", name).frame(report.rows(name)) for name in ("ranks", "at_peak", *_MORE_TABLES)
+        }
+        if tables["ranks"].empty:
+            raise ValueError("it has no ranks")
+    missing = facts.missing_ranks
+    if selection.ranks is not None:
+        require_any_rank(path, tables["ranks"], selection.ranks)
+        tables = {name: rows[rows["rank"].isin(selection.ranks)] for name, rows in tables.items()}
+        missing = [rank for rank in missing if rank in selection.ranks]
+    notices = [notice("ranks_without_memory", ranks=missing)] if missing else []
+    if selection.chooses_steps:
+        notices.append(notice("stored_memory_has_own_steps"))
+    ranks, at_peak = tables.pop("ranks"), _cut_to_depth(tables.pop("at_peak"), selection.depth)
+    return MemorySide(ranks, {facts.structure: at_peak}, tables, [path], notices, missing)
+
+
+def _cut_to_depth(at_peak: pd.DataFrame, depth: int | None) -> pd.DataFrame:
+    if depth is None or at_peak.empty:
+        return at_peak
+    rows = at_peak.assign(path=["/".join(path.split("/")[:depth]) for path in at_peak["path"]])
+    rows = rows.groupby(["rank", "path", "phase", "op"], as_index=False, dropna=False).sum(min_count=1)
+    return rows.sort_values(["rank", "size_bytes"], ascending=[True, False], ignore_index=True)

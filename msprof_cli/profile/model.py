@@ -1,4 +1,4 @@
-"""The small tables that stand for a profile, whether of one rank or of all."""
+"""A profile: the small tables that stand for a capture, merged from the sums of its ranks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,53 +8,80 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import Arrays, Ints, Mask, Texts
 from msprof_cli.notices import Notice
-from msprof_cli.profile.gaps import summed_places
-from msprof_cli.profile.structures import AUTO
 from msprof_cli.schema import declared
+from msprof_cli.trace.attribution import INFERRED, MARKS, Structure
+from msprof_cli.trace.calls import StagePattern
 from msprof_cli.trace.marks import MarkOptions
-from msprof_cli.trace.model import Need
-from msprof_cli.trace.tree import Tree, rolled_up
+from msprof_cli.trace.rank import RankOptions
+from msprof_cli.trace.tree import ROOT, Tree, rolled_up
 
-PHASES = np.array(["forward", "backward"], object)
-KIND_TIMES = ["compute_ns", "comm_ns", "copy_ns"]
-MODULE_FIGURES = declared("modules", "module_steps").names(of_type="count[]")
-MODULE_KEYS = ["rank", "module", "phase"]
-_DETAILS = declared("modules", "details")
-# How each figure is taken over several rows.
-DETAIL_FIGURES = {
-    name: {"min_ns": "min", "max_ns": "max"}.get(name, "sum")
-    for name in [*_DETAILS.names(of_type="count"), *_DETAILS.names(of_type="float")]
-    if name != "rank"
-}
-DETAIL_KEYS = ["module" if name == "path" else name for name in _DETAILS.names() if name not in DETAIL_FIGURES]
-WORK_FIGURES = ["work_calls", "flops", "traffic_bytes", "saving_ns", "peer_wait_ns"]
+AUTO = "auto"
 NO_STEP = -1
-TABLES = (
-    "ranks",
-    "module_steps",
-    "category_steps",
-    "timeline",
-    "details",
-    "syncs",
-    "gaps",
-    "gap_places",
-    "collectives",
-)
+KIND_TIMES = ["compute_ns", "comm_ns", "copy_ns"]
+TIMELINE_PARTS = ["compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"]
+MODULE_KEYS = ["rank", "module", "phase"]
+MODULE_FIGURES = declared("modules", "module_steps").names(of_type="count[]")
+PLACE_KEYS = ["module", "cause", "op", "call", "site"]
+WORK_FIGURES = ["work_calls", "flops", "traffic_bytes", "saving_ns", "peer_wait_ns"]
+
+_DETAILS = declared("modules", "details")
+_DETAIL_NUMBERS = [*_DETAILS.names(of_type="count"), *_DETAILS.names(of_type="float")]
+DETAIL_FIGURES = {name: "sum" for name in _DETAIL_NUMBERS if name != "rank"} | {"min_ns": "min", "max_ns": "max"}
+"""How each figure is taken over several rows."""
+DETAIL_KEYS = ["module" if name == "path" else name for name in _DETAILS.names() if name not in DETAIL_FIGURES]
+
+TABLES = ("ranks", "module_steps", "category_steps", "timeline", "details", "syncs", "gaps", "gap_places")
+_PHASES = np.array(["forward", "backward"], object)
+
+
+def phase_names(backward: Mask) -> Texts:
+    return _PHASES[backward.astype(np.int8)]
 
 
 @dataclass(frozen=True)
-class Selection:
+class Selection(RankOptions):
+    """What the user chose of a profile."""
+
     ranks: frozenset[int] | None = None
-    steps: frozenset[int] | None = None
-    instances: bool = False
-    marks: MarkOptions = field(default_factory=MarkOptions)
     depth: int | None = None
-    kind: str | None = None
     structure: str = AUTO
-    needs: Need = Need.WORK
-    both_structures: bool = False
-    """For a baseline, which must serve whichever a later comparison needs."""
+
+
+@dataclass(frozen=True)
+class RankSums:
+    """One rank's part of each table of a profile, as a worker returns it."""
+
+    tree: Tree
+    facts: dict[str, Any]
+    """Its row of `ranks`."""
+    tables: dict[str, Arrays]
+    notices: list[Notice]
+    stage_pattern: StagePattern | None
+
+
+@dataclass(frozen=True)
+class KeptModules:
+    """The modules of the kept work. Siblings are always kept apart, or a model's layers would run together."""
+
+    tree: Tree
+    module: Ints
+    backward: Mask
+
+
+@dataclass(frozen=True)
+class KeptSteps:
+    """What a worker keeps of some steps. Each table has step, start and end, on a clock that all ranks share."""
+
+    steps: Arrays
+    work: Arrays
+    """In order of their starts. Also device, stream, and the row of `descriptions`."""
+    descriptions: Arrays
+    gaps: Arrays
+    """Also cause. A gap with several causes is cut into a span for each."""
+    modules: dict[str, KeptModules]
+    """By structure."""
 
 
 @dataclass
@@ -72,25 +99,31 @@ class Profile:
     syncs: pd.DataFrame
     gaps: pd.DataFrame
     gap_places: pd.DataFrame
-    collectives: pd.DataFrame
-    """A row for each collective, kept only until the ranks have been set against one another."""
     notices: list[Notice] = field(default_factory=list)
     inputs: list[Path] = field(default_factory=list)
     missing_ranks: list[int] = field(default_factory=list)
     """Ranks that the profile should have, but that could not be read."""
     marks: MarkOptions | None = None
-    """Those that it was read with. A baseline from the first release does not say."""
+    """The options that it was read with. A baseline of version 1 may not say."""
     depth: int | None = None
     baseline_version: int | None = None
-    """If it was read from a stored baseline."""
+    """Set if it was read from a stored baseline."""
+    kept_steps: dict[int, KeptSteps] = field(default_factory=dict)
+    """By rank, if the command asked for them. A stored baseline has none."""
+    lacks_wall_time: bool = False
+    """Its steps hold work that their wall time leaves out, as can happen to a baseline of version 1."""
 
     @property
-    def structure(self) -> str:
-        return str(self.ranks["structure"].iloc[0])
+    def structure(self) -> Structure:
+        return MARKS if self.ranks["structure"].iloc[0] == MARKS else INFERRED
 
     @property
-    def is_first_release(self) -> bool:
-        return self.baseline_version == 1
+    def has_modules(self) -> bool:
+        return bool(self.tree.children[ROOT])
+
+    @property
+    def is_simulated(self) -> bool:
+        return bool(self.ranks["simulated"].any())
 
     def modules(self) -> pd.DataFrame:
         """Sums over the steps, in the tree's order, with a row too for each ancestor of a module that has one."""
@@ -106,50 +139,42 @@ class Profile:
         """Each rank's phase is rolled up apart from the others, as a column of one array."""
         column = rows.groupby(["rank", "phase"], sort=False).ngroup().to_numpy()
         columns = rows[["rank", "phase"]].drop_duplicates()
-        present, own = np.zeros((2, len(self.tree), len(columns)), rows["self_ns"].to_numpy().dtype)
-        present[rows["module"], column], own[rows["module"], column] = 1, rows["self_ns"]
-        module, column = np.nonzero(rolled_up(self.tree.parents, present))
-        totals = columns.iloc[column].assign(module=module, total_ns=rolled_up(self.tree.parents, own)[module, column])
-        figures = rows.set_index(MODULE_KEYS).reindex(pd.MultiIndex.from_frame(totals[MODULE_KEYS]), fill_value=0)
-        return figures.assign(total_ns=totals["total_ns"].to_numpy()).reset_index()
+        has_row, self_ns = np.zeros((2, len(self.tree), len(columns)), rows["self_ns"].to_numpy().dtype)
+        has_row[rows["module"], column] = 1
+        self_ns[rows["module"], column] = rows["self_ns"]
+        module, column = np.nonzero(rolled_up(self.tree.parents, has_row))
+        keys = pd.MultiIndex.from_frame(columns.iloc[column].assign(module=module)[MODULE_KEYS])
+        figures = rows.set_index(MODULE_KEYS).reindex(keys, fill_value=0)
+        return figures.assign(total_ns=rolled_up(self.tree.parents, self_ns)[module, column]).reset_index()
 
     def folded(self, levels: int | None) -> "Profile":
         """With the modules below a level merged into their ancestors."""
         if levels is None:
             return self
         tree = Tree()
-        number = tree.absorb(self.tree, levels)
-        kept = np.array(self.tree.depths) < levels
-        steps = self.module_steps.assign(calls=self.module_steps["calls"] * kept[self.module_steps["module"]])
-        steps, details, syncs, places = (
-            rows.assign(module=number[rows["module"]]) for rows in (steps, self.details, self.syncs, self.gap_places)
-        )
+        new_number = tree.absorb(self.tree, levels)
+
+        def renumbered(rows: pd.DataFrame) -> pd.DataFrame:
+            return rows.assign(module=new_number[rows["module"]])
+
+        is_kept = np.array(self.tree.depths) < levels
+        steps = self.module_steps.assign(calls=self.module_steps["calls"] * is_kept[self.module_steps["module"]])
+        details = renumbered(self.details).groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False)
+        places = renumbered(self.gap_places).groupby(["rank", *PLACE_KEYS], as_index=False, dropna=False, sort=False)
         return replace(
             self,
             tree=tree,
             depth=levels,
-            module_steps=steps.groupby([*MODULE_KEYS, "step"], as_index=False).sum(),
-            details=details.groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False).agg(DETAIL_FIGURES),
-            syncs=syncs.groupby(["rank", "module", "name"], as_index=False).sum(),
-            gap_places=summed_places(places),
+            module_steps=renumbered(steps).groupby([*MODULE_KEYS, "step"], as_index=False).sum(),
+            details=details.agg(DETAIL_FIGURES),
+            syncs=renumbered(self.syncs).groupby(["rank", "module", "name"], as_index=False).sum(),
+            gap_places=places.sum(),
         )
 
 
-ByStructure = dict[str, Profile]
-"""One profile, summarised by the modules of its marks, by inferred ones, or both."""
-
-
-def merged(parts: Mapping[int, Profile]) -> Profile:
-    """One profile from those of single ranks, by their numbers."""
-    tree = Tree()
-    numbers = [tree.absorb(part.tree) for part in parts.values()]
-    tables: dict[str, Any] = {}
-    for name in TABLES:
-        pieces: list[pd.DataFrame] = [getattr(part, name) for part in parts.values()]
-        rows = pd.concat([piece for piece in pieces if len(piece)] or pieces[:1], ignore_index=True)
-        rows["rank"] = np.repeat(np.array(list(parts), np.int64), [len(piece) for piece in pieces])
-        if "module" in rows:
-            renumbered = [own[piece["module"].to_numpy()] for own, piece in zip(numbers, pieces, strict=True)]
-            rows["module"] = np.concatenate(renumbered)
-        tables[name] = rows
-    return Profile(tree, **tables)
+def stack_ranks(tables: Mapping[int, Arrays]) -> pd.DataFrame:
+    """One table from those of single ranks, with their numbers in a column."""
+    names = list(next(iter(tables.values())))
+    lengths = [len(table[names[0]]) for table in tables.values()]
+    columns = {name: np.concatenate([table[name] for table in tables.values()]) for name in names}
+    return pd.DataFrame({"rank": np.repeat(np.array(list(tables), np.int64), lengths)} | columns, copy=False)

@@ -1,14 +1,14 @@
 """The options that the recipes on profiles share, as the Python API takes them."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from os import PathLike
-from typing import TypedDict
+from typing import Any, TypedDict
 
-from msprof_cli.arguments import checked
+from msprof_cli.arguments import ALL, checked
 from msprof_cli.executor import Workers
 from msprof_cli.profile.load import Loading
-from msprof_cli.profile.model import Selection
-from msprof_cli.profile.structures import AUTO
+from msprof_cli.profile.model import AUTO, Selection
 from msprof_cli.trace.marks import MarkOptions
 
 AnyPath = str | PathLike[str]
@@ -40,5 +40,17 @@ def request_from(options: ProfileOptions) -> tuple[Selection, Loading]:
     marks = MarkOptions(given["module_pattern"], given["step_pattern"], given["domains"] or ())
     workers = Workers(given["jobs"], given["scheduler"], given["scheduler_file"])
     chosen = {name: given[name] for name in ("ranks", "steps", "kind", "depth")}
-    wanted = Selection(instances=bool(given["instances"]), marks=marks, structure=given["structure"] or AUTO, **chosen)
-    return wanted, Loading(workers, bool(given["skip_bad_ranks"]), given["cache"])
+    selection = Selection(
+        instances=bool(given["instances"]), marks=marks, structure=given["structure"] or AUTO, **chosen
+    )
+    return selection, Loading(workers, bool(given["skip_bad_ranks"]), given["cache"])
+
+
+def baseline_selection(selection: Selection, **given: object) -> Selection:
+    """The candidate's selection, changed by `--baseline-ranks`, `--baseline-steps` and `--baseline-kind`."""
+    changes: dict[str, Any] = {}
+    for name, value in given.items():
+        value = checked(f"baseline_{name}", value)
+        if value:
+            changes[name] = None if value == ALL else value
+    return replace(selection, **changes)

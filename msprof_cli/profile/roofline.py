@@ -11,18 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pandas as pd
 
+from msprof_cli.arrays import Floats
+from msprof_cli.profile.model import Profile
+from msprof_cli.profile.tables import paths_of
+from msprof_cli.schema import declared
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip, shipped_chips
 from msprof_cli.trace.kernels.formulas import CUBE_FLOPS_A_CYCLE
+from msprof_cli.trace.tree import OUTSIDE_ID
 
 MATRIX_CATEGORIES = ["matmul", "convolution", "attention", "attention backward"]
 ALIGNMENT = 16
+EFFICIENCY_SUMS = ["calls", "total_ns", "flops", "traffic_bytes"]
+_EFFICIENCY_KEYS = ["rank", "module", "phase", "category", "op", "shape", "dtype"]
+# Published peaks are rounded, so rates this close are the same part's.
 _SAME_RATE = 0.01
-
-Floats = npt.NDArray[np.float64]
+# With less of the matrix kernels' time known, an MFU would be too low by more than it could be trusted.
+_NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True)
@@ -96,3 +103,48 @@ def odd_sides(shape: str) -> list[str]:
     """Of a matmul's N and K, those that do not fill the matrix units' tiles."""
     sides = dict(zip("NK", map(int, shape.split(",")[2:]), strict=False))
     return [f"{name} = {side}" for name, side in sides.items() if side % ALIGNMENT]
+
+
+def efficiency_rows(profile: Profile, roofline: Roofline | None) -> pd.DataFrame:
+    rows = profile.details[(profile.details["module"] != OUTSIDE_ID) & (profile.details["kind"] == "compute")]
+    rows = rows.sort_values("total_ns", ascending=False, kind="stable")
+    rows = rows.assign(calls=np.where(rows["traffic_bytes"] > 0, rows["work_calls"], rows["inner_op_calls"]))
+    figures = dict.fromkeys(EFFICIENCY_SUMS, "sum") | {"pipe": "first"}
+    rows = rows.groupby(_EFFICIENCY_KEYS, as_index=False, dropna=False, sort=False).agg(figures)
+    arithmetic, moving = roofline.times(rows) if roofline else np.full((2, len(rows)), np.nan)
+    is_known = (rows["traffic_bytes"] > 0) & (rows["total_ns"] > 0)
+    rows = rows.assign(
+        ideal_ns=np.maximum(arithmetic, moving), arithmetic_ns=np.where(arithmetic > moving, arithmetic, 0)
+    )
+    rows[["flops", "traffic_bytes", "ideal_ns"]] = rows[["flops", "traffic_bytes", "ideal_ns"]].where(is_known, axis=0)
+    rows = with_rates(rows).assign(path=paths_of(profile.tree, rows["module"]))
+    rows = rows.sort_values(["rank", "total_ns"], ascending=[True, False], kind="stable", ignore_index=True)
+    return declared("modules", "efficiency").select(rows)
+
+
+def with_rates(rows: pd.DataFrame) -> pd.DataFrame:
+    """A share over 100% means that a cache served the bytes, or that a peak or a formula is wrong. It is no result."""
+    share = rows["ideal_ns"] / rows["total_ns"]
+    tests = [share > 1, share.notna() & (2 * rows["arithmetic_ns"] > rows["ideal_ns"]), share.notna()]
+    return rows.assign(
+        tflops=rows["flops"] / rows["total_ns"] / 1000,
+        gb_per_s=rows["traffic_bytes"] / rows["total_ns"],
+        peak_share=share.where(share <= 1),
+        bound=np.select(tests, np.array(["over peak", "compute", "memory"], object), np.array(None)),
+    )
+
+
+def matrix_shares(
+    rows: pd.DataFrame, roofline: Roofline | None, ranks: pd.DataFrame, wall_ns: float
+) -> dict[str, object]:
+    """The step's FLOPs on the matrix units. The MFU needs nearly all of their kernels' work to be known."""
+    matrix = rows[rows["category"].isin(MATRIX_CATEGORIES)]
+    steps = matrix["rank"].map(ranks.set_index("rank")["steps_used"].map(len)) * len(ranks)
+    flops = float((matrix["flops"] / steps).sum())
+    is_known = flops > 0 and matrix["total_ns"][matrix["shape"].notna()].sum() >= _NEARLY_ALL * matrix["total_ns"].sum()
+    mfu = None
+    if roofline and is_known and wall_ns:
+        peaks = np.array([roofline.matrix_peak(str(dtype)) for dtype in matrix["dtype"]])
+        share = float(np.sum((matrix["flops"] / steps / peaks)[matrix["flops"].notna()].to_numpy())) / wall_ns
+        mfu = share if share <= 1 else None
+    return {"chip": roofline and roofline.name, "flops": flops if is_known else None, "mfu_share": mfu}

@@ -1,26 +1,101 @@
-"""A few steps of one rank as spans on the device's clock: its work, the modules over that, and the gaps."""
+"""A few steps as spans on the device's clock, for the timeline and the page: work, modules and gaps.
 
-from dataclasses import dataclass, replace
+Which step is typical shows only once every rank has been read. So each worker keeps the steps that may be wanted, and
+the driver chooses among them.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Ints, rows_where, take
-from msprof_cli.profile.details import detail_rows
-from msprof_cli.profile.model import PHASES, Selection
+from msprof_cli.arrays import Arrays, Mask, counts, group, rows_where, sums, take
+from msprof_cli.profile.details import Launches
+from msprof_cli.profile.model import KeptModules, KeptSteps, Profile, phase_names
 from msprof_cli.profile.tables import paths_of
-from msprof_cli.trace.attribution import INFERRED, Attribution, attribute
-from msprof_cli.trace.host import CAUSES, HostRecord
-from msprof_cli.trace.idle import idle_causes
-from msprof_cli.trace.kernels.flaws import Flaws
-from msprof_cli.trace.model import Trace
-from msprof_cli.trace.timeline import Timeline, split_steps
-from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT
+from msprof_cli.trace.attribution import Structure
+from msprof_cli.trace.host import CAUSES, Cause
+from msprof_cli.trace.model import NEVER
+from msprof_cli.trace.rank import Rank
+from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree
+
+# Between one step and the next on a timeline, as a share of the first.
+_SPACE = 0.05
+_DESCRIPTIONS = ("kernel", "kind", "category", "op", "shape")
+
+
+def keep_steps(rank: Rank, launches: Launches, structures: Sequence[Structure], most_work: float) -> KeptSteps:
+    """Every counted step if their work is no more than `most_work` pieces, and else those likeliest to be typical."""
+    work, steps, numbers, epoch = rank.work, rank.timeline.steps, rank.steps.numbers, rank.trace.epoch_ns
+    is_kept = _likely_typical(rank, most_work)
+    rows = rows_where(take(is_kept, rank.step, False))
+    rows = rows[np.argsort(work.start[rows], kind="stable")]
+    description, first = group(launches.group[rows])
+    modules: dict[str, KeptModules] = {}
+    for structure in structures:
+        of_all = rank.all_modules(structure, instances=True)
+        modules[structure] = KeptModules(of_all.tree, of_all.module[rows], of_all.backward[rows])
+    steps = steps[is_kept[steps.place]]
+    return KeptSteps(
+        steps={"step": numbers[steps.place], "start": steps.start + epoch, "end": steps.end + epoch},
+        work={
+            "step": numbers[rank.step[rows]],
+            "start": work.start[rows] + epoch,
+            "end": work.end[rows] + epoch,
+            "device": work.device[rows],
+            "stream": work.stream[rows],
+            "description": description,
+        },
+        descriptions={name: launches.described[name][launches.group[rows[first]]] for name in _DESCRIPTIONS},
+        gaps=_kept_gaps(rank, is_kept),
+        modules=modules,
+    )
+
+
+def _likely_typical(rank: Rank, most_work: float) -> Mask:
+    """Of each kind: this rank's median step, and as many of the middle steps as fit, which every rank keeps alike."""
+    steps = rank.timeline.steps
+    sizes = counts(rank.step, len(rank.steps))
+    if sizes.sum() <= most_work:
+        return sizes > 0
+    is_kept = np.zeros(len(rank.steps), np.bool_)
+    kinds = rank.kinds[steps.place]
+    for kind in set(kinds):
+        alike = steps[kinds == kind]
+        alike = alike[alike.has_lead] if alike.has_lead.any() else alike
+        middle = (len(alike) - 1) // 2
+        is_kept[alike.place[np.argsort(alike.wall_ns.astype(float))[middle]]] = True
+        from_middle = alike.place[np.argsort(np.abs(np.arange(len(alike)) - middle), kind="stable")]
+        fitting = np.searchsorted(np.cumsum(sizes[from_middle]), most_work / len(set(kinds)))
+        is_kept[from_middle[: max(int(fitting), 1)]] = True
+    return is_kept
+
+
+def _kept_gaps(rank: Rank, is_kept: Mask) -> Arrays:
+    timeline, idle = rank.timeline, rank.idle
+    is_wanted = is_kept[timeline.gap_step]
+    plain = rows_where(is_wanted)
+    gap = np.concatenate([plain, *(piece.gap for piece in idle.pieces)])
+    ns = np.concatenate([idle.ns[plain], *(piece.ns for piece in idle.pieces)])
+    cause = np.concatenate([idle.cause[plain], *(np.full(len(piece.gap), piece.cause) for piece in idle.pieces)])
+    rows = rows_where(is_wanted[gap] & (ns > 0))
+    keys, part = np.unique(gap[rows].astype(np.int64) * len(Cause) + cause[rows], return_inverse=True)
+    ns = sums(part, ns[rows], len(keys))
+    gap, cause = np.divmod(keys, len(Cause))
+    # The parts of a gap follow one another in the order of their causes.
+    before = np.cumsum(ns) - ns
+    into_gap = before - before[np.searchsorted(gap, gap)]
+    start = rank.work.start[timeline.gap_work[gap]] - timeline.gap_ns[gap] + into_gap + rank.trace.epoch_ns
+    step = rank.steps.numbers[timeline.gap_step[gap]]
+    return {"step": step, "start": start, "end": start + ns, "cause": cause.astype(np.int8)}
 
 
 @dataclass(frozen=True)
 class Spans:
-    """Every table has step, start and end, in nanoseconds on a clock that all ranks share."""
+    """The steps of one rank that are shown. Every table has step, start and end."""
 
     steps: pd.DataFrame
     work: pd.DataFrame
@@ -28,83 +103,120 @@ class Spans:
     modules: pd.DataFrame
     """Also name, path, phase and depth. Those of one depth do not overlap, and lie inside their parents."""
     gaps: pd.DataFrame
-    """Also cause. A gap with several causes is cut into a span for each, in no particular order."""
+    """Also cause."""
+
+    def shifted(self, shift_by_step: Mapping[int, int]) -> "Spans":
+        def move(rows: pd.DataFrame) -> pd.DataFrame:
+            shift = rows["step"].map(shift_by_step).to_numpy(np.int64)
+            return rows.assign(start=rows["start"] + shift, end=rows["end"] + shift)
+
+        return Spans(move(self.steps), move(self.work), move(self.modules), move(self.gaps))
 
 
-def spans_of(trace: Trace, options: Selection) -> Spans:
-    """For `options.steps`, by `options.structure`. Siblings are always kept apart, or layers would run together."""
-    found = attribute(trace, options.marks, instances=True)
-    host = HostRecord(trace, found.marks)
-    found = found.inferred(instances=True) if options.structure == INFERRED else found
-    found = found.within(np.isin(found.steps.numbers, list(options.steps or ())))
-    timeline = split_steps(trace.work, found.step, len(found.steps))
+RankSpans = dict[int, Spans]
+StepPair = tuple[int | None, ...]
+"""The step that each side shows at one place of a timeline, or None."""
 
-    start, end = trace.work.start, trace.work.end
-    rows = rows_where(found.step >= 0)
-    rows = rows[np.argsort(start[rows], kind="stable")]
-    details, detail = detail_rows(trace.work, found, end - start, Flaws.none(len(start)))
-    described = details.iloc[detail[rows]].reset_index(drop=True)
-    work = described[["kind", "category", "op", "shape", "phase"]].assign(
-        name=described["kernel"],
-        path=paths_of(found.tree, found.module[rows]),
-        step=found.steps.numbers[found.step[rows]],
-        **{name: getattr(trace.work, name)[rows] for name in ("start", "end", "device", "stream")},
+
+def spans_of(profile: Profile, rank: int, steps: Collection[int | None]) -> Spans:
+    """Under the profile's structure and depth."""
+
+    def of_steps(table: Arrays) -> pd.DataFrame:
+        rows = pd.DataFrame(table)
+        return rows[rows["step"].isin(steps)].reset_index(drop=True)
+
+    kept = profile.kept_steps[rank]
+    modules = kept.modules[profile.structure]
+    work = of_steps(kept.work | {"module": modules.module, "backward": modules.backward})
+    described = {name: texts[work["description"]] for name, texts in kept.descriptions.items()}
+    described["name"] = described.pop("kernel")
+    work = work.assign(
+        **described, path=paths_of(modules.tree, work["module"]), phase=phase_names(work["backward"].to_numpy())
     )
-    closing = work.groupby("step")["end"].max().cummax()
-    wall = pd.Series(timeline.steps.wall_ns, found.steps.numbers[timeline.steps.place])
-    steps = pd.DataFrame({"start": closing - wall, "end": closing}).rename_axis("step").reset_index()
-    tables = (
-        steps,
-        work,
-        _module_spans(found, rows, start[rows], end[rows], options.depth),
-        _gaps(trace, found, timeline, host),
-    )
-    return Spans(*(own.assign(start=own["start"] + trace.epoch_ns, end=own["end"] + trace.epoch_ns) for own in tables))
+    gaps = of_steps(kept.gaps)
+    gaps["cause"] = np.array(CAUSES, object)[gaps["cause"]]
+    return Spans(of_steps(kept.steps), work, _module_spans(modules.tree, work, profile.depth), gaps)
 
 
-def _module_spans(found: Attribution, rows: Ints, start: Ints, end: Ints, levels: int | None) -> pd.DataFrame:
+def _module_spans(tree: Tree, work: pd.DataFrame, levels: int | None) -> pd.DataFrame:
     """A span is a run of work in one module. Work on another stream ends the run that it overlaps."""
-    tree, module, step, backward = found.tree, found.module[rows], found.step[rows], found.backward[rows]
-    end = np.minimum(end, np.append(start[1:], end[-1:]))
+    start, step, backward = work["start"].to_numpy(), work["step"].to_numpy(), work["backward"].to_numpy()
+    end = np.minimum(work["end"].to_numpy(), np.append(start[1:], NEVER)[: len(work)])
     depths, parents = np.array(tree.depths), np.array(tree.parents)
-    module = np.where(module >= FIRST_MODULE_ID, module, ROOT)
-    parts = []
+    module = np.where(work["module"] >= FIRST_MODULE_ID, work["module"], ROOT)
+    deepest_first = []
     for depth in range(int(depths.max()), -1, -1):
         is_here = take(depths, module) == depth
         keys = np.stack([np.where(is_here, module, ROOT), step, backward])
-        first = np.flatnonzero(np.diff(keys, prepend=-2).any(axis=0))
-        last = np.append(first[1:], len(rows))[: len(first)] - 1
+        first = np.flatnonzero(np.diff(keys, prepend=ROOT - 1).any(axis=0))
+        last = np.append(first[1:], len(work))[: len(first)] - 1
         first, last = first[is_here[first]], last[is_here[first]]
-        columns = {
-            "module": module[first],
-            "step": found.steps.numbers[step[first]],
-            "start": start[first],
-            "end": end[last],
-        }
-        parts.append(pd.DataFrame(columns | {"depth": depth, "phase": PHASES[backward[first].astype(np.int8)]}))
+        runs = {"module": module[first], "step": step[first], "start": start[first], "end": end[last]}
+        deepest_first.append(pd.DataFrame(runs).assign(depth=depth, phase=phase_names(backward[first])))
         module = np.where(is_here, take(parents, module), module)
-    spans = pd.concat(parts[::-1][:levels], ignore_index=True)
-    return spans.assign(name=np.array(tree.names, object)[spans["module"]], path=paths_of(tree, spans.pop("module")))
+    spans = pd.concat(deepest_first[::-1][:levels], ignore_index=True)
+    return spans.assign(name=np.array(tree.names, object)[spans["module"]], path=paths_of(tree, spans["module"]))
 
 
-def _gaps(trace: Trace, found: Attribution, timeline: Timeline, host: HostRecord) -> pd.DataFrame:
-    idle, count = idle_causes(trace, timeline, host.stalls), len(timeline.gap_ns)
-    pieces = [pd.DataFrame({"gap": one.gap, "cause": int(one.cause), "ns": one.ns}) for one in idle.pieces]
-    rows = pd.concat([*pieces, pd.DataFrame({"gap": np.arange(count), "cause": idle.cause, "ns": idle.ns})])
-    rows = rows[rows["ns"] > 0].groupby(["gap", "cause"], as_index=False).sum()
-    gap = rows["gap"].to_numpy(np.int64)
-    opened = trace.work.start[timeline.gap_work[gap]] - timeline.gap_ns[gap]
-    end = opened + rows.groupby("gap")["ns"].cumsum().to_numpy(np.int64)
-    causes = np.array(CAUSES, object)[rows["cause"].to_numpy(np.int64)]
-    step = found.steps.numbers[timeline.gap_step[gap]]
-    return pd.DataFrame({"step": step, "start": end - rows["ns"].to_numpy(np.int64), "end": end, "cause": causes})
+def _typical_steps(profile: Profile) -> dict[str, int]:
+    """For each kind, the step of median wall time, or the nearest to it among those that the most ranks kept.
+
+    A step that lacks its leading idle time is a last resort.
+    """
+    steps = profile.timeline.groupby(["kind", "step"], as_index=False).agg(
+        wall_ns=("wall_ns", "mean"), has_lead=("has_lead", "all"), ranks=("rank", "size")
+    )
+    keepers = Counter(step for kept in profile.kept_steps.values() for step in kept.steps["step"].tolist())
+    typical = {}
+    for kind, rows in steps.groupby("kind"):
+        rows = rows[rows["ranks"] == rows["ranks"].max()]
+        rows = rows[rows["has_lead"]] if rows["has_lead"].any() else rows
+        by_time = rows.sort_values("wall_ns")["step"].tolist()
+        middle = (len(by_time) - 1) // 2
+        best = min(range(len(by_time)), key=lambda place: (-keepers[by_time[place]], abs(place - middle)))
+        typical[str(kind)] = by_time[best]
+    return typical
 
 
-def shifted(spans: Spans, by_step: "pd.Series[int]") -> Spans:
-    """With each step's spans moved by its own amount."""
+def typical_pairs(profiles: Sequence[Profile]) -> list[StepPair]:
+    """Each side's typical step of each kind. The kinds that all sides have come first."""
+    sides = list(map(_typical_steps, profiles))
+    shared = [kind for kind in sides[0] if all(kind in side for side in sides)]
+    others = [[step for kind, step in side.items() if kind not in shared] for side in sides]
+    return [*(tuple(side[kind] for side in sides) for kind in shared), *zip_longest(*others)]
 
-    def moved(rows: pd.DataFrame) -> pd.DataFrame:
-        shift = by_step.loc[rows["step"]].to_numpy(np.int64)
-        return rows.assign(start=rows["start"] + shift, end=rows["end"] + shift)
 
-    return replace(spans, **{name: moved(rows) for name, rows in vars(spans).items()})
+def align(sides: Sequence[RankSpans], pairs: Sequence[StepPair]) -> tuple[list[RankSpans], set[int]]:
+    """From 0, with each pair's steps starting together. Also the ranks whose clocks were too far off to be shared."""
+    shifts: list[dict[int, dict[int, int]]] = [{rank: {} for rank in side} for side in sides]
+    adrift: set[int] = set()
+    place = 0
+    for pair in pairs:
+        longest = 0
+        for side, step, side_shifts in zip(sides, pair, shifts, strict=True):
+            windows = _windows(side, step)
+            first_start, first_end = next(iter(windows.values()), (0, 0))
+            together = {
+                rank: start for rank, (start, end) in windows.items() if start <= first_end and end >= first_start
+            }
+            adrift |= windows.keys() - together.keys()
+            for rank, (start, end) in windows.items():
+                zero = min(together.values()) if rank in together else start
+                side_shifts[rank][step or 0] = place - zero
+                longest = max(longest, end - zero)
+        place += round(longest * (1 + _SPACE))
+    moved = [
+        {rank: spans.shifted(side_shifts[rank]) for rank, spans in side.items()}
+        for side, side_shifts in zip(sides, shifts, strict=True)
+    ]
+    return moved, adrift
+
+
+def _windows(side: RankSpans, step: int | None) -> dict[int, tuple[int, int]]:
+    """The step's start and end on each rank that has it."""
+    return {
+        rank: (start, end)
+        for rank, spans in side.items()
+        for number, start, end in spans.steps[["step", "start", "end"]].to_numpy().tolist()
+        if number == step
+    }

@@ -19,7 +19,7 @@ def stage_rows(by_rank: pd.DataFrame) -> pd.DataFrame:
     return declared("modules", "stages").frame(map(dict, (row for _, row in rows.iterrows())))
 
 
-def summary_stages(profile: Profile) -> pd.DataFrame:
+def profile_stages(profile: Profile) -> pd.DataFrame:
     if profile.ranks["stage"].isna().all():
         return declared("modules", "stages").frame()
     times = StepWeights.own_steps(profile).wall(profile.timeline, STAGE_TIMES)

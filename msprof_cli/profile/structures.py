@@ -1,43 +1,87 @@
-"""Choosing between the modules of the marks and the inferred ones."""
+"""The one choice between the modules of the marks and the inferred ones, for all the sides of a command."""
 
 import re
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID, Tree
+from msprof_cli.profile.model import AUTO, Profile
+from msprof_cli.trace.attribution import INFERRED, MARKS, STRUCTURES, Structure
+from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
 
-AUTO = "auto"
 _COMPILED = re.compile(r"GraphModule|OptimizedModule|CompiledF|CUDAGraph|ACLGraph|<lambda>", re.IGNORECASE)
+# Marks serve while they explain at least this share, so inference never replaces marks that mostly work.
+_ENOUGH = 0.5
+
+ProfileTest = Callable[[list[Profile]], bool]
 
 
-def opaque_share(tree: Tree, details: pd.DataFrame) -> float:
+def choose_structure(
+    asked_for: str,
+    profiles_under: Callable[[Structure], list[Profile]],
+    *,
+    has_named_modules: ProfileTest | None = None,
+    hardly_match: ProfileTest | None = None,
+) -> Structure:
+    """Under `auto` the marks stand, unless a side's marks say little and all sides have layers.
+
+    A comparison has two more tests. The modules that a map or a budget names decide alone, and marks that hardly match
+    across the sides give way.
+    """
+    if asked_for != AUTO:
+        return MARKS if asked_for == MARKS else INFERRED
+    marked = profiles_under(MARKS)
+    if has_named_modules and has_named_modules(marked):
+        return MARKS
+    poorly_marked = [side for side, profile in enumerate(marked) if needs_inference(profile)]
+    marks_clash = cache(lambda: hardly_match is not None and hardly_match(marked))
+    if not (has_named_modules or poorly_marked or marks_clash()):
+        return MARKS
+    inferred = profiles_under(INFERRED)
+    if not all(profile.has_modules for profile in inferred):
+        return MARKS
+    if has_named_modules:
+        return INFERRED if has_named_modules(inferred) else MARKS
+    tells_more = any(_tells_more(inferred[side], marked[side]) for side in poorly_marked)
+    return INFERRED if tells_more or marks_clash() else MARKS
+
+
+def choose_for_memory(asked_for: str, placed_shares: Mapping[Structure, float]) -> Structure:
+    """`placed_shares` is the least share of a side's held bytes with a module, for each structure that all have."""
+    if asked_for != AUTO:
+        return MARKS if asked_for == MARKS else INFERRED
+    if len(placed_shares) < len(STRUCTURES):
+        return next(iter(placed_shares), MARKS)
+    return INFERRED if placed_shares[MARKS] < min(_ENOUGH, placed_shares[INFERRED]) else MARKS
+
+
+def needs_inference(marked: Profile) -> bool:
+    categories = set(marked.details["category"].unique())
+    may_have_layers = "matmul" in categories and not categories.isdisjoint({"attention", "softmax", "reduction"})
+    return may_have_layers and _opaque_share(marked) > 1 - _ENOUGH
+
+
+def _tells_more(inferred: Profile, marked: Profile) -> bool:
+    return _opaque_share(inferred) < _opaque_share(marked) or _placed_ns(inferred) > _placed_ns(marked)
+
+
+def _opaque_share(profile: Profile) -> float:
     """The most that any kind of step has of its kernel time in no module, in a compiled one, or in the only one."""
-    is_opaque = np.array([bool(_COMPILED.search(name)) for name in tree.names]) | (len(tree) == FIRST_MODULE_ID + 1)
+    tree, details = profile.tree, profile.details
+    has_one_module = len(tree) == FIRST_MODULE_ID + 1
+    is_opaque = np.array([has_one_module or bool(_COMPILED.search(name)) for name in tree.names])
     is_opaque[NO_MODULE_ID] = True
-    module, kind, purpose = (details[name].to_numpy() for name in ("module", "kind", "purpose"))
+    module = details["module"].to_numpy()
     # No module would hold the optimizer.
-    time = details["total_ns"].to_numpy(float) * (
-        (module != OUTSIDE_ID) & (kind == "compute") & (purpose != "optimizer")
-    )
-    step_kind = pd.factorize(details["step_kind"], use_na_sentinel=False)[0]
+    is_model = (module != OUTSIDE_ID) & (details["kind"] == "compute") & (details["purpose"] != "optimizer")
+    time = details["total_ns"].where(is_model, 0).to_numpy(float)
+    step_kind, _ = pd.factorize(details["step_kind"], use_na_sentinel=False)
     shares = np.bincount(step_kind, time * is_opaque[module]) / np.bincount(step_kind, time).clip(1)
     return float(shares.max(initial=0))
 
 
-def may_have_layers(details: pd.DataFrame) -> bool:
-    """A quick test, which saves reading a capture again for nothing."""
-    categories = set(details["category"].unique())
-    return "matmul" in categories and not categories.isdisjoint({"attention", "softmax", "reduction"})
-
-
-def wants_inferring(tree: Tree, details: pd.DataFrame) -> bool:
-    return opaque_share(tree, details) > 0.5 and may_have_layers(details)
-
-
-def tells_more(inferred: tuple[Tree, pd.DataFrame], marked: tuple[Tree, pd.DataFrame]) -> bool:
-    return opaque_share(*inferred) < opaque_share(*marked) or _placed_ns(inferred[1]) > _placed_ns(marked[1])
-
-
-def _placed_ns(details: pd.DataFrame) -> int:
+def _placed_ns(profile: Profile) -> int:
+    details = profile.details
     return int(details["total_ns"][details["module"] >= FIRST_MODULE_ID].sum())

@@ -9,13 +9,11 @@ import pandas as pd
 
 from msprof_cli.arrays import take
 from msprof_cli.profile.model import DETAIL_FIGURES, MODULE_FIGURES, MODULE_KEYS, Profile
-from msprof_cli.profile.unplaced import unplaced_rows
 from msprof_cli.schema import declared, table_names
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
 
 _VAGUE_ALONE = {part.label for part in (Part.CORE, Part.OUTPUT, Part.UP, Part.DOWN, Part.DISPATCH, Part.COMBINE)}
-TIMELINE_PARTS = ["compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"]
 BY_STRUCTURE = ("modules", "ranks", "syncs", "details", "module_steps", "gap_places")
 """The tables of a baseline that depend on the structure."""
 
@@ -70,6 +68,10 @@ def category_table(details: pd.DataFrame) -> pd.DataFrame:
     return _heaviest_first(details.groupby(["rank", "category"], as_index=False)[["calls", "total_ns"]].sum())
 
 
+def no_module_table(details: pd.DataFrame) -> pd.DataFrame:
+    return _heaviest_first(details.groupby(["rank", "purpose"], as_index=False)[["total_ns"]].sum())
+
+
 def _heaviest_first(rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows.assign(share=rows["total_ns"] / rows.groupby("rank")["total_ns"].transform("sum"))
     return rows.sort_values(["rank", "total_ns"], ascending=[True, False], kind="stable", ignore_index=True)
@@ -97,7 +99,7 @@ def report_tables(profile: Profile, other: Profile | None, *, whole_capture: boo
         "ops": _with_paths(profile, op_rows(details)),
         "kernels": kernel_table(counted),
         "categories": category_table(counted),
-        "no_module": unplaced_rows(details),
+        "no_module": no_module_table(details),
         "timeline": timeline_table(profile),
         "gaps": gap_table(profile),
         "category_steps": listed(profile.category_steps, ["rank", "category"], steps="step", total_ns="total_ns"),

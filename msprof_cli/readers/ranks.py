@@ -1,24 +1,22 @@
-"""Reading the chosen ranks of a run in workers, and giving each process its rank."""
+"""Which files to read for the chosen ranks of a run, and giving each process its rank."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from msprof_cli.errors import InputError
+from msprof_cli.errors import InputError, OutputError
 from msprof_cli.executor import Workers
 from msprof_cli.executor.batch import Task
-from msprof_cli.readers.cache import cached, entry_for
-from msprof_cli.readers.formats import ReadOptions, Run, Source, two_captures
-from msprof_cli.readers.registry import read_source
-from msprof_cli.trace.model import Need, Trace
+from msprof_cli.notices import Notice, notice
+from msprof_cli.readers.formats import ReadOptions, Run, Source
+from msprof_cli.readers.mixed_runs import two_captures
+from msprof_cli.words import spans
 
 ResultT = TypeVar("ResultT")
-WantedT = TypeVar("WantedT")
-# With these too, one entry of the cache serves `modules`, `calibrate`, `advise` and `timeline`.
-_CACHED_NEEDS = Need.COUNTERS | Need.FRAMES
+OtherT = TypeVar("OtherT")
 
 
 @dataclass(frozen=True)
@@ -30,31 +28,11 @@ class Process(Generic[ResultT]):
     result: ResultT
 
 
-def digested(
-    source: Source, options: ReadOptions, digest: Callable[[Trace, WantedT], ResultT], wanted: WantedT
-) -> list[Process[ResultT]]:
-    """A worker's job."""
-    traces, processes = _traces(source, options), []
-    while traces:
-        rank, place = traces[0].rank, traces[0].place
-        # Nothing here holds the trace, as a partial's arguments would, so `digest` can let its largest tables go.
-        processes.append(Process(rank, place, digest(traces.pop(0), wanted)))
-    return processes
-
-
-def _traces(source: Source, options: ReadOptions) -> list[Trace]:
-    if options.cache is None or Need.CALLS in options.needs:
-        return read_source(source, options)
-    wider = replace(options, needs=options.needs | _CACHED_NEEDS if Need.WORK in options.needs else options.needs)
-    entry = entry_for(options.cache, "columns", source, wider.needs, options.processes and sorted(options.processes))
-    traces = cached(entry, list[Trace], partial(read_source, source, wider))
-    return [replace(trace.narrowed(options.needs), path=source.path) for trace in traces]
-
-
 @dataclass
 class ReadRanks(Generic[ResultT]):
     """The chosen ranks, in order."""
 
+    plan: "RankPlan"
     results: dict[int, ResultT] = field(default_factory=dict)
     sources: dict[int, Source] = field(default_factory=dict)
     places: dict[int, int] = field(default_factory=dict)
@@ -65,6 +43,30 @@ class ReadRanks(Generic[ResultT]):
     """How many processes state no rank."""
     by_order: bool = False
     """Whether any file was numbered by its place among the others."""
+
+    def missing(self) -> list[int]:
+        """The chosen ranks that the run should have, but that could not be read."""
+        return sorted({*self._without_kernels(), *(rank for rank, _, _ in self.errors)})
+
+    def notices(self) -> list[Notice]:
+        notices = list(self.plan.run.notices)
+        for rank, _, error in self.errors:
+            notices.append(notice("rank_skipped", ranks=[rank], path=error.source, cause=error.cause))
+        without_kernels = self._without_kernels()
+        if without_kernels:
+            notices.append(notice("ranks_without_kernels", ranks=sorted(without_kernels)))
+        if absent := set(self.plan.ranks or ()) - self.known - without_kernels:
+            notices.append(notice("ranks_absent", ranks=sorted(absent)))
+        if self.by_order:
+            notices.append(notice("ranks_numbered_by_name"))
+        return notices
+
+    def _without_kernels(self) -> set[int]:
+        return set(filter(self.plan.wants, self.plan.run.lacking)) - self.results.keys()
+
+    def with_results(self, results: dict[int, OtherT]) -> "ReadRanks[OtherT]":
+        fields: dict[str, Any] = vars(self) | {"results": results}
+        return ReadRanks(**fields)
 
 
 class RankPlan:
@@ -86,10 +88,23 @@ class RankPlan:
     ) -> list[Task[ResultT]]:
         tasks = []
         for source in self.sources:
-            own = replace(options(source), processes=self.ranks if self.is_lone and source.rank is None else None)
+            processes = self.ranks if self.is_lone and source.rank is None else None
+            reading = replace(options(source), processes=processes)
             sent = source.absolute() if workers.is_remote else source
-            tasks.append(Task(sent.path, partial(job, sent, own)))
+            tasks.append(Task(sent.path, partial(job, sent, reading)))
         return tasks
+
+    def readable(self, outcomes: Sequence[list[Process[ResultT]] | InputError]) -> ReadRanks[ResultT]:
+        """As `numbered`, but there must be at least one rank."""
+        errors = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
+        for error in errors:
+            if isinstance(error, OutputError) or len(errors) == len(outcomes):
+                raise error
+        read = self.numbered(outcomes)
+        if not read.results:
+            remedy = f"Choose among its ranks: {spans(read.known)}." if read.known else "Leave out --ranks to see them."
+            raise InputError(self.root, f"it has no readable rank {spans(self.ranks or ())}", remedy)
+        return read
 
     def numbered(
         self,
@@ -103,22 +118,24 @@ class RankPlan:
         found = list(self._processes(outcomes))
         stated = {rank for rank, _, _ in found}
         free = (number for number in count() if number not in stated)
-        read: ReadRanks[ResultT] = ReadRanks(known={s.rank for s in self.run.sources if s.rank is not None})
-        read.unstated = sum(not isinstance(one, InputError) and one.stated_rank is None for _, _, one in found)
+        read: ReadRanks[ResultT] = ReadRanks(self, known={s.rank for s in self.run.sources if s.rank is not None})
+        read.unstated = sum(
+            not isinstance(process, InputError) and process.stated_rank is None for _, _, process in found
+        )
         read.by_order = None in stated
         owners: dict[int, Path] = {}
-        numbered = [(next(free) if rank is None else rank, source, one) for rank, source, one in found]
-        for rank, source, one in sorted(numbered, key=lambda item: item[0]):
+        numbered = [(next(free) if rank is None else rank, source, process) for rank, source, process in found]
+        for rank, source, process in sorted(numbered, key=lambda item: item[0]):
             first = owners.setdefault(rank, source.path)
             if first != source.path and not (join and first.parent == source.path.parent):
                 raise two_captures(self.root, rank, first, source.path)
             if not self.wants(rank):
                 continue
-            if isinstance(one, InputError):
-                read.errors.append((rank, source, one))
+            if isinstance(process, InputError):
+                read.errors.append((rank, source, process))
             elif rank not in read.results:
-                read.results[rank], read.sources[rank], read.places[rank] = one.result, source, one.place
-            elif join and (joined := join(read.results[rank], one.result)) is not None:
+                read.results[rank], read.sources[rank], read.places[rank] = process.result, source, process.place
+            elif join and (joined := join(read.results[rank], process.result)) is not None:
                 read.results[rank] = joined
             else:
                 raise two_captures(self.root, rank, first, source.path)
@@ -135,4 +152,4 @@ class RankPlan:
             elif len(outcome) == 1 and outcome[0].stated_rank is not None:
                 yield outcome[0].stated_rank, source, outcome[0]
             else:
-                yield from ((one.place if self.is_lone else None, source, one) for one in outcome)
+                yield from ((process.place if self.is_lone else None, source, process) for process in outcome)

@@ -149,6 +149,13 @@ class LinkTraffic(NamedTuple):
     time_ns: int
 
 
+class StagePattern(NamedTuple):
+    """What tells stages apart: only the first multiplies before it receives, and a middle one sends the most."""
+
+    messages_per_step: int
+    receives_first: bool
+
+
 class StepTimes(NamedTuple):
     step: int
     wall_ns: int
@@ -180,7 +187,7 @@ class Dump:
     """What the job calls each group, such as dp."""
     steps: list[StepTimes] = field(default_factory=list)
     stage: int | None = None
-    stage_sign: str | None = None
+    stage_pattern: StagePattern | None = None
     world_size: int = 0
     backend: str | None = None
     from_start: bool = True

@@ -234,7 +234,7 @@ def with_captured_owners(work: Work, calls: ModuleCalls, live: Owners) -> Owners
 
 
 def replayed_calls(work: Work, calls: ModuleCalls, live_call: Ints, captured_call: Ints) -> tuple[Ints, Ints]:
-    """Each replay calls its modules again. Returns the module of each such call, and a piece of work in it."""
+    """Each replay calls its modules again. Returns each such call, and a piece of work in it."""
     rows = rows_where((work.capture_thread >= 0) & (work.thread >= 0))
     call = captured_call[rows]
     all_calls, all_rows = [call[:0]], [rows[:0]]
@@ -249,7 +249,7 @@ def replayed_calls(work: Work, calls: ModuleCalls, live_call: Ints, captured_cal
     call, rows = np.concatenate(all_calls), np.concatenate(all_rows)
     first = group(work.launch[rows], call)[1]
     first = first[~calls.recomputed[call[first]]]
-    return calls.module[call[first]], rows[first]
+    return call[first], rows[first]
 
 
 def op_calls(work: Work, op: Ints) -> Ints:

@@ -8,52 +8,57 @@ from math import gcd
 
 import numpy as np
 
-from msprof_cli.arrays import Mask, rows_where, take
-from msprof_cli.trace.attribution import Attribution
-from msprof_cli.trace.calls import P2P_OPS
+from msprof_cli.arrays import Ints, Mask, rows_where
+from msprof_cli.trace.calls import P2P_OPS, StagePattern
 from msprof_cli.trace.kernels.lookup import look_up
-from msprof_cli.trace.model import Kind, Work
+from msprof_cli.trace.model import NEVER, Kind
 from msprof_cli.trace.ops import op_names
+from msprof_cli.trace.rank import Rank
 
 _ALL_TO_ALL = re.compile("all_?to_?all", re.IGNORECASE)
 
 
-def is_message(work: Work, found: Attribution) -> Mask:
+def is_message(rank: Rank) -> Mask:
     """For each communication call: whether it is a send or a receive. NCCL runs an all-to-all through those too."""
+    work, attribution = rank.work, rank.attribution
     rows = rows_where(work.kind == Kind.COMM)
     called = work.collective[rows].filled(work.name[rows])
-    is_exchange = op_names(found.marks, found.ops.outer[rows]).where(_ALL_TO_ALL.search)
-    return called.where(lambda name: look_up(name).collective in P2P_OPS) & ~is_exchange
+    is_send_or_receive = called.where(lambda name: look_up(name).collective in P2P_OPS)
+    if not is_send_or_receive.any():
+        return is_send_or_receive
+    return is_send_or_receive & ~op_names(attribution.marks, attribution.ops.outer[rows]).where(_ALL_TO_ALL.search)
 
 
-def stage_sign(work: Work, found: Attribution) -> str | None:
-    """What tells the first stage, the middle ones and the last apart. None for a rank that sends no messages.
-
-    A stage that is not the first receives before it multiplies, and a middle one has two neighbours.
-    """
-    messages = rows_where(work.kind == Kind.COMM)[is_message(work, found)]
-    messages = messages[found.step[messages] >= 0]
+def stage_pattern(rank: Rank, step: Ints) -> StagePattern | None:
+    """In the step with the most messages. None for a rank that sends none."""
+    work = rank.work
+    messages = rows_where(work.kind == Kind.COMM)[is_message(rank)]
+    messages = messages[step[messages] >= 0]
     if not len(messages):
         return None
-    step, count = Counter(found.step[messages].tolist()).most_common(1)[0]
-    kernels = work.op_type.filled(work.name)
-    is_matmul = take(np.array([look_up(name).category == "matmul" for name in kernels.texts]), kernels.codes, False)
-    start = work.start
-    first_matmul = start[is_matmul & (found.step == step)].min(initial=np.iinfo(np.int64).max)
-    return f"{count} {start[messages[found.step[messages] == step]].min() < first_matmul}"
+    busiest_step, count = Counter(step[messages].tolist()).most_common(1)[0]
+    in_step = step == busiest_step
+    is_matmul = work.op_type.filled(work.name).where(lambda name: look_up(name).category == "matmul")
+    first_matmul = work.start[is_matmul & in_step].min(initial=NEVER)
+    first_message = work.start[messages[in_step[messages]]].min()
+    return StagePattern(messages_per_step=count, receives_first=bool(first_message < first_matmul))
 
 
-def stages_of(stated: Mapping[int, int | None], signs: Mapping[int, str | None]) -> dict[int, int]:
-    """By rank. Empty if the job shows no pipeline. Stages from signs are numbered among those that were captured."""
+def stages_of(stated: Mapping[int, int | None], patterns: Mapping[int, StagePattern | None]) -> dict[int, int]:
+    """By rank. Empty if the job shows no pipeline. Stages from patterns are numbered among those that were captured."""
     known = {rank: stage for rank, stage in stated.items() if stage is not None}
-    if len(known) == len(stated) or None in signs.values():
-        return known if len(known) == len(stated) else {}
-    ranks = sorted(signs)
-    blocks = [(sign, len(list(alike))) for sign, alike in groupby(ranks, signs.get)]
-    if len(blocks) < 2 or len(blocks) > len(set(signs.values())) or not str(blocks[0][0]).endswith("False"):
+    if len(known) == len(stated):
+        return known
+    if None in patterns.values():
+        return {}
+    ranks = sorted(patterns)
+    run_sizes = [len(list(alike)) for _, alike in groupby(ranks, patterns.get)]
+    first_pattern = patterns[ranks[0]]
+    is_pipeline = 1 < len(run_sizes) <= len(set(patterns.values()))
+    if not is_pipeline or (first_pattern and first_pattern.receives_first):
         return {}
     # Middle stages look alike, but each has as many ranks as the first.
-    sizes = [size for _, size in blocks]
-    if ranks == list(range(len(ranks))) and gcd(*sizes) == sizes[0]:
-        return {rank: rank // sizes[0] for rank in ranks}
-    return dict(zip(ranks, np.repeat(np.arange(len(blocks)), sizes).tolist(), strict=True))
+    if ranks == list(range(len(ranks))) and gcd(*run_sizes) == run_sizes[0]:
+        return {rank: rank // run_sizes[0] for rank in ranks}
+    stages = np.repeat(np.arange(len(run_sizes)), run_sizes).tolist()
+    return dict(zip(ranks, stages, strict=True))

@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from msprof_cli.arrays import Ints, minima, rows_where, take
 from msprof_cli.notices import notice
-from msprof_cli.trace.attribution import Attribution, attribute
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, StepTimes, call_table
 from msprof_cli.trace.host import UserCode
 from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.kernels.names import function_name
 from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, PeerWaits, Trace
 from msprof_cli.trace.module_calls import program_sites
-from msprof_cli.trace.pipeline import stage_sign
+from msprof_cli.trace.pipeline import stage_pattern
+from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.timeline import split_steps
 from msprof_cli.trace.tree import FIRST_MODULE_ID
 from msprof_cli.trace.waits import nearest_calls
@@ -23,24 +23,26 @@ from msprof_cli.trace.waits import nearest_calls
 _AWAITED = ("awaited", "awaited_ns", "others_ns", "awaited_at_once")
 
 
-def placed_calls(trace: Trace) -> Dump:
+def placed_calls(rank: Rank) -> Dump:
     """A dump that comes with no timeline has placed its calls itself."""
+    trace = rank.trace
     losses = [one for one in trace.notices if one.undermines]
     dump = replace(trace.dump or _kernels_as_calls(trace), simulated=trace.simulated, losses=losses)
     if not len(dump.calls) or (not len(trace.work) and not len(trace.ranges)):
         return dump
-    found = attribute(trace)
     if dump.issuers:
         thread, launch = np.array(dump.issuers).T
-        step = found.steps.at(launch)
+        step = rank.steps.at(launch)
     else:
         kernel = _kernel_of_each(dump.calls, trace)
         threads, launches = program_sites(trace.work)
         thread, launch = take(threads, kernel), take(launches, kernel, NO_TIME)
-        step = take(found.step, kernel)
-    numbers = found.steps.numbers if found.steps.source == "markers" else found.steps.numbers[:0]
-    module = found.calls.owners(thread, launch).module
-    paths = [path if number >= FIRST_MODULE_ID else None for number, path in enumerate(found.tree.paths)]
+        step = take(rank.launch_step, kernel)
+    numbers = rank.steps.numbers if rank.steps.source == "markers" else rank.steps.numbers[:0]
+    module = rank.attribution.calls.owners(thread, launch).module
+    paths = [
+        path if number >= FIRST_MODULE_ID else None for number, path in enumerate(rank.attribution.calls.tree.paths)
+    ]
     places: dict[str, Any] = {
         "step": np.where(step < 0, dump.calls["step"].to_numpy(), take(numbers, step, NONE)),
         "module": [paths[number] for number in module.tolist()],
@@ -48,7 +50,7 @@ def placed_calls(trace: Trace) -> Dump:
     }
     if not dump.issuers and len(trace.work):
         places |= {"waited": take(trace.work.waited, kernel, 0)} | _awaited(dump, trace.peer_waits)
-        dump = replace(dump, steps=_step_times(trace, found, numbers), stage_sign=stage_sign(trace.work, found))
+        dump = replace(dump, steps=_step_times(rank, numbers), stage_pattern=stage_pattern(rank, rank.launch_step))
     calls = dump.calls
     for name, values in places.items():
         column = calls.field(name)
@@ -89,9 +91,9 @@ def _awaited(dump: Dump, waits: PeerWaits) -> dict[str, Ints]:
     }
 
 
-def _step_times(trace: Trace, found: Attribution, numbers: Ints) -> list[StepTimes]:
-    steps = split_steps(trace.work, found.step, len(found.steps)).steps
-    first_work = minima(found.step, trace.work.start, len(found.steps) + 1, NEVER)[steps.place]
+def _step_times(rank: Rank, numbers: Ints) -> list[StepTimes]:
+    steps = split_steps(rank.work, rank.launch_step, len(rank.steps)).steps
+    first_work = minima(rank.launch_step, rank.work.start, len(rank.steps) + 1, NEVER)[steps.place]
     columns = (
         take(numbers, steps.place),
         steps.wall_ns,

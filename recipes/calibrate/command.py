@@ -60,7 +60,7 @@ if TYPE_CHECKING:
 @click.option("--chip", metavar="CHIP", help="The candidate's chip or chip file, in place of the capture's own.")
 @click.option("--baseline-chip", metavar="CHIP", help="The same for the baseline.")
 @profile_options
-@report_options()
+@report_options(page=True)
 def command(baseline: Path, candidate: Path, **options: Any) -> "Report":
     """Show which modules and causes account for the difference between a baseline and CANDIDATE.
 

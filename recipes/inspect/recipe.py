@@ -22,26 +22,26 @@ _SHARES = ("launch_share", "op_share", "module_share")
 
 def inspect(path: AnyPath, **options: Unpack[ProfileOptions]) -> Report:
     """The format, ranks, steps and markers of a capture, and the capture option that would fill each hole."""
-    wanted, loading = request_from(options)
-    (summary,) = load_profiles([(Path(path), replace(wanted, depth=None))], loading)
-    ranks = declared("inspect", "ranks").select(summary.ranks)
+    selection, loading = request_from(options)
+    (profile,) = load_profiles([(Path(path), replace(selection, depth=None))], loading)
+    ranks = declared("inspect", "ranks").select(profile.ranks)
     facts = {
         "format": ", ".join(ranks["format"].unique()),
         "versions": ranks["version"].dropna().unique().tolist(),
         "devices": ranks["device"].dropna().unique().tolist(),
         "ranks": len(ranks),
-        "missing_ranks": summary.missing_ranks,
+        "missing_ranks": profile.missing_ranks,
         "markers": sorted({marker for markers in ranks["markers"] for marker in markers}),
-        "structure": summary.structure,
-        **{name: mean_share(summary, name) for name in (*_SHARES, "graph_share")},
+        "structure": profile.structure,
+        **{name: mean_share(profile, name) for name in (*_SHARES, "graph_share")},
         "simulated": bool(ranks["simulated"].any()),
     }
     missing = declared("inspect", "holes").frame(
         {"what": hole.what, "problem": problem_text(hole.notice), "remedy": hole.notice.remedy or ""}
-        for hole in holes(summary)
+        for hole in holes(profile)
     )
     tables = {"ranks": ranks, "holes": missing}
-    return Report("inspect", facts, tables, inputs=summary.inputs, view=_view, notices=reading_notices(summary))
+    return Report("inspect", facts, tables, inputs=profile.inputs, view=_view, notices=reading_notices(profile))
 
 
 def _view(report: Report) -> list[Block]:

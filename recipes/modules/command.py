@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 @click.argument("profile", type=INPUT)
 @chip_option
 @profile_options
-@report_options()
+@report_options(page=True)
 def command(profile: Path, **options: Any) -> "Report":
     """Show where the device time of PROFILE goes: per module, op and kernel.
 

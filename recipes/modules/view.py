@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from msprof_cli.profile.tables import TIMELINE_PARTS
-from msprof_cli.profile.unplaced import THE_REST
+from msprof_cli.profile.details import THE_REST
+from msprof_cli.profile.model import TIMELINE_PARTS
 from msprof_cli.report.blocks import (
     Block,
     Column,
@@ -45,7 +45,7 @@ _TREE_COLUMNS = [
 _PARTS_BY_RANK = {"compute_ns": "compute", "exposed_comm_ns": "exposed communication", "idle_ns": "idle"}
 
 
-def view(report: Report, step_strips: Block | None = None) -> list[Block]:
+def view(step_strips: Block, report: Report) -> list[Block]:
     summary, tables = report.summary, report.tables
     ranks = tables["ranks"]
     unit = "in the capture" if ranks["step_source"].iloc[0] == "capture" else "per step"
@@ -70,7 +70,7 @@ def view(report: Report, step_strips: Block | None = None) -> list[Block]:
     nodes = per_step(tables["modules"], ["phase", "path", "name", "parent", "depth"], ["calls", "self_ns", "total_ns"])
     kernels = partial(per_step, tables["details"], ["phase", "path", "op", "kernel"], ["calls", "total_ns"])
     verdict = f"Device time is {duration(summary['device_ns'])} {unit}, and wall time {duration(summary['wall_ns'])}."
-    blocks: list[Block] = [Verdict(verdict), _facts(report), *filter(None, [step_strips])]
+    blocks: list[Block] = [Verdict(verdict), _facts(report), step_strips]
     if len(tables["stages"]):
         blocks += [stage_table(tables["stages"]), *([Text(summary["imbalance"])] if summary["imbalance"] else [])]
     for phase, rows in nodes.groupby("phase", sort=False):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from msprof_cli.readers import ranks
+from msprof_cli.profile import cache as caching
 from support import ROOT, SAMPLES, public, report, run
 
 PAIR = SAMPLES / "pair"
@@ -15,7 +15,7 @@ COMPARE = ["calibrate", "--baseline", PAIR / "gpu.sqlite", PAIR / "npu"]
 
 
 def forbid_reading(monkeypatch):
-    monkeypatch.setattr(ranks, "read_source", lambda source, _: pytest.fail(f"{source.path} was read again"))
+    monkeypatch.setattr(caching, "read_source", lambda source, _: pytest.fail(f"{source.path} was read again"))
 
 
 def entries(cache, ending=""):

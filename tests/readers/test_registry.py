@@ -6,14 +6,14 @@ import weakref
 import pytest
 
 from msprof_cli.columns import Names
-from msprof_cli.profile import details
-from msprof_cli.profile import sums as summary_rank
-from msprof_cli.profile.model import Selection
-from msprof_cli.profile.sums import summarise
+from msprof_cli.profile import details, sums
+from msprof_cli.profile.load import digest_rank
 from msprof_cli.readers import discover, registry
 from msprof_cli.readers.formats import Family, Format, ReadOptions
-from msprof_cli.trace import attribution
+from msprof_cli.trace import attribution, rank
+from msprof_cli.trace.attribution import STRUCTURES
 from msprof_cli.trace.model import Trace, Work
+from msprof_cli.trace.rank import Rank, RankOptions
 from support import SAMPLES, report
 from support.scene import repeated
 from support.scene_files import ascend
@@ -48,7 +48,7 @@ def test_a_registered_format_serves_every_command(tmp_path, monkeypatch):
 def test_summarising_leaves_the_trace_whole(profile):
     trace = registry.read_source(discover.find_profile(SAMPLES / profile).sources[0], ReadOptions())[0]
     before = pickle.dumps(trace)
-    summarise(trace, Selection(steps=frozenset([1])))
+    digest_rank(Rank(trace, RankOptions(steps=frozenset([1]))), STRUCTURES)
     assert len(trace.ranges) and pickle.dumps(trace) == before
 
 
@@ -63,9 +63,9 @@ def test_a_ranks_host_ranges_are_freed_before_it_is_summarised(monkeypatch):
         alive.append(ranges[-1]() is not None)
         return details.detail_rows(*arguments)
 
-    monkeypatch.setattr(summary_rank, "attribute", attribute)
-    monkeypatch.setattr(summary_rank, "detail_rows", detail_rows)
-    report("advise", SAMPLES / "pair/npu", "-j1")
+    monkeypatch.setattr(rank, "attribute", attribute)
+    monkeypatch.setattr(sums, "detail_rows", detail_rows)
+    report("advise", SAMPLES / "pair/npu", "-j1", "--structure", "marks")
     assert alive == [False, False]
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from msprof_cli.arrays import Ints, Mask
+from msprof_cli.arrays import Floats, Ints, Mask
 from msprof_cli.errors import MsprofError
-from msprof_cli.profile.roofline import MATRIX_CATEGORIES, Floats
+from msprof_cli.profile.roofline import MATRIX_CATEGORIES
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.comm.fabric import Exchange, Fabric
 from msprof_cli.simulator.cost.estimates import Estimate, collective_range, estimate

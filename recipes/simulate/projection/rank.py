@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Ints, Mask, rows_where
-from msprof_cli.profile.details import detail_rows
-from msprof_cli.profile.model import ByStructure, Selection
-from msprof_cli.profile.roofline import Floats, roofline_of
-from msprof_cli.profile.sums import RankSummariser
+from msprof_cli.arrays import Arrays, Floats, Ints, Mask, aggregated, rows_where
+from msprof_cli.profile.details import describe_launches, detail_rows
+from msprof_cli.profile.load import RankDigests, digest_rank
+from msprof_cli.profile.roofline import roofline_of
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip
-from msprof_cli.trace.attribution import INFERRED, MARKS, attribute
-from msprof_cli.trace.host import HostRecord
+from msprof_cli.trace.attribution import MARKS, STRUCTURES
+from msprof_cli.trace.calls import Dump
 from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.model import NO_TIME, HostCalls, Kind, Trace
+from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.waits import nearest_calls
 
 from .factors import HIGH, LIKELY, LOW, collective_times, kernel_factors
@@ -27,59 +27,48 @@ VARIANTS = {"low": LOW, "projected": LIKELY, "high": HIGH}
 
 @dataclass(frozen=True)
 class ProjectedRank:
-    summaries: dict[str, ByStructure]
-    """`measured`, and each of `VARIANTS`."""
-    unmodelled: pd.DataFrame
+    digests: dict[str, RankDigests]
+    """For `measured`, and each of `VARIANTS`."""
+    unmodelled: Arrays
     """Time in steps with no model, by category."""
     source: str | None
     used: set[str]
     """The target's figures that it rests on."""
 
 
-def project_rank(trace: Trace, options: Selection, chip: Path, from_chip: Path | None) -> ProjectedRank:
-    found = attribute(trace, options.marks, instances=options.instances)
-    structures = {MARKS: found, INFERRED: found.inferred(instances=options.instances)}
+def project_rank(rank: Rank, chip: Path, from_chip: Path | None) -> ProjectedRank:
+    trace, work = rank.trace, rank.work
+    digests = {"measured": digest_rank(rank, STRUCTURES)}
+    roofline = roofline_of(pd.DataFrame([digests["measured"].sums[MARKS].facts]), from_chip)
+    source, target = roofline.chip if roofline else None, load_chip(chip)
 
-    def summarised(own: Trace) -> ByStructure:
-        summariser = RankSummariser(own, found, HostRecord(own, found.marks), options)
-        return {name: summariser.summary(structure) for name, structure in structures.items()}
-
-    summaries = {"measured": summarised(trace)}
-    roofline, target = roofline_of(summaries["measured"][MARKS].ranks, from_chip), load_chip(chip)
-    source = roofline.chip if roofline else None
-    duration = trace.work.duration
-    details, detail = detail_rows(trace.work, found, duration, Flaws.none(len(duration)))
+    modules = rank.all_modules(MARKS, instances=rank.options.instances)
+    details, detail = detail_rows(rank, modules, describe_launches(rank, Flaws.none(len(work))), rank.launch_step)
     times, is_modelled = _durations(trace, details, detail, source, target)
-
     schedule = Schedule(trace, target["host.op_us"] / source["host.op_us"] if source else 1)
-    nothing = HostCalls()
-    facts = replace(
-        trace, syncs=nothing, stalls=nothing, simulated=True, device_name=target.name, cube=None, settings=()
+    on_target = replace(
+        trace, syncs=HostCalls(), stalls=HostCalls(), simulated=True, device_name=target.name, cube=None, settings=()
     )
     for name, variant in VARIANTS.items():
         start, end, issued = schedule.times(times[:, variant])
-        issued = np.where(trace.work.launch == NO_TIME, NO_TIME, issued)
-        summaries[name] = summarised(
-            replace(facts, work=trace.work.replace(start=start, end=end, issued=issued, waited=0))
-        )
-    in_steps = RankSummariser(trace, found, HostRecord(trace, found.marks), options).step >= 0
-    rest = pd.DataFrame({"category": details["category"].to_numpy()[detail], "total_ns": duration})[
-        in_steps & ~is_modelled
-    ]
-    return ProjectedRank(
-        summaries, rest.groupby("category", as_index=False).sum(), roofline.name if roofline else None, target.used
-    )
+        issued = np.where(work.launch == NO_TIME, NO_TIME, issued)
+        retimed = replace(on_target, work=work.replace(start=start, end=end, issued=issued, waited=0))
+        digests[name] = digest_rank(rank.retimed(retimed), STRUCTURES)
+
+    rest = rows_where((rank.step >= 0) & ~is_modelled)
+    unmodelled = {"category": details["category"][detail[rest]], "total_ns": work.duration[rest]}
+    unmodelled, _ = aggregated(unmodelled, ["category"], {"total_ns": "sum"})
+    return ProjectedRank(digests, unmodelled, roofline.name if roofline else None, target.used)
 
 
-def _durations(
-    trace: Trace, details: pd.DataFrame, detail: Ints, source: Chip | None, target: Chip
-) -> tuple[Floats, Mask]:
-    start, end = trace.work.start, trace.work.end
-    factors, has_model = kernel_factors(details, source, target)
-    times, is_modelled = (end - start)[:, None] * factors[detail], has_model[detail]
-    rows = rows_where(trace.work.kind == Kind.COMM)
-    calls = (trace.dump.calls[edge].to_numpy() if trace.dump else start[:0] for edge in ("start", "end"))
-    call = nearest_calls(next(calls), next(calls), start[rows], end[rows])
-    transfer = (end - start - trace.work.waited)[rows]
+def _durations(trace: Trace, details: Arrays, detail: Ints, source: Chip | None, target: Chip) -> tuple[Floats, Mask]:
+    """For each piece of work: its time in each variant, and whether a model gave that."""
+    work = trace.work
+    factors, has_model = kernel_factors(pd.DataFrame(details), source, target)
+    times, is_modelled = work.duration[:, None] * factors[detail], has_model[detail]
+    rows = rows_where(work.kind == Kind.COMM)
+    calls = (trace.dump or Dump()).calls
+    call = nearest_calls(calls["start"].to_numpy(), calls["end"].to_numpy(), work.start[rows], work.end[rows])
+    transfer = (work.duration - work.waited)[rows]
     times[rows], is_modelled[rows] = collective_times(trace.dump, call, transfer, source, target)
     return times, is_modelled

@@ -1,6 +1,5 @@
 """`simulate project`: what a capture's step would take on another chip, and in which modules."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -9,16 +8,15 @@ import pandas as pd
 
 from msprof_cli.errors import InputError, OutputError, UsageError
 from msprof_cli.notices import notice
+from msprof_cli.profile.baseline_report import baseline_content
 from msprof_cli.profile.coverage import notices_about
-from msprof_cli.profile.load import merged_ranks
-from msprof_cli.profile.model import KIND_TIMES, ByStructure, Profile
+from msprof_cli.profile.load import Capture, read_ranks
+from msprof_cli.profile.model import KIND_TIMES, Profile, stack_ranks
 from msprof_cli.profile.request import ProfileOptions, request_from
-from msprof_cli.profile.stored import PROJECTION_FILE, is_stored
-from msprof_cli.profile.structures import AUTO, tells_more, wants_inferring
+from msprof_cli.profile.stored import PROJECTION_FILE
+from msprof_cli.profile.structures import choose_structure
 from msprof_cli.profile.tables import paths_of, unique_labels
 from msprof_cli.profile.weights import StepWeights
-from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.ranks import RankPlan, ReadRanks
 from msprof_cli.report.model import Report
 from msprof_cli.report.output import write
 from msprof_cli.schema import declared
@@ -27,11 +25,12 @@ from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.model import Need
 from msprof_cli.trace.tree import OUTSIDE_ID
 
-from ...modules.recipe import modules_report
 from ..basis import figures_table
 from ..view import project_view
-from .rank import VARIANTS, ProjectedRank, project_rank
+from .rank import VARIANTS, project_rank
 
+# Below this share, the work that is merely scaled can decide the projection.
+_MOSTLY_MODELLED = 0.8
 _WITH_SHAPES = (
     "Capture with record_shapes=True; with nsys, under emit_nvtx(record_shapes=True); on Ascend, at "
     "ProfilerLevel.Level1 or above."
@@ -47,67 +46,59 @@ def simulate_project(
     overwrite: bool = False,
     **options: Unpack[ProfileOptions],
 ) -> Report:
-    wanted, loading = request_from(options)
+    selection, loading = request_from(options)
     target, source = load_chip(chip), None if from_chip is None else load_chip(from_chip).path
     _check_folder(folder, overwrite=overwrite)
-    if is_stored(profile):
-        raise InputError(profile, "it is a stored report, which keeps no single kernels", "Pass the capture itself.")
-    plan = RankPlan(profile, find_profile(profile), wanted.ranks)
-    digest = partial(project_rank, chip=target.path.absolute(), from_chip=source and source.absolute())
-    read = loading.read(plan, Need.WORK | Need.CALLS, digest, wanted)
-    variants = {name: _merged(plan, read, name, wanted.depth) for name in ("measured", *VARIANTS)}
-    if not variants["measured"][MARKS].details["traffic_bytes"].any():
+    digest = partial(project_rank, chip=target.path.absolute(), from_chip=source.absolute() if source else None)
+    read = read_ranks(profile, selection, loading, Need.WORK | Need.CALLS, digest)
+    variants = {
+        name: Capture(
+            read.with_results({rank: part.digests[name] for rank, part in read.results.items()}), selection.marks
+        )
+        for name in ("measured", *VARIANTS)
+    }
+    if not variants["measured"].profile(MARKS).details["traffic_bytes"].any():
         raise InputError(profile, "it has no shapes, so the work of its kernels is unknown", _WITH_SHAPES)
-
-    structure = _structure(variants["measured"], wanted.structure)
-    summaries = {name: own[structure] for name, own in variants.items()}
-    measured = summaries["measured"]
-    unmodelled = pd.concat([own.unmodelled for own in read.results.values()]).groupby("category", as_index=False).sum()
+    structure = choose_structure(selection.structure, lambda name: [variants["measured"].profile(name)])
+    profiles = {name: capture.profile(structure).folded(selection.depth) for name, capture in variants.items()}
+    measured = profiles["measured"]
+    unmodelled = stack_ranks({rank: part.unmodelled for rank, part in read.results.items()})
+    unmodelled = unmodelled.groupby("category", as_index=False)[["total_ns"]].sum()
     unmodelled["share"] = unmodelled["total_ns"] / measured.details.query(f"module != {OUTSIDE_ID}")["total_ns"].sum()
-    target.used.update(name for own in read.results.values() for name in own.used)
+    target.used.update(name for part in read.results.values() for name in part.used)
     summary: dict[str, Any] = {
         "simulated": True,
         "chip": target.name,
         "from_chip": next(iter(read.results.values())).source,
     }
-    summary |= _step_times(summaries) | {"modelled_share": 1 - float(unmodelled["share"].sum()), "structure": structure}
+    summary |= _step_times(profiles) | {"modelled_share": 1 - float(unmodelled["share"].sum()), "structure": structure}
     summary["written"] = [str(folder)] if folder else []
     if folder:
-        stored = {name: replace(own, marks=wanted.marks) for name, own in variants["projected"].items()}
-        other = stored[INFERRED if structure == MARKS else MARKS]
-        _write(modules_report(stored[structure], other, wanted, chip), folder)
+        other = variants["projected"].profile(INFERRED if structure == MARKS else MARKS).folded(selection.depth)
+        _write(Report("modules", **baseline_content(profiles["projected"], other, selection, chip)), folder)
     tables = {
-        "modules": _module_rows(summaries),
+        "modules": _module_rows(profiles),
         "unmodelled": unmodelled.sort_values("total_ns", ascending=False, ignore_index=True),
         "figures": figures_table(target),
     }
-    notices = notices_about(measured, wanted.steps) + [notice("unknown_source")] * (summary["from_chip"] is None)
-    notices += [notice("mostly_scaled", share=1 - summary["modelled_share"])] * (summary["modelled_share"] < 0.8)
+    notices = notices_about(measured, selection.steps)
+    if summary["from_chip"] is None:
+        notices.append(notice("unknown_source"))
+    if summary["modelled_share"] < _MOSTLY_MODELLED:
+        notices.append(notice("mostly_scaled", share=1 - summary["modelled_share"]))
     inputs = [*measured.inputs, target.path]
     return Report("simulate project", summary, tables, inputs=inputs, view=project_view, notices=notices)
 
 
-def _merged(plan: RankPlan, read: ReadRanks[ProjectedRank], variant: str, depth: int | None) -> ByStructure:
-    own: Any = replace(read, results={rank: one.summaries[variant] for rank, one in read.results.items()})  # type: ignore[misc]
-    return {structure: merged_ranks(plan, own, structure).folded(depth) for structure in (MARKS, INFERRED)}
+def _self_times(profile: Profile) -> "pd.Series[float]":
+    times = StepWeights.own_steps(profile).device(profile.module_steps, KIND_TIMES, ("module", "phase")).sum(axis=1)
+    return times.groupby(["module", "phase"]).sum() / len(profile.ranks)
 
 
-def _structure(summaries: ByStructure, asked_for: str) -> str:
-    marked, inferred = ((summaries[name].tree, summaries[name].details) for name in (MARKS, INFERRED))
-    if asked_for != AUTO:
-        return asked_for
-    return INFERRED if wants_inferring(*marked) and tells_more(inferred, marked) else MARKS
-
-
-def _self_times(summary: Profile) -> "pd.Series[float]":
-    times = StepWeights.own_steps(summary).device(summary.module_steps, KIND_TIMES, ("module", "phase")).sum(axis=1)
-    return times.groupby(["module", "phase"]).sum() / len(summary.ranks)
-
-
-def _step_times(summaries: dict[str, Profile]) -> dict[str, float]:
-    times = {f"{name}_ns": float(_self_times(own).sum()) for name, own in summaries.items()}
-    for name, own in summaries.items():
-        wall = StepWeights.own_steps(own).wall(own.timeline, ["wall_ns", "idle_ns", "peer_wait_ns"]).mean()
+def _step_times(profiles: dict[str, Profile]) -> dict[str, float]:
+    times = {f"{name}_ns": float(_self_times(variant).sum()) for name, variant in profiles.items()}
+    for name, variant in profiles.items():
+        wall = StepWeights.own_steps(variant).wall(variant.timeline, ["wall_ns", "idle_ns", "peer_wait_ns"]).mean()
         times[f"{name}_wall_ns"] = float(wall["wall_ns"])
         if name == "measured":
             times["measured_wait_ns"] = float(wall["peer_wait_ns"])
@@ -116,9 +107,11 @@ def _step_times(summaries: dict[str, Profile]) -> dict[str, float]:
     return times | {"ratio": times["projected_ns"] / max(times["measured_ns"], 1)}
 
 
-def _module_rows(summaries: dict[str, Profile]) -> pd.DataFrame:
-    tree = summaries["measured"].tree
-    rows = pd.DataFrame({f"{name}_ns": _self_times(own) for name, own in summaries.items()}).fillna(0).reset_index()
+def _module_rows(profiles: dict[str, Profile]) -> pd.DataFrame:
+    tree = profiles["measured"].tree
+    rows = (
+        pd.DataFrame({f"{name}_ns": _self_times(variant) for name, variant in profiles.items()}).fillna(0).reset_index()
+    )
     rows = rows[rows["measured_ns"] > 0]
     labels = unique_labels(tree.names, tree.parents)
     rows = rows.assign(

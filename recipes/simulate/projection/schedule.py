@@ -6,8 +6,7 @@ The work keeps its order. The host keeps its pace between launches, scaled, and 
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Ints, Mask, rows_where
-from msprof_cli.profile.roofline import Floats
+from msprof_cli.arrays import Floats, Ints, Mask, rows_where
 from msprof_cli.trace.host import LONG_PAUSE_NS
 from msprof_cli.trace.model import NO_TIME, Kind, Trace
 from msprof_cli.trace.timeline import Busy
