@@ -77,6 +77,13 @@ def factorize(values: Array) -> tuple[Ints, Array]:
     return pd.factorize(values, size_hint=min(len(values), 1024) or None)
 
 
+def expand_spans(first: Ints, past: Ints) -> tuple[Ints, Ints]:
+    """Every number from each `first` up to its `past`: the span that it is in, and the number."""
+    lengths = (past - first).clip(0)
+    span = np.repeat(np.arange(len(lengths)), lengths)
+    return span, np.arange(len(span)) + (first - np.cumsum(lengths) + lengths)[span]
+
+
 def places_in_groups(groups: Ints) -> Ints:
     """For each row, how many earlier rows are in its group."""
     order = np.argsort(groups, kind="stable")

@@ -20,7 +20,6 @@ SMALLEST_SHARE = 0.01
 class Finding:
     kind: str
     ranks: list[int] = field(default_factory=list)
-    text: str = ""
     _: KW_ONLY
     figures: dict[str, Any] = field(default_factory=dict)
     """What its message states."""
@@ -40,7 +39,7 @@ class Finding:
     """The line of the user's code that made the call."""
     rows: Sequence[int] = ()
     """The rows of the recipe's own table at which it shows."""
-    evidence: list[Any] = field(default_factory=list)
+    evidence: list[Phrase] = field(default_factory=list)
     advice: str | None = None
     certain: bool = True
     """Unset where the evidence cannot choose between the ranks named."""
@@ -55,7 +54,7 @@ class Finding:
 
     @property
     def message(self) -> str:
-        return self.text or str(self.statement)
+        return str(self.statement)
 
 
 Rule = Callable[[EvidenceT], Iterable[Finding]]

@@ -76,3 +76,26 @@ def test_no_two_classes_share_a_name():
     classes = (node for tree in sources().values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
     uses = Counter(node.name.lstrip("_") for node in classes)
     assert [name for name, count in uses.items() if count > 1] == []
+
+
+def test_no_recipe_imports_another():
+    """What they share lies in the core, or in the files at the top of recipes/."""
+
+    def recipe_of(module):
+        parts = module.split(".")
+        return parts[1] if parts[0] == "recipes" and len(parts) > 2 else None
+
+    in_recipes = [module for module in sources() if part_of(module) == "recipes"]
+    imported = {(module, other) for module in in_recipes for other in imports_of(module)}
+    assert {(module, other) for module, other in imported if recipe_of(other) not in (None, recipe_of(module))} == set()
+
+
+def test_only_a_rank_is_attributed():
+    assert [module for module in sources() if "msprof_cli.trace.attribution.attribute" in imported_names(module)] == [
+        "trace.rank"
+    ]
+
+
+def test_readers_and_passes_use_no_pandas():
+    in_workers = [module for module in sources() if part_of(module) in ("readers", "trace", "columns")]
+    assert [module for module in in_workers if any(name.startswith("pandas") for name in imported_names(module))] == []

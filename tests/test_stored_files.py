@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 from support import ROOT, SAMPLES, report, run
+from support.scene import Scene
+from support.scene_files import kineto
 
 STORED = ROOT / "tests/stored"
 
@@ -37,3 +39,20 @@ def test_a_fitted_chip_keeps_its_fit():
         return report("simulate", "check", SAMPLES / "demo/npu", "--chip", chip)["summary"]["mean_abs_error"]
 
     assert error(STORED / "fitted_v2.toml") < error("910B2")
+
+
+def unmarked_repeats(scene, count=4, us=100):
+    for _ in range(count):
+        for kernel in ("gemm", "relu_kernel", "gemm_2", "softmax_kernel", "add_kernel"):
+            scene.launch(kernel, us)
+    return scene
+
+
+@pytest.mark.parametrize(("us", "status"), [(100, 0), (120, 1)])
+def test_a_baseline_of_version_1_that_found_no_steps_meets_the_whole_capture(tmp_path, us, status):
+    """The first release stored it from this scene at 100 us. Today the period of its kernels gives four steps."""
+    capture = kineto(tmp_path / "run", unmarked_repeats(Scene(), us=us))
+    assert report("modules", capture)["tables"]["ranks"][0]["steps_used"] == [0, 1, 2, 3]
+    arguments = "--baseline", STORED / "unmarked_v1.json", capture, "--max-ratio", 1.01
+    summary = report("calibrate", *arguments, status=status)["summary"]
+    assert (summary["baseline_ns"], summary["candidate_ns"]) == (20 * 100_000, 20 * us * 1000)

@@ -15,8 +15,8 @@ from msprof_cli.compare.sides import difference, next_to, of_both, ratio, with_d
 from msprof_cli.compare.why import EXPLAINED_PARTS, MOSTLY_KNOWN, find_other_work
 from msprof_cli.findings import SMALLEST_SHARE
 from msprof_cli.profile.coverage import mean_share
+from msprof_cli.profile.details import THE_REST
 from msprof_cli.profile.stages import imbalance
-from msprof_cli.profile.unplaced import THE_REST
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.host import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, rolled_up
@@ -54,7 +54,7 @@ class Breakdown:
         return find_other_work(self.comparison.sides, self.comparison.shapes)
 
     @cached_property
-    def uneven_stages(self) -> str | None:
+    def uneven_stages(self) -> Phrase | None:
         return imbalance(self.comparison.candidate.profile)
 
     @property

@@ -14,10 +14,10 @@ from msprof_cli.compare.matching import SIDES, outline_of
 from msprof_cli.compare.settings import ModuleMap
 from msprof_cli.compare.sides import MODULE_SUMS, Side, most_different_first, next_to, of_both, ratio, with_difference
 from msprof_cli.notices import Notice, notice
-from msprof_cli.profile.model import Profile
+from msprof_cli.profile.model import TIMELINE_PARTS, Profile
 from msprof_cli.profile.request import AnyPath
 from msprof_cli.profile.roofline import roofline_of
-from msprof_cli.profile.tables import TIMELINE_PARTS, unique_labels
+from msprof_cli.profile.tables import unique_labels
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.attribution import INFERRED
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID
@@ -72,7 +72,9 @@ class Comparison:
         self.is_by_step = basis in (MARKERS, STEPS)
         self.knows_launches = all(profile.ranks["launch_share"].any() for profile in self.profiles)
         """A side with no launch records, such as a kernel table, is not known to be free of waits on the host."""
-        self.knows_idle_causes = self.knows_launches and not any(profile.is_first_release for profile in self.profiles)
+        self.knows_idle_causes = self.knows_launches and not any(
+            profile.baseline_version == 1 for profile in self.profiles
+        )
         self.labels = unique_labels(nodes["name"].tolist(), nodes["parent"].tolist())
         self.stages = self.candidate.profile.ranks.set_index("rank")["stage"]
 

@@ -261,8 +261,13 @@ class Gate:
             return Judgement(f"{metric} time of rank {rank}", *samples, limit, floor_ns, confidence)
 
         step = judge(metric)
+        # Such a baseline's wall time is too short, so a pass against it stands, but a failure does not.
+        lacks_wall_time = self._comparison.baseline.profile.lacks_wall_time
+        if metric == "wall" and lacks_wall_time and step.status == "fail":
+            self._add(step.name, "error", phrase("gate.lacks_wall_time"))
+            return
         self._add_judgement(step)
-        if metric == "device" and step.status == "pass":
+        if metric == "device" and step.status == "pass" and not lacks_wall_time:
             wall = judge("wall")
             if wall.status == "fail":
                 self._slow_wall_ratio = ratio_of(*wall.means)

@@ -15,7 +15,6 @@ from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.coverage import notices_about
 from msprof_cli.profile.model import Selection
 from msprof_cli.profile.peers import knows_waits
-from msprof_cli.profile.structures import wants_inferring
 from msprof_cli.profile.tables import timeline_table
 from msprof_cli.readers.registry import format_named
 from msprof_cli.schema import SIDE_NAMES
@@ -88,7 +87,7 @@ def no_module_rows(comparison: Comparison) -> pd.DataFrame:
         means = side.mean_over_ranks(side.details.dropna(subset="purpose"), ["purpose"], ["total_ns"])
         tables.append(means.astype({"purpose": object}).rename(columns={"total_ns": "ns"}))
     rows = most_different_first(with_difference(next_to(tables, ["purpose"])))
-    return rows.head(0) if any(profile.is_first_release for profile in comparison.profiles) else rows
+    return rows.head(0) if any(profile.baseline_version == 1 for profile in comparison.profiles) else rows
 
 
 def caveats(comparison: Comparison, selections: Sequence[Selection]) -> Iterator[Notice]:
@@ -105,9 +104,6 @@ def caveats(comparison: Comparison, selections: Sequence[Selection]) -> Iterator
         yield notice("whole_capture")
     if comparison.is_by_step and selections[0].kind == selections[1].kind:
         yield from kind_notices(comparison.profiles)
-    for side, other in (comparison.sides, comparison.sides[::-1]):
-        if side.profile.is_first_release and wants_inferring(other.profile.tree, other.profile.details):
-            yield structs.replace(notice("first_release_baseline"), side=side.name)
     if comparison.less_work:
         yield comparison.less_work
     yield from _module_caveats(comparison)

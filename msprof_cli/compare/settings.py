@@ -14,6 +14,7 @@ import msgspec
 from rapidfuzz.process import extractOne
 
 from msprof_cli.errors import InputError
+from msprof_cli.profile.model import Profile
 from msprof_cli.readers.files import read_toml
 from msprof_cli.trace.tree import FIRST_MODULE_ID, Tree
 
@@ -198,3 +199,15 @@ def _map_entries(table: dict[str, Any], prefix: str, path: Path) -> Iterator[tup
             yield prefix + key, (value or "").strip()
         else:
             raise InputError(path, f"the value of {prefix + key!r} is neither a module's name nor false", _MAP_EXAMPLE)
+
+
+def has_named_modules(module_map: ModuleMap | None, budget: Budget | None, profiles: Sequence[Profile]) -> bool:
+    """Whether the profiles have every module that the map and the budget name."""
+    trees = [profile.tree for profile in profiles]
+    try:
+        if module_map:
+            module_map.resolve(trees)
+    except InputError:
+        return False
+    paths = [path for tree in trees for path in tree.paths]
+    return all(any(map(limit.matches_path, paths)) for limit in (budget.limits.module if budget else ()))

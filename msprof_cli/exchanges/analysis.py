@@ -12,7 +12,7 @@ from msprof_cli.exchanges.disagreements import Disagreements
 from msprof_cli.exchanges.findings import root_causes
 from msprof_cli.exchanges.hangs import Hangs
 from msprof_cli.exchanges.job import Job
-from msprof_cli.exchanges.lateness import WhyLate, find_late_ranks
+from msprof_cli.exchanges.lateness import find_late_ranks
 from msprof_cli.exchanges.links import find_slow_groups, find_slow_links, link_table
 from msprof_cli.exchanges.pairing import AMBIGUOUS, pair
 from msprof_cli.exchanges.precedent import Precedents
@@ -27,7 +27,7 @@ from msprof_cli.readers.msprobe.folders import MSPROBE
 class Analysis:
     """One job's exchanges, and the faults and the slowness that they show."""
 
-    def __init__(self, job: Job, tolerance: float, why_late: WhyLate) -> None:
+    def __init__(self, job: Job, tolerance: float) -> None:
         self.job, self.exchanges, precedents = job, pair(job), Precedents(job)
         self.absences = Absences(self.exchanges)
         self.disagreements = Disagreements(self.exchanges, precedents)
@@ -48,7 +48,7 @@ class Analysis:
         self.slowness: list[Finding] = []
         if self.timing:
             self.slowness += find_slow_links(self.links) if len(self.links) else find_slow_groups(self.timing)
-            self.slowness += find_late_ranks(self.timing, self.timeline, why_late)
+            self.slowness += find_late_ranks(self.timing, self.timeline)
 
         # Links and waits can tell of ranks that no group lists.
         ranks = self.links["target"].tolist() + [rank for finding in self.slowness for rank in finding.ranks]
@@ -84,7 +84,7 @@ class JobDiagnosis:
         """The analysis whose calls are shown."""
         self.findings = self.main.faults + (slow[0].slowness if slow else [])
         self.links = next((analysis for analysis in analyses if len(analysis.links)), self.main).links
-        self.timeline = next((analysis for analysis in analyses if analysis.timing), self.main).timeline
+        self.timed = next((analysis for analysis in analyses if analysis.timing), self.main)
         self.is_simulated = any(dump.simulated for analysis in analyses for dump in analysis.job.dumps.values())
         for other in faulty[1:]:
             if other.faults[0].ranks == self.findings[0].ranks:

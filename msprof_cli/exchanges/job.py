@@ -12,9 +12,10 @@ import pandas as pd
 from msprof_cli import arrays
 from msprof_cli.arrays import Array
 from msprof_cli.columns import Names
+from msprof_cli.exchanges.digest import RankCalls
 from msprof_cli.notices import Notice, notice
 from msprof_cli.readers.flight.dump import FLIGHT_RECORDER, WORLDS
-from msprof_cli.readers.formats import Family, Source
+from msprof_cli.readers.formats import Family
 from msprof_cli.readers.msprobe.arguments import group_id
 from msprof_cli.readers.msprobe.folders import MSPROBE
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, STATISTICS, Dump
@@ -57,9 +58,7 @@ class Job:
 
     family: Family
     dumps: dict[int, Dump]
-    sources: dict[int, Source]
-    places: dict[int, int]
-    """Each rank's place among the processes of its source."""
+    digests: dict[int, RankCalls]
     calls: pd.DataFrame
     left_out: frozenset[int]
     """Ranks that have a dump, but were not chosen."""

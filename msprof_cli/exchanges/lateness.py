@@ -1,7 +1,7 @@
 """The rank that keeps the others waiting again and again, and what it does meanwhile."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ import pandas as pd
 
 from msprof_cli.arrays import Array, take
 from msprof_cli.catalogue import Phrase, phrase
-from msprof_cli.exchanges.activity import Activity, read_activity
 from msprof_cli.exchanges.findings import MOST_NAMED, describe_call, finding_at
 from msprof_cli.exchanges.job import Group, Job
+from msprof_cli.exchanges.reasons import compare_activity, why_late
 from msprof_cli.exchanges.timing import LARGE_SHARE, JobTimeline, Timing, find_late_stages
 from msprof_cli.findings import Finding
 from msprof_cli.trace.calls import NONE
@@ -31,26 +31,21 @@ _NEGLIGIBLE_SHARE = 0.001
 _MESH_PEERS = 3
 # Waits can go round in a circle, so a chain of them is followed only so far.
 _LONGEST_CHAIN = 64
-# So many kernels or host ranges fit in one sentence.
-_MOST_ACTIVITIES = 3
-
-WhyLate = Callable[[int, int, float], str | None]
-"""Takes a late rank, a rank to compare it with, and its delay in a step."""
 
 
-def find_late_ranks(timing: Timing, timeline: JobTimeline, why_late: WhyLate) -> list[Finding]:
+def find_late_ranks(timing: Timing, timeline: JobTimeline) -> list[Finding]:
     """By the calls' durations; then by their own waits, which also tell of other ranks; then by a stage's idle time."""
     job = timing.job
     if not len(job):
         return []
-    by_durations = _LateCalls(timing).findings(why_late)
+    by_durations = _LateCalls(timing).findings()
     others = _WaitChains(timing, timeline).findings(by_durations) if job["waited"].any() else []
     if not by_durations and not others:
         others = list(find_late_stages(timing, timeline))
     for finding in others:
         punctual = [rank for rank in job.dumps if rank not in finding.ranks]
         if finding.certain and finding.ranks[0] in job.dumps and punctual:
-            reason = why_late(finding.ranks[0], punctual[0], finding.cost_ns or 0)
+            reason = why_late(job, finding.ranks[0], punctual[0], finding.cost_ns or 0)
             if reason:
                 finding.evidence.append(reason)
     return by_durations + others
@@ -87,11 +82,11 @@ class _LateCalls:
             periods["is_late"] &= totals["delay"] > _LATE_OVER_WAIT * totals["wait"]
         return periods
 
-    def findings(self, why_late: WhyLate) -> list[Finding]:
+    def findings(self) -> list[Finding]:
         suspects = self.periods["rank"][self.periods["is_late"]].unique().tolist()
         totals = np.bincount(self.job["rank"], self.delay)
         ranks = sorted(filter(self._has_habit, suspects), key=lambda rank: -totals[rank])
-        findings = [self._blame(rank, why_late) for rank in ranks[:MOST_NAMED]]
+        findings = [self._blame(rank) for rank in ranks[:MOST_NAMED]]
         if len(ranks) > MOST_NAMED:
             findings[-1].evidence.append(phrase("late_rank.evidence.late_by_less", ranks=sorted(ranks[MOST_NAMED:])))
         return findings
@@ -114,7 +109,7 @@ class _LateCalls:
         nearly_always = len(late) >= max(_MANY_STEPS, _NEARLY_ALL * len(periods))
         return bool(in_most_steps or far_more_often or always_and_alone or nearly_always)
 
-    def _blame(self, rank: int, why_late: WhyLate) -> Finding:
+    def _blame(self, rank: int) -> Finding:
         job, timing = self.job, self.timing
         periods = self.periods[self.periods["rank"] == rank]
         late = periods[periods["is_late"]]
@@ -133,8 +128,9 @@ class _LateCalls:
 
         members = self.exchanges.with_row(row)
         waiter = job.rank_of(members[timing.wait[members].argmax()])
-        reason = why_late(rank, waiter, finding.cost_ns) if job.dumps[rank].steps else None
-        finding.evidence += [reason] if reason else self._compare_activity(rows)
+        reason = why_late(job, rank, waiter, finding.cost_ns) or self._compare_activity(rows)
+        if reason:
+            finding.evidence.append(reason)
         return finding
 
     def _partners_of(self, rows: Array) -> Array:
@@ -142,7 +138,7 @@ class _LateCalls:
         of_row, ranks = self.exchanges.of_row, self.job["rank"]
         return np.flatnonzero(np.isin(of_row, of_row[rows]) & ~np.isin(ranks, ranks[rows[:1]]))
 
-    def _compare_activity(self, rows: Array) -> list[Phrase]:
+    def _compare_activity(self, rows: Array) -> Phrase | None:
         """What a rank spent more time on, before these calls that it was late for, than the rank that waited most."""
         job, of_row = self.job, self.exchanges.of_row
         has_previous = np.append(False, job["rank"][1:] == job["rank"][:-1])
@@ -150,30 +146,11 @@ class _LateCalls:
         partners = self._partners_of(rows)
         partners = partners[has_previous[partners]]
         if not len(partners):
-            return []
+            return None
         waiter = int(np.bincount(job["rank"][partners], self.timing.wait[partners]).argmax())
         partners = partners[job["rank"][partners] == waiter]
         rows = rows[np.isin(of_row[rows], of_row[partners])]
-        if not len(rows) or not all(job.sources[rank].format.has_work for rank in (job.rank_of(rows[0]), waiter)):
-            return []
-        late, punctual = _activity_before(job, rows), _activity_before(job, partners)
-        half_delay = self.delay[rows].sum() / 2
-        if sum(late.device.values()) - sum(punctual.device.values()) >= half_delay:
-            kernels = sorted(late.device, key=lambda name: punctual.device.get(name, 0) - late.device[name])
-            return [phrase("late_rank.evidence.computing", kernels=kernels[:_MOST_ACTIVITIES])]
-        longer = [name for name, time in late.host.items() if time - punctual.host.get(name, 0) >= half_delay]
-        if longer:
-            innermost_first = sorted(longer, key=late.host.__getitem__)
-            return [phrase("late_rank.evidence.host", ranges=innermost_first[:_MOST_ACTIVITIES])]
-        return [phrase("late_rank.evidence.nothing_recorded")]
-
-
-def _activity_before(job: Job, rows: Array) -> Activity:
-    """Between each of one rank's calls and the end of the call before it."""
-    ends = np.maximum.accumulate(job["start"][rows])
-    starts = np.clip(job["end"][rows - 1], np.append(job["end"][rows[0] - 1], ends[:-1]), ends)
-    rank = job.rank_of(rows[0])
-    return read_activity(job.sources[rank], job.places[rank], starts, ends)
+        return compare_activity(job, rows, partners, self.delay[rows].sum()) if len(rows) else None
 
 
 class _Chain(NamedTuple):

@@ -9,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from msprof_cli.errors import InputError
+from msprof_cli.exchanges.digest import RankCalls, digest_calls
 from msprof_cli.exchanges.job import Job, resolve_groups
 from msprof_cli.executor import Workers, run_tasks
 from msprof_cli.notices import folded, notice
+from msprof_cli.profile.load import digest_source
 from msprof_cli.readers.ascend.folders import ASCEND
 from msprof_cli.readers.chrome_formats import KINETO
 from msprof_cli.readers.discover import find_runs
@@ -19,9 +21,9 @@ from msprof_cli.readers.flight.dump import FLIGHT_RECORDER
 from msprof_cli.readers.flight.plain_pickle import UnsafePickleError
 from msprof_cli.readers.formats import Family, ReadOptions, Run, Source
 from msprof_cli.readers.msprobe.folders import MSPROBE
-from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks, digested
-from msprof_cli.trace.calls import P2P_OPS, ROOTED_OPS, Dump, State
-from msprof_cli.trace.placing import placed_calls
+from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks
+from msprof_cli.trace.calls import P2P_OPS, ROOTED_OPS, State
+from msprof_cli.trace.rank import RankOptions
 
 # These tell the most about a fault, so they are looked at first.
 _MOST_TELLING = (MSPROBE, FLIGHT_RECORDER, KINETO, ASCEND)
@@ -65,40 +67,43 @@ def load_jobs(
         errors += plan.run.unplaced
         read = plan.numbered(outcomes, _join_rounds)
         if read.results:
-            jobs.append(_assemble(plan, read, options.steps))
+            jobs.append(_assemble(read, options.steps))
     return jobs, errors
 
 
-def _read_dumps(source: Source, options: ReadOptions) -> list[Process[Dump]]:
+def _read_dumps(source: Source, options: ReadOptions) -> list[Process[RankCalls]]:
     # A dump decodes into millions of containers and no cycle. Searching them for one takes a third of the time.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return digested(source, options, lambda trace, _: placed_calls(trace), None)
+        return digest_source(source, options, RankOptions(steps=options.steps), digest_calls)
     finally:
         if collecting:
             gc.enable()
 
 
-def _join_rounds(first: Dump, second: Dump) -> Dump | None:
+def _join_rounds(first: RankCalls, second: RankCalls) -> RankCalls | None:
     """A profiler that repeats writes one trace for each round of steps. None if the two are no such rounds."""
-    first_steps, second_steps = set(first.calls["step"].to_pylist()), set(second.calls["step"].to_pylist())
+    first_steps, second_steps = set(first.dump.calls["step"].to_pylist()), set(second.dump.calls["step"].to_pylist())
     if first_steps == second_steps or any(step >= 0 for step in first_steps & second_steps):
         return None
-    return replace(first, calls=pa.concat_tables([first.calls, second.calls]).sort_by("step"))
+    calls = pa.concat_tables([first.dump.calls, second.dump.calls]).sort_by("step")
+    # The first round's sums would not speak for all the steps.
+    return RankCalls(replace(first.dump, calls=calls), activity=first.activity)
 
 
-def _assemble(plan: RankPlan, read: ReadRanks[Dump], steps: frozenset[int] | None) -> Job:
-    dumps, family = read.results, next(iter(read.sources.values())).format.family
+def _assemble(read: ReadRanks[RankCalls], steps: frozenset[int] | None) -> Job:
+    dumps = {rank: digest.dump for rank, digest in read.results.items()}
+    family = next(iter(read.sources.values())).format.family
     calls = pa.concat_tables([dump.calls for dump in dumps.values()]).unify_dictionaries().to_pandas()
     calls["rank"] = np.repeat(np.array(list(dumps), np.int32), [len(dump.calls) for dump in dumps.values()])
     for dump in dumps.values():
         dump.calls = dump.calls.schema.empty_table()  # One copy is enough.
     if steps is not None and family != FLIGHT_RECORDER:
         calls = calls[calls["step"].isin(steps)].reset_index(drop=True)
-    left_out = frozenset(rank for rank in read.known if not plan.wants(rank))
+    left_out = frozenset(rank for rank in read.known if not read.plan.wants(rank))
     unreadable = frozenset(rank for rank, source, _ in read.errors if source.rank is not None) - dumps.keys()
-    job = Job(family, dumps, read.sources, read.places, calls, left_out, unreadable)
+    job = Job(family, dumps, read.results, calls, left_out, unreadable)
     job["p2p"] = job.is_op(*P2P_OPS)
     job["rooted"] = job.is_op(*ROOTED_OPS)
     job["unfinished"] = job["state"] == State.UNFINISHED

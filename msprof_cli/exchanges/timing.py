@@ -93,7 +93,7 @@ class JobTimeline:
     def __init__(self, job: Job, timing: Timing | None) -> None:
         self._job, self._timing = job, timing
         stated = {rank: dump.stage for rank, dump in job.dumps.items()}
-        self.stages = stages_of(stated, {rank: dump.stage_sign for rank, dump in job.dumps.items()})
+        self.stages = stages_of(stated, {rank: dump.stage_pattern for rank, dump in job.dumps.items()})
 
     def crosses_stages(self) -> Array:
         """For each call: whether its group has ranks of several stages, as far as can be told."""

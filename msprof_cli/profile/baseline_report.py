@@ -46,7 +46,8 @@ def baseline_content(
     if marks := profile.marks:
         summary |= {"module_pattern": marks.module_pattern, "step_pattern": marks.step_pattern}
         summary["domains"] = list(marks.domains)
-    summary["imbalance"] = imbalance(profile)
+    uneven = imbalance(profile)
+    summary["imbalance"] = str(uneven) if uneven else None
 
     roofline = roofline_of(profile.ranks, chip)
     tables = report_tables(profile, other, whole_capture=not selection.chooses_steps)

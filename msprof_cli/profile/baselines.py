@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from msprof_cli.errors import InputError
@@ -193,7 +194,7 @@ def meet_version_1(profiles: list[Profile], undivided: Profile | None = None) ->
     elif sources == {"markers"}:
         old, new = replace(_as_mean_step(old), lacks_wall_time=True), _as_mean_step(new)
     else:
-        old, new = _as_whole_capture(old), undivided or _as_whole_capture(new)
+        old, new = _as_whole_capture(old), _as_whole_capture(undivided or new)
     if new.ranks["waited_ns"].any():
         old, new = _without_peer_waits(old), _without_peer_waits(new)
     old = replace(old, notices=[*old.notices, notice("first_release_baseline")])
@@ -216,7 +217,7 @@ def _has_step_work_outside(old: Profile, new: Profile) -> bool:
 
 
 def _as_whole_capture(profile: Profile) -> Profile:
-    """All its work as one step. Nothing recorded the modules of the work outside steps."""
+    """All its work as one step. What was outside steps has no module, and counts as compute that nothing overlaps."""
 
     def collapse(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         return rows.assign(step=0).groupby([*keys, "step"], as_index=False).sum(numeric_only=True)
@@ -225,12 +226,15 @@ def _as_whole_capture(profile: Profile) -> Profile:
         return rows.assign(module=rows["module"].replace(OUTSIDE_ID, NO_MODULE_ID))
 
     details = move_inside(profile.details).assign(step_kind=ONLY_KIND)
+    timeline = collapse(profile.timeline, ["rank"]).assign(kind=ONLY_KIND, has_lead=False)
+    outside_ns = timeline["rank"].map(profile.ranks.set_index("rank")["outside_ns"])
+    timeline[["wall_ns", "compute_ns"]] = timeline[["wall_ns", "compute_ns"]].add(outside_ns, axis=0)
     return replace(
         profile,
         ranks=profile.ranks.assign(step_source="capture", steps_used=profile.ranks["rank"].map(lambda _: [0])),
         module_steps=collapse(move_inside(profile.module_steps), MODULE_KEYS),
         category_steps=collapse(details[["rank", "category", "total_ns"]], ["rank", "category"]),
-        timeline=collapse(profile.timeline, ["rank"]).assign(kind=ONLY_KIND, has_lead=False),
+        timeline=timeline,
         details=details,
         gaps=collapse(profile.gaps, ["rank", "cause"]),
         kept_steps={},
@@ -241,11 +245,13 @@ def _as_mean_step(profile: Profile) -> Profile:
     """All its work, shared out over its steps, as one step."""
     whole = _as_whole_capture(profile)
     per_step = 1 / profile.ranks.set_index("rank")["steps"].clip(lower=1)
-    figures = list({*_SUMS, *MODULE_FIGURES, *whole.timeline.filter(regex="_ns$").columns})
+    times = whole.timeline.filter(regex="_ns$").columns
+    figures = list({*_SUMS, *MODULE_FIGURES, *times})
     tables = {name: getattr(whole, name) for name in TABLES if name != "ranks"}
     scaled: dict[str, Any] = {
         name: _scale_sums(rows, rows["rank"].map(per_step), figures) for name, rows in tables.items()
     }
+    scaled["timeline"][times] = scaled["timeline"][times].round().astype(np.int64)
     return replace(whole, **scaled, ranks=whole.ranks.assign(step_source="markers"))
 
 

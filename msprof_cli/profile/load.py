@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import pandas as pd
 
@@ -22,11 +22,10 @@ from msprof_cli.profile.model import AUTO, KeptSteps, Profile, RankSums, Selecti
 from msprof_cli.profile.peers import merge_ranks
 from msprof_cli.profile.spans import keep_steps
 from msprof_cli.profile.stored import is_stored, refuse_stored
-from msprof_cli.profile.structures import ProfileTest, choose_structure
+from msprof_cli.profile.structures import choose_structure
 from msprof_cli.profile.sums import RankSummer
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions, Source
-from msprof_cli.readers.mixed_runs import two_runs
+from msprof_cli.readers.formats import ReadOptions, Source, two_runs
 from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks
 from msprof_cli.trace.attribution import MARKS, STRUCTURES, Structure
 from msprof_cli.trace.calls import MOST_RANKS
@@ -213,21 +212,14 @@ class LoadedSides:
     def folded(self, profiles: list[Profile]) -> list[Profile]:
         return [profile.folded(chosen.depth) for profile, chosen in zip(profiles, self._selections, strict=True)]
 
-    def chosen(
-        self, *, has_named_modules: ProfileTest | None = None, hardly_match: ProfileTest | None = None
-    ) -> list[Profile]:
-        """Each side's profile, under one structure for all, and folded to the depth that was asked for."""
+    def chosen(self, **tests: Callable[[list[Profile]], Any]) -> list[Profile]:
+        """Under one structure for all, and folded to the chosen depth. The tests are `choose_structure`'s."""
 
-        def on_folded(test: ProfileTest | None) -> ProfileTest | None:
-            return (lambda profiles: test(self.folded(profiles))) if test else None
+        def on_folded(test: Callable[[list[Profile]], Any]) -> Callable[[list[Profile]], Any]:
+            return lambda profiles: test(self.folded(profiles))
 
-        structure = choose_structure(
-            self._selections[0].structure,
-            self.under,
-            has_named_modules=on_folded(has_named_modules),
-            hardly_match=on_folded(hardly_match),
-        )
-        return self.folded(self.under(structure))
+        folded_tests = {name: on_folded(test) for name, test in tests.items()}
+        return self.folded(self.under(choose_structure(self._selections[0].structure, self.under, **folded_tests)))
 
 
 def load_profiles(

@@ -111,7 +111,7 @@ class Profile:
     kept_steps: dict[int, KeptSteps] = field(default_factory=dict)
     """By rank, if the command asked for them. A stored baseline has none."""
     lacks_wall_time: bool = False
-    """Its steps hold work that their wall time leaves out, as can happen to a baseline of version 1."""
+    """Its wall time lacks the idle time between its steps' markers, as that of a baseline of version 1 can."""
 
     @property
     def structure(self) -> Structure:

@@ -4,6 +4,7 @@ Which step is typical shows only once every rank has been read. So each worker k
 the driver chooses among them.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,15 @@ from itertools import zip_longest
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Arrays, Mask, counts, group, rows_where, sums, take
+from msprof_cli.arrays import Arrays, Mask, counts, expand_spans, find, group, maxima, minima, rows_where, take
 from msprof_cli.profile.details import Launches
 from msprof_cli.profile.model import KeptModules, KeptSteps, Profile, phase_names
 from msprof_cli.profile.tables import paths_of
 from msprof_cli.trace.attribution import Structure
 from msprof_cli.trace.host import CAUSES, Cause
-from msprof_cli.trace.model import NEVER
+from msprof_cli.trace.model import NEVER, NO_TIME
 from msprof_cli.trace.rank import Rank
+from msprof_cli.trace.timeline import StepSplit
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree
 
 # Between one step and the next on a timeline, as a share of the first.
@@ -39,6 +41,8 @@ def keep_steps(rank: Rank, launches: Launches, structures: Sequence[Structure], 
         of_all = rank.all_modules(structure, instances=True)
         modules[structure] = KeptModules(of_all.tree, of_all.module[rows], of_all.backward[rows])
     steps = steps[is_kept[steps.place]]
+    if most_work < math.inf:
+        steps = _on_their_own(rank, steps)
     return KeptSteps(
         steps={"step": numbers[steps.place], "start": steps.start + epoch, "end": steps.end + epoch},
         work={
@@ -50,7 +54,7 @@ def keep_steps(rank: Rank, launches: Launches, structures: Sequence[Structure], 
             "description": description,
         },
         descriptions={name: launches.described[name][launches.group[rows[first]]] for name in _DESCRIPTIONS},
-        gaps=_kept_gaps(rank, is_kept),
+        gaps=_kept_gaps(rank, steps),
         modules=modules,
     )
 
@@ -74,23 +78,33 @@ def _likely_typical(rank: Rank, most_work: float) -> Mask:
     return is_kept
 
 
-def _kept_gaps(rank: Rank, is_kept: Mask) -> Arrays:
+def _on_their_own(rank: Rank, steps: StepSplit) -> StepSplit:
+    """A step that is shown without the one before must span all its work, even what overlaps that one."""
+    work, count = rank.work, len(rank.steps) + 1
+    first = minima(rank.step, work.start, count, NEVER)[steps.place]
+    last = maxima(rank.step, work.end, count, NO_TIME)[steps.place]
+    order = np.argsort(work.start, kind="stable")
+    busy_until = take(np.maximum.accumulate(work.end[order]), np.searchsorted(work.start[order], first) - 1, NO_TIME)
+    return steps.replace(start=np.where(busy_until > NO_TIME, np.minimum(busy_until, last), first), end=last)
+
+
+def _kept_gaps(rank: Rank, steps: StepSplit) -> Arrays:
+    """The gaps that end within each step, with a part for each cause."""
     timeline, idle = rank.timeline, rank.idle
-    is_wanted = is_kept[timeline.gap_step]
-    plain = rows_where(is_wanted)
-    gap = np.concatenate([plain, *(piece.gap for piece in idle.pieces)])
-    ns = np.concatenate([idle.ns[plain], *(piece.ns for piece in idle.pieces)])
-    cause = np.concatenate([idle.cause[plain], *(np.full(len(piece.gap), piece.cause) for piece in idle.pieces)])
-    rows = rows_where(is_wanted[gap] & (ns > 0))
-    keys, part = np.unique(gap[rows].astype(np.int64) * len(Cause) + cause[rows], return_inverse=True)
-    ns = sums(part, ns[rows], len(keys))
-    gap, cause = np.divmod(keys, len(Cause))
+    gap_end = rank.work.start[timeline.gap_work]
+    step, wanted = expand_spans(
+        np.searchsorted(gap_end, steps.start, "right"), np.searchsorted(gap_end, steps.end, "right")
+    )
+    by_cause = np.zeros((len(wanted), len(Cause)), np.int64)
+    by_cause[np.arange(len(wanted)), idle.cause[wanted]] = idle.ns[wanted]
+    for piece in idle.pieces:
+        by_cause[:, piece.cause] += take(piece.ns, find(piece.gap, wanted), 0)
+    row, cause = np.nonzero(by_cause > 0)
     # The parts of a gap follow one another in the order of their causes.
-    before = np.cumsum(ns) - ns
-    into_gap = before - before[np.searchsorted(gap, gap)]
-    start = rank.work.start[timeline.gap_work[gap]] - timeline.gap_ns[gap] + into_gap + rank.trace.epoch_ns
-    step = rank.steps.numbers[timeline.gap_step[gap]]
-    return {"step": step, "start": start, "end": start + ns, "cause": cause.astype(np.int8)}
+    opened = gap_end[wanted] - timeline.gap_ns[wanted] + rank.trace.epoch_ns
+    end = opened[row] + by_cause.cumsum(axis=1)[row, cause]
+    numbers = rank.steps.numbers[steps.place[step[row]]]
+    return {"step": numbers, "start": end - by_cause[row, cause], "end": end, "cause": cause.astype(np.int8)}
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 import pandas as pd
 
+from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.profile.model import Profile
 from msprof_cli.profile.weights import StepWeights
 from msprof_cli.schema import declared
-from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, rolled_up
-from msprof_cli.words import duration
+from msprof_cli.trace.tree import ROOT, rolled_up
 
 STAGE_TIMES = ["wall_ns", "compute_ns", "bubble_ns", "idle_ns"]
+# Layers seldom divide evenly among stages, so a smaller difference is to be expected.
 _UNEVEN = 1.1
 
 
@@ -26,26 +27,25 @@ def profile_stages(profile: Profile) -> pd.DataFrame:
     return stage_rows(profile.ranks[["rank", "stage"]].join(times, on="rank"))
 
 
-def imbalance(profile: Profile) -> str | None:
+def imbalance(profile: Profile) -> Phrase | None:
     """The heaviest stage against the lightest, and the module that makes the difference."""
-    stage = profile.ranks.set_index("rank")["stage"].dropna()
+    stage, tree = profile.ranks.set_index("rank")["stage"].dropna(), profile.tree
     if stage.nunique() < 2:
         return None
-    own = StepWeights.own_steps(profile).device(profile.module_steps, ["compute_ns"], ("module",))["compute_ns"]
-    times = own.unstack(fill_value=0).groupby(stage).mean().reindex(columns=range(len(profile.tree)), fill_value=0)
+    by_rank = StepWeights.own_steps(profile).device(profile.module_steps, ["compute_ns"], ("module",))["compute_ns"]
+    times = by_rank.unstack(fill_value=0).groupby(stage).mean().reindex(columns=range(len(tree)), fill_value=0)
     total = times.sum(axis=1)
     light, heavy = total.sort_values().index[[0, -1]].tolist()
     if total[heavy] <= _UNEVEN * total[light]:
         return None
-    text = f"Stage {heavy:.0f} computes for {duration(total[heavy])} a step, "
-    text += f"and stage {light:.0f} for {duration(total[light])}."
-    extra = rolled_up(profile.tree.parents, (times.loc[heavy] - times.loc[light]).to_numpy())
+    stages = phrase("imbalance.stages", heavy=heavy, heavy_ns=total[heavy], light=light, light_ns=total[light])
+
     # The cause is the innermost module that holds most of the difference.
+    extra_ns = rolled_up(tree.parents, (times.loc[heavy] - times.loc[light]).to_numpy())
+    holds_most = extra_ns > (total[heavy] - total[light]) / 2
     module = ROOT
-    while inside := [
-        own for own in profile.tree.children.get(module, []) if extra[own] > (total[heavy] - total[light]) / 2
-    ]:
-        module = max(inside, key=extra.__getitem__)
-    if module < FIRST_MODULE_ID:
-        return text
-    return f"{text} {profile.tree.paths[module]} accounts for {duration(extra[module])} of the difference."
+    while inside := [child for child in tree.children.get(module, []) if holds_most[child]]:
+        module = max(inside, key=extra_ns.__getitem__)
+    if module == ROOT:
+        return stages
+    return phrase("imbalance.with_module", stages=stages, path=tree.paths[module], ns=extra_ns[module])

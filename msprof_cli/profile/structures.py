@@ -12,18 +12,16 @@ from msprof_cli.trace.attribution import INFERRED, MARKS, STRUCTURES, Structure
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
 
 _COMPILED = re.compile(r"GraphModule|OptimizedModule|CompiledF|CUDAGraph|ACLGraph|<lambda>", re.IGNORECASE)
-# Marks serve while they explain at least this share, so inference never replaces marks that mostly work.
+# Marks serve while they explain, and match, over this share of the time, so marks that mostly work always stand.
 _ENOUGH = 0.5
-
-ProfileTest = Callable[[list[Profile]], bool]
 
 
 def choose_structure(
     asked_for: str,
     profiles_under: Callable[[Structure], list[Profile]],
     *,
-    has_named_modules: ProfileTest | None = None,
-    hardly_match: ProfileTest | None = None,
+    has_named_modules: Callable[[list[Profile]], bool] | None = None,
+    matched_share: Callable[[list[Profile]], float] | None = None,
 ) -> Structure:
     """Under `auto` the marks stand, unless a side's marks say little and all sides have layers.
 
@@ -36,7 +34,7 @@ def choose_structure(
     if has_named_modules and has_named_modules(marked):
         return MARKS
     poorly_marked = [side for side, profile in enumerate(marked) if needs_inference(profile)]
-    marks_clash = cache(lambda: hardly_match is not None and hardly_match(marked))
+    marks_clash = cache(lambda: matched_share is not None and matched_share(marked) <= _ENOUGH)
     if not (has_named_modules or poorly_marked or marks_clash()):
         return MARKS
     inferred = profiles_under(INFERRED)

@@ -11,8 +11,7 @@ from msprof_cli.errors import InputError, OutputError
 from msprof_cli.executor import Workers
 from msprof_cli.executor.batch import Task
 from msprof_cli.notices import Notice, notice
-from msprof_cli.readers.formats import ReadOptions, Run, Source
-from msprof_cli.readers.mixed_runs import two_captures
+from msprof_cli.readers.formats import ReadOptions, Run, Source, two_captures
 from msprof_cli.words import spans
 
 ResultT = TypeVar("ResultT")
@@ -35,7 +34,6 @@ class ReadRanks(Generic[ResultT]):
     plan: "RankPlan"
     results: dict[int, ResultT] = field(default_factory=dict)
     sources: dict[int, Source] = field(default_factory=dict)
-    places: dict[int, int] = field(default_factory=dict)
     errors: list[tuple[int, Source, InputError]] = field(default_factory=list)
     known: set[int] = field(default_factory=set)
     """Every rank that the run was seen to have, chosen or not."""
@@ -134,7 +132,7 @@ class RankPlan:
             if isinstance(process, InputError):
                 read.errors.append((rank, source, process))
             elif rank not in read.results:
-                read.results[rank], read.sources[rank], read.places[rank] = process.result, source, process.place
+                read.results[rank], read.sources[rank] = process.result, source
             elif join and (joined := join(read.results[rank], process.result)) is not None:
                 read.results[rank] = joined
             else:

@@ -1,6 +1,5 @@
 """What to try first, from one capture."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -10,11 +9,12 @@ import pandas as pd
 from msprof_cli.catalogue import cause_name, look_up
 from msprof_cli.findings import SMALLEST_SHARE
 from msprof_cli.profile.coverage import notices_about
-from msprof_cli.profile.load import load_profiles
+from msprof_cli.profile.load import Digests, load_profiles
 from msprof_cli.profile.mean_step import MeanStep
+from msprof_cli.profile.model import TIMELINE_PARTS
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.profile.roofline import roofline_of
-from msprof_cli.profile.tables import TIMELINE_PARTS, category_table, gap_table, paths_of, timeline_table
+from msprof_cli.profile.tables import category_table, gap_table, paths_of, timeline_table
 from msprof_cli.report.model import Report
 from msprof_cli.rules.symptoms import find_symptoms
 from msprof_cli.rules.wording import finding_row
@@ -34,7 +34,7 @@ def advise(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[P
     """The findings of one profile, the costliest first, each with what to try."""
     selection, loading = request_from(options)
     needs = Need.WORK | Need.COUNTERS | Need.FRAMES
-    (loaded,) = load_profiles([(Path(profile), replace(selection, needs=needs))], loading)
+    (loaded,) = load_profiles([(Path(profile), selection)], loading, Digests(needs))
     step = MeanStep.of(loaded, roofline_of(loaded.ranks, chip))
     findings, wall_ns = find_symptoms(step), step.wall["wall_ns"]
 

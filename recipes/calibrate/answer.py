@@ -29,6 +29,8 @@ def _verdict(comparison: Comparison, report: Report) -> Verdict:
         ratio = report.summary[f"{prefix}ratio"]
         return times if ratio is None else f"{times} ({ratio:.2f}x)"
 
+    if any(profile.lacks_wall_time for profile in comparison.profiles):
+        return Verdict(f"Device time {comparison.basis.unit} goes from {change('')}.")
     text = f"Wall time {comparison.basis.unit} goes from {change('wall_')}, and device time from {change('')}."
     tone: Tone = "plain"
     if report.summary["wall_ratio"]:

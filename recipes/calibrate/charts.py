@@ -10,7 +10,7 @@ from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.kernels.names import short_name
 
 from ..describe import in_preorder
-from ..strips import Captures, ShownSide, typical_strips
+from ..strips import ShownSide, typical_strips
 
 _DIFF = Column("diff_ns", "diff", signed=True)
 _TREE_COLUMNS = [
@@ -38,12 +38,12 @@ def _side_label(side: Side) -> str:
     return f"{side.name} ({devices[0]})" if len(devices) == 1 else side.name
 
 
-def step_strips(comparison: Comparison, captures: Captures) -> list[Block]:
+def step_strips(comparison: Comparison) -> list[Block]:
     sides = [
         ShownSide(side.name, side.profile, dict(zip(side.profile.tree.paths, side.node_of.tolist(), strict=True)))
         for side in comparison.sides
     ]
-    return typical_strips(captures, sides)
+    return typical_strips(sides)
 
 
 def trees(breakdown: Breakdown) -> Iterator[Block]:

@@ -1,24 +1,24 @@
 """Comparing two profiles module by module, in figures that add up."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
-from msprof_cli.arguments import ALL, checked
+from msprof_cli.arguments import checked
 from msprof_cli.compare.breakdown import Breakdown
+from msprof_cli.compare.comparison import Comparison, compare
 from msprof_cli.compare.gate import Gate, GateOptions
 from msprof_cli.compare.results import caveats, summarise, tabulate
-from msprof_cli.compare.settings import Metric, read_budget, read_map
-from msprof_cli.compare.structure import compared
-from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
+from msprof_cli.compare.settings import Budget, Metric, ModuleMap, has_named_modules, read_budget, read_map
+from msprof_cli.profile.load import Digests, LoadedSides
+from msprof_cli.profile.model import Profile
+from msprof_cli.profile.request import AnyPath, ProfileOptions, baseline_selection, request_from
 from msprof_cli.report.model import Report
 from msprof_cli.rules.differences import find_differences
 from msprof_cli.rules.wording import finding_row
 from msprof_cli.schema import declared, table_names
 
-from ..strips import Captures
 from .view import view
 
 
@@ -39,12 +39,15 @@ def calibrate(
     budget: AnyPath | None = None,
     min_matched: float | None = None,
     min_covered: float | None = None,
+    page: bool = True,
     **options: Unpack[ProfileOptions],
 ) -> Report:
-    """Which modules and causes account for the difference. With a gate's options, `exit_status` is its verdict."""
+    """Which modules and causes account for the difference. With a gate's options, `exit_status` is its verdict.
+
+    Without `page`, nothing is kept for the typical step that only an HTML page draws.
+    """
     selection, loading = request_from(options)
-    overrides = _baseline_overrides(ranks=baseline_ranks, steps=baseline_steps, kind=baseline_kind)
-    baseline_selection = replace(selection, **overrides)
+    of_baseline = baseline_selection(selection, ranks=baseline_ranks, steps=baseline_steps, kind=baseline_kind)
     threshold = checked("fuzzy_threshold", fuzzy_threshold)
     limits = GateOptions(
         max_ratio=checked("max_ratio", max_ratio),
@@ -53,18 +56,20 @@ def calibrate(
         min_covered=checked("min_covered", min_covered),
         min_matched=checked("min_matched", min_matched),
         budget=None if budget is None else read_budget(Path(budget)),
-        kinds_were_chosen="kind" in overrides,
-        ranks_were_chosen="ranks" in overrides and (baseline_selection.ranks or selection.ranks) is not None,
+        kinds_were_chosen=bool(baseline_kind),
+        ranks_were_chosen=baseline_ranks is not None and (of_baseline.ranks or selection.ranks) is not None,
     )
     module_map = None if map_file is None else read_map(Path(map_file))
 
-    sides = [(Path(baseline), baseline_selection), (Path(candidate), selection)]
-    comparison = compared(sides, loading, module_map, limits.budget, threshold, (baseline_chip, chip))
+    wanted = [(Path(baseline), of_baseline), (Path(candidate), selection)]
+    sides = LoadedSides(wanted, loading, Digests(steps="typical" if page else "none"))
+    compare_profiles = partial(compare, module_map=module_map, threshold=threshold, chips=(baseline_chip, chip))
+    comparison = _compare_sides(sides, module_map, limits.budget, compare_profiles)
 
     summary, tables, findings = summarise(comparison), tabulate(comparison), find_differences(comparison)
     finding_rows = [finding_row(finding, summary["candidate_wall_ns"]) for finding in findings]
     tables["findings"] = declared("calibrate", "findings").frame(finding_rows)
-    notices, checks = list(caveats(comparison, [baseline_selection, selection])), []
+    notices, checks = list(caveats(comparison, [of_baseline, selection])), []
     if limits.has_limits:
         gate = Gate(comparison, limits)
         checks, tables["gate"] = gate.checks, gate.table()
@@ -75,11 +80,24 @@ def calibrate(
     tables = {name: declared("calibrate", name).select(tables[name]) for name in names}
     inputs = [path for profile in comparison.profiles for path in profile.inputs]
     inputs += [Path(path) for path in (map_file, budget, chip, baseline_chip) if path is not None]
-    layout = partial(view, Breakdown(comparison), Captures(sides, loading))
+    layout = partial(view, Breakdown(comparison))
     return Report("calibrate", summary, tables, [], checks, inputs, layout, notices=notices, findings=findings)
 
 
-def _baseline_overrides(**options: Any) -> dict[str, Any]:
-    """The parts of the selection that the baseline's own options replace. `all` lifts the candidate's choice."""
-    given = {name: checked(f"baseline_{name}", value) for name, value in options.items()}
-    return {name: None if value == ALL else value for name, value in given.items() if value}
+def _compare_sides(
+    sides: LoadedSides,
+    module_map: ModuleMap | None,
+    budget: Budget | None,
+    compare_profiles: Callable[[list[Profile]], Comparison],
+) -> Comparison:
+    """Under the structure that has the modules which a map or a budget names, or else under one that matches."""
+    if module_map or (budget and budget.limits.module):
+        return compare_profiles(sides.chosen(has_named_modules=partial(has_named_modules, module_map, budget)))
+    comparisons: dict[str, Comparison] = {}
+
+    def compare_once(profiles: list[Profile]) -> Comparison:
+        if profiles[0].structure not in comparisons:
+            comparisons[profiles[0].structure] = compare_profiles(profiles)
+        return comparisons[profiles[0].structure]
+
+    return compare_once(sides.chosen(matched_share=lambda profiles: compare_once(profiles).matched_share or 0))

@@ -15,7 +15,6 @@ from msprof_cli.trace.kernels.names import gist
 from msprof_cli.words import duration, percent
 
 from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps, gate_blocks
-from ..strips import Captures
 from . import charts
 from .answer import answer
 
@@ -31,7 +30,7 @@ _LONG_PREFIX = 12
 _KEPT_LETTERS = 4
 
 
-def view(breakdown: Breakdown, captures: Captures, report: Report) -> list[Block]:
+def view(breakdown: Breakdown, report: Report) -> list[Block]:
     unit = breakdown.comparison.basis.unit
     columns = [Column("category", "category"), *_TIMES_AND_BAR]
     by_category = [Table(f"Device time by kernel category, {unit}", breakdown.categories, columns, brief=_FEW_ROWS)]
@@ -48,7 +47,7 @@ def view(breakdown: Breakdown, captures: Captures, report: Report) -> list[Block
         *answer(breakdown, report),
         _findings(report),
         OnPage(lambda: [charts.waterfall(breakdown)]),
-        OnPage(lambda: charts.step_strips(breakdown.comparison, captures)),
+        OnPage(lambda: charts.step_strips(breakdown.comparison)),
         *_kinds(report),
         Table(f"Wall time by cause, {unit}", breakdown.causes(), columns, whole=True, depth="depth"),
         *_stages(breakdown),

@@ -10,7 +10,7 @@ from msprof_cli.catalogue import phrase
 from msprof_cli.errors import InputError
 from msprof_cli.exchanges.analysis import Analysis, JobDiagnosis, check_baseline_overlap
 from msprof_cli.exchanges.load import find_dumps, find_references, load_jobs
-from msprof_cli.exchanges.reasons import Rereader
+from msprof_cli.exchanges.reasons import stage_imbalance
 from msprof_cli.exchanges.window import choose_window
 from msprof_cli.executor import Workers
 from msprof_cli.notices import Notice, left_out, notice
@@ -51,14 +51,13 @@ def match(
 
     runs = find_dumps(path)
     references = {} if baseline is None else find_references(Path(baseline), path, runs)
-    options = ReadOptions(Need.CALLS | Need.FRAMES, steps=steps, tolerance=tolerance)
+    options = ReadOptions(Need.CALLS | Need.FRAMES | Need.WORK, steps=steps, tolerance=tolerance)
     loaded, errors = load_jobs([RankPlan(path, run, ranks) for run in runs.values()], options, references, workers)
     if not loaded:
         remedy = "Choose other --ranks or --steps."
         raise errors[0] if errors else InputError(path, "it has no dump of the chosen ranks and steps", remedy)
 
-    rereader = Rereader(path, steps, workers)
-    diagnosis = JobDiagnosis([Analysis(job, tolerance, rereader.why_late) for job in loaded])
+    diagnosis = JobDiagnosis([Analysis(job, tolerance) for job in loaded])
     findings = diagnosis.findings
     if steps is not None and not findings and not any(len(job) for job in loaded):
         raise InputError(path, f"it has no communication call in step {spans(steps)}", "Choose other --steps.")
@@ -73,7 +72,7 @@ def match(
         notices.insert(0, notice("simulated_dumps"))
 
     tables = make_tables(diagnosis)
-    summary = make_summary(diagnosis, rereader.imbalance(tables["stages"]))
+    summary = make_summary(diagnosis, stage_imbalance(diagnosis.timed.job, tables["stages"]))
     window = choose_window(diagnosis.main, findings[0] if findings else None)
     report = Report("match", summary, tables, notices=notices, findings=findings)
     report.view = partial(view, window, count_reasons(tables["calls"]))

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.arrays import Array
+from msprof_cli.catalogue import Phrase
 from msprof_cli.columns import Names
 from msprof_cli.exchanges.analysis import Analysis, JobDiagnosis
 from msprof_cli.exchanges.findings import innermost
@@ -23,7 +24,7 @@ _OVERFLOW_LEVELS = ("none", "medium", "high", "critical")
 _STATES = ("finished", "unfinished", "unknown")
 
 
-def make_summary(diagnosis: JobDiagnosis, imbalance: str | None) -> dict[str, Any]:
+def make_summary(diagnosis: JobDiagnosis, imbalance: Phrase | None) -> dict[str, Any]:
     job, sizes, findings = diagnosis.main.job, diagnosis.main.exchanges.size, diagnosis.findings
     indexes = job["precision_index"][~np.isnan(job["precision_index"])]
     others = [analysis.job.family.label for analysis in diagnosis.analyses if analysis is not diagnosis.main]
@@ -40,7 +41,7 @@ def make_summary(diagnosis: JobDiagnosis, imbalance: str | None) -> dict[str, An
         "culprits": findings[0].ranks if findings else [],
         "max_precision_index": float(indexes.max()) if len(indexes) else None,
         "simulated": diagnosis.is_simulated,
-        "imbalance": imbalance,
+        "imbalance": str(imbalance) if imbalance else None,
         "unreadable_ranks": sorted(job.unreadable),
     }
 
@@ -51,8 +52,8 @@ def make_tables(diagnosis: JobDiagnosis) -> dict[str, pd.DataFrame]:
         "findings": declared("match", "findings").frame(map(_finding_row, diagnosis.findings)),
         "ranks": _ranks_table(diagnosis.main),
         "links": diagnosis.links,
-        "steps": diagnosis.timeline.step_table(),
-        "stages": diagnosis.timeline.stage_table(),
+        "steps": diagnosis.timed.timeline.step_table(),
+        "stages": diagnosis.timed.timeline.stage_table(),
     }
 
 

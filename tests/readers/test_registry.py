@@ -10,7 +10,7 @@ from msprof_cli.profile import details, sums
 from msprof_cli.profile.load import digest_rank
 from msprof_cli.readers import discover, registry
 from msprof_cli.readers.formats import Family, Format, ReadOptions
-from msprof_cli.trace import attribution, rank
+from msprof_cli.trace import attribution
 from msprof_cli.trace.attribution import STRUCTURES
 from msprof_cli.trace.model import Trace, Work
 from msprof_cli.trace.rank import Rank, RankOptions
@@ -63,7 +63,7 @@ def test_a_ranks_host_ranges_are_freed_before_it_is_summarised(monkeypatch):
         alive.append(ranges[-1]() is not None)
         return details.detail_rows(*arguments)
 
-    monkeypatch.setattr(rank, "attribute", attribute)
+    monkeypatch.setattr("msprof_cli.trace.rank.attribute", attribute)
     monkeypatch.setattr(sums, "detail_rows", detail_rows)
     report("advise", SAMPLES / "pair/npu", "-j1", "--structure", "marks")
     assert alive == [False, False]

@@ -73,26 +73,38 @@ def test_a_budget_or_a_map_gets_the_modules_that_it_names(tmp_path):
         assert structure("calibrate", "--baseline", path, path, "--map", module_map) == expected
 
 
-def test_a_baseline_of_version_1_still_equals_its_capture(tmp_path):
+def test_a_baseline_of_version_1_gets_the_work_that_it_left_outside_its_steps(tmp_path):
     """The first release stored it from this scene, whose labels it did not know and whose last kernel it left out."""
     stored, path = ROOT / "tests/stored/served_v1.json", served(tmp_path / "a")
     result = report("calibrate", "--baseline", stored, path, "--max-ratio", "1")
-    assert (result["summary"]["structure"], result["summary"]["candidate_ns"]) == ("marks", 10 * US * len(PASS))
+    summary = result["summary"]
+    assert summary["structure"] == "marks"
+    assert summary["baseline_ns"] == summary["candidate_ns"] == pytest.approx(10 * US * len(PASS) + 7 * US)
     assert not any(row["diff_ns"] for row in result["tables"]["kernels"])
-    assert "first_release_baseline" in [notice["code"] for notice in result["notices"]]
+    assert any("Store it again" in warning for warning in result["warnings"])
     assert "version 1" in run("calibrate", "--baseline", stored, path, "--structure", "inferred", status=3).stderr
     run("modules", stored, "-o", again := tmp_path / "again.json")
     assert report("calibrate", "--baseline", again, path)["summary"]["ratio"] == 1
-    assert report("modules", path)["summary"]["device_ns"] == 10 * US * len(PASS) + 7 * US
+    assert report("calibrate", "--baseline", path, stored)["summary"]["ratio"] == 1
+    assert report("modules", stored)["summary"]["device_ns"] == 10 * US * len(PASS)
 
 
-def served(path):
+def test_a_baseline_of_version_1_still_fails_a_slower_capture(tmp_path):
+    stored = ROOT / "tests/stored/served_v1.json"
+    slower = served(tmp_path / "a", sampler_us=70)
+    run("calibrate", "--baseline", stored, slower, "--max-ratio", 1.05, status=1)
+    printed = run("calibrate", "--baseline", stored, slower, "--max-ratio", 1.05, "--metric", "wall", status=3)
+    assert "lacks the idle time" in printed.stderr
+    assert "Wall time per step goes" not in printed.stdout
+
+
+def served(path, sampler_us=7):
     scene = Scene()
     for step in range(3):
         with scene.step(step), scene.range("op", "step[DECODE bs=8]"):
             for kernel in PASS:
                 scene.launch(kernel, 10)
-        scene.launch("argmax_kernel", 7)
+        scene.launch("argmax_kernel", sampler_us)
     return kineto(path, scene)
 
 
