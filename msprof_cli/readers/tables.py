@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from msprof_cli.arrays import Floats, Ints
 from msprof_cli.columns import Names
@@ -74,31 +75,50 @@ class TableLayout:
             last_row = next(csv.reader([last_line], delimiter=header.separator), [])
             if 1 < len(last_row) < header.width:
                 raise InputError(path, "it is cut short in its last row", COPY_AGAIN)
-            columns = _read_columns(data, header, wanted or self.headings)
+            places = {name: header.columns.get(name, -1) for name in wanted or self.headings}
+            columns = _read_regular_table(data, header, places) or _read_any_table(data, header, places)
         except csv.Error as error:
             raise InputError(path, f"it is not a readable table ({error})", COPY_AGAIN) from error
+        columns = {name: pc.utf8_trim_whitespace(columns.pop(name)) for name in places}
         rows = np.flatnonzero(np.any([where_like(columns[name], "(?s).") for name in self.required], axis=0))
-        columns = {name: texts.take(rows) for name, texts in columns.items()}
+        columns = {name: columns.pop(name).take(rows).combine_chunks() for name in places}
         first_line = header.line + 2  # People count lines from 1, and the header is one of them.
         return Cells(path, columns, first_line + rows, header.separator, self.required)
 
 
-def _read_columns(data: bytes, header: HeaderRow, wanted: Iterable[str]) -> dict[str, pa.Array]:
+def _read_regular_table(data: bytes, header: HeaderRow, places: Mapping[str, int]) -> dict[str, pa.ChunkedArray] | None:
+    """Arrow is several times as fast as Python, but gives up on rows of unequal length and on damaged text."""
+    if data.count(b'"') % 2:
+        return None
+    names, types = list(map(str, range(header.width))), dict.fromkeys(map(str, places.values()), pa.string())
+    try:
+        table = pa.csv.read_csv(
+            pa.BufferReader(data),
+            pa.csv.ReadOptions(use_threads=False, skip_rows=header.line + 1, column_names=names),
+            pa.csv.ParseOptions(delimiter=header.separator, newlines_in_values=True, ignore_empty_lines=False),
+            pa.csv.ConvertOptions(column_types=types, include_columns=list(types), include_missing_columns=True),
+        )
+    except pa.ArrowInvalid:
+        return None
+    return {name: table[str(place)].fill_null("") for name, place in places.items()}
+
+
+def _read_any_table(data: bytes, header: HeaderRow, places: Mapping[str, int]) -> dict[str, pa.ChunkedArray]:
     csv.field_size_limit(INT32_MAX)  # The shapes of an op with thousands of operands pass the default limit.
     lines = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace")
     # An empty line is added at the end. It comes back as an empty row, unless an open quote has swallowed it.
     rows = csv.reader(chain(islice(lines, header.line, None), [""]), delimiter=header.separator)
     last_row = next(rows)
-    chunks: dict[str, list[pa.Array]] = {name: [] for name in wanted}
+    chunks: dict[str, list[pa.Array]] = {name: [] for name in places}
     while batch := list(islice(rows, _BATCH_ROWS)):
         by_place = dict(enumerate(zip_longest(*batch, fillvalue="")))
         for name, column in chunks.items():
-            texts = by_place.get(header.columns.get(name, -1)) or [""] * len(batch)
+            texts = by_place.get(places[name]) or [""] * len(batch)
             column.append(pa.array(texts, pa.string()))
         last_row = batch[-1]
     if last_row:
         raise csv.Error("a quote in it is never closed")
-    return {name: pc.utf8_trim_whitespace(pa.concat_arrays(chunks.pop(name))) for name in list(chunks)}
+    return {name: pa.chunked_array(column) for name, column in chunks.items()}
 
 
 @dataclass(frozen=True)

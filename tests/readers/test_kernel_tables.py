@@ -44,8 +44,9 @@ def test_a_table_alone_gives_kernels_and_steps(path):
         lambda text: text.replace("1234.567", '"1,234.567"'),
         lambda text: text.partition("\n")[0].upper() + "\n" + text.partition("\n")[2],
         lambda text: "Run 7, before the fix\n\n" + text.replace("\n", "\n,,,,,,,\n\n"),
+        lambda text: text.replace("\n", ",a note\n", 2),
     ],
-    ids=["windows", "tabs", "decimal commas", "thousands", "capitals", "title and empty rows"],
+    ids=["windows", "tabs", "decimal commas", "thousands", "capitals", "title and empty rows", "ragged rows"],
 )
 @pytest.mark.sweep(3)
 def test_a_table_saved_again_gives_the_same_result(path, saved):
@@ -60,6 +61,7 @@ def test_a_table_saved_again_gives_the_same_result(path, saved):
         (lambda text: re.sub(r"\d{16}\.\d+\t", "1.78E+15", text), "scientific notation"),
         (lambda text: text.replace("Duration(us)", "Length"), "no column Duration(us)"),
         (lambda text: text[:-50], "cut short"),
+        (lambda text: text.replace('"', "").replace("MatMulV2", '"MatMulV2', 1), "never closed"),
     ],
 )
 def test_a_table_that_has_lost_something_is_refused(path, saved, cause):

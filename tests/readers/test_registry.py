@@ -3,6 +3,7 @@
 import pickle
 import weakref
 
+import pandas as pd
 import pytest
 
 from msprof_cli.columns import Names
@@ -12,7 +13,7 @@ from msprof_cli.readers import discover, registry
 from msprof_cli.readers.formats import Family, Format, ReadOptions
 from msprof_cli.trace import attribution
 from msprof_cli.trace.attribution import STRUCTURES
-from msprof_cli.trace.model import Trace, Work
+from msprof_cli.trace.model import Need, Trace, Work
 from msprof_cli.trace.rank import Rank, RankOptions
 from support import SAMPLES, report
 from support.scene import repeated
@@ -50,6 +51,14 @@ def test_summarising_leaves_the_trace_whole(profile):
     before = pickle.dumps(trace)
     digest_rank(Rank(trace, RankOptions(steps=frozenset([1]))), STRUCTURES)
     assert len(trace.ranges) and pickle.dumps(trace) == before
+
+
+@pytest.mark.parametrize("profile", ["pair/gpu.sqlite", "pair/npu", "demo/gpu", "demo/npu"])
+def test_reading_builds_nothing_of_pandas(profile, monkeypatch):
+    for kind in (pd.DataFrame, pd.Series, pd.Categorical):
+        monkeypatch.setattr(kind, "__init__", lambda *_, **__: pytest.fail("A reader used pandas."))
+    source = discover.find_profile(SAMPLES / profile).sources[0]
+    assert len(registry.read_source(source, ReadOptions(~Need.NOTHING))[0].work)
 
 
 def test_a_ranks_host_ranges_are_freed_before_it_is_summarised(monkeypatch):
