@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from msprof_cli.arrays import Ints, Mask, factorize, find, rows_where, take
-from msprof_cli.columns import Columns, id_column
+from msprof_cli.columns import id_column
 from msprof_cli.errors import InputError
 from msprof_cli.readers.ascend.calls import SUB_TASKS, timed_entries
 from msprof_cli.readers.events import EventSpans
@@ -27,14 +27,12 @@ class DeviceTasks(Intervals):
     link: Ints = id_column()
 
 
-class SubTaskInfos(Columns):
+class SubTaskInfos(SubTasks):
+    """What a database says of sub-tasks. Their times, calls and kinds follow from these ids."""
+
     task_id: Ints = id_column()
     op_id: Ints = id_column()
     type_id: Ints = id_column()
-    plane: Ints = id_column()
-    size: Ints = id_column()
-    own_index: Ints = id_column()
-    peer: Ints = id_column()
 
 
 def has_sub_tasks(database: Database) -> bool:

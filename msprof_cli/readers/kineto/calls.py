@@ -74,7 +74,8 @@ def _nccl_calls(kernels: Sequence[_CallEvent], parameters: Sequence[_CallEvent],
         is_batch = "coalesced" in api and op_of(api) == api
         op = kernel_op if is_batch else op_of(api)
         group = as_text(args.get("Process Group Name")) or _text_of(args.get("Process Group ID")) or DEFAULT_GROUP
-        if group not in dump.members and (ranks := as_ranks(args.get("Process Group Ranks"))):
+        ranks = () if group in dump.members else as_ranks(args.get("Process Group Ranks"))
+        if ranks:
             dump.members[group] = ranks
         call = Call(kernel.name, api, op, group, start=kernel.start, end=kernel.end)
         if op in ("send", "recv"):
