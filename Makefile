@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PEER := .bench/peer
-RELEASE := .bench/release
+RELEASE := .bench/release-6b8d448
 
 # The tests start hundreds of processes. Without cached bytecode each would compile pandas again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -63,4 +63,4 @@ $(PEER)/.installed:
 	@touch $@
 
 $(RELEASE): | $(BIN)/python
-	$(INSTALL) --no-deps --target $@ git+file://$(CURDIR)@dd0062a
+	$(INSTALL) --no-deps --target $@ git+file://$(CURDIR)@6b8d448

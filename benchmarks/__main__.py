@@ -9,7 +9,7 @@ from .cases import CASES, Settings
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
 @click.option("--peer", type=click.Path(exists=True, path_type=Path), help="The msprof-analyze program.")
-@click.option("--release", type=click.Path(exists=True, path_type=Path), help="Where dd0062a is installed.")
+@click.option("--release", type=click.Path(exists=True, path_type=Path), help="Where the last release is installed.")
 @click.option("--rounds", default=3, help="Runs of each command; the slowest cases have fewer.")
 def main(names: tuple[str, ...], peer: Path | None, release: Path | None, rounds: int) -> None:
     """Run the named cases, or all. Exit 1 if a result is wrong or a target is missed."""

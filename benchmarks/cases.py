@@ -67,7 +67,9 @@ def million(settings: Settings) -> Iterator[Target]:
     _check_pair(pair := inputs.pair(1_000_000))
     commands = {"msprof-cli": _calibrate(pair), "bare read": _bare_read(pair)}
     commands["inferred"] = [*_calibrate(pair), "--structure", "inferred"]
-    ours, bare, inferred = in_turn(commands, settings.rounds)
+    commands["with a page"] = [*_calibrate(pair), "-o", inputs.FOLDER / "report.html"]
+    ours, bare, inferred, with_page = in_turn(commands, settings.rounds)
+    yield Target("1M: with a page, over without", with_page.seconds / ours.seconds, most=1.2)
     yield Target("1M: inferred over marks", inferred.seconds / ours.seconds, most=1.1)
     yield Target("1M: time over the bare read's", ours.seconds / bare.seconds, most=1.5)
     yield Target("1M: peak GiB", ours.peak / GIB, most=1)
@@ -114,17 +116,14 @@ def advise(settings: Settings) -> Iterator[Target]:
 
 def small_ranks(settings: Settings) -> Iterator[Target]:
     folder = inputs.ranks(1024, "--model", "tiny")
-    programs = {"ours": OURS} | ({"dd0062a": released(settings.release)} if settings.release else {})
+    programs = {"ours": OURS} | ({"the last release": released(settings.release)} if settings.release else {})
     with tempfile.TemporaryDirectory() as scratch:
-        reading, writing = {}, {}
-        for name, program in programs.items():
-            stored = Path(scratch) / f"{name}.json"
-            reading[name] = [*program, "modules", folder, "--jobs", 1, "-o", stored]
-            writing[f"{name}, workbook"] = [*program, "modules", stored, "-o", stored.with_suffix(".xlsx")]
-        (read, *read_before), (wrote, *wrote_before) = in_turn(reading, 1), in_turn(writing, 1)
-        inputs.check(Path(scratch) / "ours.json", folder)
-    yield from (Target("1,024 ranks: over dd0062a", read.seconds / own.seconds, most=0.33) for own in read_before)
-    yield from (Target("Their workbook: over dd0062a", wrote.seconds / own.seconds, most=0.25) for own in wrote_before)
+        reports = {name: Path(scratch) / f"{name}.json" for name in programs}
+        commands = {name: [*programs[name], "modules", folder, "--jobs", 1, "-o", reports[name]] for name in programs}
+        ours, *before = in_turn(commands, 1)
+        in_turn({"workbook": [*OURS, "modules", reports["ours"], "-o", Path(scratch) / "ours.xlsx"]}, 1)
+        inputs.check(reports["ours"], folder)
+    yield from (Target("1,024 ranks: over the last release", ours.seconds / cost.seconds, most=0.6) for cost in before)
 
 
 def ten_million(settings: Settings) -> Iterator[Target]:

@@ -12,6 +12,8 @@ from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.words import counted, duration, numbered, percent, spans
 
 _MOST_MAPPED = 8
+# A rank stands out if it is above the median by this share, and by this many times the ranks' usual distance from it.
+_STANDS_OUT_SHARE, _STANDS_OUT_SCATTERS = 0.05, 5
 _STATUS_TONES: dict[str, Tone] = {"error": "bad", "fail": "bad", "pass": "good"}
 _DROPPED = {"steps_not_chosen": "not chosen", "steps_incomplete": "incomplete", "steps_empty": "no device work"}
 
@@ -42,9 +44,8 @@ def describe_steps(ranks: pd.DataFrame) -> str:
 
 
 def describe_structure(structure: str, share: float) -> str:
-    return f"{percent(share)} of the device time" + (
-        ", inferred from the order of the kernels" * (structure == INFERRED)
-    )
+    text = f"{percent(share)} of the device time"
+    return f"{text}, inferred from the order of the kernels" if structure == INFERRED else text
 
 
 def describe_kinds(timeline: pd.DataFrame) -> str | None:
@@ -78,7 +79,8 @@ def describe_spread(by_rank: "pd.Series[float]") -> str | None:
         return None
     median = by_rank.median()
     text = f"{duration(by_rank.min())} to {duration(by_rank.max())}, median {duration(median)}"
-    high = by_rank[by_rank > median + max(0.05 * median, 5 * (by_rank - median).abs().median())]
+    scatter = (by_rank - median).abs().median()
+    high = by_rank[by_rank - median > max(_STANDS_OUT_SHARE * median, _STANDS_OUT_SCATTERS * scatter)]
     return f"{text}; high: rank {spans(high.index)}" if len(high) else text
 
 

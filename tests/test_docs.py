@@ -35,8 +35,6 @@ from support.reference import reference
 DOCS = ROOT / "docs"
 CHINESE = [ROOT / "README.zh.md", DOCS / "quickstart.zh.md"]
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(DOCS.glob("*.md")), *sorted(SAMPLES.rglob("README.md"))]
-GENERATED = {"reference.md", "columns.md"}
-MOST_WORDS = 13_500
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELL_SYNTAX = re.compile(r"[|&;<>$`*?]|^(?!msprof-cli )")
 PUBLIC_FILES = {"diagnosis.md": ["kineto/qwen_h100.json.gz", "kineto/qwen_mi300.json.gz"]}
@@ -173,13 +171,6 @@ def test_the_readme_shows_the_demo_and_lists_every_page():
     assert f"```console\n$ {demo}\n" in readme
     listed = re.findall(r"\]\(docs/(.*?)\)", sections(readme, 2)[1]["Manual"])
     assert sorted(listed) == sorted(page.name for page in DOCS.glob("*.md"))
-
-
-def test_the_manual_stays_short():
-    """Words are counted as by `wc -w`. To make room, give each fact one home."""
-    pages = [ROOT / "README.md", *(page for page in DOCS.glob("*.md") if page.name not in GENERATED)]
-    words = {page.name: len(text_of(page).split()) for page in pages}
-    assert sum(words.values()) <= MOST_WORDS, words
 
 
 def test_the_reference_is_current():

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 import pandas as pd
 
+from msprof_cli.catalogue import phrase
 from msprof_cli.compare.alignment import join_trees
 from msprof_cli.compare.matching import Outline, match_modules
 from msprof_cli.compare.names import parse
@@ -14,7 +15,6 @@ from msprof_cli.findings import Check
 from msprof_cli.profile.memory import MemorySide
 from msprof_cli.schema import SIDE_NAMES, declared
 from msprof_cli.trace.tree import ROOT, Tree, rolled_up
-from msprof_cli.words import size, spans
 
 
 def measure_rows(baseline: MemorySide, candidate: MemorySide) -> pd.DataFrame:
@@ -67,16 +67,14 @@ def checks(limits: Sequence[MemoryLimit], baseline: MemorySide | None, candidate
         before = baseline.highest["peak_allocated_bytes"]
         lost |= set(baseline.ranks["rank"]) - set(candidate.ranks["rank"])
     if limits and lost:
-        yield Check("ranks", "error", f"There is no peak for rank {spans(lost)}. Capture it again, or choose --ranks.")
+        yield Check("ranks", "error", str(phrase("memory_gate.lost_ranks", ranks=lost)))
     for limit in limits:
         if peak is None or (limit.max_ratio and not before):
-            message = "A trace with no totals has no peak to limit. Capture with a newer PyTorch."
-            yield Check("peak memory", "error", message)
+            yield Check("peak memory", "error", str(phrase("memory_gate.no_totals")))
             continue
         if limit.max_gib:
-            message = f"peak memory is {size(peak)}, limit {limit.max_gib:g} GiB"
-            yield Check("peak memory", "pass" if peak <= limit.max_gib * 2**30 else "fail", message)
+            message = phrase("memory_gate.peak", peak=peak, limit=limit.max_gib)
+            yield Check("peak memory", "pass" if peak <= limit.max_gib * 2**30 else "fail", str(message))
         if limit.max_ratio and before:
-            message = f"peak memory is {peak / before:.3f}x the baseline's, limit {limit.max_ratio:g}x"
-            message += f": {size(before)} to {size(peak)}"
-            yield Check("peak memory ratio", "pass" if peak <= limit.max_ratio * before else "fail", message)
+            message = phrase("memory_gate.ratio", ratio=peak / before, limit=limit.max_ratio, before=before, peak=peak)
+            yield Check("peak memory ratio", "pass" if peak <= limit.max_ratio * before else "fail", str(message))

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.arrays import Ints
-from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.model import KIND_TIMES, MODULE_FIGURES, WORK_FIGURES, Profile
 from msprof_cli.profile.roofline import Roofline
-from msprof_cli.profile.weights import StepWeights
+from msprof_cli.profile.weights import MeanStep, StepWeights
 from msprof_cli.schema import SIDE_NAMES, declared
 from msprof_cli.trace.tree import OUTSIDE_ID
 

@@ -1,7 +1,7 @@
 """All the ranks of one kind of dump in one table, with each group's members worked out."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,8 +12,9 @@ import pandas as pd
 from msprof_cli import arrays
 from msprof_cli.arrays import Array
 from msprof_cli.columns import Names
-from msprof_cli.exchanges.digest import RankCalls
+from msprof_cli.exchanges.digest import Activity
 from msprof_cli.notices import Notice, notice
+from msprof_cli.profile.model import RankSums
 from msprof_cli.readers.flight.dump import FLIGHT_RECORDER, WORLDS
 from msprof_cli.readers.formats import Family
 from msprof_cli.readers.msprobe.arguments import group_id
@@ -58,7 +59,9 @@ class Job:
 
     family: Family
     dumps: dict[int, Dump]
-    digests: dict[int, RankCalls]
+    activities: dict[int, Activity | None]
+    sums_of: Callable[[int], dict[str, RankSums]]
+    """A rank's sums by structure. There are none for a rank with no kernels."""
     calls: pd.DataFrame
     left_out: frozenset[int]
     """Ranks that have a dump, but were not chosen."""

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from msprof_cli.exchanges.digest import RankCalls, digest_calls
 from msprof_cli.exchanges.job import Job, resolve_groups
 from msprof_cli.executor import Workers, run_tasks
 from msprof_cli.notices import folded, notice
-from msprof_cli.profile.load import digest_source
+from msprof_cli.profile.load import Loading, digest_rank, digest_source, read_ranks
+from msprof_cli.profile.model import RankSums, Selection
 from msprof_cli.readers.ascend.folders import ASCEND
 from msprof_cli.readers.chrome_formats import KINETO
 from msprof_cli.readers.discover import find_runs
@@ -22,7 +24,9 @@ from msprof_cli.readers.flight.plain_pickle import UnsafePickleError
 from msprof_cli.readers.formats import Family, ReadOptions, Run, Source
 from msprof_cli.readers.msprobe.folders import MSPROBE
 from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks
+from msprof_cli.trace.attribution import STRUCTURES
 from msprof_cli.trace.calls import P2P_OPS, ROOTED_OPS, State
+from msprof_cli.trace.model import Need
 from msprof_cli.trace.rank import RankOptions
 
 # These tell the most about a fault, so they are looked at first.
@@ -67,7 +71,7 @@ def load_jobs(
         errors += plan.run.unplaced
         read = plan.numbered(outcomes, _join_rounds)
         if read.results:
-            jobs.append(_assemble(read, options.steps))
+            jobs.append(_assemble(read, options.steps, workers))
     return jobs, errors
 
 
@@ -92,7 +96,21 @@ def _join_rounds(first: RankCalls, second: RankCalls) -> RankCalls | None:
     return RankCalls(replace(first.dump, calls=calls), activity=first.activity)
 
 
-def _assemble(read: ReadRanks[RankCalls], steps: frozenset[int] | None) -> Job:
+def _sums_of(
+    read: ReadRanks[RankCalls], steps: frozenset[int] | None, workers: Workers, rank: int
+) -> dict[str, RankSums]:
+    """Ascend's communication.json has no kernels. The table beside it is read only for a rank that needs explaining."""
+    if read.sources[rank].format.has_work:
+        return read.results[rank].sums
+    selection, loading = Selection(ranks=frozenset([rank]), steps=steps), Loading(workers)
+    try:
+        tables = read_ranks(read.plan.root, selection, loading, Need.WORK, partial(digest_rank, structures=STRUCTURES))
+    except InputError:
+        return {}
+    return tables.results[rank].sums
+
+
+def _assemble(read: ReadRanks[RankCalls], steps: frozenset[int] | None, workers: Workers) -> Job:
     dumps = {rank: digest.dump for rank, digest in read.results.items()}
     family = next(iter(read.sources.values())).format.family
     calls = pa.concat_tables([dump.calls for dump in dumps.values()]).unify_dictionaries().to_pandas()
@@ -103,7 +121,8 @@ def _assemble(read: ReadRanks[RankCalls], steps: frozenset[int] | None) -> Job:
         calls = calls[calls["step"].isin(steps)].reset_index(drop=True)
     left_out = frozenset(rank for rank in read.known if not read.plan.wants(rank))
     unreadable = frozenset(rank for rank, source, _ in read.errors if source.rank is not None) - dumps.keys()
-    job = Job(family, dumps, read.results, calls, left_out, unreadable)
+    activities = {rank: digest.activity for rank, digest in read.results.items()}
+    job = Job(family, dumps, activities, cache(partial(_sums_of, read, steps, workers)), calls, left_out, unreadable)
     job["p2p"] = job.is_op(*P2P_OPS)
     job["rooted"] = job.is_op(*ROOTED_OPS)
     job["unfinished"] = job["state"] == State.UNFINISHED

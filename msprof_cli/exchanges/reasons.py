@@ -10,12 +10,12 @@ from msprof_cli.arrays import Array
 from msprof_cli.catalogue import Phrase, cause_name, phrase
 from msprof_cli.exchanges.digest import time_by_name
 from msprof_cli.exchanges.job import Job
-from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.model import AUTO, Profile
 from msprof_cli.profile.peers import merge_ranks
 from msprof_cli.profile.stages import imbalance
 from msprof_cli.profile.structures import choose_structure
 from msprof_cli.profile.tables import unique_labels
+from msprof_cli.profile.weights import MeanStep
 from msprof_cli.trace.host import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID
 
@@ -28,7 +28,7 @@ _MOST_ACTIVITIES = 3
 
 def _profile_of(job: Job, ranks: Iterable[int]) -> Profile | None:
     """None if one of the ranks has calls but no kernels."""
-    sums = {rank: job.digests[rank].sums for rank in sorted(ranks)}
+    sums = {rank: job.sums_of(rank) for rank in sorted(ranks)}
     if not all(sums.values()):
         return None
     merged = cache(
@@ -90,8 +90,8 @@ def _slowest_module(late: MeanStep, punctual: MeanStep) -> Phrase:
 
 def compare_activity(job: Job, late_rows: Array, punctual_rows: Array, delay_ns: float) -> Phrase | None:
     """What one rank spent half of its delay more on, before some calls, than another did before its own."""
-    late = job.digests[job.rank_of(late_rows[0])].activity
-    punctual = job.digests[job.rank_of(punctual_rows[0])].activity
+    late = job.activities[job.rank_of(late_rows[0])]
+    punctual = job.activities[job.rank_of(punctual_rows[0])]
     if late is None or punctual is None:
         return None
     late_starts, punctual_starts = job["start"][late_rows], job["start"][punctual_rows]

@@ -8,11 +8,15 @@ from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import KIND_TIMES, Profile
 from msprof_cli.readers.registry import format_named
 from msprof_cli.trace.attribution import MARKS
-from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID, ROOT
+from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
 
 # Holes in less than this share of the device time are not worth a message.
 _NOTABLE = 0.05
+# Inferred modules are worth a warning where they hold less than this share of the compute.
 _MOSTLY_PLACED = 0.8
+# Backward work with no link can be charged to the wrong module, so less of it is worth a warning.
+_NOTABLE_UNLINKED = 0.01
+_MOST_DOMAINS = 5
 
 
 class Hole(NamedTuple):
@@ -32,14 +36,18 @@ def holes(profile: Profile) -> Iterator[Hole]:
     ranks = profile.ranks
     known = format_named(ranks["format"].iloc[0])
     remedies = known.remedies if known else {}
-    launch, op, module, graph, borrowed = (
-        mean_share(profile, f"{name}_share") for name in ("launch", "op", "module", "graph", "borrowed")
-    )
+    launch, op = mean_share(profile, "launch_share"), mean_share(profile, "op_share")
+    module, graph = mean_share(profile, "module_share"), mean_share(profile, "graph_share")
+    borrowed = mean_share(profile, "borrowed_share")
     domains = sorted({domain for names in ranks["other_domains"] for domain in names})
-    has_modules, is_marked = bool(profile.tree.children[ROOT]), profile.structure == MARKS
+    has_modules, is_marked = profile.has_modules, profile.structure == MARKS
     if domains and not (has_modules and is_marked):
         remedy = f"Add --domain {shlex.quote(domains[0])} to use those as modules."
-        yield Hole("modules", notice("modules_in_other_domain", domains=domains[:5], remedy=remedy), not has_modules)
+        yield Hole(
+            "modules",
+            notice("modules_in_other_domain", domains=domains[:_MOST_DOMAINS], remedy=remedy),
+            not has_modules,
+        )
     elif not has_modules:
         yield Hole("modules", notice("no_modules" if is_marked else "no_layers", remedy=remedies.get("modules")))
     elif not is_marked:
@@ -53,7 +61,7 @@ def holes(profile: Profile) -> Iterator[Hole]:
         yield Hole("launches", unlaunched, launch > 0 and is_marked)
     if borrowed and is_marked:
         unlinked = notice("unlinked_backward", share=borrowed, remedy=remedies.get("ops"))
-        yield Hole("backward", unlinked, borrowed >= _NOTABLE / 5)
+        yield Hole("backward", unlinked, borrowed >= _NOTABLE_UNLINKED)
     if launch > 0 and op < launch / 2:
         yield Hole("ops", notice("few_ops", share=op, remedy=remedies.get("ops")), False)
     if (ranks["step_source"] != "markers").any():
@@ -69,7 +77,7 @@ def _compute_share(profile: Profile) -> float:
 
 
 def reading_notices(profile: Profile) -> list[Notice]:
-    return [notice("simulated")] * bool(profile.ranks["simulated"].any()) + profile.notices
+    return [notice("simulated"), *profile.notices] if profile.is_simulated else list(profile.notices)
 
 
 def notices_about(profile: Profile, asked_steps: frozenset[int] | None) -> list[Notice]:

@@ -15,7 +15,6 @@ from msprof_cli.notices import Notice, folded, notice
 from msprof_cli.profile.load import Loading, read_ranks
 from msprof_cli.profile.model import Selection, phase_names, stack_ranks
 from msprof_cli.profile.stored import MEMORY_REPORT, is_stored, open_report, require_any_rank
-from msprof_cli.profile.tables import paths_of
 from msprof_cli.schema import declared
 from msprof_cli.trace.attribution import STRUCTURES, Structure
 from msprof_cli.trace.marks import Role
@@ -23,7 +22,7 @@ from msprof_cli.trace.model import NEVER, Allocations, MemoryCurve, Need
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.ops import find_ops, op_names
 from msprof_cli.trace.rank import Rank
-from msprof_cli.trace.tree import NO_MODULE, NO_MODULE_ID, Tree
+from msprof_cli.trace.tree import NO_MODULE, NO_MODULE_ID, Tree, paths_of
 
 _MORE_TABLES = ("components", "steps", "curve")
 BEFORE_CAPTURE = "(before the capture)"

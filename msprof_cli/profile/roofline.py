@@ -15,12 +15,11 @@ import pandas as pd
 
 from msprof_cli.arrays import Floats
 from msprof_cli.profile.model import Profile
-from msprof_cli.profile.tables import paths_of
 from msprof_cli.schema import declared
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip, shipped_chips
 from msprof_cli.trace.kernels.formulas import CUBE_FLOPS_A_CYCLE
-from msprof_cli.trace.tree import OUTSIDE_ID
+from msprof_cli.trace.tree import OUTSIDE_ID, paths_of
 
 MATRIX_CATEGORIES = ["matmul", "convolution", "attention", "attention backward"]
 ALIGNMENT = 16

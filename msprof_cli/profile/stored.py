@@ -13,7 +13,6 @@ import pandas as pd
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, notice, notice_kinds
 from msprof_cli.profile.model import MODULE_FIGURES, NO_STEP, TABLES, Profile
-from msprof_cli.profile.tables import BY_STRUCTURE
 from msprof_cli.readers.files import decode, read_head, read_text, reading
 from msprof_cli.schema import Field, declared
 from msprof_cli.trace.attribution import MARKS, Structure
@@ -71,6 +70,8 @@ _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
     },
 }
 _TABLES_ADDED_IN_VERSION_2 = ("gaps", "gap_places")
+BY_STRUCTURE = ("modules", "ranks", "syncs", "details", "module_steps", "gap_places")
+"""The tables of a baseline that depend on the structure."""
 BY_STEP = ("module_steps", "category_steps", "timeline")
 
 

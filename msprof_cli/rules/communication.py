@@ -7,9 +7,9 @@ import pandas as pd
 
 from msprof_cli.catalogue import phrase
 from msprof_cli.findings import Finding
-from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.peers import knows_waits
 from msprof_cli.profile.stages import imbalance
+from msprof_cli.profile.weights import MeanStep
 from msprof_cli.rules.kernels import brief_name, heaviest_names, optimizer_module, share_out
 from msprof_cli.rules.wording import advice_for, finding_at
 from msprof_cli.trace.calls import P2P_OPS

@@ -8,7 +8,7 @@ import pandas as pd
 from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.findings import Finding
 from msprof_cli.profile.coverage import mean_share
-from msprof_cli.profile.mean_step import MeanStep
+from msprof_cli.profile.weights import MeanStep
 from msprof_cli.rules.wording import advice_for, finding_at
 from msprof_cli.trace.host import Cause
 

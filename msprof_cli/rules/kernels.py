@@ -8,8 +8,8 @@ import pandas as pd
 
 from msprof_cli.catalogue import phrase
 from msprof_cli.findings import Finding
-from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES, odd_sides
+from msprof_cli.profile.weights import MeanStep
 from msprof_cli.rules.wording import finding_at
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.kernels.flaws import FEW_BLOCKS

@@ -7,8 +7,8 @@ import pandas as pd
 
 from msprof_cli.catalogue import Phrase, look_up, phrase
 from msprof_cli.findings import SMALLEST_SHARE, Finding
-from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.tables import unique_labels
+from msprof_cli.profile.weights import MeanStep
 from msprof_cli.rules import communication, host, kernels
 from msprof_cli.rules.wording import advice_for
 from msprof_cli.trace.host import CAUSES, Cause

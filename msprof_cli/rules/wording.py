@@ -6,7 +6,7 @@ import pandas as pd
 
 from msprof_cli.catalogue import Phrase, look_up
 from msprof_cli.findings import Finding
-from msprof_cli.profile.mean_step import MeanStep
+from msprof_cli.profile.weights import MeanStep
 
 _PLACE_KEYS = ["module", "phase", "what"]
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import numpy.typing as npt
 
-from msprof_cli.arrays import Array, Ints
+from msprof_cli.arrays import Array, Ints, Texts, take
 
 NO_MODULE = "(no module)"
 OUTSIDE_STEPS = "(outside steps)"
@@ -75,3 +76,8 @@ def rolled_up(parents: Sequence[int], values: Array) -> Array:
         if parents[node] != ROOT:
             totals[parents[node]] += totals[node]
     return totals
+
+
+def paths_of(tree: Tree, module: npt.ArrayLike) -> Texts:
+    """The path of each module, or null for -1."""
+    return take(np.array(tree.paths, object), np.asarray(module), None)

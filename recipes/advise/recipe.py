@@ -10,17 +10,17 @@ from msprof_cli.catalogue import cause_name, look_up
 from msprof_cli.findings import SMALLEST_SHARE
 from msprof_cli.profile.coverage import notices_about
 from msprof_cli.profile.load import Digests, load_profiles
-from msprof_cli.profile.mean_step import MeanStep
 from msprof_cli.profile.model import TIMELINE_PARTS
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.profile.roofline import roofline_of
-from msprof_cli.profile.tables import category_table, gap_table, paths_of, timeline_table
+from msprof_cli.profile.tables import category_table, gap_table, timeline_table
+from msprof_cli.profile.weights import MeanStep
 from msprof_cli.report.model import Report
 from msprof_cli.rules.symptoms import find_symptoms
 from msprof_cli.rules.wording import finding_row
 from msprof_cli.schema import declared
 from msprof_cli.trace.model import Need
-from msprof_cli.trace.tree import OUTSIDE_ID
+from msprof_cli.trace.tree import OUTSIDE_ID, paths_of
 
 from .view import view
 

@@ -17,14 +17,13 @@ from msprof_cli.profile.model import phase_names, stack_ranks
 from msprof_cli.profile.peers import merge_ranks
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.profile.structures import choose_structure
-from msprof_cli.profile.tables import paths_of
 from msprof_cli.schema import declared
 from msprof_cli.trace.attribution import STRUCTURES, Structure
 from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.model import Need
 from msprof_cli.trace.ops import op_shapes
 from msprof_cli.trace.rank import Rank
-from msprof_cli.trace.tree import Tree
+from msprof_cli.trace.tree import Tree, paths_of
 
 _DESCRIBED = ("kernel", "kind", "category", "op", "dtype")
 

@@ -16,18 +16,18 @@ _MOST_COMPONENTS = 3
 
 def view(report: Report) -> list[Block]:
     summary = report.summary
-    own = {name: rows[rows["rank"] == summary["rank"]] for name, rows in report.tables.items() if "rank" in rows}
-    blocks: list[Block] = [*gate_blocks(report), Verdict(_verdict(report)), *_growth(own["steps"])]
+    of_rank = {name: rows[rows["rank"] == summary["rank"]] for name, rows in report.tables.items() if "rank" in rows}
+    blocks: list[Block] = [*gate_blocks(report), Verdict(_verdict(report)), *_growth(of_rank["steps"])]
     if "measures" in report.tables:
         blocks += _side_by_side(report)
     else:
-        blocks += [_facts(report, own["components"]), *_holders(own["at_peak"], summary["structure"])]
+        blocks += [_facts(report, of_rank["components"]), *_holders(of_rank["at_peak"], summary["structure"])]
     if len(report.tables["ranks"]) > 1:
         ranks = report.tables["ranks"].sort_values("peak_allocated_bytes", ascending=False)
         shown = _known(ranks, "peak_allocated_bytes", "rise_bytes", "peak_reserved_bytes", "process_bytes")
         blocks.append(Table("By rank", ranks, declared_columns("memory", "ranks", "rank", *shown)))
-    lines = declared_columns("memory", "curve", *_known(own["curve"], "allocated_bytes", "reserved_bytes"))
-    return [*blocks, Curve("Memory over time", own["curve"], Column("time_ns", "time"), lines)]
+    lines = declared_columns("memory", "curve", *_known(of_rank["curve"], "allocated_bytes", "reserved_bytes"))
+    return [*blocks, Curve("Memory over time", of_rank["curve"], Column("time_ns", "time"), lines)]
 
 
 def _known(rows: pd.DataFrame, *columns: str) -> list[str]:
@@ -36,7 +36,7 @@ def _known(rows: pd.DataFrame, *columns: str) -> list[str]:
 
 def _verdict(report: Report) -> str:
     summary = report.summary
-    rank = f" on rank {summary['rank']}" * (len(report.tables["ranks"]) > 1)
+    rank = f" on rank {summary['rank']}" if len(report.tables["ranks"]) > 1 else ""
     if summary["peak_allocated_bytes"] is None:
         return f"Allocated memory rises by {size(summary['rise_bytes'])} over its start{rank}."
     peak, rise = size(summary["peak_allocated_bytes"]), size(summary["rise_bytes"])
@@ -78,7 +78,7 @@ def _holders(rows: pd.DataFrame, structure: str) -> list[Block]:
         Column("path", "module", keep_end=True),
         *declared_columns("memory", "at_peak", "op", "blocks", "size_bytes"),
     ]
-    title = "Held at the peak" + ", by inferred module" * (structure == INFERRED)
+    title = "Held at the peak, by inferred module" if structure == INFERRED else "Held at the peak"
     return [Table(title, rows, [*columns, Column("share", "share")])]
 
 

@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from msprof_cli.profile.baseline_report import baseline_content
 from msprof_cli.profile.load import Digests, LoadedSides
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
+from msprof_cli.profile.tables import baseline_content
 from msprof_cli.report.blocks import OnPage
 from msprof_cli.report.model import Report
 from msprof_cli.trace.attribution import INFERRED, MARKS

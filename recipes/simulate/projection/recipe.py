@@ -8,14 +8,13 @@ import pandas as pd
 
 from msprof_cli.errors import InputError, OutputError, UsageError
 from msprof_cli.notices import notice
-from msprof_cli.profile.baseline_report import baseline_content
 from msprof_cli.profile.coverage import notices_about
 from msprof_cli.profile.load import Capture, read_ranks
 from msprof_cli.profile.model import KIND_TIMES, Profile, stack_ranks
 from msprof_cli.profile.request import ProfileOptions, request_from
 from msprof_cli.profile.stored import PROJECTION_FILE
 from msprof_cli.profile.structures import choose_structure
-from msprof_cli.profile.tables import paths_of, unique_labels
+from msprof_cli.profile.tables import baseline_content, unique_labels
 from msprof_cli.profile.weights import StepWeights
 from msprof_cli.report.model import Report
 from msprof_cli.report.output import write
@@ -23,7 +22,7 @@ from msprof_cli.schema import declared
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.model import Need
-from msprof_cli.trace.tree import OUTSIDE_ID
+from msprof_cli.trace.tree import OUTSIDE_ID, paths_of
 
 from ..basis import figures_table
 from ..view import project_view

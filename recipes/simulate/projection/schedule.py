@@ -13,6 +13,7 @@ from msprof_cli.trace.timeline import Busy
 
 # A launch that takes longer was held back by a full queue, which is the device's doing.
 _LONGEST_LAUNCH_NS = 20_000
+# A queued kernel starts about this soon after the one before it.
 _LONGEST_PAUSE_NS = 2_000
 
 
@@ -36,8 +37,10 @@ class Schedule:
         pace = duration[self._is_compute].sum() / max(self._measured[self._is_compute].sum(), 1)
         # Compute hides as much of a transfer as it did, for as long as that compute now takes.
         hidden = (self._measured - self._exposed) * pace
-        own = np.where(self._is_compute, duration * self._exposed / self._measured, np.maximum(duration - hidden, 0))
-        slot = own + self._pause
+        exposed = np.where(
+            self._is_compute, duration * self._exposed / self._measured, np.maximum(duration - hidden, 0)
+        )
+        slot = exposed + self._pause
         # After each wait for the device both clocks meet, so each round can be worked out from 0.
         busy, issued = (pd.Series(values).groupby(self._round).cumsum() for values in (slot, self._lead))
         end = busy + (issued - busy + slot).clip(lower=0).groupby(self._round).cummax()
@@ -70,8 +73,8 @@ def _host_pace(trace: Trace, launch: Ints, issued: Ints, ratio: float) -> tuple[
     begins = np.concatenate([syncs.start, launch[is_held] + _LONGEST_LAUNCH_NS])
     ends = np.concatenate([syncs.end, issued[is_held]])
     blocked = Busy(begins, ends, np.argsort(begins, kind="stable")).between(before, latest)
-    own = (latest - before - blocked).clip(0)
+    unblocked = (latest - before - blocked).clip(0)
     # A long pause is the program's own work, such as loading data, which another chip does not change.
-    scaled = np.where(own < LONG_PAUSE_NS, own * ratio, own)
+    scaled = np.where(unblocked < LONG_PAUSE_NS, unblocked * ratio, unblocked)
     waits = np.searchsorted(np.sort(syncs.end), np.maximum.accumulate(launch), side="right")
     return scaled, waits
