@@ -55,9 +55,9 @@ def compare(
 
 def _is_same_device(profiles: Sequence[Profile]) -> bool:
     columns = ["device", "cube_cores", "cube_mhz"]
-    before, after = (profile.ranks[columns].astype(object).fillna("").iloc[0].tolist() for profile in profiles)
+    before, after = (profile.ranks[columns].iloc[0].dropna().to_dict() for profile in profiles)
     # Ascend's parts share one name, so that alone does not show them to be the same.
-    return before == after and any(value and "Ascend" not in str(value) for value in before)
+    return before == after and any(value and "Ascend" not in str(value) for value in before.values())
 
 
 class Comparison:

@@ -63,7 +63,8 @@ def split_unsure_pairs(kernels: pd.DataFrame) -> pd.DataFrame:
     is_unsure = is_renamed & (rivals > 1)
     parts = [kernels[~is_unsure]]
     for blanked in ("candidate", "baseline"):
-        parts.append(kernels[is_unsure].assign(**{name: None for name in kernels.columns if name.startswith(blanked)}))
+        kept = [name for name in kernels.columns if not name.startswith(blanked)]
+        parts.append(kernels.loc[is_unsure, kept])
     rows = pd.concat(parts).astype(dict.fromkeys(of_both("ns", "calls"), float))
     return most_different_first(with_difference(rows))
 

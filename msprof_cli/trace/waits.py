@@ -74,7 +74,8 @@ def peer_waits(calls: Intervals, tasks: SubTasks) -> tuple[Ints, PeerWaits]:
 
     is_wait, has_peer = tasks.kind == SubTaskKind.WAIT, _have_peers(tasks)
     stretch, _ = group(call, tasks.plane, np.cumsum(is_wait) - is_wait)  # Each wait ends a stretch of its plane.
-    sent = sums(stretch, tasks.size.clip(0, _LARGEST), len(stretch), tasks.kind == SubTaskKind.RDMA)[stretch]
+    size = tasks.size.astype(np.int64).clip(0, _LARGEST)  # NumPy 2.0 refuses a bound that the type cannot hold.
+    sent = sums(stretch, size, len(stretch), tasks.kind == SubTaskKind.RDMA)[stretch]
     start = np.where(is_wait, start + sent // _SLOW_RDMA_BYTES_PER_NS, start)
     is_waiting = is_wait & has_peer & (end - start >= _LEAST_WAIT_NS)
     is_moving = ~is_wait & (end >= start)
