@@ -9,7 +9,7 @@ RELEASE := .bench/release-6b8d448
 # The tests start hundreds of processes. Without cached bytecode each would compile pandas again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint fuzz bench check-peer reference
+.PHONY: demo test test-all lint fuzz bench check-peer check-wheel reference
 
 PAGE := build/demo.html
 demo: $(VENV)/.core
@@ -41,6 +41,9 @@ bench: $(VENV)/.test $(PEER)/.installed $(RELEASE)
 
 check-peer: $(VENV)/.core $(PEER)/.installed
 	PYTHONPATH=. $(BIN)/python tests/simulator/check_with_peer.py $(PEER)/bin/msprof-analyze
+
+check-wheel:
+	$(PYTHON) tests/check_wheel.py
 
 reference: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.reference > docs/reference.md
