@@ -6,7 +6,7 @@ The public names load on first use, so that `--help` and `msprof_cli.capture` do
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "MsprofError", "Report", "UsageError", "write"]
 __all__ += ["advise", "calibrate", "history", "inspect", "kernels", "match", "memory", "modules", "timeline"]
 

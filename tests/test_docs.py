@@ -34,7 +34,7 @@ from support.reference import reference
 
 DOCS = ROOT / "docs"
 CHINESE = [ROOT / "README.zh.md", DOCS / "quickstart.zh.md"]
-PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(DOCS.glob("*.md")), *sorted(SAMPLES.rglob("README.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md")), *sorted(SAMPLES.rglob("README.md"))]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELL_SYNTAX = re.compile(r"[|&;<>$`*?]|^(?!msprof-cli )")
 PUBLIC_FILES = {"diagnosis.md": ["kineto/qwen_h100.json.gz", "kineto/qwen_mi300.json.gz"]}
