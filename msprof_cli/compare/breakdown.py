@@ -55,7 +55,7 @@ class Breakdown:
 
     @cached_property
     def uneven_stages(self) -> Phrase | None:
-        return imbalance(self.comparison.candidate.profile)
+        return imbalance(self.comparison.candidate.profile, self.comparison.candidate.weights)
 
     @property
     def is_explained(self) -> bool:
@@ -64,8 +64,9 @@ class Breakdown:
 
     @property
     def recoverable_ns(self) -> float:
-        """What the modules that use the chip less well than in the baseline lose, or 0 if that is little."""
-        lost_ns = float(self.comparison.mean_modules["efficiency_ns"].clip(lower=0).sum())
+        """The part of the growth in device time that is lost efficiency, or 0 if that is little."""
+        before, after = self.comparison.mean_of_both("ns")
+        lost_ns = min(self.comparison.parts["efficiency_ns"], after - before)
         return lost_ns if lost_ns >= self._notable_device_ns else 0
 
     def largest_causes(self) -> "pd.Series[float]":
@@ -85,7 +86,7 @@ class Breakdown:
         nodes, means = self.comparison.nodes, self.comparison.mean_modules
         times, waits = (means[of_both(figure)].set_axis(_TIMES, axis=1) for figure in ("self_ns", "peer_wait_ns"))
         # A module is not to blame for the time that its collectives spend waiting for a late rank.
-        shows_waits = abs(difference(waits, "ns").sum()) >= self._notable_wall_ns
+        shows_waits = abs(difference(waits, "ns").sum()) >= self._notable_wall_ns and self.comparison.compares_waits
         if shows_waits:
             times = times - waits
         compared_at = nodes["compared_at"].to_numpy()[means["node"]]
@@ -120,7 +121,7 @@ class Breakdown:
             notable_ns = SMALLEST_SHARE * max(before, after)
             if cause == WALL_PARTS["idle_ns"] and comparison.knows_launches and max(host_bound) >= notable_ns:
                 rows += [("of which host bound", 1, *host_bound), *self._host_causes()]
-            if cause == WALL_PARTS["exposed_comm_ns"] and max(waiting) >= notable_ns:
+            if cause == WALL_PARTS["exposed_comm_ns"] and comparison.compares_waits and max(waiting) >= notable_ns:
                 rows.append(("of which waiting for peers", 1, *waiting))
         return with_difference(pd.DataFrame(rows, columns=["cause", "depth", *_TIMES]))
 

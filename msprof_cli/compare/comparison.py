@@ -15,6 +15,7 @@ from msprof_cli.compare.settings import ModuleMap
 from msprof_cli.compare.sides import MODULE_SUMS, Side, most_different_first, next_to, of_both, ratio, with_difference
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import TIMELINE_PARTS, Profile
+from msprof_cli.profile.peers import knows_waits
 from msprof_cli.profile.request import AnyPath
 from msprof_cli.profile.roofline import roofline_of
 from msprof_cli.profile.tables import unique_labels
@@ -106,6 +107,19 @@ class Comparison:
         inside = self.modules[self.modules["node"] != NO_MODULE_ID]
         time = inside[of_both("self_ns")].sum(axis=1)
         return float(time[inside["match"] != UNMATCHED].sum() / time.sum()) if time.sum() else None
+
+    @cached_property
+    def side_hiding_waits(self) -> Side | None:
+        """The side whose waiting for peers passes for transfer, if the other side records its own."""
+        for side, other in (self.sides, self.sides[::-1]):
+            hides_waits = self.means[f"{side.name}_comm_ns"] and not knows_waits(side.profile)
+            if hides_waits and other.profile.ranks["waited_ns"].any():
+                return side
+        return None
+
+    @property
+    def compares_waits(self) -> bool:
+        return self.side_hiding_waits is None
 
     @cached_property
     def causes(self) -> pd.DataFrame:

@@ -14,8 +14,7 @@ from msprof_cli.compare.sides import most_different_first, next_to, of_both, wit
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.coverage import notices_about
 from msprof_cli.profile.model import Selection
-from msprof_cli.profile.peers import knows_waits
-from msprof_cli.profile.tables import timeline_table
+from msprof_cli.profile.tables import WAITING, purpose_rows, timeline_table
 from msprof_cli.readers.registry import format_named
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.attribution import MARKS
@@ -25,6 +24,7 @@ from msprof_cli.trace.tree import ROOT
 _WELL_MATCHED = 0.8
 # More pairs of ranks would not fit on a line or two.
 _MOST_PAIRS = 8
+_COMMUNICATION = ("gradient communication", "other communication", WAITING)
 
 
 def summarise(comparison: Comparison) -> dict[str, Any]:
@@ -84,7 +84,10 @@ def no_module_rows(comparison: Comparison) -> pd.DataFrame:
     """The device time outside modules, by its purpose."""
     tables = []
     for side in comparison.sides:
-        means = side.mean_over_ranks(side.details.dropna(subset="purpose"), ["purpose"], ["total_ns"])
+        rows = purpose_rows(side.details)
+        if not comparison.compares_waits:
+            rows = rows.replace({"purpose": dict.fromkeys(_COMMUNICATION, "communication and waiting")})
+        means = side.mean_over_ranks(rows, ["purpose"], ["total_ns"])
         tables.append(means.astype({"purpose": object}).rename(columns={"total_ns": "ns"}))
     rows = most_different_first(with_difference(next_to(tables, ["purpose"])))
     return rows.head(0) if any(profile.baseline_version == 1 for profile in comparison.profiles) else rows
@@ -115,8 +118,7 @@ def _one_sided_records(comparison: Comparison) -> Iterator[Notice]:
         formats = map(format_named, side.profile.ranks["format"].unique())
         if copies_ns and all(known and not known.has_copies for known in formats):
             yield notice("no_copies", lacking=side.name, other=other.name, ns=copies_ns, unit=comparison.basis.unit)
-        other_hides_waits = comparison.means[f"{other.name}_comm_ns"] and not knows_waits(other.profile)
-        if side.profile.ranks["waited_ns"].any() and other_hides_waits:
+        if other is comparison.side_hiding_waits:
             yield notice("waits_on_one_side", knowing=side.name, other=other.name)
 
 

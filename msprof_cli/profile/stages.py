@@ -27,25 +27,32 @@ def profile_stages(profile: Profile) -> pd.DataFrame:
     return stage_rows(profile.ranks[["rank", "stage"]].join(times, on="rank"))
 
 
-def imbalance(profile: Profile) -> Phrase | None:
+def imbalance(profile: Profile, weights: StepWeights | None = None) -> Phrase | None:
     """The heaviest stage against the lightest, and the module that makes the difference."""
     stage, tree = profile.ranks.set_index("rank")["stage"].dropna(), profile.tree
     if stage.nunique() < 2:
         return None
-    by_rank = StepWeights.own_steps(profile).device(profile.module_steps, ["compute_ns"], ("module",))["compute_ns"]
-    times = by_rank.unstack(fill_value=0).groupby(stage).mean().reindex(columns=range(len(tree)), fill_value=0)
-    total = times.sum(axis=1)
+    weights = weights or StepWeights.own_steps(profile)
+    total = weights.wall(profile.timeline, ["compute_ns"])["compute_ns"].groupby(stage).mean()
     light, heavy = total.sort_values().index[[0, -1]].tolist()
     if total[heavy] <= _UNEVEN * total[light]:
         return None
     stages = phrase("imbalance.stages", heavy=heavy, heavy_ns=total[heavy], light=light, light_ns=total[light])
 
+    by_rank = weights.device(profile.module_steps, ["compute_ns"], ("module",))["compute_ns"]
+    times = by_rank.unstack(fill_value=0).groupby(stage).mean().reindex(columns=range(len(tree)), fill_value=0)
+    # Kernels on several streams overlap, so their times are scaled to the time in which any ran.
+    times = times.mul(total / times.sum(axis=1).clip(lower=1), axis=0)
+
     # The cause is the innermost module that holds most of the difference.
+    difference_ns = total[heavy] - total[light]
     extra_ns = rolled_up(tree.parents, (times.loc[heavy] - times.loc[light]).to_numpy())
-    holds_most = extra_ns > (total[heavy] - total[light]) / 2
+    holds_most = extra_ns > difference_ns / 2
     module = ROOT
     while inside := [child for child in tree.children.get(module, []) if holds_most[child]]:
         module = max(inside, key=extra_ns.__getitem__)
     if module == ROOT:
         return stages
-    return phrase("imbalance.with_module", stages=stages, path=tree.paths[module], ns=extra_ns[module])
+    # The light stage may have work of its own, so one module can exceed the whole difference.
+    sentence = "imbalance.with_module" if extra_ns[module] < difference_ns else "imbalance.all_in_module"
+    return phrase(sentence, stages=stages, path=tree.paths[module], ns=extra_ns[module])

@@ -28,6 +28,7 @@ from msprof_cli.schema import declared, table_names
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, paths_of
 
+WAITING = "waiting for peers"
 _VAGUE_ALONE = {part.label for part in (Part.CORE, Part.OUTPUT, Part.UP, Part.DOWN, Part.DISPATCH, Part.COMBINE)}
 
 
@@ -76,8 +77,19 @@ def category_table(details: pd.DataFrame) -> pd.DataFrame:
     return _heaviest_first(details.groupby(["rank", "category"], as_index=False)[["calls", "total_ns"]].sum())
 
 
+def purpose_rows(details: pd.DataFrame) -> pd.DataFrame:
+    """The rank, purpose and time of the work in no module. A collective's wait for a late rank is a row of its own."""
+    rows = details.dropna(subset="purpose").astype({"purpose": object})
+    waiting = rows[rows["peer_wait_ns"] > 0]
+    parts = [
+        rows.assign(total_ns=rows["total_ns"] - rows["peer_wait_ns"]),
+        waiting.assign(purpose=WAITING, total_ns=waiting["peer_wait_ns"]),
+    ]
+    return pd.concat(parts, ignore_index=True)[["rank", "purpose", "total_ns"]]
+
+
 def no_module_table(details: pd.DataFrame) -> pd.DataFrame:
-    return _heaviest_first(details.groupby(["rank", "purpose"], as_index=False)[["total_ns"]].sum())
+    return _heaviest_first(purpose_rows(details).groupby(["rank", "purpose"], as_index=False)[["total_ns"]].sum())
 
 
 def _heaviest_first(rows: pd.DataFrame) -> pd.DataFrame:
@@ -153,7 +165,9 @@ def baseline_content(
     """`other` is the same profile under the structure that was not chosen."""
     weights = StepWeights.own_steps(profile)
     in_steps = profile.module_steps.assign(device_ns=profile.module_steps[KIND_TIMES].sum(axis=1))
-    wall = weights.wall(profile.timeline, ["wall_ns", *TIMELINE_PARTS, "host_bound_ns", "host_wait_ns"]).mean()
+    wall = weights.wall(
+        profile.timeline, ["wall_ns", *TIMELINE_PARTS, "host_bound_ns", "host_wait_ns", "peer_wait_ns"]
+    ).mean()
     summary: dict[str, Any] = {
         "baseline_version": profile.baseline_version or BASELINE.version,
         "ranks": len(profile.ranks),

@@ -55,7 +55,7 @@ def find_exposed_transfer(step: MeanStep) -> Iterator[Finding]:
     for kind, claimed in share_out(rows, claims):
         finding = finding_at(kind, claimed, names=heaviest_names(claimed), calls=float(claimed["calls"].sum()))
         if kind == "pipeline_bubble":
-            uneven = imbalance(step.profile)
+            uneven = imbalance(step.profile, step.weights)
             if uneven:
                 finding.evidence.append(phrase("pipeline_bubble.uneven", imbalance=uneven))
         else:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from msprof_cli.catalogue import cause_name, phrase
 from msprof_cli.compare.comparison import Comparison
-from msprof_cli.compare.sides import next_to, with_difference
+from msprof_cli.compare.sides import next_to, of_both, with_difference
 from msprof_cli.findings import SMALLEST_SHARE, Finding, Rules
 from msprof_cli.rules.explanations import explain_largest_differences, find_slow_shapes
 from msprof_cli.rules.host import find_long_pauses, in_one_step
@@ -32,6 +32,8 @@ _NOISE_FACTOR = 6
 _LEAST_LAG_SHARE = 0.03
 # Stages hold different layers, so another chip changes them unevenly, by up to this factor.
 _SLOW_STAGE_FACTOR = 1.15
+# Times are shown to three digits, so a smaller share of one does not show.
+_ROUNDING_SHARE = 0.001
 
 _rule: Rules[Comparison] = Rules()
 
@@ -61,6 +63,10 @@ def _place_finding(comparison: Comparison, finding: Finding, places: pd.DataFram
         for label, what, diff_ns in zip(comparison.label_places(worst), worst["what"], worst["diff_ns"], strict=True)
     ]
     cost_ns = float(places["diff_ns"].sum()) if finding.cost_ns is None else finding.cost_ns
+    # Gains in other places can leave a cost that is smaller than the growth of those named.
+    elsewhere_ns = cost_ns - worst["diff_ns"].sum()
+    if elsewhere_ns < -_ROUNDING_SHARE * cost_ns:
+        evidence.append(phrase("grown_place.elsewhere", ns=elsewhere_ns))
     path = comparison.nodes["path"][worst["node"].iloc[0]]
     yield replace(finding, cost_ns=cost_ns, path=path, evidence=evidence + finding.evidence)
 
@@ -89,9 +95,9 @@ def _host_bound(comparison: Comparison) -> Iterator[Finding]:
     finding = Finding("host_bound", figures={"before_ns": before, "after_ns": after}, cost_ns=after - before)
     cause, grown = Cause.LAUNCH_BOUND.label, comparison.idle[comparison.idle["cause"].isin(HOST_CAUSES)]
     if comparison.knows_idle_causes and len(grown):
-        cause, growth_ns = grown.iloc[0][["cause", "diff_ns"]]
+        cause, growth_ns, *times = grown.iloc[0][["cause", "diff_ns", *of_both("ns")]]
         finding.case = "with_cause"
-        finding.figures |= {"cause": cause, "cause_name": cause_name(cause), "growth_ns": growth_ns}
+        finding.figures |= {"cause": cause, "cause_name": cause_name(cause), "growth_ns": growth_ns, "cause_ns": times}
     finding.evidence += in_one_step(comparison.candidate.mean_step, cause)
     finding.advice = advice_for(cause, comparison.candidate.mean_step)
     if cause == Cause.LAUNCH_BOUND.label:
@@ -134,7 +140,8 @@ def _split_ops(comparison: Comparison) -> Iterator[Finding]:
 
 
 def _split_places(rows: pd.DataFrame, kernels: str, sentence: str) -> pd.DataFrame:
-    before, after = (rows[f"{side}_{kernels}"] / rows[f"{side}_calls"] for side in SIDE_NAMES)
+    # A call that spans several modules is counted in the first alone, so the others have kernels and no call.
+    before, after = (rows[f"{side}_{kernels}"] / rows[f"{side}_calls"].replace(0, np.nan) for side in SIDE_NAMES)
     is_split = (before > 0) & (after >= _SPLIT_FACTOR * before) & (after >= before + _FEWEST_EXTRA_KERNELS)
     rows = rows.assign(before=before, after=after)[is_split]
     what = pd.Series([phrase(sentence, row=row) for row in rows.itertuples()], rows.index, object)

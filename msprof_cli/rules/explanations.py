@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import pandas as pd
+
 from msprof_cli.catalogue import phrase
 from msprof_cli.compare.comparison import Comparison
 from msprof_cli.compare.counterparts import changed_shapes
@@ -12,6 +14,7 @@ from msprof_cli.profile.roofline import ALIGNMENT, MATRIX_CATEGORIES, odd_sides
 from msprof_cli.rules.symptoms import MOST_PLACES
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.tree import NO_MODULE_ID
+from msprof_cli.words import duration
 
 # Libraries differ by less than this factor on a shape that both are tuned for.
 _MUCH_SLOWER = 1.5
@@ -30,7 +33,8 @@ def find_slow_shapes(comparison: Comparison) -> Iterator[Finding]:
     slowing = 1 + cells["hardware_ns"] / (cells["baseline_ns"] + cells["work_ns"])
     rows = rows.merge(cells[_CELL].assign(slowing=slowing.fillna(1)))
     expected_ns = rows["baseline_ns"] * rows["slowing"] * rows["candidate_flops"] / rows["baseline_flops"]
-    rows = rows.assign(cost_ns=rows["candidate_ns"] - expected_ns)[rows["candidate_ns"] > _MUCH_SLOWER * expected_ns]
+    rows = rows.assign(expected_ns=expected_ns, cost_ns=rows["candidate_ns"] - expected_ns)
+    rows = rows[rows["candidate_ns"] > _MUCH_SLOWER * expected_ns]
     worst = rows.nlargest(MOST_PLACES, "cost_ns")
     for label, row in zip(comparison.label_places(worst), worst.to_dict("records"), strict=True):
         tflops = [row[f"{side}_flops"] / row[f"{side}_ns"] / 1000 for side in SIDE_NAMES]
@@ -41,6 +45,9 @@ def find_slow_shapes(comparison: Comparison) -> Iterator[Finding]:
             path=comparison.nodes["path"][row["node"]],
             evidence=[phrase("slow_shape.rates", before=row["baseline_ns"], after=row["candidate_ns"], tflops=tflops)],
         )
+        # On another chip, or with more calls, the cost is not the difference between the two times.
+        if duration(row["expected_ns"]) != duration(row["baseline_ns"]):
+            finding.evidence.append(phrase("slow_shape.expected", ns=row["expected_ns"]))
         odd = odd_sides(row["candidate_shape"]) if row["category"] == "matmul" else []
         if odd:
             finding.kind, finding.case = "misaligned", "slow_shape"
@@ -51,7 +58,8 @@ def find_slow_shapes(comparison: Comparison) -> Iterator[Finding]:
 def explain_largest_differences(comparison: Comparison, known: Sequence[Finding]) -> Iterator[Finding]:
     """A module is left out if the `known` findings account for half of its growth."""
     rows = comparison.mean_modules.dropna(subset=of_both("self_ns"))
-    rows = rows.assign(diff_ns=rows["diff_ns"] - difference(rows, "peer_wait_ns"))
+    if comparison.compares_waits:
+        rows = _without_waiting(rows)
     worst = rows[(rows["node"] != NO_MODULE_ID) & (rows["diff_ns"] > 0)].nlargest(MOST_PLACES, "diff_ns")
     of_slow_ranks_ns = sum((finding.cost_ns or 0) * len(finding.ranks) for finding in known) / len(comparison.ranks)
     shapes = changed_shapes(comparison.shapes, MATRIX_CATEGORIES)
@@ -67,3 +75,13 @@ def explain_largest_differences(comparison: Comparison, known: Sequence[Finding]
         kind = _KIND_OF_PART[max(PARTS, key=lambda part: row[part])]
         figures = {"place": label} | {part: row[part] for part in PARTS}
         yield Finding(kind, figures=figures, cost_ns=row["diff_ns"], path=path, evidence=evidence)
+
+
+def _without_waiting(modules: pd.DataFrame) -> pd.DataFrame:
+    """A module is not to blame for the time that its collectives spend waiting for a late rank."""
+    rows = modules.copy()
+    for side in SIDE_NAMES:
+        rows[f"{side}_self_ns"] -= rows[f"{side}_peer_wait_ns"]
+    for figure in ("diff_ns", "unexplained_ns"):
+        rows[figure] -= difference(rows, "peer_wait_ns")
+    return rows

@@ -16,12 +16,11 @@ from msprof_cli.trace.tree import FIRST_MODULE_ID, Tree
 
 # These find what `calibrate` looks for on both sides. No two rules yield the same kind.
 _COMPARED_RULES = (kernels.find_costly_kernels, kernels.find_throttling)
-_RULES = (
+_WALL_TIME_RULES = (
     kernels.find_exposed_copies,
     communication.find_waiting,
     communication.find_exposed_transfer,
     host.find_idle_causes,
-    *_COMPARED_RULES,
 )
 # A finding names its few costliest places, leaving out those that the first outweighs this many times.
 MOST_PLACES = 3
@@ -39,7 +38,9 @@ def compared_symptoms(step: MeanStep) -> dict[str, Finding]:
 
 def find_symptoms(step: MeanStep) -> list[Finding]:
     """The findings that are large enough to tell, the costliest first."""
-    findings, wall_ns = [finding for rule in _RULES for finding in rule(step)], step.wall["wall_ns"]
+    findings = [finding for rule in _WALL_TIME_RULES for finding in rule(step)]
+    findings += [_within_compute(finding, step) for rule in _COMPARED_RULES for finding in rule(step)]
+    wall_ns = step.wall["wall_ns"]
     # A pause that may not be real must not make everything else look small.
     doubtful_ns = sum(finding.cost_ns or 0 for finding in findings if not finding.certain)
     sure_ns = max(wall_ns - doubtful_ns, SMALLEST_SHARE * wall_ns)
@@ -50,6 +51,16 @@ def find_symptoms(step: MeanStep) -> list[Finding]:
         if (finding.cost_ns or 0) >= least_ns > 0:
             notable.append(_with_places_and_advice(finding, step))
     return sorted(notable, key=lambda finding: -(finding.cost_ns or 0))
+
+
+def _within_compute(finding: Finding, step: MeanStep) -> Finding:
+    """Kernels that overlap on several streams can add up to more than the time in which any of them ran."""
+    assert finding.places is not None
+    cost_ns, compute_ns = finding.cost_ns or 0, step.wall["compute_ns"]
+    if cost_ns <= compute_ns:
+        return finding
+    places = finding.places.assign(cost_ns=finding.places["cost_ns"] * compute_ns / cost_ns)
+    return replace(finding, cost_ns=compute_ns, places=places)
 
 
 def _with_places_and_advice(finding: Finding, step: MeanStep) -> Finding:

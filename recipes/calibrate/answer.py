@@ -73,7 +73,7 @@ def _why(breakdown: Breakdown) -> str:
         text += " Efficiency changes with the work, so compare like with like before you count on it."
     elif breakdown.recoverable_ns:
         lost = duration(breakdown.recoverable_ns)
-        text += f" {lost} could be won back, in the modules that use the chip less well than in the baseline."
+        text += f" {lost} of it could be won back, by using the chip as well as the baseline does."
     return text
 
 

@@ -93,13 +93,15 @@ def view(step_strips: Block, report: Report) -> list[Block]:
 def _facts(report: Report) -> Facts:
     summary, ranks = report.summary, report.tables["ranks"]
     parts = declared_columns("modules", "summary", *TIMELINE_PARTS)
-    split = ", ".join(f"{part.label} {duration(summary[part.key])}" for part in parts if summary[part.key])
-    compute = ranks.set_index("rank")["compute_ns"] / ranks.set_index("rank")["steps"].clip(lower=1)
+    split = {part.key: f"{part.label} {duration(summary[part.key])}" for part in parts if summary[part.key]}
+    if summary["peer_wait_ns"]:
+        split["exposed_comm_ns"] += f" (of which waiting for peers {duration(summary['peer_wait_ns'])})"
+    compute = report.tables["timeline"].groupby("rank")["compute_ns"].mean()
     outside = ranks["outside_ns"].mean()
     items = {
         "Profile": f"{describe_profile(ranks)}; {describe_steps(ranks)}",
         "Mapping": describe_mapping(ranks),
-        "Wall time": split,
+        "Wall time": ", ".join(split.values()),
         "Kinds of step": describe_kinds(report.tables["timeline"]),
         "In modules": describe_structure(summary["structure"], summary["module_share"]),
         "In no module": _unplaced(report),
