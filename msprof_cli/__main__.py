@@ -2,8 +2,9 @@
 
 import gc
 import os
+import signal
 
-from msprof_cli.cli.main import main
+from msprof_cli.cli.main import main, unwind_on_sigterm
 
 
 def run() -> None:
@@ -11,9 +12,11 @@ def run() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and readers make many objects and few cycles.
     gc.set_threshold(100_000)
+    unwind_on_sigterm()
     try:
         main(prog_name="msprof-cli")
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # An unpacked archive is removed as the interpreter exits.
         gc.freeze()  # Spares the interpreter a last search for garbage.
 
 

@@ -26,11 +26,8 @@ def replacing(path: Path) -> Iterator[Path]:
             shutil.copymode(target, scratch)
         scratch.replace(target)
     except OSError as error:
-        raise OutputError(
-            path,
-            f"it cannot be written ({error.strerror or error})",
-            "Check the folder and its free space. An earlier file of that name is unchanged.",
-        ) from error
+        cause = f"it cannot be written ({error.strerror or error})"
+        raise OutputError(path, cause, "Check the folder and its free space.") from error
     finally:
         with suppress(OSError):
             scratch.unlink()

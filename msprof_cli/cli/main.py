@@ -1,7 +1,6 @@
 """The `msprof-cli` group: it loads recipes on demand, and alone turns an error into a message and an exit status."""
 
 import os
-import signal
 import sys
 import traceback
 from functools import cache
@@ -11,11 +10,11 @@ from typing import Any, NoReturn
 import click
 
 from msprof_cli import __version__
-from msprof_cli.errors import OUR_FAULT, UNUSABLE_INPUT, MsprofError, UsageError
+from msprof_cli.errors import DEBUG_VARIABLE, MsprofError, UsageError, message_and_status, unwind_on_sigterm
+
+__all__ = ["main", "unwind_on_sigterm"]
 
 ENTRY_POINT_GROUP = "msprof_cli.recipes"
-DEBUG_VARIABLE = "MSPROF_CLI_DEBUG"
-_SIGNAL_STATUS = 128
 # Commands of msprof-analyze, and ours that answer the same question.
 _IN_PLACE_OF = {
     "advisor": "`msprof-cli advise DIR`",
@@ -83,17 +82,10 @@ class RecipeGroup(click.Group):
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise
-        except MsprofError as error:
-            _fail(str(error), error.exit_status)
-        except KeyboardInterrupt:
-            _fail("interrupted.", _SIGNAL_STATUS + signal.SIGINT)
-        except MemoryError:
-            _fail("out of memory.\nUse --jobs 1, fewer --ranks, a shorter capture or a larger machine.", UNUSABLE_INPUT)
-        except OSError as error:
-            _discard_stdout()
-            _fail(f"{error.filename or 'input or output'}: {error.strerror or error}.", UNUSABLE_INPUT)
-        except Exception as error:  # noqa: BLE001 - users get a message, never a traceback
-            _fail(f"a fault in msprof-cli: {error!r}.\nPlease report it; {DEBUG_VARIABLE}=1 shows where.", OUR_FAULT)
+        except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - users get a message, never a traceback
+            if isinstance(error, OSError):
+                _discard_stdout()
+            _fail(*message_and_status(error))
 
 
 @click.group(cls=RecipeGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -4,8 +4,8 @@ import functools
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ import click
 
 from msprof_cli import limits
 from msprof_cli.arguments import NUMBERS, PATH, TYPES, Assignment
+from msprof_cli.errors import message_and_status
 from msprof_cli.report import output
 from msprof_cli.schema import table_names
 
@@ -58,26 +59,27 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False, page: b
                 outputs = [path for path in outputs if path not in folders]
             if page:
                 arguments["page"] = any(path.suffix.lower() == ".html" for path in outputs)
-            if declared_tables := table_names(_recipe_name()):
-                output.check_table(table, declared_tables)
-            for path in outputs:
-                output.check_ending(path, endings)
-                output.check_not_input(path, [value for value in arguments.values() if isinstance(value, Path)])
-            if db:
-                from msprof_cli.report.connection import parse_url
+            with _errors_in_junit(outputs, arguments):
+                if declared_tables := table_names(_recipe_name()):
+                    output.check_table(table, declared_tables)
+                for path in outputs:
+                    output.check_ending(path, endings)
+                    output.check_not_input(path, [value for value in arguments.values() if isinstance(value, Path)])
+                if db:
+                    from msprof_cli.report.connection import parse_url
 
-                parse_url(db)  # A slip must not come to light only after a long run.
-            _keep_names_in_python()
-            with limits.overridden(dict(raised_limits)):
-                report = function(**arguments)
-            output.check_table(table, report.tables)  # A plug-in declares none, and some tables depend on options.
-            for path in outputs:
-                output.write(report, path, table=table, top=top, labels=dict(labels))
-            if db:
-                from msprof_cli.report.database import append_to_url
+                    parse_url(db)  # A slip must not come to light only after a long run.
+                _keep_names_in_python()
+                with limits.overridden(dict(raised_limits)):
+                    report = function(**arguments)
+                output.check_table(table, report.tables)  # A plug-in declares none, and some tables depend on options.
+                for path in outputs:
+                    output.write(report, path, table=table, top=top, labels=dict(labels))
+                if db:
+                    from msprof_cli.report.database import append_to_url
 
-                append_to_url(report, db, dict(labels))
-            show(report, output_format, table, top)
+                    append_to_url(report, db, dict(labels))
+                show(report, output_format, table, top)
             click.get_current_context().exit(report.exit_status)
 
         return _stacked(
@@ -111,6 +113,21 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False, page: b
         )(run)
 
     return decorate
+
+
+@contextmanager
+def _errors_in_junit(outputs: Sequence[Path], arguments: Mapping[str, Any]) -> Iterator[None]:
+    """A CI system shows whatever JUnit file it finds, so an error must not leave an earlier pass there."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        message = error.format_message() if isinstance(error, click.ClickException) else message_and_status(error)[0]
+        inputs = [os.path.realpath(value) for value in arguments.values() if isinstance(value, Path)]
+        for path in outputs:
+            with suppress(OSError):  # The first error is the one to report.
+                if path.suffix.lower() == ".xml" and os.path.realpath(path) not in inputs:
+                    output.write_error(path, _recipe_name(), message)
+        raise
 
 
 def _keep_names_in_python() -> None:
@@ -199,5 +216,5 @@ profile_options = _stacked(
     mark_options,
     worker_options,
     click.option("--skip-bad-ranks", is_flag=True, help="Go on without ranks that cannot be read, and list them."),
-    click.option("--cache", type=click.Path(path_type=Path), metavar="DIR", help="Keep what was read, for later runs."),
+    click.option("--cache", type=PATH, metavar="DIR", help="Keep what was read, for later runs."),
 )

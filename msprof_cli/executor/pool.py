@@ -8,15 +8,21 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, cast
 
 from msprof_cli import limits
+from msprof_cli.errors import Terminated, unwind_on_sigterm
 from msprof_cli.executor.batch import Batch
+
+# Enough for workers to remove their temporary files, and well within the time that CI systems allow before they kill.
+_GRACE_S = 2
 
 
 def run_in_processes(batch: Batch[Any], jobs: int) -> None:
@@ -55,27 +61,40 @@ def _run_until_a_death(batch: Batch[Any], waiting: deque[int], jobs: int) -> lis
 
 @contextmanager
 def _workers(count: int, keep_going: bool) -> Iterator[list[Connection]]:
-    """A pipe to each new worker. Leaving the block kills them, busy or not."""
+    """A pipe to each new worker. Leaving the block stops them, busy or not."""
     # A fork saves importing pandas again, but would copy any lock that another thread holds.
     can_fork = sys.platform == "linux" and threading.active_count() == 1
     context = multiprocessing.get_context("fork") if can_fork else multiprocessing.get_context("spawn")
     pipes = []
+    processes: list[BaseProcess] = []
     with ExitStack() as cleanup:
+        pipe_ends = cleanup.enter_context(ExitStack())  # They close last, or the workers would take that for an error.
+        cleanup.callback(_stop, processes)
         for _ in range(count):
             parent_end, worker_end = context.Pipe()
-            pipes.append(cleanup.enter_context(parent_end))
+            pipes.append(pipe_ends.enter_context(parent_end))
             with worker_end:  # Once only the worker holds this end, its death closes the pipe.
                 process = context.Process(target=_serve, args=(worker_end, keep_going, limits.overrides()), daemon=True)
                 process.start()
-            cleanup.callback(process.join)
-            cleanup.callback(process.kill)
+            processes.append(process)
         yield pipes
+
+
+def _stop(processes: list[BaseProcess]) -> None:
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + _GRACE_S
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
+        process.join()
 
 
 def _serve(pipe: Connection, keep_going: bool, raised_limits: Mapping[str, int]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    with limits.overridden(raised_limits), suppress(ConnectionError):
+    with suppress(Terminated, ConnectionError), limits.overridden(raised_limits):
+        unwind_on_sigterm()
         while True:
             try:
                 task = pipe.recv()

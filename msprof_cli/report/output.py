@@ -1,5 +1,6 @@
 """Choosing a writer by format or file ending. Writers are imported on use, since several are slow to load."""
 
+import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msprof_cli.arguments import checked
 from msprof_cli.atomic import replacing
-from msprof_cli.errors import UsageError
+from msprof_cli.errors import OutputError, UsageError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 DEFAULT_TOP = 15
 ENDINGS = (".json", ".csv", ".md", ".xlsx", ".html", ".xml", ".parquet", ".db")
 FORMATS = {"table": "", "json": ".json", "csv": ".csv", "markdown": ".md"}
+_JUNIT_START = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<testsuite")
+_JUNIT_START_BYTES = 256  # The declaration and the first tag fit in so many.
 
 
 def show(report: "Report", output_format: str, *, table: str | None = None, top: int | None = None) -> None:
@@ -64,6 +67,27 @@ def write(
         else:
             with scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
                 file.writelines(_text(report, ending, table, top))
+
+
+def write_error(path: Path, recipe: str, message: str) -> None:
+    """As a JUnit file. If not even that can be written, the earlier file goes, so that no pass is left in its place."""
+    from msprof_cli.report.model import Check, Report
+
+    # Which files are inputs is not known after an error, but a JUnit file is none.
+    if path.exists() and not _is_junit_or_empty(path):
+        return
+    try:
+        write(Report(recipe, checks=[Check("run", "error", message.replace("\n", " "))]), path)
+    except (OutputError, MemoryError):
+        path.resolve().unlink(missing_ok=True)
+
+
+def _is_junit_or_empty(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(_JUNIT_START_BYTES)
+    return not head or _JUNIT_START.match(head) is not None
 
 
 def check_ending(path: Path, extra: Iterable[str] = ()) -> None:

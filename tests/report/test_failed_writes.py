@@ -66,6 +66,9 @@ def test_a_full_disk_and_a_kill_in_mid_write(tmp_path, ending):
     status, message = run_apart(no_room_beyond(size, signal.SIG_IGN), *arguments)
     assert (status, len(message.splitlines())) == (3, 2), message
     assert message.startswith(f"Error: {path}: ")
+    if ending == ".xml":  # An earlier verdict must not outlive an error, even if there is no room to state that.
+        assert not path.exists() or b"cannot be written" in content(path)
+        path.write_bytes(before)
     assert content(path) == before
     assert list(tmp_path.iterdir()) == [path]
 
