@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from msprof_cli.catalogue import fill_in, read_chapter
+from msprof_cli.catalogue import fill_in, phrase, read_chapter
 from msprof_cli.errors import InputError
+from msprof_cli.findings import Check
 from msprof_cli.words import spans
 
 
 class NoticeKind(NamedTuple):
     text: str
     undermines: bool
+    no_verdict: bool
     is_kept: bool
     """A baseline keeps it, since it cannot be worked out again from the stored tables."""
 
@@ -21,7 +23,9 @@ class NoticeKind(NamedTuple):
 @cache
 def notice_kinds() -> dict[str, NoticeKind]:
     return {
-        code: NoticeKind(entry["text"], entry.get("undermines", False), section == "reading")
+        code: NoticeKind(
+            entry["text"], entry.get("undermines", False), entry.get("no_verdict", False), section == "reading"
+        )
         for section, entries in read_chapter("notices").items()
         for code, entry in entries.items()
     }
@@ -86,6 +90,21 @@ def sentences(notices: Iterable[Notice]) -> list[str]:
         ranks = f" (rank {spans(notice.ranks)})" if notice.ranks else ""
         sides.setdefault(problem_text(notice) + remedy + ranks, set()).add(notice.side)
     return [_side_prefix(givers) + text for text, givers in sides.items()]
+
+
+def forbids_verdict(notice: Notice) -> bool:
+    kind = notice_kinds().get(notice.code)  # A stored baseline can hold any code.
+    return kind is not None and kind.no_verdict
+
+
+def input_checks(notices: Iterable[Notice]) -> list[Check]:
+    """An error for each notice which shows that a side may not be the run that the user means to judge."""
+    checks = []
+    for found in filter(forbids_verdict, notices):
+        case = "of_baseline" if found.side == "baseline" else "says"
+        message = phrase(f"unsound_input.{case}", problem=sentences([found])[0])
+        checks.append(Check("input", "error", str(message)))
+    return checks
 
 
 def _side_prefix(sides: set[str | None]) -> str:

@@ -7,6 +7,7 @@ The TOML files beside this one hold the sentences, with the figures in braces. A
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from importlib.resources import files
 from string import Formatter
@@ -30,6 +31,7 @@ STYLES: dict[str, Callable[[Any, str], str]] = {
     "numbered": lambda numbers, noun: numbered(noun, numbers),
     "spans": lambda numbers, _: spans(numbers),
     "duration": lambda ns, option: duration(ns, signed=option == "signed"),
+    "timespan": lambda seconds, _: str(timedelta(seconds=round(seconds))),
     "percent": lambda share, _: percent(share),
     "size": lambda count, _: size(count),
     "list": lambda texts, _: ", ".join(map(str, texts)),

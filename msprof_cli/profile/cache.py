@@ -19,6 +19,7 @@ from msprof_cli.arrays import Array
 from msprof_cli.atomic import replacing
 from msprof_cli.build import fingerprint
 from msprof_cli.columns import Columns, Names
+from msprof_cli.errors import OutputError
 from msprof_cli.limits import limit
 from msprof_cli.readers.formats import ReadOptions, Source
 from msprof_cli.readers.registry import read_source
@@ -37,13 +38,13 @@ _OURS = re.compile(r"[0-9a-f]{64}\.(columns|summary)")
 _SMALL_SHARE = 1 / 10_000
 
 
-def cached_traces(source: Source, options: ReadOptions) -> list[Trace]:
+def cached_traces(source: Source, options: ReadOptions, faults: list[str]) -> list[Trace]:
     """Communication calls are never cached."""
     if options.cache is None or Need.CALLS in options.needs:
         return read_source(source, options)
     wider = replace(options, needs=options.needs | _CACHED_NEEDS) if Need.WORK in options.needs else options
     entry = entry_for(options.cache, "columns", source, wider.needs, options.processes)
-    traces = cached(entry, list[Trace], partial(read_source, source, wider))
+    traces = cached(entry, list[Trace], partial(read_source, source, wider), faults)
     return [replace(trace.narrowed(options.needs), path=source.path) for trace in traces]
 
 
@@ -60,17 +61,21 @@ def entry_for(folder: Path, ending: Literal["columns", "summary"], source: Sourc
     )
 
 
-def cached(entry: Path, kind: type[ValueT], compute: Callable[[], ValueT]) -> ValueT:
-    """An entry that is missing or damaged is computed again."""
+def cached(entry: Path, kind: type[ValueT], compute: Callable[[], ValueT], faults: list[str]) -> ValueT:
+    """An entry that is missing or damaged is computed again. If it cannot be written, `faults` gains the cause."""
     with suppress(*_DAMAGE):
         value = _unpack(entry, kind)
         with suppress(OSError):
             os.utime(entry)
         return value
     value = compute()
-    with replacing(entry) as scratch:
-        _pack(value, scratch)
-        size = scratch.stat().st_size
+    try:
+        with replacing(entry) as scratch:
+            _pack(value, scratch)
+            size = scratch.stat().st_size
+    except OutputError as error:
+        faults.append(error.cause)
+        return value
     if size > _SMALL_SHARE * limit("cache-bytes"):
         trim(entry.parent)
     return value

@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import pandas as pd
-
 from msprof_cli.errors import EmptyCaptureError, InputError, readable
 from msprof_cli.executor import Workers, run_tasks
 from msprof_cli.executor.batch import Task
@@ -25,18 +23,16 @@ from msprof_cli.profile.stored import is_stored, refuse_stored
 from msprof_cli.profile.structures import choose_structure
 from msprof_cli.profile.sums import RankSummer
 from msprof_cli.readers.discover import find_profile
-from msprof_cli.readers.formats import ReadOptions, Source, two_runs
-from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks
+from msprof_cli.readers.formats import ReadOptions, Source
+from msprof_cli.readers.ranks import Period, Process, RankPlan, ReadRanks
 from msprof_cli.trace.attribution import MARKS, STRUCTURES, Structure
 from msprof_cli.trace.calls import MOST_RANKS
 from msprof_cli.trace.marks import MarkOptions
-from msprof_cli.trace.model import Need
+from msprof_cli.trace.model import Need, Trace
 from msprof_cli.trace.rank import Rank, RankOptions
 
 ResultT = TypeVar("ResultT")
 
-# Files that state no rank and ran further apart than this are two runs, not one with badly set clocks.
-_MOST_CLOCK_SKEW_S = 10
 # How many pieces of work all the ranks, and one rank, may keep for a typical step. Each takes 50 bytes.
 _MOST_KEPT_WORK, _MOST_KEPT_OF_A_RANK = 2_000_000, 250_000
 _UNDIVIDED = "undivided"
@@ -98,14 +94,41 @@ def digest_rank(
 def digest_source(
     source: Source, reading: ReadOptions, options: RankOptions, digest: Callable[[Rank], ResultT]
 ) -> list[Process[ResultT]]:
-    """A worker's job, and the one place where a file is read."""
-    traces = cached_traces(source, reading)
+    """A worker's job."""
+    cache_faults: list[str] = []
+    return _with_cache_fault(_read_and_digest(source, reading, options, digest, cache_faults), cache_faults)
+
+
+def _read_and_digest(
+    source: Source,
+    reading: ReadOptions,
+    options: RankOptions,
+    digest: Callable[[Rank], ResultT],
+    cache_faults: list[str],
+) -> list[Process[ResultT]]:
+    """The one place where a file is read."""
+    traces = cached_traces(source, reading, cache_faults)
     processes = []
     while traces:
         # Only the rank holds its trace, so that it can let the largest tables go.
         rank = Rank(traces.pop(0), options)
-        processes.append(Process(rank.trace.rank, rank.trace.place, digest(rank)))
+        period = _period_of(rank.trace)
+        processes.append(Process(rank.trace.rank, rank.trace.place, digest(rank), period))
     return processes
+
+
+def _period_of(trace: Trace) -> Period | None:
+    if not len(trace.work):
+        return None
+    first_ns, last_ns = int(trace.work.start.min()), int(trace.work.end.max())
+    return Period((first_ns + trace.epoch_ns) / 1e9, (last_ns + trace.epoch_ns) / 1e9)
+
+
+def _with_cache_fault(processes: list[Process[ResultT]], cache_faults: list[str]) -> list[Process[ResultT]]:
+    """Workers print nothing, so that the driver can warn once for them all."""
+    if not cache_faults:
+        return processes
+    return [replace(process, cache_fault=cache_faults[0]) for process in processes]
 
 
 def read_ranks(
@@ -133,7 +156,6 @@ class Capture:
     def _merge(self, structure: str) -> Profile:
         read = self._read
         profile = merge_ranks({rank: digests.sums[structure] for rank, digests in read.results.items()})
-        self._refuse_two_runs(profile.ranks.set_index("rank"))
         notices = profile.notices + read.notices()
         world = int(profile.ranks["world_size"].max())
         absent = sorted(filter(read.plan.wants, set(range(world)) - read.known))
@@ -149,18 +171,6 @@ class Capture:
             marks=self._marks,
             kept_steps={rank: digests.steps for rank, digests in read.results.items() if digests.steps},
         )
-
-    def _refuse_two_runs(self, ranks: pd.DataFrame) -> None:
-        """Files that state no rank are ranks only if they ran at the same time."""
-        read = self._read
-        unstated = ranks.loc[[rank for rank, source in read.sources.items() if source.rank is None]]
-        if read.plan.is_lone or not read.by_order or unstated.empty:
-            return
-        first_to_end = read.sources[unstated.index[int(unstated["last_s"].argmin())]].path
-        last_to_start = read.sources[unstated.index[int(unstated["first_s"].argmax())]].path
-        apart_s = unstated["first_s"].max() - unstated["last_s"].min()
-        if apart_s > _MOST_CLOCK_SKEW_S and first_to_end != last_to_start:
-            raise two_runs(read.plan.root, first_to_end, last_to_start, apart_s)
 
 
 class LoadedSides:
@@ -253,7 +263,8 @@ class _SourceJob:
         digest = partial(
             digest_rank, structures=self.structures, most_kept_work=most_kept_work, also_undivided=self.also_undivided
         )
-        compute = partial(digest_source, source, reading, self.selection, digest)
+        cache_faults: list[str] = []
+        compute = partial(_read_and_digest, source, reading, self.selection, digest, cache_faults)
         try:
             if reading.cache is None:
                 return compute()
@@ -262,6 +273,7 @@ class _SourceJob:
             entry = entry_for(
                 reading.cache, "summary", source, reading.needs, reading.processes, options, digest.keywords
             )
-            return cached(entry, list[Process[RankDigests]], compute)
+            processes = cached(entry, list[Process[RankDigests]], compute, cache_faults)
+            return _with_cache_fault(processes, cache_faults)
         except EmptyCaptureError as error:  # An empty rank is reported as missing, and does not stop the others.
             return error

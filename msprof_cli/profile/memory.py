@@ -11,7 +11,7 @@ import pandas as pd
 
 from msprof_cli.arrays import Arrays, Ints, aggregated, maxima, rows_where, take
 from msprof_cli.errors import InputError
-from msprof_cli.notices import Notice, folded, notice
+from msprof_cli.notices import Notice, folded, forbids_verdict, notice
 from msprof_cli.profile.load import Loading, read_ranks
 from msprof_cli.profile.model import Selection, phase_names, stack_ranks
 from msprof_cli.profile.stored import MEMORY_REPORT, is_stored, open_report, require_any_rank
@@ -243,6 +243,10 @@ def _stored_side(path: Path, selection: Selection) -> MemorySide:
         tables = {name: rows[rows["rank"].isin(selection.ranks)] for name, rows in tables.items()}
         missing = [rank for rank in missing if rank in selection.ranks]
     notices = [notice("ranks_without_memory", ranks=missing)] if missing else []
+    # A report of a comparison stores the candidate's memory, but the notices of both sides.
+    for stored in report.notices or ():
+        if forbids_verdict(stored) and stored.side != "baseline":
+            notices.append(msgspec.structs.replace(stored, side=None))
     if selection.chooses_steps:
         notices.append(notice("stored_memory_has_own_steps"))
     ranks, at_peak = tables.pop("ranks"), _cut_to_depth(tables.pop("at_peak"), selection.depth)

@@ -24,6 +24,12 @@ _CAPTURE_FOLDERS = ("capture_traces", "graph_capture_profile")
 # With --profile-by-stage, SGLang writes a file for each stage of each rank.
 _STAGE = re.compile(r"-(EXTEND|PREFILL|DECODE)(?=\.trace\.json)")
 _KINETO_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distributedInfo)"\s*:')
+_OWN_REPORT = re.compile(r'\{\s*"schema"\s*:\s*\d+\s*,\s*"recipe"\s*:')
+# Every release of `timeline` begins by naming a process and a track in this way.
+_OWN_TIMELINE_TRACKS = (
+    re.compile(r'"(Baseline|Candidate|Profile) rank \d+ \('),
+    re.compile(r'"Modules \((marks|inferred)\)"'),
+)
 _KINETO_REMEDIES = {
     "work": "Capture with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], while the model runs.",
     "modules": f"Pass with_stack=True to torch.profiler.profile, or run the model in {HELPER}.",
@@ -36,7 +42,16 @@ _KINETO_REMEDIES = {
 }
 
 
+def is_own_output(probe: Probe) -> bool:
+    """Whether it is a timeline or a JSON report of ours. Users write those beside their captures."""
+    if not probe.text.startswith("{"):
+        return False
+    return bool(_OWN_REPORT.match(probe.text)) or all(track.search(probe.text) for track in _OWN_TIMELINE_TRACKS)
+
+
 def _is_object(probe: Probe) -> bool:
+    if is_own_output(probe):
+        return False
     return probe.text.startswith("{") and bool(probe.asked_for or _KINETO_KEY.search(probe.text))
 
 
@@ -87,7 +102,7 @@ def _captures_for(source: Source, files: list[Path]) -> tuple[Path, ...]:
     return tuple(of_rank + details if of_rank else beside)
 
 
-KINETO = Family(FORMAT, "Kineto traces", _as_servers_write_them)
+KINETO = Family(FORMAT, "Kineto traces", _as_servers_write_them, has_common_clock=True)
 KINETO_TRACE = Format(
     FORMAT,
     KINETO,

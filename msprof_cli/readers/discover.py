@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msprof_cli.errors import InputError
 from msprof_cli.readers.archives import is_archive, unpack_archive
+from msprof_cli.readers.chrome_formats import is_own_output
 from msprof_cli.readers.files import reading, walk
 from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source, natural_order, two_runs, within
 from msprof_cli.readers.registry import FORMATS, WHAT_WE_READ, identify, recognise
@@ -78,13 +79,18 @@ def _stamp_of(path: Path) -> float | None:
 def _sources_in(files: Sequence[Path]) -> list[Source]:
     """A damaged file is known by its name. Its error waits until it is read, and can be put down to its rank."""
     candidates = [path for path in files if not path.name.endswith(_TENSOR_ENDINGS)]
-    known = {}
+    known, own_outputs = {}, set()
     for path in candidates:
         with suppress(InputError):
-            known[path] = recognise(Probe(path))
+            probe = Probe(path)
+            known[path] = recognise(probe)
+            if known[path] is None and is_own_output(probe):
+                own_outputs.add(path)
     by_series = {_series_of(path): source.format for path, source in known.items() if source}
     sources = []
     for path in candidates:
+        if path in own_outputs:
+            continue
         usual = (form for form in FORMATS if re.fullmatch(form.usual_names, path.name, re.IGNORECASE))
         if source := known.get(path):
             sources.append(source)

@@ -123,6 +123,8 @@ class Family:
     arrange: Callable[[list[Source], Listing], Run] = one_for_each_file
     """Chooses among the files that were recognised, which come in the order of their names, and groups them."""
     timed: bool = True
+    has_common_clock: bool = False
+    """Its times count from the same instant on every host, even in files that do not say which."""
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,31 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from msprof_cli.errors import InputError, OutputError
+from msprof_cli.errors import InputError
 from msprof_cli.executor import Workers
 from msprof_cli.executor.batch import Task
 from msprof_cli.notices import Notice, notice
-from msprof_cli.readers.formats import ReadOptions, Run, Source, two_captures
+from msprof_cli.readers.formats import ReadOptions, Run, Source, two_captures, two_runs
 from msprof_cli.words import spans
 
 ResultT = TypeVar("ResultT")
 OtherT = TypeVar("OtherT")
+
+# Files that state no rank and ran further apart than this are two runs, not one with badly set clocks.
+_MOST_SKEW_OF_UNRANKED_S = 10
+# Files that state their ranks get more benefit of the doubt, but a job hardly starts again in less than this.
+_MOST_SKEW_S = 60
+# A time before 2001 is no date: it counts from the start of a file or of a host.
+_EARLIEST_DATE_S = 1e9
+
+
+class Period(NamedTuple):
+    """When a process's device work began and ended, by its host's clock."""
+
+    first_s: float
+    last_s: float
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,9 @@ class Process(Generic[ResultT]):
     stated_rank: int | None
     place: int
     result: ResultT
+    period: Period | None = None
+    cache_fault: str | None = None
+    """Why the cache could not be written."""
 
 
 @dataclass
@@ -41,6 +58,8 @@ class ReadRanks(Generic[ResultT]):
     """How many processes state no rank."""
     by_order: bool = False
     """Whether any file was numbered by its place among the others."""
+    periods: dict[int, Period] = field(default_factory=dict)
+    cache_fault: str | None = None
 
     def missing(self) -> list[int]:
         """The chosen ranks that the run should have, but that could not be read."""
@@ -57,7 +76,38 @@ class ReadRanks(Generic[ResultT]):
             notices.append(notice("ranks_absent", ranks=sorted(absent)))
         if self.by_order:
             notices.append(notice("ranks_numbered_by_name"))
-        return notices
+        if self.cache_fault:
+            notices.append(notice("cache_not_written", cause=self.cache_fault))
+        return notices + self._other_runs()
+
+    def _other_runs(self) -> list[Notice]:
+        """The ranks of one run work at the same time. Only clocks that count from the same instant can show that."""
+        dated, undated = {}, {}
+        for rank, period in self.periods.items():
+            if period.first_s >= _EARLIEST_DATE_S:
+                dated[rank] = period
+            elif self.sources[rank].format.family.has_common_clock:
+                undated[rank] = period
+        for periods in (dated, undated):
+            first_end_s = min((period.last_s for period in periods.values()), default=0)
+            later = {rank for rank, period in periods.items() if period.first_s > first_end_s + _MOST_SKEW_S}
+            if later and not self.plan.is_lone:
+                fewer, more = sorted([later, periods.keys() - later], key=len)
+                apart_s = round(min(periods[rank].first_s for rank in later) - first_end_s)
+                return [notice("ranks_of_other_runs", ranks=sorted(fewer), others=sorted(more), apart_s=apart_s)]
+        return []
+
+    def refuse_two_runs(self) -> None:
+        """Files that state no rank are ranks only if they ran at the same time."""
+        unstated = {rank: period for rank, period in self.periods.items() if self.sources[rank].rank is None}
+        if not self.by_order or not unstated:
+            return
+        first_to_end = min(unstated, key=lambda rank: unstated[rank].last_s)
+        last_to_start = max(unstated, key=lambda rank: unstated[rank].first_s)
+        apart_s = unstated[last_to_start].first_s - unstated[first_to_end].last_s
+        first, last = self.sources[first_to_end].path, self.sources[last_to_start].path
+        if apart_s > _MOST_SKEW_OF_UNRANKED_S and first != last:
+            raise two_runs(self.plan.root, first, last, apart_s)
 
     def _without_kernels(self) -> set[int]:
         return set(filter(self.plan.wants, self.plan.run.lacking)) - self.results.keys()
@@ -95,13 +145,13 @@ class RankPlan:
     def readable(self, outcomes: Sequence[list[Process[ResultT]] | InputError]) -> ReadRanks[ResultT]:
         """As `numbered`, but there must be at least one rank."""
         errors = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
-        for error in errors:
-            if isinstance(error, OutputError) or len(errors) == len(outcomes):
-                raise error
+        if errors and len(errors) == len(outcomes):
+            raise errors[0]
         read = self.numbered(outcomes)
         if not read.results:
             remedy = f"Choose among its ranks: {spans(read.known)}." if read.known else "Leave out --ranks to see them."
             raise InputError(self.root, f"it has no readable rank {spans(self.ranks or ())}", remedy)
+        read.refuse_two_runs()
         return read
 
     def numbered(
@@ -133,6 +183,9 @@ class RankPlan:
                 read.errors.append((rank, source, process))
             elif rank not in read.results:
                 read.results[rank], read.sources[rank] = process.result, source
+                read.cache_fault = read.cache_fault or process.cache_fault
+                if process.period:
+                    read.periods[rank] = process.period
             elif join and (joined := join(read.results[rank], process.result)) is not None:
                 read.results[rank] = joined
             else:

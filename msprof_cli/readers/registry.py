@@ -54,6 +54,8 @@ def identify(path: Path) -> Source:
     probe = Probe(path, asked_for=True)
     if source := recognise(probe):
         return source
+    if chrome_formats.is_own_output(probe):
+        raise InputError(path, "it is a timeline or a report that msprof-cli wrote", "Pass the capture itself.")
     cause = "it is not a profile in a format that we read" if probe.head.strip() else "the file is empty"
     raise InputError(path, cause, WHAT_WE_READ)
 

@@ -11,6 +11,7 @@ from msprof_cli.compare.comparison import Comparison, compare
 from msprof_cli.compare.gate import Gate, GateOptions
 from msprof_cli.compare.results import caveats, summarise, tabulate
 from msprof_cli.compare.settings import Budget, Metric, ModuleMap, has_named_modules, read_budget, read_map
+from msprof_cli.notices import input_checks
 from msprof_cli.profile.load import Digests, LoadedSides
 from msprof_cli.profile.model import Profile
 from msprof_cli.profile.request import AnyPath, ProfileOptions, baseline_selection, request_from
@@ -72,7 +73,7 @@ def calibrate(
     notices, checks = list(caveats(comparison, [of_baseline, selection])), []
     if limits.has_limits:
         gate = Gate(comparison, limits)
-        checks, tables["gate"] = gate.checks, gate.table()
+        checks, tables["gate"] = input_checks(notices) + gate.checks, gate.table()
         notices += gate.notices()
     notices += limits.notices()
 

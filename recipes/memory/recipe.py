@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any, Unpack
 
+from msgspec import structs
+
 from msprof_cli.arguments import checked
 from msprof_cli.compare.memory import checks, holder_rows, measure_rows
 from msprof_cli.compare.settings import MemoryLimit, read_budget
 from msprof_cli.errors import InputError, UsageError
-from msprof_cli.notices import notice
+from msprof_cli.notices import input_checks, notice
 from msprof_cli.profile.memory import read_memory
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.profile.stored import MEMORY_REPORT
@@ -44,8 +46,10 @@ def memory(
     summary |= {"structure": structure, "missing_ranks": candidate.missing_ranks}
     del summary["peak_step"]
     tables = {"ranks": candidate.ranks, "at_peak": candidate.at_peak[structure], **candidate.tables}
-    notices = [found for side in sides for found in side.notices]
+    notices = list(candidate.notices)
     if before:
+        notices = [structs.replace(found, side="candidate") for found in candidate.notices]
+        notices += [structs.replace(found, side="baseline") for found in before.notices]
         peak, earlier = summary["peak_allocated_bytes"], before.highest["peak_allocated_bytes"]
         summary |= {"baseline_peak_bytes": earlier, "peak_ratio": peak / earlier if peak and earlier else None}
         tables |= {"measures": measure_rows(before, candidate), "holders": declared("memory", "holders").frame()}
@@ -56,7 +60,8 @@ def memory(
     inputs = [path for side in sides for path in side.inputs]
     if budget:
         inputs.append(Path(budget))
-    return Report("memory", summary, tables, [], list(checks(limits, before, candidate)), inputs, view, notices=notices)
+    verdicts = [*input_checks(notices), *checks(limits, before, candidate)] if limits else []
+    return Report("memory", summary, tables, [], verdicts, inputs, view, notices=notices)
 
 
 def _limits(max_ratio: float | None, budget: AnyPath | None, *, has_baseline: bool) -> list[MemoryLimit]:

@@ -15,7 +15,7 @@ import numpy as np
 from msprof_cli.arrays import Arrays, Ints, factorize, find, take
 from msprof_cli.columns import Columns, Names, id_column, number_column
 from msprof_cli.errors import InputError, readable
-from msprof_cli.notices import counted_notices, notice
+from msprof_cli.notices import Notice, counted_notices, notice
 from msprof_cli.readers.formats import HELPER, Family, Format, Listing, Probe, ReadOptions, Run, Source
 from msprof_cli.readers.launches import LinkedCalls, LinkedWork, join_launches, without_versions
 from msprof_cli.readers.nsys import nvtx
@@ -34,7 +34,11 @@ _MOST_CLONINGS = 16  # A node is cloned once or twice, but damaged rows could fo
 _MOST_MULTIPROCESSORS = 10_000  # No GPU has so many, so the figure is damaged.
 _CALL_TABLES = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
 _COPY_NAMES = {1: "Memcpy HtoD", 2: "Memcpy DtoH", 8: "Memcpy DtoD", 9: "Memcpy HtoH", 10: "Memcpy PtoP"}
-_SAME_TIME_S = 2  # Some file systems keep times no finer than this.
+_REPORT_ENDINGS = (".nsys-rep", ".qdrep")
+# A copy or a checkout stamps files in any order, moments apart. Starting and profiling a job again takes longer.
+_MOMENTS_S = 10
+# Large files are stamped further apart, by the time that it takes to copy them over a slow link.
+_SLOW_COPY_BYTES_PER_S = 10e6
 _PID_MASK = 0xFFFFFF
 _REMEDIES = {
     "work": "Capture with nsys profile --trace=cuda,nvtx, while the model runs.",
@@ -109,23 +113,28 @@ def _split(rows: Any, owner: Ints, processes: Iterable[int]) -> dict[int, Any]:
 
 def _read_report(source: Source, options: ReadOptions) -> list[Trace]:
     """A `.nsys-rep` file, which only Nsight Systems itself can open."""
-    path, export_to = source.path.absolute(), ["export", "--type", "sqlite", "--output"]
+    path = source.path.absolute()
     beside = path.with_suffix(".sqlite")
-    # Unless told to, nsys refuses to replace an earlier export.
-    overwrite = ["--force-overwrite", "true"] if beside.exists() else []
-    by_hand = shlex.join(["nsys", *export_to, str(beside), *overwrite, str(path)])
+    by_hand = shlex.join(["nsys", *_export_arguments(path, beside, overwrite=beside.exists())])
     nsys = shutil.which("nsys")
     if not nsys:
         raise InputError(source.path, "it must be exported first, and nsys is not on the PATH", f"Run: {by_hand}")
     with tempfile.TemporaryDirectory() as folder:
         export = Path(folder) / "export.sqlite"
-        command = [nsys, *export_to, str(export), str(path)]
+        command = [nsys, *_export_arguments(path, export, overwrite=False)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         if done.returncode or not export.exists():
             said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
             remedy = f"If it was cut short, copy it again. Otherwise use an nsys at least as new, and run: {by_hand}"
             raise InputError(source.path, f"nsys could not export it ({said})", remedy)
         return [replace(trace, path=source.path) for trace in _read_export(replace(source, path=export), options)]
+
+
+def _export_arguments(report: Path, export: Path, *, overwrite: bool) -> list[str]:
+    arguments = ["export", "--type", "sqlite", "--output", str(export)]
+    if overwrite:  # Unless told to, nsys refuses to replace an earlier export.
+        arguments += ["--force-overwrite", "true"]
+    return [*arguments, str(report)]
 
 
 def _read_work(database: Database, strings: Strings, processes: SmallIds, needs: Need) -> _WorkOfProcesses:
@@ -235,17 +244,31 @@ def _is_export(probe: Probe) -> bool:
 
 
 def _is_report(probe: Probe) -> bool:
-    return probe.path.suffix.lower() in (".nsys-rep", ".qdrep")
+    return probe.path.suffix.lower() in _REPORT_ENDINGS
 
 
 def _without_exported_reports(sources: list[Source], _listing: Listing) -> Run:
-    exported = {source.path.with_suffix("") for source in sources if source.format == EXPORT}
-    run = Run([source for source in sources if source.format == EXPORT or source.path.with_suffix("") not in exported])
-    for export in (source.path for source in sources if source.format == EXPORT):
-        report = export.with_suffix(".nsys-rep")
-        if report.is_file() and report.stat().st_mtime > export.stat().st_mtime + _SAME_TIME_S:
-            run.notices.append(notice("stale_export", export=readable(export.name), report=readable(report.name)))
-    return run
+    exports = [source.path for source in sources if source.format == EXPORT]
+    exported = {export.with_suffix("") for export in exports}
+    kept = [source for source in sources if source.format == EXPORT or source.path.with_suffix("") not in exported]
+    return Run(kept, notices=_stale_exports(exports))
+
+
+def _stale_exports(exports: list[Path]) -> list[Notice]:
+    """Profiling again replaces a report, but leaves the earlier export beside it."""
+    beside = [(export, export.with_suffix(ending)) for export in exports for ending in _REPORT_ENDINGS]
+    pairs = [(export, report) for export, report in beside if report.is_file()]
+    all_bytes = sum(path.stat().st_size for pair in pairs for path in pair)
+    notices = []
+    for export, report in pairs:
+        copying_s = (all_bytes - export.stat().st_size) / _SLOW_COPY_BYTES_PER_S
+        if report.stat().st_mtime - export.stat().st_mtime > _MOMENTS_S + copying_s:
+            command = shlex.join(["nsys", *_export_arguments(Path(report.name), Path(export.name), overwrite=True)])
+            remedy = f"In its folder, run: {readable(command)}"
+            notices.append(
+                notice("stale_export", export=readable(export.name), report=readable(report.name), remedy=remedy)
+            )
+    return notices
 
 
 NSYS = Family(FORMAT, "nsys exports", _without_exported_reports)
