@@ -2,12 +2,12 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 import sqlalchemy as sa
@@ -15,29 +15,17 @@ import sqlalchemy as sa
 from msprof_cli.arguments import checked
 from msprof_cli.errors import InputError
 from msprof_cli.report.connection import describe, file_url, parse_url, sqlite_path, transaction
-from msprof_cli.report.database import LABELS, RUNS, has_schema, stored_table
+from msprof_cli.report.database import LABELS, RUNS, has_schema
 from msprof_cli.report.model import Report
 from msprof_cli.schema import declared
-from msprof_cli.trace.tree import OUTSIDE_STEPS
 
+from .changes import Change, PerStep, RunOutline, change
+from .stored_runs import RUN_CLASSES, Place, ResultTables, StoredRun
 from .view import view
 
+Row = dict[Any, Any]
+
 _MOST_SUGGESTED = 5  # These fit in one line of an error.
-
-
-class _Fields(NamedTuple):
-    """Where a recipe keeps the figures that history follows. For `calibrate`, they are the candidate's."""
-
-    device: str
-    wall: str
-    path: str
-    total: str
-
-
-_RECIPES = {
-    "calibrate": _Fields("candidate_ns", "candidate_wall_ns", "candidate_path", "candidate_total_ns"),
-    "modules": _Fields("device_ns", "wall_ns", "path", "total_ns"),
-}
 
 
 def history(
@@ -53,14 +41,17 @@ def history(
     url = parse_url(str(database)) if is_url else file_url(Path(database))
     name = describe(url)
     with transaction(url, writing=False) as connection:
-        runs = _read_runs(connection) if has_schema(connection) else pd.DataFrame()
-        if runs.empty:
+        stored = _list_runs(connection) if has_schema(connection) else pd.DataFrame()
+        if stored.empty:
             remedy = "Store some with -o FILE.db or --db URL."
             raise InputError(name, "it holds no run of `calibrate` or `modules`", remedy)
-        runs = _choose_runs(runs, labels or {}, recipe, name)
-        tables = {"runs": runs.assign(change_share=_change(runs["device_ns"]))}
+        listed = _choose_runs(stored, labels or {}, recipe, name).to_dict("records")
+        source = ResultTables(connection)
+        runs = [RUN_CLASSES[row["recipe"]](source, row["run_id"], json.loads(row["summary"])) for row in listed]
+        tables = {"runs": _run_table(listed, runs)}
         if module is not None:
-            tables = {"modules": _follow_modules(_read_modules(connection), runs, module, name)} | tables
+            places = _matching_places({place for run in runs for place in run.places}, module, name)
+            tables = {"modules": _module_table(listed, runs, places)} | tables
     path = sqlite_path(url)
     return Report("history", {"database": name, "runs": len(runs)}, tables, inputs=[path] if path else [], view=view)
 
@@ -79,73 +70,64 @@ def _choose_runs(runs: pd.DataFrame, labels: Mapping[str, str], recipe: str | No
     return chosen.reset_index(drop=True)
 
 
-def _follow_modules(modules: pd.DataFrame, runs: pd.DataFrame, pattern: str, database: str) -> pd.DataFrame:
-    """A row for every run of each matching module. A run that lacks the module has no time."""
-    modules = modules[modules["run_id"].isin(runs["run_id"])]
-    paths = modules["path"].unique().tolist()
+def _matching_places(places: set[Place], pattern: str, database: str) -> set[Place]:
     # A name may hold wildcards itself, as `[red]x` does.
-    matching = [path for path in paths if f"/{path}".endswith(f"/{pattern}") or fnmatchcase(f"/{path}", f"*/{pattern}")]
+    matching = {
+        (path, phase)
+        for path, phase in places
+        if f"/{path}".endswith(f"/{pattern}") or fnmatchcase(f"/{path}", f"*/{pattern}")
+    }
     if not matching:
-        names = sorted({path.rpartition("/")[2] for path in paths})
+        names = sorted({path.rpartition("/")[2] for path, _ in places})
         nearest = get_close_matches(pattern.rpartition("/")[2], names, _MOST_SUGGESTED, cutoff=0)
         remedy = f"The nearest names are {', '.join(nearest)}." if nearest else "Leave out --module."
         raise InputError(database, f"no module of those runs matches {pattern!r}", remedy)
-    keys = ["path", "phase"]
-    followed = modules.loc[modules["path"].isin(matching), keys].drop_duplicates()
-    rows = followed.sort_values(keys, ascending=[True, False]).merge(runs[["run_id", "created_at", "labels"]], "cross")
-    rows = rows.merge(modules, "left", on=["run_id", *keys])
-    return rows.assign(change_share=rows.groupby(keys)["total_ns"].transform(_change))
+    return matching
 
 
-def _change(times: "pd.Series[float]") -> "pd.Series[float]":
-    """Against the last run before that has a time."""
-    before = times.ffill().shift()
-    return times / before.where(before > 0) - 1
-
-
-def _read_runs(connection: sa.Connection) -> pd.DataFrame:
-    """Oldest first. `labels` holds lists of KEY=VALUE."""
-    chosen = sa.select(RUNS.c.run_id, RUNS.c.created_at, RUNS.c.recipe, RUNS.c.exit_status, RUNS.c.summary)
-    runs = connection.execute(chosen.where(RUNS.c.recipe.in_(_RECIPES)).order_by(RUNS.c.created_at)).all()
-    labels = defaultdict(list)
-    for run_id, key, value in connection.execute(sa.select(LABELS)):
-        labels[run_id].append(f"{key}={value}")
+def _run_table(listed: Sequence[Row], runs: Sequence[StoredRun]) -> pd.DataFrame:
     rows = []
-    for run_id, created_at, recipe, status, stored in runs:
-        summary, fields = json.loads(stored), _RECIPES[recipe]
-        row = {"run_id": run_id, "created_at": f"{created_at:%Y-%m-%dT%H:%M:%SZ}", "recipe": recipe}
-        row |= {"labels": sorted(labels[run_id]), "exit_status": status, "change_share": None}
-        row |= {"device_ns": summary.get(fields.device), "wall_ns": summary.get(fields.wall)}
-        rows.append({**row, "ratio": summary.get("ratio")})
+    for row, run, changes in zip(listed, runs, _changes([run.device for run in runs], runs), strict=True):
+        has_true_ratio = run.summary.get("comparable", True) and not run.holds_warm_up
+        ratio = run.summary.get("ratio") if has_true_ratio else None
+        times = {"device_ns": run.device.mean, "wall_ns": run.wall_ns, "per_step": run.is_divided}
+        rows.append(row | times | changes | {"ratio": ratio})
     return declared("history", "runs").frame(rows)
 
 
-def _read_modules(connection: sa.Connection) -> pd.DataFrame:
-    """By run_id, path and phase: `total_ns`. The database does the summing, since it holds a row for every rank."""
-    rows = [row for recipe in _RECIPES for row in _module_shares(connection, recipe)]
-    shares = pd.DataFrame(rows, columns=["run_id", "path", "phase", "total_ns"]).astype({"total_ns": float})
-    return shares.groupby(["run_id", "path", "phase"], as_index=False).sum()
+def _module_table(listed: Sequence[Row], runs: Sequence[StoredRun], places: set[Place]) -> pd.DataFrame:
+    """A row for every run of each place, forward before backward."""
+    by_run, rows = [run.module_times(places) for run in runs], []
+    for path, phase in sorted(places, key=lambda place: (place[0], place[1] != "forward")):
+        times = [of_run.get((path, phase)) for of_run in by_run]
+        for row, run, time, changes in zip(listed, runs, times, _changes(times, runs), strict=True):
+            figures = {"total_ns": time.mean if time else None, "per_step": run.is_divided}
+            rows.append(row | {"path": path, "phase": phase} | figures | changes)
+    return declared("history", "modules").frame(rows)
 
 
-def _module_shares(connection: sa.Connection, recipe: str) -> list[tuple[Any, ...]]:
-    """What each set of ranks with the same steps adds to a module's mean."""
-    table, fields = stored_table(connection, recipe, "modules"), _RECIPES[recipe]
-    if table is None:
-        return []
-    path, run_id = table.c[fields.path], table.c.run_id
-    keys = [run_id, path, table.c.phase]
-    query = sa.select(sa.func.sum(table.c[fields.total]), *keys).where(path != OUTSIDE_STEPS).group_by(*keys)
-    # Only `modules` stores sums over the capture.
-    ranks = stored_table(connection, recipe, "ranks") if recipe == "modules" else None
-    if ranks is None:
-        query = query.add_columns(sa.null())
-    else:
-        same_rank = (ranks.c.run_id == run_id) & (ranks.c.rank == table.c.rank)
-        query = query.join_from(table, ranks, same_rank).add_columns(ranks.c.steps_used).group_by(ranks.c.steps_used)
-    sums = connection.execute(query).all()
-    counting = sa.select(run_id, sa.func.count(table.c.rank.distinct())).group_by(run_id)
-    rank_counts = dict(list(connection.execute(counting)))  # type: ignore[arg-type, var-annotated, unused-ignore]
-    return [
-        (run, name, phase, float(total or 0) / rank_counts[run] / (len(json.loads(steps)) if steps else 1))
-        for total, run, name, phase, steps in sums
-    ]
+def _changes(times: Sequence[PerStep | None], runs: Sequence[StoredRun]) -> Iterator[Row]:
+    """For each run, against the last one before it that has a time, and against the first that has one."""
+    earlier: list[tuple[PerStep, RunOutline]] = []
+    for time, run in zip(times, runs, strict=True):
+        since_first = since_last = Change(None, None)
+        if time and earlier:
+            since_first, since_last = (
+                change(before, time, work, run.work) for before, work in (earlier[0], earlier[-1])
+            )
+        if time:
+            earlier.append((time, run.work))
+        yield {"change_share": since_last.share, "change_basis": since_last.basis, "overall_share": since_first.share}
+
+
+def _list_runs(connection: sa.Connection) -> pd.DataFrame:
+    """Oldest first. `labels` holds lists of KEY=VALUE."""
+    chosen = sa.select(RUNS.c.run_id, RUNS.c.created_at, RUNS.c.recipe, RUNS.c.exit_status, RUNS.c.summary)
+    runs = connection.execute(chosen.where(RUNS.c.recipe.in_(RUN_CLASSES)).order_by(RUNS.c.created_at)).all()
+    labels = defaultdict(list)
+    for run_id, key, value in connection.execute(sa.select(LABELS)):
+        labels[run_id].append(f"{key}={value}")
+    return pd.DataFrame(
+        run._asdict() | {"created_at": f"{run.created_at:%Y-%m-%dT%H:%M:%SZ}", "labels": sorted(labels[run.run_id])}
+        for run in runs
+    )

@@ -7,11 +7,18 @@ from msprof_cli.report.blocks import Block, Column, Table, Text, Trend, Verdict,
 from msprof_cli.report.model import Report
 from msprof_cli.words import counted, duration, percent
 
+from .changes import NO_LIKE_STEPS, OTHER_MIX, OTHER_WORK, SAME_MIX
+
 _MOST_MODULES = 8  # Each has a chart and a table, so more would bury the first.
 _GATES = {GATE_FAILED: "failed", UNUSABLE_INPUT: "error"}
 _WHEN = Column("when", "time (UTC)")
 _LABELS = Column("labels", "labels")
 _CHANGE = Column("change_share", "change", signed=True)
+_NOTE = Column("note", "note")
+_WHY_NO_CHANGE = {
+    NO_LIKE_STEPS: " The one before has no like steps to set against it.",
+    OTHER_WORK: " The one before does other work, so no change is given. Choose like runs with --label.",
+}
 
 
 def view(report: Report) -> list[Block]:
@@ -20,10 +27,10 @@ def view(report: Report) -> list[Block]:
     runs = _with_readable_cells(report.tables["runs"])
     runs = runs.assign(gate=runs["exit_status"].map(_GATES))
     times = declared_columns("history", "runs", "device_ns", "wall_ns")
-    optional = [Column("ratio", "ratio"), Column("gate", "gate"), _LABELS]
+    optional = [Column("ratio", "ratio"), Column("gate", "gate"), _NOTE, _LABELS]
     columns = [_WHEN, times[0], _CHANGE, times[1], *_non_empty(runs, optional)]
     return [
-        Verdict(_sentence("Device time", runs["device_ns"])),
+        Verdict(_sentence("Device time", runs, "device_ns")),
         Trend("Time per step", runs, ["when", "labels"], times),
         Table("Runs, per step, the latest first", runs.iloc[::-1], columns),
     ]
@@ -36,8 +43,8 @@ def _modules(rows: pd.DataFrame) -> list[Block]:
     for (path, phase), runs in groups[:_MOST_MODULES]:
         suffix = ", backward" if phase == "backward" else ""
         if not blocks:
-            blocks.append(Verdict(_sentence("/".join(str(path).split("/")[-2:]) + suffix, runs["total_ns"])))
-        columns = [_WHEN, total, _CHANGE, Column("total_ns", "", bar=True), *_non_empty(runs, [_LABELS])]
+            blocks.append(Verdict(_sentence("/".join(str(path).split("/")[-2:]) + suffix, runs, "total_ns")))
+        columns = [_WHEN, total, _CHANGE, Column("total_ns", "", bar=True), *_non_empty(runs, [_NOTE, _LABELS])]
         blocks.append(Trend(f"{path}{suffix}", runs, ["when", "labels"], [total]))
         blocks.append(Table(f"{path}{suffix}", runs.iloc[::-1], columns))
     if hidden := len(groups[_MOST_MODULES:]):
@@ -47,21 +54,24 @@ def _modules(rows: pd.DataFrame) -> list[Block]:
 
 def _with_readable_cells(rows: pd.DataFrame) -> pd.DataFrame:
     labels = rows["labels"].map(lambda pairs: " ".join(pairs) or None)
-    return rows.assign(when=pd.to_datetime(rows["created_at"]).dt.strftime("%Y-%m-%d %H:%M"), labels=labels)
+    note = rows["change_basis"].where(rows["change_basis"] != SAME_MIX).where(rows["per_step"], "whole capture")
+    return rows.assign(note=note, when=pd.to_datetime(rows["created_at"]).dt.strftime("%Y-%m-%d %H:%M"), labels=labels)
 
 
 def _non_empty(rows: pd.DataFrame, columns: list[Column]) -> list[Column]:
     return [column for column in columns if rows[column.key].notna().any()]
 
 
-def _sentence(subject: str, by_run: "pd.Series[float]") -> str:
-    times = by_run.dropna().tolist()
-    if pd.isna(by_run.iloc[-1]):
+def _sentence(subject: str, runs: pd.DataFrame, time: str) -> str:
+    latest = runs.iloc[-1]
+    if pd.isna(latest[time]):
         return f"{subject}: the latest run has no figure."
-    text = f"{subject} is {duration(times[-1])} per step in the latest run"
-    if len(times) < 2 or not all(times):
-        return f"{text}."
-    text += f": {percent(times[-1] / times[-2] - 1, signed=True)} on the one before"
-    if len(times) > 2:
-        text += f", {percent(times[-1] / times[0] - 1, signed=True)} on the first of {len(times):,}"
+    unit = "per step in the latest run" if latest["per_step"] else "in the latest run's whole capture"
+    text = f"{subject} is {duration(latest[time])} {unit}"
+    if pd.isna(latest["change_share"]):
+        return f"{text}.{_WHY_NO_CHANGE.get(latest['change_basis'], '')}"
+    text += ". The mix of steps changed; in like steps it is" if latest["change_basis"] == OTHER_MIX else ":"
+    text += f" {percent(latest['change_share'], signed=True)} on the one before"
+    if runs[time].count() > 2 and pd.notna(latest["overall_share"]):
+        text += f", {percent(latest['overall_share'], signed=True)} on the first of {runs[time].count():,}"
     return f"{text}."
