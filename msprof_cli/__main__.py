@@ -4,7 +4,8 @@ import gc
 import os
 import signal
 
-from msprof_cli.cli.main import main, unwind_on_sigterm
+from msprof_cli.cli.main import main
+from msprof_cli.errors import unwind_on_sigterm
 
 
 def run() -> None:

@@ -91,7 +91,9 @@ TYPES: dict[str, Any] = {
     **dict.fromkeys(("baseline_ranks", "baseline_steps"), Numbers(keep_all=True)),
     **dict.fromkeys(("depth", "jobs"), click.IntRange(min=1)),
     **dict.fromkeys(("module_pattern", "step_pattern"), Pattern()),
-    **dict.fromkeys(("instances", "skip_bad_ranks", "fail_on_findings", "per_rank"), click.BOOL),
+    **dict.fromkeys(
+        ("instances", "skip_bad_ranks", "fail_on_findings", "per_rank", "allow_different_work"), click.BOOL
+    ),
     **dict.fromkeys(("scheduler_file", "cache"), PATH),
     "domains": click.types.FuncParamType(lambda names: (names,) if isinstance(names, str) else tuple(map(str, names))),
     **dict.fromkeys(("kind", "baseline_kind"), click.types.FuncParamType(lambda kind: kind.strip().lower())),
@@ -101,7 +103,7 @@ TYPES: dict[str, Any] = {
     "fuzzy_threshold": Ratio("0.8 for 80%", 1),
     "max_ratio": Ratio("1.05 to allow 5% more time", min_open=True),
     **dict.fromkeys(("min_matched", "min_covered"), Ratio("0.9 for 90%", 1)),
-    "metric": click.Choice(["device", "wall"], case_sensitive=False),
+    "metric": click.Choice(["both", "device", "wall"], case_sensitive=False),
     "tolerance": Ratio("0.01 for 1%", 1),
     "recipe": click.Choice(["calibrate", "modules"]),
 }

@@ -1,6 +1,7 @@
 """What the views of a profile share: its ranks and steps in a few words, and its modules in order."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import pandas as pd
 
@@ -50,8 +51,8 @@ def describe_structure(structure: str, share: float) -> str:
 
 def describe_kinds(timeline: pd.DataFrame) -> str | None:
     """Nothing where all steps are alike and nothing names them."""
-    is_timed = timeline["has_lead"] | ~timeline.groupby(["rank", "kind"])["has_lead"].transform("any")
-    kinds = timeline["wall_ns"].where(is_timed).groupby(timeline["kind"]).agg(["size", "mean"]).sort_values("mean")
+    steady_ns = timeline["wall_ns"].where(timeline["steady"])
+    kinds = steady_ns.groupby(timeline["kind"]).agg(["size", "mean"]).dropna().sort_values("mean")
     if kinds.index.tolist() == [ONLY_KIND]:
         return None
     ranks = timeline["rank"].nunique()
@@ -98,10 +99,14 @@ def in_preorder(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.iloc[order].reset_index(drop=True)
 
 
-def gate_blocks(report: Report) -> list[Block]:
+def gate_blocks(report: Report, minor_checks: Collection[str] = ()) -> list[Block]:
+    """The minor checks that pass are only counted."""
     outcome = {0: "passed", 1: "failed"}.get(report.exit_status, "gives no verdict")
-    checks = sorted(report.checks, key=lambda check: list(_STATUS_TONES).index(check.status))
+    shown = [check for check in report.checks if check.status != "pass" or check.name not in minor_checks]
+    checks = sorted(shown, key=lambda check: list(_STATUS_TONES).index(check.status))
     items = [Item(f"{check.status.upper()}: {check.message}", (), _STATUS_TONES[check.status]) for check in checks]
+    if hidden := len(report.checks) - len(shown):
+        items.append(Item(f"PASS: {counted(hidden, 'check')} of single kinds of step or ranks.", (), "good"))
     verdict = Verdict(f"The gate {outcome}.", "bad" if report.exit_status else "good")
     return [verdict, Items("Checks", items)] if checks else []
 

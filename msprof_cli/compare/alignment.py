@@ -132,8 +132,11 @@ def choose_basis(
         if all(counts.all() for counts in calls):
             basis = Basis("root calls", "per call", profiles[1].tree.names[root.candidate])
             return basis, list(map(StepWeights.counted, profiles, calls))
-    once = [pd.Series(1, profile.ranks["rank"].to_numpy()) for profile in profiles]
-    return WHOLE_CAPTURE, list(map(StepWeights.counted, profiles, once))
+    return WHOLE_CAPTURE, whole_captures(profiles)
+
+
+def whole_captures(profiles: Sequence[Profile]) -> list[StepWeights]:
+    return [StepWeights.counted(profile, pd.Series(1, profile.ranks["rank"].to_numpy())) for profile in profiles]
 
 
 def _is_one_step_if_undivided(profile: Profile) -> bool:

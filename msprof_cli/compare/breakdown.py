@@ -12,7 +12,7 @@ from msprof_cli.compare.comparison import WALL_PARTS, Comparison
 from msprof_cli.compare.counterparts import split_unsure_pairs
 from msprof_cli.compare.results import no_module_rows
 from msprof_cli.compare.sides import difference, next_to, of_both, ratio, with_difference
-from msprof_cli.compare.why import EXPLAINED_PARTS, MOSTLY_KNOWN, find_other_work
+from msprof_cli.compare.why import EXPLAINED_PARTS, MOSTLY_KNOWN
 from msprof_cli.findings import SMALLEST_SHARE
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.profile.details import THE_REST
@@ -48,10 +48,6 @@ class Breakdown:
         self.module_shares = [mean_share(profile, "module_share") for profile in comparison.profiles]
         self._notable_wall_ns = SMALLEST_SHARE * comparison.means["candidate_wall_ns"]
         self._notable_device_ns = SMALLEST_SHARE * comparison.means["candidate_ns"]
-
-    @cached_property
-    def other_work(self) -> Phrase | None:
-        return find_other_work(self.comparison.sides, self.comparison.shapes)
 
     @cached_property
     def uneven_stages(self) -> Phrase | None:

@@ -6,18 +6,20 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from msprof_cli.catalogue import phrase
+from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.compare import alignment, counterparts, why
-from msprof_cli.compare.alignment import MARKERS, STEPS, UNMATCHED, Basis
-from msprof_cli.compare.kinds import with_shared_names
+from msprof_cli.compare.alignment import MARKERS, STEPS, UNMATCHED, WHOLE_CAPTURE, Basis
+from msprof_cli.compare.kinds import kinds_without_start, list_kinds, shared_mix, timed_alike, with_shared_names
 from msprof_cli.compare.matching import SIDES, outline_of
 from msprof_cli.compare.settings import ModuleMap
 from msprof_cli.compare.sides import MODULE_SUMS, Side, most_different_first, next_to, of_both, ratio, with_difference
+from msprof_cli.compare.work import work_differences
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import TIMELINE_PARTS, Profile
 from msprof_cli.profile.peers import knows_waits
 from msprof_cli.profile.request import AnyPath
 from msprof_cli.profile.roofline import roofline_of
+from msprof_cli.profile.steady import steady_part
 from msprof_cli.profile.tables import unique_labels
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.attribution import INFERRED
@@ -35,10 +37,13 @@ def compare(
     module_map: ModuleMap | None,
     threshold: float,
     chips: tuple[AnyPath | None, AnyPath | None] = (None, None),
+    *,
+    only_steady: bool = True,
+    allow_different_work: bool = False,
 ) -> "Comparison":
     """The baseline comes first, in `profiles` and in `chips`, which stand in for those that the captures name."""
-    if all(profile.timeline["kind"].nunique() > 1 for profile in profiles):
-        profiles = with_shared_names(profiles)
+    captured = with_shared_names(timed_alike(profiles)) if only_steady else profiles
+    profiles = list(map(steady_part, captured)) if only_steady else captured
     baseline, candidate = profiles
     outlines = [outline_of(baseline), outline_of(candidate)]
     if baseline.structure == INFERRED and not module_map:
@@ -47,11 +52,16 @@ def compare(
         matches = alignment.match_with_map(outlines, module_map, threshold)
     nodes, node_of = alignment.join_trees(baseline.tree, candidate.tree, matches)
     basis, weights = alignment.choose_basis(profiles, outlines, matches)
+    if basis == WHOLE_CAPTURE:  # Totals compare only if they hold every step.
+        profiles = captured
+        weights = alignment.whole_captures(profiles)
     ranks = alignment.pair_ranks(baseline.ranks, candidate.ranks)
     rooflines = [roofline_of(profiles[n].ranks, chips[n]) for n in SIDES]
-    sides = [Side(SIDE_NAMES[n], profiles[n], weights[n], node_of[n], ranks[n], rooflines[n]) for n in SIDES]
+    sides = [
+        Side(SIDE_NAMES[n], profiles[n], captured[n], weights[n], node_of[n], ranks[n], rooflines[n]) for n in SIDES
+    ]
     knows_chips = all(rooflines) or (_is_same_device(profiles) and not any(chips))
-    return Comparison(sides, nodes, basis, knows_chips)
+    return Comparison(sides, nodes, basis, knows_chips, allow_different_work)
 
 
 def _is_same_device(profiles: Sequence[Profile]) -> bool:
@@ -64,13 +74,19 @@ def _is_same_device(profiles: Sequence[Profile]) -> bool:
 class Comparison:
     """Its tables are per step, with a column for each side. A `node` is a row of `nodes`, the joint tree."""
 
-    def __init__(self, sides: Sequence[Side], nodes: pd.DataFrame, basis: Basis, knows_chips: bool) -> None:
+    def __init__(
+        self, sides: Sequence[Side], nodes: pd.DataFrame, basis: Basis, knows_chips: bool, allow_different_work: bool
+    ) -> None:
+        self._allows_different_work = allow_different_work
         self.sides, self.nodes, self.basis = sides, nodes, basis
         self.baseline, self.candidate = sides
         self.profiles = [side.profile for side in sides]
         self.knows_chips = knows_chips
         """Both chips are known, or they are one device, so hardware can be told from efficiency."""
         self.is_by_step = basis in (MARKERS, STEPS)
+        mix = shared_mix(self.profiles) if self.is_by_step else None
+        self.paired_kinds: list[str] = [] if mix is None else mix.index.tolist()
+        """Empty where the steps are compared as they come."""
         self.knows_launches = all(profile.ranks["launch_share"].any() for profile in self.profiles)
         """A side with no launch records, such as a kernel table, is not known to be free of waits on the host."""
         self.knows_idle_causes = self.knows_launches and not any(
@@ -100,6 +116,49 @@ class Comparison:
     def mean_of_both(self, figure: str) -> tuple[float, float]:
         """The baseline's and the candidate's mean of a figure in `ranks`."""
         return self.means[f"baseline_{figure}"], self.means[f"candidate_{figure}"]
+
+    @cached_property
+    def other_work(self) -> Phrase | None:
+        """How the sides' work differs, if it does."""
+        facts = work_differences(self.sides, self.shapes)
+        before, after = (int(profile.timeline.groupby("rank").size().max()) for profile in self.profiles)
+        if self.is_by_step and not self.paired_kinds:
+            old_kinds, new_kinds = map(list_kinds, self.profiles)
+            facts.insert(0, phrase("other_work.kinds", before=old_kinds, after=new_kinds))
+        elif self.basis == WHOLE_CAPTURE and before != after:
+            facts.insert(0, phrase("other_work.steps", before=before, after=after))
+        elif self.basis == WHOLE_CAPTURE and self.places_called_less:
+            facts.insert(0, phrase("other_work.fewer_calls"))
+        return phrase("other_work.says", facts=facts) if facts else None
+
+    @property
+    def speaks_of_speed(self) -> bool:
+        """Only the same work can be faster or slower, unless the user says otherwise."""
+        return self._allows_different_work or self.other_work is None
+
+    @cached_property
+    def kinds_short_of_wall(self) -> tuple[set[str], set[str]]:
+        """For each side, the kinds of step whose wall time lacks idle time that the other side's holds, or could."""
+        before, after = map(kinds_without_start, self.profiles)
+        baseline = self.baseline.profile
+        if baseline.lacks_wall_time:
+            return set(baseline.timeline["kind"]), set()
+        if self.candidate.profile.lacks_wall_time:
+            return set(), set(self.candidate.profile.timeline["kind"])
+        if baseline.predates_marks and self.basis == MARKERS and not self.candidate.profile.predates_marks:
+            return before, after - before
+        if not self.paired_kinds:
+            return (set(), set()) if bool(before) == bool(after) else (before, after)
+        return (before - after) & {*self.paired_kinds}, (after - before) & {*self.paired_kinds}
+
+    @property
+    def has_like_wall(self) -> bool:
+        """Whether the two wall times can be set against each other as a whole."""
+        for profile, kinds in zip(self.profiles, self.kinds_short_of_wall, strict=True):
+            wall_ns = profile.timeline["wall_ns"]
+            if wall_ns[profile.timeline["kind"].isin(kinds)].sum() > wall_ns.sum() / 2:
+                return False
+        return True
 
     @cached_property
     def matched_share(self) -> float | None:
@@ -169,7 +228,7 @@ class Comparison:
 
     @cached_property
     def less_work(self) -> Notice | None:
-        """A candidate that makes fewer calls is not the same work done faster."""
+        """Fewer calls may be fusing, or work that is left out."""
         modules, fewer = self.mean_modules, self._called_less
         notable = fewer[fewer["baseline_total_ns"] >= _NOTABLE_SHARE * modules["baseline_self_ns"].sum()]
         if len(notable):

@@ -1,147 +1,39 @@
-"""The gate: the checks that a comparison is held to. Each passes or fails only on evidence, or else is an error."""
+"""The gate: the checks that a comparison is held to."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from math import inf
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from msprof_cli.catalogue import Phrase, phrase
-from msprof_cli.compare import noise
-from msprof_cli.compare.alignment import WHOLE_CAPTURE
 from msprof_cli.compare.comparison import Comparison
-from msprof_cli.compare.kinds import shared_mix, uncompared_kinds
-from msprof_cli.compare.noise import CONFIDENCE, Measure, Sampler, StepSample, ratio_bounds, ratio_of
+from msprof_cli.compare.judgement import ROUNDING, Judgement
+from msprof_cli.compare.kinds import unpaired_shares
+from msprof_cli.compare.noise import CONFIDENCE, Noise, noise_of, ratio_of
+from msprof_cli.compare.samples import ANY_KIND, Sampler, Time
 from msprof_cli.compare.settings import Budget, Metric
 from msprof_cli.compare.sides import next_to, of_both
 from msprof_cli.errors import InputError
 from msprof_cli.findings import Check, CheckStatus
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.coverage import mean_share
-from msprof_cli.schema import SIDE_NAMES, declared
+from msprof_cli.schema import declared
 
-# A figure that equals its limit must not fail through the rounding of floats.
-_ROUNDING = 1e-9
-# Noise may excuse a mean over the limit, but not one that is over it by this factor.
-_MOST_UNRESOLVED = 1.05
-# The bound on lost time rests on the kernels that remain, so it fails where more than this share is lost.
-_MOST_LOST = 0.5
-# The ratio in like steps is told if it is this far from the ratio of the means, enough to show in the second decimal.
-_NOTABLE_RATIO_GAP = 0.005
+# A budget may limit many modules, so noise excuses each for more than the whole step: an estimate 5% over its limit.
+_LEEWAY_OF_A_PART = 1.05
 # With fewer steps, the bounds are too wide to catch a few percent.
 _ENOUGH_STEPS = 5
-# Judging a rank takes a pass over its steps, so a mere warning looks at no more than these.
-_MOST_RANKS_TRIED = 32
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """The verdict on one limit."""
-
-    name: str
-    baseline: StepSample
-    candidate: StepSample
-    limit: float
-    floor_ns: float
-    confidence: float = CONFIDENCE
-
-    @cached_property
-    def means(self) -> tuple[Measure, Measure]:
-        return noise.weighted_measure(self.baseline.kinds), noise.weighted_measure(self.candidate.kinds)
-
-    @cached_property
-    def _typical(self) -> tuple[Measure, Measure]:
-        before, after = noise.drop_odd_steps(self.baseline.kinds, self.candidate.kinds)
-        return noise.weighted_measure(before), noise.weighted_measure(after)
-
-    def _is_within_floor(self, before: Measure, after: Measure) -> bool:
-        return self.floor_ns > 0 and after.mean - before.mean <= self.floor_ns
-
-    def _exceeds(self, before: Measure, after: Measure, margin: float = 1) -> bool:
-        return ratio_of(before, after) > self.limit * margin + _ROUNDING and not self._is_within_floor(before, after)
-
-    def _surely_exceeds(self, before: Measure, after: Measure) -> bool:
-        return self._exceeds(before, after) and ratio_bounds(before, after, self.confidence)[0] > self.limit + _ROUNDING
-
-    def _fails(self, baseline_change: float = 0, candidate_change: float = 0) -> bool:
-        means = self.means[0].moved(baseline_change), self.means[1].moved(candidate_change)
-        typical = self._typical[0].moved(baseline_change), self._typical[1].moved(candidate_change)
-        # Long steps on both sides may be real work, such as a prefill, that outweighs the usual ones.
-        both_have_odd_steps = all(part.steps < whole.steps for part, whole in zip(typical, means, strict=True))
-        is_outweighed = both_have_odd_steps and not self._exceeds(*means)
-        return self._surely_exceeds(*means) or (self._surely_exceeds(*typical) and not is_outweighed)
-
-    @cached_property
-    def doubt(self) -> Phrase | None:
-        """Why there is no verdict, if there is none."""
-        baseline, candidate = self.baseline, self.candidate
-        before, after = self.means
-        if self._fails():
-            if self._fails(baseline.lost_ns, -candidate.overlap_ns):
-                return None
-            return _word_doubt("baseline", baseline.lost_ns, "candidate", candidate.overlap_ns)
-        if self._exceeds(before, after, _MOST_UNRESOLVED) or self._exceeds(*self._typical, _MOST_UNRESOLVED):
-            return phrase("judgement.noisy")
-        worst = before.moved(-baseline.overlap_ns), after.moved(candidate.lost_ns)
-        is_unbounded = candidate.lost_ns > _MOST_LOST * after.mean > 0
-        if is_unbounded or (worst != self.means and self._exceeds(*worst)):
-            return _word_doubt("candidate", candidate.lost_ns, "baseline", baseline.overlap_ns)
-        if before.mean > self.floor_ns and not after.mean:
-            return phrase("judgement.gone")
-        return None
-
-    @cached_property
-    def status(self) -> CheckStatus:
-        if self.doubt:
-            return "error"
-        return "fail" if self._fails() else "pass"
-
-    @property
-    def is_unsure(self) -> bool:
-        """It passes, but the noise leaves room for an excess."""
-        if self.status != "pass" or self._is_within_floor(*self.means):
-            return False
-        return ratio_bounds(*self.means)[1] > self.limit + _ROUNDING
-
-    def message(self) -> Phrase:
-        before, after = self.means
-        ratio, typical_ratio = ratio_of(before, after), ratio_of(*self._typical)
-        low, high = ratio_bounds(before, after, self.confidence)
-        is_single = before.steps == after.steps == 1
-        grounds = [phrase("judgement.one_step") if is_single else phrase("judgement.bounds", low=low, high=high)]
-        has_odd_steps = self._typical[0].steps + self._typical[1].steps < before.steps + after.steps
-        if has_odd_steps or abs(typical_ratio - ratio) > _NOTABLE_RATIO_GAP:
-            grounds.append(phrase("judgement.like_steps", ratio=typical_ratio))
-        change = phrase("judgement.ratio", ratio=ratio, grounds=grounds) if ratio < inf else phrase("judgement.new")
-        times = [phrase("judgement.times", before=before.mean, after=after.mean)]
-        if ratio > self.limit and self.floor_ns > 0 and not self._exceeds(before, after):
-            times.append(phrase("judgement.floor", floor_ns=self.floor_ns))
-        verdict = phrase("judgement.says", name=self.name, change=change, limit=self.limit, times=times)
-        return phrase("judgement.doubted", verdict=verdict, doubt=self.doubt) if self.doubt else verdict
-
-    def row(self) -> dict[str, Any]:
-        low, high = ratio_bounds(*self.means, self.confidence)
-        row = {"name": self.name, "status": self.status, "max_ratio": self.limit, "floor_ns": self.floor_ns}
-        row |= {"ratio": ratio_of(*self.means), "low_ratio": low, "high_ratio": high}
-        for side, measure in zip(SIDE_NAMES, self.means, strict=True):
-            row |= {f"{side}_ns": measure.mean, f"{side}_steps": measure.steps}
-        return row | {"typical_ratio": ratio_of(*self._typical)}
-
-
-def _word_doubt(losing: str, lost_ns: float, overlapping: str, overlap_ns: float) -> Phrase:
-    if lost_ns >= overlap_ns:
-        return phrase("judgement.lost_records", side=losing, ns=lost_ns)
-    return phrase("judgement.overlap", side=overlapping, ns=overlap_ns)
+# Kinds of step that hold more of a side's time than this cannot go unjudged.
+_MOST_UNPAIRED = 0.1
 
 
 @dataclass(frozen=True)
 class GateOptions:
     max_ratio: float | None
     metric: Metric | None
-    per_rank: bool
+    per_rank: bool | None
     min_covered: float | None
     min_matched: float | None
     budget: Budget | None
@@ -165,45 +57,49 @@ class Gate:
         self._comparison, self._options = comparison, options
         self._before, self._after = (Sampler(comparison, side) for side in comparison.sides)
         self._judgements: list[Judgement] = []
-        # These two would have failed, had the options asked for them.
-        self._slow_ranks: set[int] = set()
-        self._slow_wall_ratio: float | None = None
+        self.minor_checks: set[str] = set()
+        """The names of the checks on one kind of step or one rank."""
 
         self._check_ranks()
         self._check_shares()
         if options.max_ratio is not None:
-            self._check_step(options.metric or "device", options.max_ratio, 0, per_rank=options.per_rank)
+            self._check_step(options.metric or "both", options.max_ratio, 0, per_rank=options.per_rank is not False)
         if options.budget:
             self._check_budget(options.budget)
-        if self._judgements:
-            self._check_basis()
-            self._check_kinds()
+        self._is_refused = bool(self._judgements and not comparison.speaks_of_speed)
+        if self._is_refused:
+            self._add("same work", "error", phrase("gate.other_work", difference=comparison.other_work))
+        elif self._judgements:
+            self._give_verdicts()
 
     def table(self) -> pd.DataFrame:
-        rows = [judgement.row() for judgement in self._judgements]
-        return declared("calibrate", "gate").frame(rows).replace(inf, np.nan)
+        rows = declared("calibrate", "gate").frame([judgement.row() for judgement in self._judgements])
+        return (rows.assign(status="error") if self._is_refused else rows).replace(inf, np.nan)
 
     def notices(self) -> Iterator[Notice]:
-        judgements, budget = self._judgements, self._options.budget
+        judgements = [judgement for judgement in self._judgements if judgement.name not in self.minor_checks]
         steps = min((measure.steps for judgement in judgements for measure in judgement.means), default=_ENOUGH_STEPS)
-        if steps < _ENOUGH_STEPS:
+        if steps < _ENOUGH_STEPS and not self._is_refused:
             yield notice("few_steps" if steps > 1 else "one_step", count=steps, enough=_ENOUGH_STEPS)
+        # Some of many kinds or ranks always leave room for an excess. One whose estimate is over is worth a word.
+        judgements += [
+            minor for minor in self._judgements if minor.leeway == inf and ratio_of(*minor.means) > minor.limit
+        ]
         unsure = [judgement.name for judgement in judgements if judgement.is_unsure]
-        if unsure:
+        if unsure and not self._is_refused:
             yield notice("noisy_steps", checks=unsure)
-        if self._slow_wall_ratio and not any(judgement.name == "wall time" for judgement in judgements):
-            yield notice("wall_over_limit", ratio=self._slow_wall_ratio)
-        if budget and budget.limits.memory:
+        if self._options.budget and self._options.budget.limits.memory:
             yield notice("memory_limit_unused")
-        if self._slow_ranks:
-            yield notice("ranks_over_limit", ranks=sorted(self._slow_ranks))
 
     def _add(self, name: str, status: CheckStatus, message: Phrase) -> None:
         self.checks.append(Check(name, status, str(message)))
 
-    def _add_judgement(self, judgement: Judgement) -> None:
-        self._judgements.append(judgement)
-        self._add(judgement.name, judgement.status, judgement.message())
+    def _give_verdicts(self) -> None:
+        """A failure in like steps stands, whatever else could not be judged."""
+        checks = [Check(judgement.name, judgement.status, str(judgement.message())) for judgement in self._judgements]
+        checks += self._unpaired_kinds()
+        has_failed = any(check.status == "fail" for check in checks)
+        self.checks += [replace(check, gates=check.status != "error" or not has_failed) for check in checks]
 
     def _check_ranks(self) -> None:
         before, after = self._comparison.profiles
@@ -218,22 +114,16 @@ class Gate:
         if len(fewer):
             self._add("devices", "error", phrase("gate.fewer_devices", ranks=fewer))
 
-    def _check_basis(self) -> None:
-        """Totals of whole captures prove nothing where those plainly hold different amounts of work."""
+    def _unpaired_kinds(self) -> Iterator[Check]:
         comparison = self._comparison
-        before, after = (profile.timeline.groupby("rank").size().max() for profile in comparison.profiles)
-        if comparison.basis == WHOLE_CAPTURE and (before != after or comparison.places_called_less):
-            self._add("basis", "error", phrase("gate.other_work"))
-
-    def _check_kinds(self) -> None:
-        """A failure in like steps stands. A pass does not, if some of the candidate's steps had no like."""
-        if self._options.kinds_were_chosen or not self._comparison.is_by_step:
+        if self._options.kinds_were_chosen or not comparison.paired_kinds:
             return
-        profiles = self._comparison.profiles
-        kinds = uncompared_kinds(profiles)
-        has_failed = any(judgement.status == "fail" for judgement in self._judgements) and shared_mix(profiles)
-        if kinds and not has_failed:
-            self._add("kinds of step", "error", phrase("gate.uncompared_kinds", kinds=kinds))
+        for side, other in (comparison.sides, comparison.sides[::-1]):
+            shares = unpaired_shares(side.profile, other.profile)
+            if shares.sum() > _MOST_UNPAIRED:
+                figures = {"side": side.name, "other": other.name, "kinds": list(shares.index), "share": shares.sum()}
+                yield Check("kinds of step", "error", str(phrase("gate.unpaired_kinds", **figures)))
+                return
 
     def _check_shares(self) -> None:
         least_matched, least_covered = self._options.min_matched, self._options.min_covered
@@ -244,52 +134,71 @@ class Gate:
             message = phrase("gate.matched", share=matched, least=least_matched, coverage=coverage)
             if not min(before, after):
                 message = phrase("gate.no_modules", matched=message)
-            self._add("matched share", "pass" if matched >= least_matched - _ROUNDING else "error", message)
+            self._add("matched share", "pass" if matched >= least_matched - ROUNDING else "error", message)
         if least_covered is not None:
             message = phrase("gate.covered", least=least_covered, coverage=coverage)
-            self._add("covered share", "pass" if min(before, after) >= least_covered - _ROUNDING else "error", message)
+            self._add("covered share", "pass" if min(before, after) >= least_covered - ROUNDING else "error", message)
 
     def _check_step(self, metric: Metric, limit: float, floor_ns: float, *, per_rank: bool) -> None:
-        ranks = self._comparison.ranks["rank"].tolist()
+        times: list[Time] = ["device", "wall"] if metric == "both" else [metric]
+        minor: list[Judgement] = []
+        for time in times:
+            kinds = self._judged_kinds(time, is_only_limit=metric != "both")
+            if not kinds:
+                continue
+            samples = self._before.step(time, kinds), self._after.step(time, kinds)
+            step = Judgement(f"{time} time", *samples, limit, floor_ns, discounts_overlap=metric == "both")
+            # Such a baseline's wall time is too short, so a pass against it stands, but a failure does not.
+            if time == "wall" and step.status == "fail" and not self._judged_kinds(time, is_only_limit=False):
+                self._add(step.name, "error", phrase("gate.lacks_wall_time"))
+                continue
+            self._judgements.append(step)
+            minor += self._judge_kinds(step, time, kinds)
+            if per_rank:
+                minor += self._judge_ranks(step, time, kinds)
+        # With many kinds and ranks, each check must be surer, or one of them would always fail by chance.
+        confidence = 1 - (1 - CONFIDENCE) / max(len(minor), 1)
+        self._judgements += [replace(judgement, confidence=confidence, leeway=inf) for judgement in minor]
+        self.minor_checks.update(judgement.name for judgement in minor)
 
-        def judge(metric: Metric, rank: int | None = None) -> Judgement:
-            samples = self._before.step(metric, rank), self._after.step(metric, rank)
-            if rank is None:
-                return Judgement(f"{metric} time", *samples, limit, floor_ns)
-            # With many ranks, each check must be surer, or one of them would always fail by chance.
-            confidence = 1 - (1 - CONFIDENCE) / len(ranks)
-            return Judgement(f"{metric} time of rank {rank}", *samples, limit, floor_ns, confidence)
+    def _judged_kinds(self, time: Time, *, is_only_limit: bool) -> list[str]:
+        """Wall time is not held against a baseline's steps that lack part of theirs, unless nothing else is left."""
+        comparison = self._comparison
+        kinds, (too_short, _) = comparison.paired_kinds, comparison.kinds_short_of_wall
+        if time == "device" or not too_short:
+            return kinds or [ANY_KIND]
+        whole = [kind for kind in kinds if kind not in too_short]
+        return (whole or kinds or [ANY_KIND]) if is_only_limit else whole
 
-        step = judge(metric)
-        # Such a baseline's wall time is too short, so a pass against it stands, but a failure does not.
-        lacks_wall_time = self._comparison.baseline.profile.lacks_wall_time
-        if metric == "wall" and lacks_wall_time and step.status == "fail":
-            self._add(step.name, "error", phrase("gate.lacks_wall_time"))
-            return
-        self._add_judgement(step)
-        if metric == "device" and step.status == "pass" and not lacks_wall_time:
-            wall = judge("wall")
-            if wall.status == "fail":
-                self._slow_wall_ratio = ratio_of(*wall.means)
-        if len(ranks) > 1 and per_rank:
-            for rank in ranks:
-                self._add_judgement(judge(metric, rank))
-        elif len(ranks) > 1 and step.status == "pass":
-            suspects = self._ranks_over(metric, limit)
-            self._slow_ranks.update(rank for rank in suspects if judge(metric, rank).status == "fail")
+    def _judge_kinds(self, step: Judgement, time: Time, kinds: list[str]) -> Iterator[Judgement]:
+        for kind in kinds if len(kinds) > 1 else ():
+            before, after = self._before.step(time, [kind]), self._after.step(time, [kind])
+            if before.kinds and after.kinds:
+                name = f"{step.name} of {kind} steps"
+                yield replace(step, name=name, baseline=before, candidate=after, usual_noise=step.noise)
 
-    def _ranks_over(self, metric: Metric, limit: float) -> list[int]:
-        ranks, figure = self._comparison.ranks.set_index("rank"), "ns" if metric == "device" else "wall_ns"
-        before, after = (ranks[f"{side}_{figure}"] - ranks[f"{side}_peer_wait_ns"] for side in SIDE_NAMES)
-        ratios = after / before
-        return list(ratios[ratios > limit].nlargest(_MOST_RANKS_TRIED).index)
+    def _judge_ranks(self, step: Judgement, time: Time, kinds: list[str]) -> list[Judgement]:
+        if len(self._comparison.ranks) < 2:
+            return []
+        before, after = self._before.ranks(time, kinds), self._after.ranks(time, kinds)
+        judgements = [
+            replace(step, name=f"{step.name} of rank {rank}", baseline=before[rank], candidate=after[rank])
+            for rank in after
+            if rank in before
+        ]
+        if step.noise:
+            return judgements
+        # With one step a side, only the spread of the ranks' ratios shows the noise, which both sides add to.
+        spread = noise_of([np.array([ratio_of(*judgement.means) for judgement in judgements])])
+        return [replace(judgement, usual_noise=Noise(spread.variance / 2, spread.freedom)) for judgement in judgements]
 
     def _check_budget(self, budget: Budget) -> None:
         if not budget.limits.on_time:
             raise InputError(budget.path, "it sets no limit on time", "Its [memory] is for `msprof-cli memory`.")
         for limit in budget.limits.step:
-            metric = limit.metric or self._options.metric or "device"
-            per_rank = self._options.per_rank or budget.limits.per_rank or limit.per_rank
+            stated = (self._options.per_rank, limit.per_rank, budget.limits.per_rank)
+            per_rank = next((choice for choice in stated if choice is not None), True)
+            metric = limit.metric or self._options.metric or "both"
             self._check_step(metric, limit.max_ratio, budget.floor_ns(limit), per_rank=per_rank)
         self._check_modules(budget)
         self._check_categories(budget)
@@ -309,7 +218,9 @@ class Gate:
                     self._add(name, "error", phrase("gate.unmatched", name=name))
                 else:
                     samples = self._before.module(node), self._after.module(node)
-                    self._add_judgement(Judgement(name, *samples, limit.max_ratio, floor_ns))
+                    self._judgements.append(
+                        Judgement(name, *samples, limit.max_ratio, floor_ns, leeway=_LEEWAY_OF_A_PART)
+                    )
 
     def _check_categories(self, budget: Budget) -> None:
         known = self._comparison.categories["category"].unique().tolist()
@@ -320,4 +231,5 @@ class Gate:
                 raise InputError(budget.path, f"the pattern {limit.pattern!r} matches no category", remedy)
             for name in names:
                 samples = self._before.category(name), self._after.category(name)
-                self._add_judgement(Judgement(f"category {name}", *samples, limit.max_ratio, budget.floor_ns(limit)))
+                limits = limit.max_ratio, budget.floor_ns(limit)
+                self._judgements.append(Judgement(f"category {name}", *samples, *limits, leeway=_LEEWAY_OF_A_PART))

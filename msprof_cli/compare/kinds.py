@@ -2,18 +2,112 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
+from math import log
+from string import ascii_lowercase
 
+import numpy as np
 import pandas as pd
 
 from msprof_cli.compare.sides import next_to, of_both, ratio
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import KIND_TIMES, Profile
-from msprof_cli.profile.weights import Mix, StepWeights
+from msprof_cli.profile.steady import steady_part, with_steady_steps, without_marks
 from msprof_cli.trace.marks import LABELLED_KINDS
 
 _LABELS = frozenset(LABELLED_KINDS)
 # A smaller change in a kind's share of the steps comes from where the captures happen to end.
 _NOTABLE_MIX_CHANGE = 0.02
+# Kinds pair while they are nearly as alike as the best pair, which shows what the change of device or version explains.
+_NEARLY_AS_ALIKE = 0.85
+# How often and how long kinds run decides only between pairs whose kernels are about as alike.
+_TIE_BREAK = 0.02
+
+
+def timed_alike(profiles: Sequence[Profile]) -> list[Profile]:
+    """With one rule for wall time on both sides: by the steps' marks if both have them, else from work to work."""
+    if all(profile.timeline["is_marked"].any() for profile in profiles):
+        return list(profiles)
+    profiles = list(map(without_marks, profiles))
+    if not any(profile.predates_marks for profile in profiles):
+        return profiles
+    # An older baseline shows less of its warm-up, so each side leaves out the steps that the other does.
+    warm_up = {step for profile in profiles for step in profile.timeline["step"][profile.timeline["warm_up"]]}
+    alike = []
+    for profile in profiles:
+        timeline = profile.timeline.assign(warm_up=profile.timeline["step"].isin(warm_up))
+        leaves_steps = not timeline.groupby("rank")["warm_up"].all().any()
+        alike.append(with_steady_steps(profile, timeline) if leaves_steps else profile)
+    return alike
+
+
+def with_shared_names(profiles: Sequence[Profile]) -> list[Profile]:
+    """Kinds that pair get one name, and no others share one. A label stands, and else the baseline's letter."""
+    before, after = (set(profile.timeline["kind"]) for profile in profiles)
+    if len(before) == 1 and before == after:
+        return list(profiles)
+    names: list[dict[str, str]] = [{}, {}]
+    for old, new in _pair_kinds(list(map(steady_part, profiles))):
+        names[0][old] = names[1][new] = new if new in _LABELS else old
+    unused = (letter for letter in _letters() if letter not in before | after)
+    for kind in sorted(after - _LABELS - names[1].keys()):
+        names[1][kind] = next(unused) if kind in before else kind
+    return list(map(_renamed, profiles, names))
+
+
+def _letters() -> Iterator[str]:
+    return (letter * times for times in (1, 2, 3) for letter in ascii_lowercase)
+
+
+def _renamed(profile: Profile, names: dict[str, str]) -> Profile:
+    names = {old: new for old, new in names.items() if old != new}
+    if not names:
+        return profile
+    labels = sorted(_LABELS.intersection(names.values()))
+    return replace(
+        profile,
+        timeline=profile.timeline.replace({"kind": names}),
+        details=profile.details.replace({"step_kind": names}),
+        notices=[*profile.notices, notice("kinds_named", kinds=labels)] if labels else profile.notices,
+    )
+
+
+def _pair_kinds(profiles: Sequence[Profile]) -> list[tuple[str, str]]:
+    """Labels pair by name. A letter means nothing outside its capture, so it pairs by what its steps run."""
+    times = [_times_by_kind(profile).set_index("kind") for profile in profiles]
+    calls = [[_calls_per_step(profile, keys) for profile in profiles] for keys in (["kernel"], ["phase", "category"])]
+    share = [rows["steps"] / rows["steps"].sum() for rows in times]
+    length = [rows["ns"].clip(lower=1) / rows["ns"].clip(lower=1).max() for rows in times]
+
+    likeness, order = {}, {}
+    for old, new in product(*(rows.index for rows in times)):
+        if old != new and {old, new} <= _LABELS:
+            continue
+        likeness[old, new] = np.mean([_overlap(before.get(old), after.get(new)) for before, after in calls])
+        unlike_use = abs(share[0][old] - share[1][new]) + abs(log(length[0][old] / length[1][new]))
+        is_same_label = old == new and old in _LABELS
+        order[old, new] = (is_same_label, likeness[old, new] - _TIE_BREAK * unlike_use)
+
+    pairs: list[tuple[str, str]] = []
+    for old, new in sorted(order, key=order.__getitem__, reverse=True):
+        is_free = all(old != taken_old and new != taken_new for taken_old, taken_new in pairs)
+        is_alike = order[old, new][0] or not pairs or likeness[old, new] >= _NEARLY_AS_ALIKE * likeness[pairs[0]]
+        if is_free and is_alike:
+            pairs.append((old, new))
+    return pairs
+
+
+def _calls_per_step(profile: Profile, keys: list[str]) -> dict[str, "pd.Series[float]"]:
+    steps = profile.timeline["kind"].value_counts()
+    by_kind = profile.details.groupby("step_kind")
+    return {str(kind): rows.groupby(keys)["calls"].sum() / steps[str(kind)] for kind, rows in by_kind}
+
+
+def _overlap(before: "pd.Series[float] | None", after: "pd.Series[float] | None") -> float:
+    """1 for the same calls, and 0 for none in common."""
+    if before is None or after is None:
+        return 0
+    return 1 - float(before.sub(after, fill_value=0).abs().sum() / (before.sum() + after.sum()))
 
 
 def _steps_by_kind(profile: Profile) -> "pd.Series[float]":
@@ -21,73 +115,58 @@ def _steps_by_kind(profile: Profile) -> "pd.Series[float]":
     return profile.timeline.groupby("kind").size() / len(profile.ranks)
 
 
-def with_shared_names(profiles: Sequence[Profile]) -> list[Profile]:
-    """Where only one side has labels, and the other as many kinds, these take the labels in order of their times."""
-    kinds = [_times_by_kind(profile, None).sort_values("ns")["kind"].tolist() for profile in profiles]
-    renamed = list(profiles)
-    for side, profile in enumerate(profiles):
-        letters, labels = kinds[side], kinds[1 - side]
-        if len(letters) == len(labels) > 1 and _LABELS.issuperset(labels) and _LABELS.isdisjoint(letters):
-            names = dict(zip(letters, labels, strict=True))
-            renamed[side] = replace(
-                profile,
-                timeline=profile.timeline.replace({"kind": names}),
-                details=profile.details.replace({"step_kind": names}),
-                notices=[*profile.notices, notice("kinds_named", kinds=labels)],
-            )
-    return renamed
-
-
-def uncompared_kinds(profiles: Sequence[Profile]) -> list[str]:
-    """The candidate's named kinds of step that the baseline has none of, if it names its own."""
-    before, after = (_LABELS.intersection(profile.timeline["kind"]) for profile in profiles)
-    return sorted(after - before) if before else []
-
-
-def shared_mix(profiles: Sequence[Profile]) -> Mix | None:
-    """The baseline's steps of each kind that both sides have. Letters mean the same only where both have the same."""
+def shared_mix(profiles: Sequence[Profile]) -> "pd.Series[float] | None":
+    """The baseline's count of steps for each kind that both sides have. None if there is no such kind."""
     before, after = map(_steps_by_kind, profiles)
-    is_same = set(before.index) == set(after.index)
-    shared = before[before.index.isin(after.index) & (is_same | before.index.isin(_LABELS))]
-    if shared.empty:
-        return None
-    leads = pd.concat([profile.timeline.groupby("kind")["has_lead"].any() for profile in profiles])
-    # A capture of one step of one kind is set against all the other side's steps, as they are.
-    was_narrowed = all(profile.ranks["steps_not_chosen"].map(len).any() for profile in profiles)
-    if len(leads) > len(profiles) or (was_narrowed and _LABELS.issuperset(leads.index)):
-        return Mix(shared, without_lead=frozenset(leads.index[~leads]))
-    return Mix(shared)
+    shared = before[before.index.isin(after.index)]
+    return None if shared.empty else shared
 
 
-def kind_rows(profiles: Sequence[Profile]) -> pd.DataFrame:
-    mix = shared_mix(profiles)
-    rows = next_to([_times_by_kind(profile, mix) for profile in profiles], ["kind"])
+def unpaired_shares(profile: Profile, other: Profile) -> "pd.Series[float]":
+    """For each kind that the other side lacks, its share of the time in which this side's device was busy."""
+    timeline = profile.timeline
+    busy_ns = (timeline["wall_ns"] - timeline["idle_ns"]).groupby(timeline["kind"]).sum()
+    return busy_ns[~busy_ns.index.isin(other.timeline["kind"])] / (busy_ns.sum() or 1)
+
+
+def kinds_without_start(profile: Profile) -> set[str]:
+    """The kinds whose wall time lacks the idle time before a step's first work."""
+    timeline = profile.timeline
+    has_start = (timeline["has_lead"] | timeline["is_marked"]).groupby(timeline["kind"]).any()
+    return set(has_start.index[~has_start])
+
+
+def kind_rows(captured: Sequence[Profile], steady: Sequence[Profile]) -> pd.DataFrame:
+    """A warm-up counts among the steps of its kind, but not in their time."""
+    tables = list(map(_times_by_kind, steady))
+    for table, profile in zip(tables, captured, strict=True):
+        table["steps"] = table["kind"].map(_steps_by_kind(profile))
+    rows = next_to(tables, ["kind"])
     rows[of_both("steps")] = rows[of_both("steps")].fillna(0)
-    if mix is None:
-        return rows.assign(ratio=float("nan"), wall_ratio=float("nan"))
     return rows.assign(ratio=ratio(rows, "ns"), wall_ratio=ratio(rows, "wall_ns"))
 
 
-def _times_by_kind(profile: Profile, mix: Mix | None) -> pd.DataFrame:
-    weights = StepWeights.own_steps(profile, mix)
-    cells = profile.module_steps.merge(weights.steps, on=["rank", "step"])
-    timed = profile.timeline.merge(weights.timed, on=["rank", "step"])
+def _times_by_kind(profile: Profile) -> pd.DataFrame:
+    timeline = profile.timeline
+    cells = profile.module_steps.merge(timeline[["rank", "step", "kind"]], on=["rank", "step"])
     columns = {
         "steps": _steps_by_kind(profile),
-        "ns": cells[KIND_TIMES].sum(axis=1).groupby(cells["kind"]).sum() / weights.steps.groupby("kind").size(),
-        "wall_ns": timed.groupby("kind")["wall_ns"].mean(),
+        "ns": cells[KIND_TIMES].sum(axis=1).groupby(cells["kind"]).sum() / timeline.groupby("kind").size(),
+        "wall_ns": timeline.groupby("kind")["wall_ns"].mean(),
     }
     return pd.DataFrame(columns).rename_axis("kind").reset_index()
 
 
+def list_kinds(profile: Profile) -> list[str]:
+    return [f"{count:g} {kind}" for kind, count in _steps_by_kind(profile).items()]
+
+
 def kind_notices(profiles: Sequence[Profile]) -> Iterator[Notice]:
     before, after = map(_steps_by_kind, profiles)
-    listed = [[f"{count:g} {kind}" for kind, count in counts.items()] for counts in (before, after)]
-    kinds, mix = {*before.index, *after.index}, shared_mix(profiles)
-    if mix is None:
-        if max(len(before), len(after)) > 1 or kinds <= _LABELS:
-            yield notice("kinds_differ", before=listed[0], after=listed[1])
-    elif kinds != {*mix.steps.index}:
-        yield notice("kinds_left_out", kinds=sorted(kinds - {*mix.steps.index}))
+    old_kinds, new_kinds = map(list_kinds, profiles)
+    if shared_mix(profiles) is None:
+        yield notice("kinds_differ", before=old_kinds, after=new_kinds)
+    elif unpaired := {*before.index} ^ {*after.index}:
+        yield notice("kinds_left_out", kinds=sorted(unpaired))
     elif (before / before.sum() - after / after.sum()).abs().max() > _NOTABLE_MIX_CHANGE:
-        yield notice("mix_changed", before=listed[0], after=listed[1])
+        yield notice("mix_changed", before=old_kinds, after=new_kinds)

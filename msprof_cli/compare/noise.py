@@ -1,20 +1,12 @@
-"""Each side's times as a sample for each step, and how sure a ratio of two means is, given their spread."""
+"""How sure a ratio of two means is, given the spread of the steps."""
 
-from functools import cached_property
+from collections.abc import Iterable
 from math import inf, log, sqrt
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from msprof_cli.arrays import Floats
-from msprof_cli.compare.alignment import WHOLE_CAPTURE
-from msprof_cli.compare.comparison import Comparison
-from msprof_cli.compare.kinds import shared_mix
-from msprof_cli.compare.settings import Metric
-from msprof_cli.compare.sides import Side
-from msprof_cli.profile.model import KIND_TIMES
-from msprof_cli.trace.tree import OUTSIDE_ID, rolled_up
 
 CONFIDENCE = 0.95
 # Steps are unlike if their times lie this far apart, and this many times further than neighbours usually do.
@@ -24,10 +16,8 @@ _GAPS_APART = 10
 _FEWEST_GROUPED = 3
 # A rarer group of steps is a spike or a warm-up, not a kind of work.
 _RARE_SHARE = 0.1
-# A step with under this share of the kernels of its like has lost records.
-_FAR_FEWER_KERNELS = 0.8
-# Kernels that overlap for a smaller share of the time are rounding in the timestamps.
-_NOTABLE_OVERLAP = 0.02
+# For normal noise, the standard deviation is this many times the median distance from the median.
+_DEVIATIONS_PER_DISTANCE = 1.4826
 
 
 class KindTimes(NamedTuple):
@@ -44,110 +34,26 @@ class StepSample(NamedTuple):
     kinds: list[KindTimes]
     lost_ns: float = 0
     overlap_ns: float = 0
+    missing_ns: float = 0
+    """For a candidate, the time of the baseline's kernels that it lacks. They may be lost, or be saved work."""
 
 
-class Sampler:
-    """It gives one side's samples. Ranks run in lockstep, so they are averaged, not counted as samples."""
+class Noise(NamedTuple):
+    """How much like steps differ. It stands in where a kind has only one."""
 
-    def __init__(self, comparison: Comparison, side: Side) -> None:
-        self._comparison, self._side = comparison, side
-        steps = side.weights.steps[side.weights.steps["factor"] > 0]
-        if not comparison.is_by_step or shared_mix(comparison.profiles) is None:
-            steps = steps.assign(kind="")
-        captured_steps = side.profile.timeline.groupby("rank").size()
-        steps = steps.assign(scale=steps["rank"].map(captured_steps / side.weights.counts))
-        # A baseline rank counts once for each candidate rank that it stands for.
-        self._steps = steps.assign(uses=steps["rank"].map(side.ranks.value_counts())).dropna(subset="uses")
-
-    def step(self, metric: Metric, rank: int | None = None) -> StepSample:
-        """With a `rank` of the candidate's, that rank alone, and without its waiting for peers."""
-        profile, steps = self._side.profile, self._steps
-        rows = profile.module_steps if metric == "device" else profile.timeline
-        if rank is not None:
-            rows, steps = (table[table["rank"] == self._side.ranks[rank]] for table in (rows, steps))
-        times = rows[KIND_TIMES].sum(axis=1) if metric == "device" else rows["wall_ns"]
-        if rank is not None:
-            times = times - rows["peer_wait_ns"]
-        kinds = self._by_kind(rows, times, steps, only_timed=metric == "wall")
-        # Wall time counts overlapping kernels once.
-        if metric == "device" and self._overlap_ns > _NOTABLE_OVERLAP * weighted_measure(kinds).mean:
-            return StepSample(kinds, self._lost_ns, self._overlap_ns)
-        return StepSample(kinds, self._lost_ns)
-
-    def module(self, node: int) -> StepSample:
-        return StepSample([KindTimes(share, times[node]) for share, times in self._nodes], self._lost_ns)
-
-    def category(self, name: str) -> StepSample:
-        rows = self._side.profile.category_steps
-        times = rows["total_ns"].where(rows["category"] == name, 0)
-        return StepSample(self._by_kind(rows, times, self._steps), self._lost_ns)
-
-    @cached_property
-    def _nodes(self) -> list[KindTimes]:
-        """The times have a row for each node, with its descendants. A module is not to blame for a late rank."""
-        rows, tree = self._side.profile.module_steps, self._side.profile.tree
-        rows = rows[rows["module"] != OUTSIDE_ID]
-        busy_ns = rows[KIND_TIMES].sum(axis=1) - rows["peer_wait_ns"]
-        kinds = []
-        for share, times in self._by_kind(rows, busy_ns, self._steps, by_module=True):
-            by_node = np.zeros((len(self._comparison.nodes), times.shape[1]))
-            by_node[self._side.node_of] = rolled_up(tree.parents, times)
-            kinds.append(KindTimes(share, by_node))
-        return kinds
-
-    @cached_property
-    def _lost_ns(self) -> float:
-        """What the capture shows of its losses and, where only the baseline's steps are even, what short ones lack."""
-        stated, baseline = self._mean("lost_ns"), self._comparison.baseline
-        if self._side is baseline or _shortfall_ns(baseline):
-            return stated
-        return max(stated, _shortfall_ns(self._side))
-
-    @cached_property
-    def _overlap_ns(self) -> float:
-        return self._mean("overlap_ns")
-
-    def _mean(self, figure: str) -> float:
-        rows = self._side.profile.timeline
-        return weighted_measure(self._by_kind(rows, rows[figure], self._steps)).mean
-
-    def _by_kind(
-        self,
-        rows: pd.DataFrame,
-        values: "pd.Series[Any]",
-        steps: pd.DataFrame,
-        *,
-        only_timed: bool = False,
-        by_module: bool = False,
-    ) -> list[KindTimes]:
-        """Sum the rows' values in each of `steps`. The ranks' first steps of a kind make one time, and so on."""
-        shares = steps.groupby("kind")["factor"].sum() / steps["factor"].sum()
-        if only_timed:
-            steps = steps.merge(self._side.weights.timed[["rank", "step"]])
-        values_by_step = rows[["rank", "step"]].assign(value=values, module=rows["module"] if by_module else 0)
-        kinds = []
-        for kind, alike in steps.groupby("kind"):
-            alike = alike.assign(turn=alike.groupby("rank").cumcount())
-            cells = values_by_step.merge(alike, on=["rank", "step"])
-            sums = np.zeros((len(self._side.profile.tree) if by_module else 1, alike["turn"].max() + 1))
-            weighted = (cells["value"] * cells["scale"] * cells["uses"]).to_numpy()
-            np.add.at(sums, (cells["module"].to_numpy(), cells["turn"].to_numpy()), weighted)
-            times = sums / np.bincount(alike["turn"], alike["uses"])
-            if self._comparison.basis == WHOLE_CAPTURE:
-                times = times.mean(axis=1, keepdims=True)
-            kinds.append(KindTimes(float(shares[str(kind)]), times if by_module else times[0]))
-        return kinds
+    variance: float = 0
+    """Of a step's time over its kind's mean."""
+    freedom: int = 0
 
 
-def _shortfall_ns(side: Side) -> float:
-    """The time per step by which steps with far fewer kernels fall short of the fullest of their kind."""
-    cells = side.profile.module_steps
-    steps = cells.assign(ns=cells[KIND_TIMES].sum(axis=1)).groupby(["rank", "step"])[["kernels", "ns"]].sum()
-    steps = side.weights.steps.join(steps, on=["rank", "step"])
-    kernels = steps.groupby(["rank", "kind"])["kernels"]
-    fullest_ns = steps.loc[kernels.transform("idxmax"), "ns"].to_numpy()
-    is_short = steps["kernels"] < _FAR_FEWER_KERNELS * kernels.transform("max")
-    return float((fullest_ns - steps["ns"]).clip(lower=0).where(is_short, 0).sum() / side.weights.counts.sum())
+def noise_of(samples: Iterable[Floats]) -> Noise:
+    """From the distances to each sample's median, which a spike does not move."""
+    spread = [times for times in samples if len(times) > 1 and np.median(times) > 0]
+    if not spread:
+        return Noise()
+    distances = np.concatenate([np.abs(times / np.median(times) - 1) for times in spread])
+    deviation = _DEVIATIONS_PER_DISTANCE * float(np.median(distances))
+    return Noise(deviation**2, len(distances) - len(spread))
 
 
 class Measure(NamedTuple):
@@ -155,22 +61,33 @@ class Measure(NamedTuple):
     variance: float
     """The variance of the mean, not of a step."""
     steps: int
+    freedom: float
 
     def moved(self, change: float) -> "Measure":
         return self._replace(mean=max(self.mean + change, 0))
 
 
-def measure(times: Floats) -> Measure:
-    steps = len(times)
-    return Measure(float(times.mean()), float(times.var(ddof=1)) / steps if steps > 1 else 0.0, steps)
+def measure(times: Floats, noise: Noise | None = None) -> Measure:
+    steps, mean = len(times), float(times.mean())
+    if steps > 1:
+        return Measure(mean, float(times.var(ddof=1)) / steps, steps, steps - 1)
+    variance, freedom = noise or Noise()
+    return Measure(mean, variance * mean**2, 1, freedom)
 
 
-def weighted_measure(kinds: list[KindTimes]) -> Measure:
+def weighted_measure(kinds: list[KindTimes], noise: Noise | None = None) -> Measure:
     """The difference between kinds of step is not noise."""
-    parts = [(share, measure(times)) for share, times in kinds]
+    parts = [(share, measure(times, noise)) for share, times in kinds]
     mean = sum(share * part.mean for share, part in parts)
-    variance = sum(share**2 * part.variance for share, part in parts)
-    return Measure(mean, variance, sum(part.steps for _, part in parts))
+    variances = [(share**2 * part.variance, part.freedom) for share, part in parts]
+    steps = sum(part.steps for _, part in parts)
+    return Measure(mean, sum(variance for variance, _ in variances), steps, _joint_freedom(variances))
+
+
+def _joint_freedom(variances: list[tuple[float, float]]) -> float:
+    """Welch's degrees of freedom for a sum of variances, each with its own."""
+    whole = sum(variance for variance, _ in variances)
+    return 1 / sum((variance / whole) ** 2 / freedom for variance, freedom in variances if variance) if whole else 0
 
 
 def drop_odd_steps(baseline: list[KindTimes], candidate: list[KindTimes]) -> tuple[list[KindTimes], list[KindTimes]]:
@@ -221,11 +138,11 @@ def ratio_bounds(baseline: Measure, candidate: Measure, confidence: float = CONF
     ratio = ratio_of(baseline, candidate)
     if not baseline.mean:
         return ratio, ratio
-    parts = [(baseline.variance * ratio**2, baseline.steps), (candidate.variance, candidate.steps)]
-    spread = sum(variance for variance, _ in parts)
-    if not spread:
+    freedom = _joint_freedom(
+        [(baseline.variance * ratio**2, baseline.freedom), (candidate.variance, candidate.freedom)]
+    )
+    if not freedom:
         return ratio, ratio
-    freedom = 1 / sum((variance / spread) ** 2 / (steps - 1) for variance, steps in parts if variance)
     t_squared = float(stdtrit(freedom, confidence)) ** 2
     below, above = (side.mean**2 - t_squared * side.variance for side in (baseline, candidate))
     product = baseline.mean * candidate.mean

@@ -11,6 +11,7 @@ from msprof_cli.compare.alignment import WHOLE_CAPTURE
 from msprof_cli.compare.comparison import Comparison
 from msprof_cli.compare.kinds import kind_notices, kind_rows
 from msprof_cli.compare.sides import most_different_first, next_to, of_both, with_difference
+from msprof_cli.compare.work import other_type
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.coverage import notices_about
 from msprof_cli.profile.model import Selection
@@ -35,6 +36,8 @@ def summarise(comparison: Comparison) -> dict[str, Any]:
         summary[f"candidate_{prefix}ns"] = after
         summary[f"{prefix}diff_ns"] = after - before
         summary[f"{prefix}ratio"] = after / before if before else None
+    summary["comparable"] = comparison.other_work is None
+    summary["other_work"] = comparison.other_work and str(comparison.other_work)
     summary["matched_share"] = comparison.matched_share
     summary["basis"] = comparison.basis.kind
     summary["ranks"] = len(comparison.ranks)
@@ -44,7 +47,7 @@ def summarise(comparison: Comparison) -> dict[str, Any]:
     summary |= {name: comparison.means[name] for name in of_both("host_bound_ns", "host_wait_ns", "peer_wait_ns")}
     for side in comparison.sides:
         for name in ("steps_used", "steps_not_chosen", "steps_empty"):
-            summary[f"{side.name}_{name}"] = sorted({step for steps in side.profile.ranks[name] for step in steps})
+            summary[f"{side.name}_{name}"] = sorted({step for steps in side.captured.ranks[name] for step in steps})
         summary[f"{side.name}_missing_ranks"] = side.profile.missing_ranks
     summary["simulated"] = any(profile.ranks["simulated"].any() for profile in comparison.profiles)
     return summary
@@ -52,8 +55,8 @@ def summarise(comparison: Comparison) -> dict[str, Any]:
 
 def tabulate(comparison: Comparison) -> dict[str, pd.DataFrame]:
     """The tables that `calibrate` declares, each with at least the declared columns."""
-    kinds = kind_rows(comparison.profiles)
-    timelines = [timeline_table(side.profile).assign(side=side.name) for side in comparison.sides]
+    kinds = kind_rows([side.captured for side in comparison.sides], comparison.profiles)
+    timelines = [timeline_table(side.captured).assign(side=side.name) for side in comparison.sides]
     tables = {
         name: _with_places(getattr(comparison, name), comparison)
         for name in ("modules", "categories", "ops", "kernels", "shapes", "ranks")
@@ -95,7 +98,7 @@ def no_module_rows(comparison: Comparison) -> pd.DataFrame:
 
 def caveats(comparison: Comparison, selections: Sequence[Selection]) -> Iterator[Notice]:
     for side, selection in zip(comparison.sides, selections, strict=True):
-        for warning in notices_about(side.profile, selection.steps):
+        for warning in notices_about(side.captured, selection.steps):
             yield structs.replace(warning, side=side.name)
     inputs = [{path.resolve() for path in profile.inputs} for profile in comparison.profiles]
     if inputs[0] == inputs[1] and selections[0] == selections[1]:
@@ -103,11 +106,16 @@ def caveats(comparison: Comparison, selections: Sequence[Selection]) -> Iterator
     if {*comparison.baseline.profile.ranks["rank"]} != {*comparison.candidate.ranks}:
         yield notice("different_ranks", pairs=describe_pairs(comparison))
     yield from _one_sided_records(comparison)
+    for name, kinds in zip(SIDE_NAMES, comparison.kinds_short_of_wall, strict=True):
+        if kinds:
+            yield notice(f"short_{name}_wall", kinds=sorted(kinds))
     if comparison.basis == WHOLE_CAPTURE:
         yield notice("whole_capture")
     if comparison.is_by_step and selections[0].kind == selections[1].kind:
         yield from kind_notices(comparison.profiles)
-    if comparison.less_work:
+    if types := other_type(comparison.sides):
+        yield notice("other_type", before=types[0], after=types[1])
+    if comparison.less_work and comparison.speaks_of_speed:
         yield comparison.less_work
     yield from _module_caveats(comparison)
 

@@ -26,7 +26,7 @@ _BUDGET_KEYS = (
 )
 _MAP_EXAMPLE = 'Under [modules], write lines such as: "Block/GroupedMLP" = "Block/GmmExperts"'
 
-Metric = Literal["device", "wall"]
+Metric = Literal["both", "device", "wall"]
 Ratio = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 Floor = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 
@@ -53,7 +53,7 @@ def _with_plain_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
 class StepLimit(msgspec.Struct, forbid_unknown_fields=True):
     max_ratio: Ratio
     metric: Metric | None = None
-    per_rank: bool = False
+    per_rank: bool | None = None
     floor_us: Floor | None = None
 
 
@@ -80,7 +80,7 @@ class MemoryLimit(msgspec.Struct, forbid_unknown_fields=True):
 
 class Limits(msgspec.Struct, forbid_unknown_fields=True):
     floor_us: Floor = 0
-    per_rank: bool = False
+    per_rank: bool | None = None
     step: list[StepLimit] = []
     module: list[PartLimit] = []
     category: list[PartLimit] = []

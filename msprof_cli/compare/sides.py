@@ -17,7 +17,7 @@ from msprof_cli.trace.tree import OUTSIDE_ID
 _DEVICE_FIGURES = ["self_ns", "total_ns", "calls", "kernels", "comm_ns", "peer_wait_ns"]
 _IDLE_FIGURES = ["idle_ns", "host_bound_ns"]
 MODULE_SUMS = [*_DEVICE_FIGURES, *_IDLE_FIGURES]
-_WALL_FIGURES = [name for name in declared("modules", "timeline").names() if name.endswith("_ns")]
+_WALL_FIGURES = [name for name in declared("modules", "timeline").names() if name.endswith("_ns") and name != "span_ns"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Side:
 
     name: str
     profile: Profile
+    """Only the steps that make its figures."""
+    captured: Profile
+    """Also the others, such as a warm-up."""
     weights: StepWeights
     node_of: Ints
     """The node of each of its modules."""
@@ -44,17 +47,17 @@ class Side:
     def module_rows(self) -> pd.DataFrame:
         mixed = self.weights.mixed(self.profile.module_steps, MODULE_FIGURES)
         rows, keys = replace(self.profile, module_steps=mixed).modules(), ("module", "phase")
-        device = self.weights.device(rows[rows["module"] != OUTSIDE_ID], _DEVICE_FIGURES, keys)
-        idle = self.weights.wall(self.profile.module_steps, _IDLE_FIGURES, keys)
+        device = self.weights.per_step(rows[rows["module"] != OUTSIDE_ID], _DEVICE_FIGURES, keys)
+        idle = self.weights.per_step(self.profile.module_steps, _IDLE_FIGURES, keys)
         return self.paired(device.join(idle).fillna(0))
 
     def rank_rows(self) -> pd.DataFrame:
-        device = self.weights.device(self.profile.module_steps, KIND_TIMES).sum(axis=1)
-        wall = self.weights.wall(self.profile.timeline, _WALL_FIGURES)
+        device = self.weights.per_step(self.profile.module_steps, KIND_TIMES).sum(axis=1)
+        wall = self.weights.per_step(self.profile.timeline, _WALL_FIGURES)
         return self.paired(wall.assign(ns=device, steps=self.weights.counts))
 
     def category_rows(self) -> pd.DataFrame:
-        rows = self.weights.device(self.profile.category_steps, ["total_ns"], ("category",))
+        rows = self.weights.per_step(self.profile.category_steps, ["total_ns"], ("category",))
         return self.paired(rows.rename(columns={"total_ns": "ns"}))
 
     @cached_property

@@ -8,7 +8,6 @@ import pandas as pd
 
 from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.compare.alignment import UNMATCHED
-from msprof_cli.compare.counterparts import changed_shapes
 from msprof_cli.compare.sides import Side, next_to, of_both, ratio
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES, Roofline
 from msprof_cli.simulator.chip_file import load_chip
@@ -111,30 +110,3 @@ def word_parts(parts: Mapping[Any, float]) -> Phrase:
     least = max(abs(parts[part]) for part in PARTS) / _NEGLIGIBLE_FACTOR
     told = [phrase(f"difference_parts.{part}", ns=parts[part]) for part in PARTS if abs(parts[part]) > least]
     return phrase("difference_parts.says", parts=told)
-
-
-def find_other_work(sides: Sequence[Side], shapes: pd.DataFrame) -> Phrase | None:
-    """How the two sides' matmuls differ, if they do."""
-    matmuls = [side.details[side.details["category"] == "matmul"] for side in sides]
-    for rows in matmuls:
-        known_ns = rows["total_ns"][rows["shape"].notna()].sum()
-        if not known_ns > MOSTLY_KNOWN * rows["total_ns"].sum() > 0:
-            return None
-    before, after = (rows.groupby("dtype")["flops"].sum() for rows in matmuls)
-    if not before.sum() or not after.sum():
-        return None
-    facts = []
-    growth = after.sum() / before.sum()
-    # Unfused attention is matmuls on one side only, so all matrix work must differ too.
-    matrix_flops = [side.details["flops"][side.details["category"].isin(MATRIX_CATEGORIES)].sum() for side in sides]
-    if min(abs(growth - 1), abs(matrix_flops[1] / matrix_flops[0] - 1)) > _SAME_FLOPS:
-        facts.append(phrase("other_work.flops" if growth >= _TINY_RATIO else "other_work.few_flops", ratio=growth))
-        for row in changed_shapes(shapes, ["matmul"]).nlargest(1, "candidate_flops").itertuples():
-            facts.append(phrase("other_work.shape", before=row.baseline_shape, after=row.candidate_shape))
-    has_backward = [(rows["phase"] == "backward").any() for rows in matmuls]
-    if has_backward[0] != has_backward[1]:
-        facts.append(phrase("other_work.backward", side="candidate" if has_backward[1] else "baseline"))
-    main_types = {before.idxmax(), after.idxmax()}
-    if len(main_types) > 1 and main_types != {"bf16", "fp16"}:
-        facts.append(phrase("other_work.type", before=before.idxmax(), after=after.idxmax()))
-    return phrase("other_work.says", facts=facts) if facts else None

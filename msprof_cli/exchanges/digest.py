@@ -129,7 +129,7 @@ def _awaited_peers(dump: Dump, waits: PeerWaits) -> Arrays:
 
 
 def _step_times(rank: Rank, numbers: Ints) -> list[StepTimes]:
-    steps = split_steps(rank.work, rank.launch_step, len(rank.steps)).steps
+    steps = split_steps(rank.work, rank.launch_step, len(rank.steps), rank.step_marks).steps
     first_work = minima(rank.launch_step, rank.work.start, len(rank.steps) + 1, NEVER)[steps.place]
     times = steps.wall_ns, steps.compute_ns, steps.exposed_comm_ns, steps.idle_ns, first_work
     return [StepTimes(*row) for row in np.column_stack([take(numbers, steps.place), *times]).tolist()]

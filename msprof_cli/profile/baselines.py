@@ -1,7 +1,7 @@
 """A stored baseline as a side of a command: narrowed to what was chosen, and made comparable with the other side."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,19 @@ from msprof_cli.profile.model import (
     AUTO,
     MODULE_FIGURES,
     MODULE_KEYS,
-    NO_STEP,
     TABLES,
-    WORK_FIGURES,
     Profile,
     Selection,
 )
-from msprof_cli.profile.stored import BY_STEP, gaps_of_unknown_cause, read_baseline, require_any_rank, stored_file
+from msprof_cli.profile.steady import (
+    SUMS,
+    gaps_of_unknown_cause,
+    only_steps,
+    scale_sums,
+    with_steady_steps,
+    without_marks,
+)
+from msprof_cli.profile.stored import read_baseline, require_any_rank, stored_file
 from msprof_cli.readers.values import as_ranks
 from msprof_cli.trace.attribution import MARKS, Structure
 from msprof_cli.trace.rank import no_such_kind
@@ -30,8 +36,6 @@ from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
 from msprof_cli.words import spans
 
 _MARK_FLAGS = {"module_pattern": "--module-pattern", "step_pattern": "--step-pattern", "domains": "--domain"}
-# The sums of the tables that have no row for each step.
-_SUMS = ["calls", "total_ns", "op_calls", "inner_op_calls", "gaps", "idle_ns", *WORK_FIGURES]
 
 
 class StoredBaseline:
@@ -131,47 +135,31 @@ def _only_steps(profile: Profile, selection: Selection, path: Path) -> Profile:
         is_chosen &= timeline["kind"] == selection.kind
         if not is_chosen.groupby(timeline["rank"]).any().all():
             raise no_such_kind(path, selection.kind, kinds)
-    return _keep_steps(profile, is_chosen)
+    return _keep_steps(profile, is_chosen, by_number=selection.steps is not None)
 
 
-def _keep_steps(profile: Profile, is_chosen: "pd.Series[bool]") -> Profile:
-    """`is_chosen` has an item for each row of the timeline."""
-    if is_chosen.all():
+def _keep_steps(profile: Profile, is_chosen: "pd.Series[bool]", *, by_number: bool = False) -> Profile:
+    """`is_chosen` has an item for each row of the timeline. A step that is chosen `by_number` is no warm-up."""
+    if is_chosen.all() and not (by_number and profile.timeline["warm_up"].any()):
         return profile
-    timeline, ranks = profile.timeline, profile.ranks
-    chosen = timeline.loc[is_chosen, ["rank", "step"]]
-    kept = chosen.groupby("rank")["step"].agg(list).reindex(ranks["rank"])
-    steps_by_rank = zip(ranks["steps_not_chosen"], ranks["steps_used"], kept, strict=True)
+    kept = only_steps(profile, is_chosen)
+    steps_by_rank = zip(
+        kept.ranks["steps_not_chosen"], profile.ranks["steps_used"], kept.ranks["steps_used"], strict=True
+    )
     not_chosen = pd.Series([sorted({*earlier, *used} - {*still_used}) for earlier, used, still_used in steps_by_rank])
-    share_of_rank = is_chosen.groupby(timeline["rank"]).mean()
-    share_of_kind = is_chosen.groupby([timeline["rank"], timeline["kind"].rename("step_kind")]).mean()
-
-    def scale(rows: pd.DataFrame, shares: "pd.Series[Any]") -> pd.DataFrame:
-        """A table with no row for each step keeps the share of its sums that the chosen steps are of all."""
-        share = rows.join(shares.rename("kept"), on=list(map(str, shares.index.names)))["kept"].fillna(0)
-        return _scale_sums(rows, share)[(rows["module"] != OUTSIDE_ID) & (share > 0)]
-
-    def select(rows: pd.DataFrame) -> pd.DataFrame:
-        is_kept = pd.MultiIndex.from_frame(rows[["rank", "step"]]).isin(pd.MultiIndex.from_frame(chosen))
-        return rows[is_kept | (rows["step"] == NO_STEP)]
-
     notices = list(profile.notices)
-    if not share_of_kind.isin([0, 1]).all():
+    if is_chosen.groupby([profile.timeline[key] for key in ("rank", "kind", "steady")]).nunique().max() > 1:
         notices.append(notice("stored_ops_are_means"))
-    by_step: dict[str, Any] = {name: select(getattr(profile, name)) for name in (*BY_STEP, "gaps")}
-    return replace(
-        profile,
-        **by_step,
-        ranks=ranks.assign(steps_used=kept.to_numpy(), steps_not_chosen=not_chosen.to_numpy()),
-        details=scale(profile.details, share_of_kind),
-        syncs=scale(profile.syncs, share_of_rank),
-        gap_places=scale(profile.gap_places, share_of_rank),
+    timeline = kept.timeline
+    if by_number or timeline.groupby("rank")["warm_up"].all().any():
+        timeline = timeline.assign(warm_up=False)
+    kept = replace(
+        kept,
+        ranks=kept.ranks.assign(steps_not_chosen=not_chosen.to_numpy()),
+        details=kept.details[kept.details["module"] != OUTSIDE_ID],
         notices=notices,
     )
-
-
-def _scale_sums(rows: pd.DataFrame, factor: "pd.Series[float]", names: Sequence[str] = _SUMS) -> pd.DataFrame:
-    return rows.assign(**{name: rows[name] * factor for name in names if name in rows})
+    return with_steady_steps(kept, timeline)
 
 
 def meet_version_1(profiles: list[Profile], undivided: Profile | None = None) -> list[Profile]:
@@ -184,6 +172,7 @@ def meet_version_1(profiles: list[Profile], undivided: Profile | None = None) ->
     old, new = profiles[::-1] if is_swapped else profiles
     if new.baseline_version == 1:
         return profiles
+    new, undivided = without_marks(new), undivided and without_marks(undivided)
     sources = {*old.ranks["step_source"], *new.ranks["step_source"]}
     were_chosen = any(side.ranks["steps_not_chosen"].map(len).any() for side in (old, new))
     if were_chosen or (len(sources) == 1 and not _has_step_work_outside(old, new)):
@@ -225,10 +214,12 @@ def _as_whole_capture(profile: Profile) -> Profile:
     def move_inside(rows: pd.DataFrame) -> pd.DataFrame:
         return rows.assign(module=rows["module"].replace(OUTSIDE_ID, NO_MODULE_ID))
 
-    details = move_inside(profile.details).assign(step_kind=ONLY_KIND)
-    timeline = collapse(profile.timeline, ["rank"]).assign(kind=ONLY_KIND, has_lead=False)
+    details = move_inside(profile.details).assign(step_kind=ONLY_KIND, steady=True)
+    timeline = collapse(profile.timeline, ["rank"]).assign(kind=ONLY_KIND, steady=True)
+    timeline = timeline.assign(has_lead=False, is_marked=False, warm_up=False)
     outside_ns = timeline["rank"].map(profile.ranks.set_index("rank")["outside_ns"])
-    timeline[["wall_ns", "compute_ns"]] = timeline[["wall_ns", "compute_ns"]].add(outside_ns, axis=0)
+    longer = ["wall_ns", "span_ns", "compute_ns"]
+    timeline[longer] = timeline[longer].add(outside_ns, axis=0)
     return replace(
         profile,
         ranks=profile.ranks.assign(step_source="capture", steps_used=profile.ranks["rank"].map(lambda _: [0])),
@@ -236,6 +227,7 @@ def _as_whole_capture(profile: Profile) -> Profile:
         category_steps=collapse(details[["rank", "category", "total_ns"]], ["rank", "category"]),
         timeline=timeline,
         details=details,
+        syncs=profile.syncs.assign(steady=True),
         gaps=collapse(profile.gaps, ["rank", "cause"]),
         kept_steps={},
     )
@@ -246,10 +238,10 @@ def _as_mean_step(profile: Profile) -> Profile:
     whole = _as_whole_capture(profile)
     per_step = 1 / profile.ranks.set_index("rank")["steps"].clip(lower=1)
     times = whole.timeline.filter(regex="_ns$").columns
-    figures = list({*_SUMS, *MODULE_FIGURES, *times})
+    figures = list({*SUMS, *MODULE_FIGURES, *times})
     tables = {name: getattr(whole, name) for name in TABLES if name != "ranks"}
     scaled: dict[str, Any] = {
-        name: _scale_sums(rows, rows["rank"].map(per_step), figures) for name, rows in tables.items()
+        name: scale_sums(rows, rows["rank"].map(per_step), figures) for name, rows in tables.items()
     }
     scaled["timeline"][times] = scaled["timeline"][times].round().astype(np.int64)
     return replace(whole, **scaled, ranks=whole.ranks.assign(step_source="markers"))
@@ -258,7 +250,7 @@ def _as_mean_step(profile: Profile) -> Profile:
 def _as_version_1_knows_it(profile: Profile) -> Profile:
     """Without kinds of step, stages, flaws and causes of idle time, each of which would pass for a change."""
     timeline = profile.timeline.assign(kind=ONLY_KIND, bubble_ns=0, stage_wait_ns=0)
-    return replace(
+    profile = replace(
         profile,
         ranks=profile.ranks.assign(stage=None, waited_ns=0, throttled_ns=0).astype({"stage": "Int64"}),
         timeline=timeline,
@@ -266,3 +258,4 @@ def _as_version_1_knows_it(profile: Profile) -> Profile:
         gaps=gaps_of_unknown_cause(timeline),
         gap_places=profile.gap_places.iloc[:0],
     )
+    return with_steady_steps(profile, timeline)

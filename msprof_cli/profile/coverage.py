@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import KIND_TIMES, Profile
+from msprof_cli.profile.steady import unsteady_notices
 from msprof_cli.readers.registry import format_named
 from msprof_cli.trace.attribution import MARKS
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
@@ -83,6 +84,7 @@ def reading_notices(profile: Profile) -> list[Notice]:
 def notices_about(profile: Profile, asked_steps: frozenset[int] | None) -> list[Notice]:
     ranks = profile.ranks
     notices = reading_notices(profile) + [hole.notice for hole in holes(profile) if hole.is_warning]
+    notices += unsteady_notices(profile.timeline)
     if (early := ranks["early_ns"].sum()) > _NOTABLE * ranks[KIND_TIMES].to_numpy().sum():
         notices.append(notice("early_work", ns=int(early)))
     if absent := set(asked_steps or ()) - {step for used in ranks["steps_used"] for step in used}:

@@ -126,7 +126,8 @@ def detail_rows(rank: Rank, modules: Modules, launches: Launches, step: Ints) ->
     duration = rank.work.duration
     kind_of_step, kind_names = factorize(rank.kinds)
     step_kind = take(kind_of_step.astype(np.int8), step)
-    detail, first = group(modules.module, modules.backward, step_kind, launches.group)
+    is_steady = take(rank.is_steady, step, True)
+    detail, first = group(modules.module, modules.backward, step_kind, is_steady, launches.group)
     count = len(first)
     rows = {name: column[launches.group[first]] for name, column in launches.described.items()}
     rows |= {name: sums(detail, is_counted, count) for name, is_counted in launches.counted_with.items()}
@@ -134,6 +135,7 @@ def detail_rows(rank: Rank, modules: Modules, launches: Launches, step: Ints) ->
         "module": modules.module[first],
         "phase": phase_names(modules.backward[first]),
         "step_kind": take(kind_names, step_kind[first], None),
+        "steady": is_steady[first],
         "calls": counts(detail, count),
         "total_ns": sums(detail, duration, count),
         "saving_ns": sums(detail, launches.saving_ns, count),

@@ -1,25 +1,28 @@
 """A rank's idle time by cause: for each step, and for each place in the program."""
 
+import math
+
 import numpy as np
 
-from msprof_cli.arrays import Arrays, Ints, aggregated, counts, sums
+from msprof_cli.arrays import Arrays, Ints, Mask, aggregated, counts, sums
 from msprof_cli.profile.model import PLACE_KEYS
 from msprof_cli.trace.attribution import Modules
 from msprof_cli.trace.host import CAUSES, Cause, UserCode
 from msprof_cli.trace.idle import Piece
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.rank import Rank
-from msprof_cli.trace.timeline import Timeline
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
 
 _CAUSE_NAMES = np.array(CAUSES, object)
 
 
-def awaited_modules(timeline: Timeline, modules: Modules) -> Ints:
-    """For each gap, the module of the work that ends it. A gap lies in a step, even if that work does not."""
+def awaited_modules(rank: Rank, modules: Modules) -> tuple[Ints, Mask]:
+    """For each gap, the module of the work that ends it, and whether that is backward. It need not be in a step."""
+    timeline = rank.timeline
     module = modules.module[timeline.gap_work]
-    module[module == OUTSIDE_ID] = NO_MODULE_ID
-    return module
+    has_none = (module == OUTSIDE_ID) | (rank.work.start[timeline.gap_work] <= timeline.gap_start)
+    module[has_none] = NO_MODULE_ID
+    return module, modules.backward[timeline.gap_work] & ~has_none
 
 
 def gap_steps(rank: Rank) -> Arrays:
@@ -44,14 +47,17 @@ def gap_places(rank: Rank, modules: Modules) -> Arrays:
 
 
 def _places_of_awaited_work(rank: Rank, modules: Modules) -> Arrays:
-    cell = awaited_modules(rank.timeline, modules) * len(Cause) + rank.idle.cause
-    size = len(modules.tree) * len(Cause)
+    shape = (len(modules.tree), len(Cause), 2)
+    is_steady = rank.is_steady[rank.timeline.gap_step]
+    cell = np.ravel_multi_index((awaited_modules(rank, modules)[0], rank.idle.cause, is_steady), shape)
+    size = math.prod(shape)
     idle_ns = sums(cell, rank.idle.ns, size)
-    module, cause = np.divmod(np.flatnonzero(idle_ns), len(Cause))
+    module, cause, steady = np.unravel_index(np.flatnonzero(idle_ns), shape)
     return {
         "module": module,
         "cause": _CAUSE_NAMES[cause],
         **dict.fromkeys(("op", "call", "site"), np.full(len(module), None)),
+        "steady": steady > 0,
         "gaps": counts(cell, size)[idle_ns > 0],
         "idle_ns": idle_ns[idle_ns > 0],
     }
@@ -73,6 +79,7 @@ def _places_of_stalls(rank: Rank, modules: Modules, stalls: list[Piece]) -> Arra
         "op": np.where(is_queued, awaited_op.values(), rank.host.op_at(thread, time).values()),
         "call": np.concatenate(calls),
         "site": UserCode(frames).innermost(thread, time).values() if len(frames) else np.full(len(gap), None),
+        "steady": rank.is_steady[rank.timeline.gap_step[gap]],
         "gaps": np.ones(len(gap), np.int64),
         "idle_ns": np.concatenate([piece.ns for piece in stalls]),
     }

@@ -23,7 +23,7 @@ KIND_TIMES = ["compute_ns", "comm_ns", "copy_ns"]
 TIMELINE_PARTS = ["compute_ns", "exposed_comm_ns", "exposed_copy_ns", "idle_ns"]
 MODULE_KEYS = ["rank", "module", "phase"]
 MODULE_FIGURES = declared("modules", "module_steps").names(of_type="count[]")
-PLACE_KEYS = ["module", "cause", "op", "call", "site"]
+PLACE_KEYS = ["module", "cause", "op", "call", "site", "steady"]
 WORK_FIGURES = ["work_calls", "flops", "traffic_bytes", "saving_ns", "peer_wait_ns"]
 
 _DETAILS = declared("modules", "details")
@@ -33,6 +33,7 @@ DETAIL_FIGURES = {name: "sum" for name in _DETAIL_NUMBERS if name != "rank"} | {
 DETAIL_KEYS = ["module" if name == "path" else name for name in _DETAILS.names() if name not in DETAIL_FIGURES]
 
 TABLES = ("ranks", "module_steps", "category_steps", "timeline", "details", "syncs", "gaps", "gap_places")
+BY_STEP = ("module_steps", "category_steps", "timeline")
 _PHASES = np.array(["forward", "backward"], object)
 
 
@@ -118,6 +119,11 @@ class Profile:
         return MARKS if self.ranks["structure"].iloc[0] == MARKS else INFERRED
 
     @property
+    def predates_marks(self) -> bool:
+        """It is a baseline from before a step's wall time covered its mark."""
+        return self.baseline_version in (1, 2)
+
+    @property
     def has_modules(self) -> bool:
         return bool(self.tree.children[ROOT])
 
@@ -167,7 +173,7 @@ class Profile:
             depth=levels,
             module_steps=renumbered(steps).groupby([*MODULE_KEYS, "step"], as_index=False).sum(),
             details=details.agg(DETAIL_FIGURES),
-            syncs=renumbered(self.syncs).groupby(["rank", "module", "name"], as_index=False).sum(),
+            syncs=renumbered(self.syncs).groupby(["rank", "module", "name", "steady"], as_index=False).sum(),
             gap_places=places.sum(),
         )
 

@@ -74,7 +74,7 @@ def _with_peer_waits(profile: Profile, calls: pd.DataFrame) -> Profile:
     exposed_wait = np.minimum(total("exposed_wait", timeline, ["rank", "step"]), timeline["exposed_comm_ns"])
     stage_wait = np.minimum(total("stage_wait", timeline, ["rank", "step"]), exposed_wait)
     bubble = np.minimum(timeline["bubble_ns"] + stage_wait, timeline["exposed_comm_ns"])
-    kernel_keys = [*MODULE_KEYS, "kernel"]
+    kernel_keys = [*MODULE_KEYS, "kernel", "steady"]
     share_of_kernel = details["total_ns"] / details.groupby(kernel_keys)["total_ns"].transform("sum").clip(lower=1)
     return replace(
         profile,

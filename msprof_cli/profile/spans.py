@@ -66,9 +66,8 @@ def _likely_typical(rank: Rank, most_work: float) -> Mask:
         return sizes > 0
     is_kept = np.zeros(len(rank.steps), np.bool_)
     kinds = rank.kinds[steps.place]
-    for kind in set(kinds):
-        alike = steps[kinds == kind]
-        alike = alike[alike.has_lead] if alike.has_lead.any() else alike
+    for kind in set(kinds[rank.is_steady[steps.place]]):
+        alike = steps[(kinds == kind) & rank.is_steady[steps.place]]
         middle = (len(alike) - 1) // 2
         is_kept[alike.place[np.argsort(alike.wall_ns.astype(float))[middle]]] = True
         from_middle = alike.place[np.argsort(np.abs(np.arange(len(alike)) - middle), kind="stable")]
@@ -84,13 +83,18 @@ def _on_their_own(rank: Rank, steps: StepSplit) -> StepSplit:
     last = maxima(rank.step, work.end, count, NO_TIME)[steps.place]
     order = np.argsort(work.start, kind="stable")
     busy_until = take(np.maximum.accumulate(work.end[order]), np.searchsorted(work.start[order], first) - 1, NO_TIME)
-    return steps.replace(start=np.where(busy_until > NO_TIME, np.minimum(busy_until, last), first), end=last)
+    start = np.where(busy_until > NO_TIME, np.minimum(busy_until, last), first)
+    if rank.step_marks is None:
+        return steps.replace(start=start, end=last)
+    # Idle time that a mark gives to the step stays with it.
+    end = np.maximum(last, np.minimum(rank.step_marks.end[steps.place], steps.end))
+    return steps.replace(start=np.where(steps.start <= first, steps.start, start), end=end)
 
 
 def _kept_gaps(rank: Rank, steps: StepSplit) -> Arrays:
     """The gaps that end within each step, with a part for each cause."""
     timeline, idle = rank.timeline, rank.idle
-    gap_end = rank.work.start[timeline.gap_work]
+    gap_end = timeline.gap_start + timeline.gap_ns
     step, wanted = expand_spans(
         np.searchsorted(gap_end, steps.start, "right"), np.searchsorted(gap_end, steps.end, "right")
     )
@@ -100,7 +104,7 @@ def _kept_gaps(rank: Rank, steps: StepSplit) -> Arrays:
         by_cause[:, piece.cause] += take(piece.ns, find(piece.gap, wanted), 0)
     row, cause = np.nonzero(by_cause > 0)
     # The parts of a gap follow one another in the order of their causes.
-    opened = gap_end[wanted] - timeline.gap_ns[wanted] + rank.trace.epoch_ns
+    opened = timeline.gap_start[wanted] + rank.trace.epoch_ns
     end = opened[row] + by_cause.cumsum(axis=1)[row, cause]
     numbers = rank.steps.numbers[steps.place[step[row]]]
     return {"step": numbers, "start": end - by_cause[row, cause], "end": end, "cause": cause.astype(np.int8)}
@@ -172,18 +176,13 @@ def _module_spans(tree: Tree, work: pd.DataFrame, levels: int | None) -> pd.Data
 
 
 def _typical_steps(profile: Profile) -> dict[str, int]:
-    """For each kind, the step of median wall time, or the nearest to it among those that the most ranks kept.
-
-    A step that lacks its leading idle time is a last resort.
-    """
-    steps = profile.timeline.groupby(["kind", "step"], as_index=False).agg(
-        wall_ns=("wall_ns", "mean"), has_lead=("has_lead", "all"), ranks=("rank", "size")
-    )
+    """For each kind, the steady step of median wall time, or the nearest among those that the most ranks kept."""
+    steady = profile.timeline[profile.timeline["steady"]]
+    steps = steady.groupby(["kind", "step"], as_index=False).agg(wall_ns=("wall_ns", "mean"), ranks=("rank", "size"))
     keepers = Counter(step for kept in profile.kept_steps.values() for step in kept.steps["step"].tolist())
     typical = {}
     for kind, rows in steps.groupby("kind"):
         rows = rows[rows["ranks"] == rows["ranks"].max()]
-        rows = rows[rows["has_lead"]] if rows["has_lead"].any() else rows
         by_time = rows.sort_values("wall_ns")["step"].tolist()
         middle = (len(by_time) - 1) // 2
         best = min(range(len(by_time)), key=lambda place: (-keepers[by_time[place]], abs(place - middle)))

@@ -4,6 +4,7 @@ import pandas as pd
 
 from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.profile.model import Profile
+from msprof_cli.profile.steady import steady_part
 from msprof_cli.profile.weights import StepWeights
 from msprof_cli.schema import declared
 from msprof_cli.trace.tree import ROOT, rolled_up
@@ -23,7 +24,8 @@ def stage_rows(by_rank: pd.DataFrame) -> pd.DataFrame:
 def profile_stages(profile: Profile) -> pd.DataFrame:
     if profile.ranks["stage"].isna().all():
         return declared("modules", "stages").frame()
-    times = StepWeights.own_steps(profile).wall(profile.timeline, STAGE_TIMES)
+    profile = steady_part(profile)
+    times = StepWeights.own_steps(profile).per_step(profile.timeline, STAGE_TIMES)
     return stage_rows(profile.ranks[["rank", "stage"]].join(times, on="rank"))
 
 
@@ -32,14 +34,15 @@ def imbalance(profile: Profile, weights: StepWeights | None = None) -> Phrase | 
     stage, tree = profile.ranks.set_index("rank")["stage"].dropna(), profile.tree
     if stage.nunique() < 2:
         return None
+    profile = steady_part(profile) if weights is None else profile
     weights = weights or StepWeights.own_steps(profile)
-    total = weights.wall(profile.timeline, ["compute_ns"])["compute_ns"].groupby(stage).mean()
+    total = weights.per_step(profile.timeline, ["compute_ns"])["compute_ns"].groupby(stage).mean()
     light, heavy = total.sort_values().index[[0, -1]].tolist()
     if total[heavy] <= _UNEVEN * total[light]:
         return None
     stages = phrase("imbalance.stages", heavy=heavy, heavy_ns=total[heavy], light=light, light_ns=total[light])
 
-    by_rank = weights.device(profile.module_steps, ["compute_ns"], ("module",))["compute_ns"]
+    by_rank = weights.per_step(profile.module_steps, ["compute_ns"], ("module",))["compute_ns"]
     times = by_rank.unstack(fill_value=0).groupby(stage).mean().reindex(columns=range(len(tree)), fill_value=0)
     # Kernels on several streams overlap, so their times are scaled to the time in which any ran.
     times = times.mul(total / times.sum(axis=1).clip(lower=1), axis=0)

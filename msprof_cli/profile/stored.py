@@ -12,7 +12,8 @@ import pandas as pd
 
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, notice, notice_kinds
-from msprof_cli.profile.model import MODULE_FIGURES, NO_STEP, TABLES, Profile
+from msprof_cli.profile.model import BY_STEP, MODULE_FIGURES, NO_STEP, TABLES, Profile
+from msprof_cli.profile.steady import gaps_of_unknown_cause, with_steady_steps
 from msprof_cli.readers.files import decode, read_head, read_text, reading
 from msprof_cli.schema import Field, declared
 from msprof_cli.trace.attribution import MARKS, Structure
@@ -21,6 +22,7 @@ from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
+from msprof_cli.trace.warm_up import find_warm_up
 from msprof_cli.words import spans
 
 PROJECTION_FILE = "projection.json"
@@ -38,7 +40,7 @@ class StoredFormat(NamedTuple):
 
 
 BASELINE = StoredFormat(
-    "modules", "baseline_version", 2, "baseline", "Store it again with: msprof-cli modules PROFILE -o baseline.json"
+    "modules", "baseline_version", 3, "baseline", "Store it again with: msprof-cli modules PROFILE -o baseline.json"
 )
 MEMORY_REPORT = StoredFormat(
     "memory",
@@ -69,10 +71,14 @@ _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("flops", "traffic_bytes"), 0.0),
     },
 }
+# The same for version 3. `_with_warm_up` works out those of the timeline.
+_ADDED_IN_VERSION_3: dict[str, dict[str, Any]] = {
+    "timeline": {"is_marked": False, "span_ns": 0, "warm_up": False, "steady": True},
+    **{name: {"steady": True} for name in ("details", "syncs", "gap_places")},
+}
 _TABLES_ADDED_IN_VERSION_2 = ("gaps", "gap_places")
 BY_STRUCTURE = ("modules", "ranks", "syncs", "details", "module_steps", "gap_places")
 """The tables of a baseline that depend on the structure."""
-BY_STEP = ("module_steps", "category_steps", "timeline")
 
 
 class StoredReport(msgspec.Struct):
@@ -192,7 +198,21 @@ def read_baseline(path: Path, *, instances: bool) -> dict[Structure, Profile]:
         for profile in profiles:
             profile.inputs, profile.missing_ranks, profile.notices = [path], facts.missing_ranks, _kept_notices(report)
             profile.marks, profile.depth, profile.baseline_version = facts.marks(), facts.depth, version
-    return {profile.structure: profile for profile in profiles}
+    return {profile.structure: _with_warm_up(profile) if profile.predates_marks else profile for profile in profiles}
+
+
+def _with_warm_up(profile: Profile) -> Profile:
+    """For a baseline before version 3, whose wall times are what `span_ns` is now."""
+    timeline, gaps = profile.timeline, profile.gaps
+    compiling = gaps[gaps["cause"] == Cause.COMPILATION.label].groupby(["rank", "step"])["idle_ns"].sum()
+    steps = timeline.join(compiling.rename("compile_ns"), on=["rank", "step"]).fillna({"compile_ns": 0})
+    is_warm_up = np.zeros(len(timeline), np.bool_)
+    for rows in steps.groupby("rank").indices.values():
+        wall_ns, idle_ns, kinds, compile_ns = (
+            steps[name].to_numpy()[rows] for name in ("wall_ns", "idle_ns", "kind", "compile_ns")
+        )
+        is_warm_up[rows] = find_warm_up(wall_ns, wall_ns - idle_ns, kinds, compile_ns)
+    return with_steady_steps(profile, timeline.assign(span_ns=timeline["wall_ns"], warm_up=is_warm_up))
 
 
 def _kept_notices(report: StoredReport) -> list[Notice]:
@@ -207,8 +227,10 @@ def _table(report: StoredReport, table: str) -> pd.DataFrame:
     fields = declared("modules", plain_name).fields
     # Of `modules`, only the tree is needed.
     names = ["rank", "path", "name", "parent"] if plain_name == "modules" else list(fields)
-    rows = pd.DataFrame(report.rows(table, names, _ADDED_IN_VERSION_2.get(plain_name)), columns=names)
-    return rows.astype({name: np.int64 for name in names if fields[name].type == "count"})
+    defaults = _ADDED_IN_VERSION_2.get(plain_name, {}) | _ADDED_IN_VERSION_3.get(plain_name, {})
+    rows = pd.DataFrame(report.rows(table, names, defaults), columns=names)
+    types = {"count": np.int64, "bool": np.bool_}
+    return rows.astype({name: types[fields[name].type] for name in names if fields[name].type in types})
 
 
 def _profile(stored: Mapping[str, pd.DataFrame]) -> Profile:
@@ -233,11 +255,6 @@ def _profile(stored: Mapping[str, pd.DataFrame]) -> Profile:
     return Profile(tree, **complete)
 
 
-def gaps_of_unknown_cause(timeline: pd.DataFrame) -> pd.DataFrame:
-    idle = timeline[timeline["idle_ns"] > 0]
-    return idle[["rank", "step"]].assign(cause=Cause.UNKNOWN.label, idle_ns=idle["idle_ns"])
-
-
 def _check_steps(tables: Mapping[str, pd.DataFrame]) -> None:
     def steps_in(rows: pd.DataFrame) -> set[tuple[int, int]]:
         return {(rank, step) for rank, step in zip(rows["rank"], rows["step"], strict=True) if step != NO_STEP}
@@ -246,6 +263,8 @@ def _check_steps(tables: Mapping[str, pd.DataFrame]) -> None:
     agree = all(steps_in(tables[name]) == steps_in(used) for name in BY_STEP)
     if used.empty or not agree or len(tables["timeline"]) != len(used) or not tables["ranks"]["rank"].is_unique:
         raise ValueError("its tables disagree about the ranks and steps")
+    if not tables["timeline"].groupby("rank")["steady"].any().all():
+        raise ValueError("a rank has no steady step")
 
 
 def _in_todays_categories(details: pd.DataFrame, by_step: pd.DataFrame) -> dict[str, pd.DataFrame]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from msprof_cli.arrays import Arrays, Ints, Mask, aggregated, blocks, counts, factorize, group, rows_where, sums, take
+from msprof_cli.arrays import Arrays, Ints, Mask, aggregated, counts, factorize, group, rows_where, sums, take
 from msprof_cli.notices import Notice, counted_notices, notice
 from msprof_cli.profile.details import describe_launches, detail_rows
 from msprof_cli.profile.gaps import awaited_modules, gap_places, gap_steps
@@ -104,8 +104,6 @@ class RankSummer:
             "process": trace.process,
             "simulated": trace.simulated,
             "world_size": trace.world_size or 0,
-            "first_s": (int(work.start.min()) + trace.epoch_ns) / 1e9,
-            "last_s": (int(work.end.max()) + trace.epoch_ns) / 1e9,
         }
 
     @cached_property
@@ -139,11 +137,7 @@ class RankSummer:
     def _host_bound_ns(self) -> Ints:
         """For each gap. It is the host's doing if the work that ends it had not been issued when it began."""
         timeline = self.rank.timeline
-        is_late = np.empty(len(timeline.gap_work), np.bool_)
-        for block in blocks(len(is_late)):
-            awaited = timeline.gap_work[block]
-            is_late[block] = self.work.issued[awaited] > self.work.start[awaited] - timeline.gap_ns[block]
-        return self.rank.idle.without_held(timeline.gap_ns) * is_late
+        return self.rank.idle.without_held(timeline.gap_ns) * (timeline.gap_issued > timeline.gap_start)
 
     def _module_steps(self, modules: Modules) -> Arrays:
         work, timeline = self.work, self.rank.timeline
@@ -152,8 +146,7 @@ class RankSummer:
         for kind, name in zip(Kind, KIND_TIMES, strict=True):
             of_work[name] = sums(cell, work.duration, count, work.kind == kind)
 
-        awaited_module = awaited_modules(timeline, modules)
-        cell, count, of_gaps = self._cells(timeline.gap_step, awaited_module, modules.backward[timeline.gap_work])
+        cell, count, of_gaps = self._cells(timeline.gap_step, *awaited_modules(self.rank, modules))
         of_gaps["idle_ns"] = sums(cell, timeline.gap_ns, count)
         of_gaps["host_bound_ns"] = sums(cell, self._host_bound_ns, count)
 
@@ -196,10 +189,11 @@ class RankSummer:
         rows = {
             "module": self.rank.module_at(modules, syncs.thread, syncs.start),
             "name": syncs.name.values(""),
+            "steady": self.rank.is_steady[self._sync_step[self._sync_step >= 0]],
             "total_ns": syncs.end - syncs.start,
             "calls": np.ones(len(syncs), np.int64),
         }
-        return _outer_join([rows], ["module", "name"], ["total_ns", "calls"])
+        return _outer_join([rows], ["module", "name", "steady"], ["total_ns", "calls"])
 
     @cached_property
     def _gaps(self) -> Arrays:
@@ -211,8 +205,7 @@ class RankSummer:
         steps, place = timeline.steps, timeline.steps.place
         is_comm = work.kind == Kind.COMM
         exposed_message_ns = self._by_step(self.step[is_comm], timeline.exposed_comm_ns, is_message(rank))[place]
-        # What the step before lost would pass for this one's idle time.
-        follows_incomplete = take(rank.completeness.is_incomplete, place - 1, False)
+        follows_whole = ~rank.follows_incomplete[place]
         # Waiting for peers shows only once the ranks are set against one another.
         not_yet_known = np.zeros(len(place), np.int64)
         return {
@@ -220,7 +213,11 @@ class RankSummer:
             "kind": rank.kinds[place],
             "wall_ns": steps.wall_ns,
             **steps.columns(*TIMELINE_PARTS),
-            "has_lead": steps.has_lead & ~follows_incomplete,
+            "has_lead": steps.has_lead & follows_whole,
+            "is_marked": follows_whole & (rank.step_marks is not None),
+            "span_ns": steps.span_ns,
+            "warm_up": rank.is_warm_up[place],
+            "steady": rank.is_steady[place],
             "host_bound_ns": self._by_step(timeline.gap_step, self._host_bound_ns)[place],
             "host_wait_ns": self._by_step(self._sync_step, syncs.end - syncs.start)[place],
             "comm_ns": self._by_step(self.step, work.duration, is_comm)[place],
@@ -244,6 +241,7 @@ class RankSummer:
             "series": np.array(keys, np.int64)[series],
             "step": take(self.numbers, self.step[rows]).astype(np.int32),
             "kernel": work.name[rows].values(),
+            "steady": take(self.rank.is_steady, self.step[rows], True),
             "duration_ns": work.duration[rows],
             "waited_ns": work.waited[rows],
             "exposed_ns": self.rank.timeline.exposed_comm_ns,

@@ -22,6 +22,7 @@ from msprof_cli.profile.model import (
 )
 from msprof_cli.profile.roofline import efficiency_rows, matrix_shares, roofline_of
 from msprof_cli.profile.stages import imbalance, profile_stages
+from msprof_cli.profile.steady import steady_part
 from msprof_cli.profile.stored import BASELINE, BY_STRUCTURE
 from msprof_cli.profile.weights import StepWeights
 from msprof_cli.schema import declared, table_names
@@ -129,6 +130,20 @@ def report_tables(profile: Profile, other: Profile | None, *, whole_capture: boo
     return {name: declared("modules", name).select(tables[name]) for name in table_names("modules") if name in tables}
 
 
+def steady_tables(profile: Profile, chip: str | PathLike[str] | None) -> dict[str, pd.DataFrame]:
+    """The sums that figures per step are made from, where they are not those of `report_tables`."""
+    steady = steady_part(profile)
+    if steady is profile:
+        return {}
+    return {
+        "ranks": steady.ranks,
+        "modules": _with_paths(steady, module_table(steady)),
+        "details": _with_paths(steady, steady.details),
+        "no_module": no_module_table(steady.details),
+        "efficiency": efficiency_rows(steady, roofline_of(steady.ranks, chip)),
+    }
+
+
 def _by_structure(profile: Profile) -> dict[str, pd.DataFrame]:
     per_step = listed(profile.module_steps, MODULE_KEYS, steps="step", **{name: name for name in MODULE_FIGURES})
     tables = module_table(profile), profile.ranks, profile.syncs, profile.details, per_step, profile.gap_places
@@ -163,16 +178,16 @@ def baseline_content(
     profile: Profile, other: Profile | None, selection: Selection, chip: str | PathLike[str] | None
 ) -> ReportContent:
     """`other` is the same profile under the structure that was not chosen."""
-    weights = StepWeights.own_steps(profile)
-    in_steps = profile.module_steps.assign(device_ns=profile.module_steps[KIND_TIMES].sum(axis=1))
-    wall = weights.wall(
-        profile.timeline, ["wall_ns", *TIMELINE_PARTS, "host_bound_ns", "host_wait_ns", "peer_wait_ns"]
-    ).mean()
+    steady = steady_part(profile)
+    weights = StepWeights.own_steps(steady)
+    in_steps = steady.module_steps.assign(device_ns=steady.module_steps[KIND_TIMES].sum(axis=1))
+    figures = ["wall_ns", *TIMELINE_PARTS, "host_bound_ns", "host_wait_ns", "peer_wait_ns"]
+    wall = weights.per_step(steady.timeline, figures).mean()
     summary: dict[str, Any] = {
         "baseline_version": profile.baseline_version or BASELINE.version,
         "ranks": len(profile.ranks),
         "missing_ranks": profile.missing_ranks,
-        "device_ns": float(weights.device(in_steps, ["device_ns"])["device_ns"].mean()),
+        "device_ns": float(weights.per_step(in_steps, ["device_ns"])["device_ns"].mean()),
         **{str(name): float(value) for name, value in wall.items()},
         "module_share": mean_share(profile, "module_share"),
         "structure": profile.structure,
@@ -189,7 +204,8 @@ def baseline_content(
     roofline = roofline_of(profile.ranks, chip)
     tables = report_tables(profile, other, whole_capture=not selection.chooses_steps)
     tables |= {"efficiency": efficiency_rows(profile, roofline), "stages": profile_stages(profile)}
-    summary |= matrix_shares(tables["efficiency"], roofline, profile.ranks, summary["wall_ns"])
+    steady_efficiency = tables["efficiency"] if steady is profile else efficiency_rows(steady, roofline)
+    summary |= matrix_shares(steady_efficiency, roofline, steady.ranks, summary["wall_ns"])
     return {
         "summary": summary,
         "tables": {name: tables[name] for name in table_names("modules") if name in tables},

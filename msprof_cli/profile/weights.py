@@ -9,6 +9,7 @@ import pandas as pd
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.profile.model import NO_STEP, TIMELINE_PARTS, WORK_FIGURES, Profile
 from msprof_cli.profile.roofline import Roofline
+from msprof_cli.profile.steady import steady_part
 from msprof_cli.trace.tree import OUTSIDE_ID
 
 _WALL_FIGURES = ["wall_ns", *TIMELINE_PARTS, "host_bound_ns", "comm_ns", "peer_wait_ns", "stage_wait_ns"]
@@ -19,16 +20,6 @@ _NEAR_WORST_FACTOR = 3
 
 
 @dataclass(frozen=True)
-class Mix:
-    """How two captures' kinds of step are to count, so that both count alike."""
-
-    steps: "pd.Series[float]"
-    """For each kind, how many steps it stands for."""
-    without_lead: frozenset[str] = frozenset()
-    """Kinds whose only step on some side is its first, which lacks the idle time before it."""
-
-
-@dataclass(frozen=True)
 class StepWeights:
     """What a step counts for, where a step is whatever unit the figures are to be given in."""
 
@@ -36,32 +27,23 @@ class StepWeights:
     """For each rank: how many such units its chosen steps hold."""
     steps: pd.DataFrame
     """Each step's rank, number, kind, and the `factor` that gives its kind its share of the mix."""
-    timed: pd.DataFrame
-    """The rank, step and `weight` of the steps that count towards wall time."""
 
     @classmethod
-    def own_steps(cls, profile: Profile, mix: Mix | None = None) -> "StepWeights":
-        return cls.counted(profile, profile.timeline.groupby("rank").size(), mix)
+    def own_steps(cls, profile: Profile, mix: "pd.Series[float] | None" = None) -> "StepWeights":
+        """A `mix` says how many steps each kind stands for. Without one, each counts as often as it was captured."""
+        weights = cls.counted(profile, profile.timeline.groupby("rank").size())
+        if mix is None:
+            return weights
+        steps = weights.steps
+        factor = steps["kind"].map(mix).astype(float).fillna(0) / steps.groupby(["rank", "kind"])["step"].transform(
+            "size"
+        )
+        factor = (factor / factor.groupby(steps["rank"]).transform("mean")).fillna(1)
+        return cls(weights.counts, steps.assign(factor=factor))
 
     @classmethod
-    def counted(cls, profile: Profile, counts: "pd.Series[int]", mix: Mix | None = None) -> "StepWeights":
-        """With a `mix`, the kinds of step count in those proportions, rather than as often as they were captured."""
-        steps = profile.timeline[["rank", "step", "kind", "has_lead"]]
-        alike = [steps["rank"], steps["kind"]]
-        of_kind = steps["step"].groupby(alike).transform("size")
-        factor = pd.Series(1.0, steps.index)
-        if mix is not None:
-            factor = steps["kind"].map(mix.steps).astype(float).fillna(0) / of_kind
-            factor = (factor / factor.groupby(steps["rank"]).transform("mean")).fillna(1)
-        # A step with no work before it lacks its leading idle time, so it is left out where there are others like it.
-        count = steps["rank"].map(counts)
-        timed = steps["has_lead"] | ~steps["has_lead"].groupby(alike).transform("any") | (count == 1)
-        is_first_used = steps["kind"].isin(mix.without_lead if mix else ()) & ~steps["has_lead"].groupby(
-            alike
-        ).transform("all")
-        timed = timed.mask(is_first_used, ~steps["has_lead"])
-        steps = steps.assign(factor=factor, weight=factor * of_kind / count / timed.groupby(alike).transform("sum"))
-        return cls(counts, steps[["rank", "step", "kind", "factor"]], steps.loc[timed, ["rank", "step", "weight"]])
+    def counted(cls, profile: Profile, counts: "pd.Series[int]") -> "StepWeights":
+        return cls(counts, profile.timeline[["rank", "step", "kind"]].assign(factor=1.0))
 
     def mixed(self, rows: pd.DataFrame, figures: list[str]) -> pd.DataFrame:
         """With each figure times the factor of its row's step, or kind of step."""
@@ -72,16 +54,11 @@ class StepWeights:
         factor = factors.reindex(pd.MultiIndex.from_frame(rows[keys]), fill_value=0).to_numpy()
         return rows.assign(**{name: rows[name] * factor for name in figures})
 
-    def device(self, rows: pd.DataFrame, figures: list[str], keys: tuple[str, ...] = ()) -> pd.DataFrame:
-        """Per step, by rank and `keys`. Work outside steps is left out. Rows that have no step are `mixed` already."""
+    def per_step(self, rows: pd.DataFrame, figures: list[str], keys: tuple[str, ...] = ()) -> pd.DataFrame:
+        """By rank and `keys`. Work outside steps is left out. Rows that have no step are `mixed` already."""
         rows = self.mixed(rows[rows["step"] != NO_STEP], figures) if "step" in rows else rows
         sums = rows.groupby(["rank", *keys], dropna=False, sort=False)[figures].sum()
         return sums.div(self.counts.reindex(sums.index.get_level_values("rank")).to_numpy(), axis=0)
-
-    def wall(self, rows: pd.DataFrame, figures: list[str], keys: tuple[str, ...] = ()) -> pd.DataFrame:
-        """Like `device`, for the parts of wall time."""
-        rows = rows.merge(self.timed, on=["rank", "step"])
-        return rows[figures].mul(rows["weight"], axis=0).groupby([rows[key] for key in ("rank", *keys)]).sum()
 
 
 @dataclass(frozen=True)
@@ -94,7 +71,8 @@ class MeanStep:
 
     @classmethod
     def of(cls, profile: Profile, roofline: Roofline | None) -> "MeanStep":
-        """Every rank and every step of the profile counts alike."""
+        """Every rank and every steady step of the profile counts alike."""
+        profile = steady_part(profile)
         ranks = profile.ranks["rank"].to_numpy()
         return cls(profile, StepWeights.own_steps(profile), pd.Series(1 / len(ranks), ranks), roofline)
 
@@ -106,7 +84,7 @@ class MeanStep:
 
     @cached_property
     def wall_by_rank(self) -> pd.DataFrame:
-        return self.weights.wall(self.profile.timeline, _WALL_FIGURES).loc[self.rank_share.index]
+        return self.weights.per_step(self.profile.timeline, _WALL_FIGURES).loc[self.rank_share.index]
 
     @cached_property
     def wall(self) -> dict[str, float]:
@@ -115,7 +93,7 @@ class MeanStep:
     @cached_property
     def idle_by_rank(self) -> pd.DataFrame:
         """It has a column for each cause."""
-        idle = self.weights.wall(self.profile.gaps, ["idle_ns"], ("cause",))["idle_ns"].unstack()
+        idle = self.weights.per_step(self.profile.gaps, ["idle_ns"], ("cause",))["idle_ns"].unstack()
         return idle.reindex(self.rank_share.index).fillna(0)
 
     @cached_property
@@ -126,7 +104,7 @@ class MeanStep:
         """The modules in which the device waits for these causes, with `what` the host was in and the `cost_ns`."""
         rows = self.profile.gap_places
         rows = self.per_step(rows[rows["cause"].isin(causes)], ["gaps", "idle_ns"])
-        # Places are summed over all steps, so they are scaled to the steps that count towards wall time.
+        # Places are summed over all kinds of step, so they are scaled to the mix that counts.
         scale = self.idle.reindex(causes).sum() / (rows["idle_ns"].sum() or 1)
         what = [", ".join(dict.fromkeys(filter(pd.notna, where))) for where in rows[["op", "call", "site"]].to_numpy()]
         return rows.assign(phase="forward", what=pd.Series(what, rows.index, object), cost_ns=rows["idle_ns"] * scale)

@@ -39,7 +39,9 @@ _rule: Rules[Comparison] = Rules()
 
 
 def find_differences(comparison: Comparison) -> list[Finding]:
-    """The findings that are large enough to tell, the costliest first."""
+    """The findings that are large enough to tell, the costliest first. Each supposes the same work."""
+    if not comparison.speaks_of_speed:
+        return []
     findings = [*_rule.apply(comparison), *find_slow_shapes(comparison)]
     findings += list(explain_largest_differences(comparison, findings))
     least_ns = SMALLEST_SHARE * comparison.means["candidate_wall_ns"]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msprof_cli.arrays import Array, Ints, Texts, group, rows_where, take
+from msprof_cli.arrays import Array, Ints, Texts, group, rows_where, sums, take
 from msprof_cli.trace.host import ANY_THREAD, LONG_PAUSE_NS, Cause, stall_cause
 from msprof_cli.trace.model import NO_TIME, HostCalls, Trace, Work
 from msprof_cli.trace.timeline import Busy, Timeline
@@ -44,11 +44,9 @@ class Idle(NamedTuple):
 
 def idle_causes(trace: Trace, timeline: Timeline, stalls: HostCalls) -> Idle:
     work, awaited = trace.work, timeline.gap_work
-    issued = work.issued[awaited]
-    opened = work.start[awaited] - timeline.gap_ns
-    is_late = issued > opened
+    is_late = timeline.gap_issued > timeline.gap_start
     cause = np.where(is_late, np.int8(Cause.LAUNCH_BOUND), np.int8(Cause.BETWEEN_KERNELS))
-    cause[issued == NO_TIME] = Cause.UNKNOWN
+    cause[timeline.gap_issued == NO_TIME] = Cause.UNKNOWN
     if trace.format.startswith("ascend"):
         # With no runtime call, a task that was asked for in time may still have sat in the host's queue.
         cause[(work.issuer[awaited] < 0) & ~work.graph[awaited] & ~is_late] = Cause.UNKNOWN
@@ -86,9 +84,10 @@ class _LateGaps:
     def __init__(self, work: Work, timeline: Timeline, gap: Ints) -> None:
         awaited = timeline.gap_work[gap]
         self.gap = gap
-        self.start = work.start[awaited] - timeline.gap_ns[gap]
-        self.end = np.minimum(work.issued[awaited], work.start[awaited])
-        self.held_ns = work.start[awaited] - self.end
+        self.start, self.issued = timeline.gap_start[gap], timeline.gap_issued[gap]
+        self.end = np.minimum(self.issued, self.start + timeline.gap_ns[gap])
+        self.held_ns = self.start + timeline.gap_ns[gap] - self.end
+        self.is_after_work = work.start[awaited] <= self.start
         self.thread, self.issuer, self.launch = work.thread[awaited], work.issuer[awaited], work.launch[awaited]
         # Backward runs on a thread of its own, which waits for the one that launched before it.
         order = np.argsort(work.launch, kind="stable")
@@ -99,7 +98,8 @@ class _LateGaps:
         columns = zip(_stalls_of_calls(stalling_calls), self._stalls_of_syncs(syncs), strict=True)
         stalls = _Stalls._make(map(np.concatenate, columns))
         stalls = stalls.at(np.argsort(stalls.start, kind="stable"))
-        is_queued = (self.issuer != self.thread) & (self.issuer >= 0) & (self.end - self.launch >= _SLOW_QUEUE_NS)
+        is_queued = (self.issuer != self.thread) & (self.issuer >= 0) & (self.issued - self.launch >= _SLOW_QUEUE_NS)
+        is_queued &= ~self.is_after_work
         queued_from = np.where(is_queued, np.clip(self.launch, self.start, self.end), self.end)
         framework_ns, queue_ns = queued_from - self.start, self.end - queued_from
 
@@ -117,7 +117,9 @@ class _LateGaps:
                 yield piece._replace(thread=self.thread[late], time=self.launch[late], is_queued=True)
 
         yield self._at_launch(Cause.TASK_QUEUE, rows_where(queue_ns > 0), queue_ns)
-        rows = rows_where(framework_ns >= LONG_PAUSE_NS)
+        # A pause that the edge of a step cuts in two is still one pause.
+        pause = np.cumsum(np.diff(self.issued, prepend=self.issued[0]) != 0)
+        rows = rows_where((sums(pause, framework_ns, len(pause))[pause] >= LONG_PAUSE_NS) & (framework_ns > 0))
         middle = self.start[rows] + (queued_from[rows] - self.start[rows]) // 2
         yield Piece(Cause.HOST_WORK, self.gap[rows], framework_ns[rows], self.thread[rows], middle)
         # Work that starts long after it was issued was held up by the device, not by its launch.
@@ -129,7 +131,7 @@ class _LateGaps:
     def _stalls_of_syncs(self, syncs: HostCalls) -> _Stalls:
         """A blocked host loses its lead over the device. That costs the gap that follows, up to the time blocked."""
         gap = np.searchsorted(self.start, syncs.end, side="right") - 1
-        end = np.clip(take(self.end, gap, NO_TIME), syncs.end, syncs.end + (syncs.end - syncs.start))
+        end = np.clip(take(self.issued, gap, NO_TIME), syncs.end, syncs.end + (syncs.end - syncs.start))
         return _Stalls(syncs.start, end, syncs.thread, np.full(len(syncs), Cause.BLOCKING_CALL), syncs.name.values())
 
     def _blame(self, stalls: _Stalls, rows: Ints, start: Ints, end: Ints, unexplained_ns: Ints) -> Iterator[Piece]:

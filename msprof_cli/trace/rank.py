@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from msprof_cli.arrays import Ints, Mask, Texts, counts, factorize, take
+from msprof_cli.arrays import Ints, Mask, Texts, counts, factorize, sums, take
 from msprof_cli.errors import InputError
 from msprof_cli.trace.attribution import (
     MARKS,
@@ -18,15 +18,16 @@ from msprof_cli.trace.attribution import (
     inferred_modules,
     marked_modules,
 )
-from msprof_cli.trace.host import HostRecord
+from msprof_cli.trace.host import Cause, HostRecord
 from msprof_cli.trace.idle import Idle, idle_causes
 from msprof_cli.trace.inference.structure import Inference
 from msprof_cli.trace.marks import MarkOptions
-from msprof_cli.trace.model import NO_TIME, Ranges, Trace
+from msprof_cli.trace.model import NO_TIME, Intervals, Ranges, Trace
 from msprof_cli.trace.step_kinds import step_kinds
 from msprof_cli.trace.steps import Completeness, Steps, check_steps, steps_from_calls
-from msprof_cli.trace.timeline import Timeline, split_steps
+from msprof_cli.trace.timeline import Timeline, split_steps, work_extents
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
+from msprof_cli.trace.warm_up import find_steady, find_warm_up, with_tuning_steps_alike
 from msprof_cli.words import spans
 
 
@@ -159,18 +160,59 @@ class Rank:
         return np.where(module == OUTSIDE_ID, NO_MODULE_ID, module)
 
     @cached_property
+    def step_marks(self) -> Intervals | None:
+        return self.steps.marks
+
+    @cached_property
     def timeline(self) -> Timeline:
-        return split_steps(self.work, self.step, len(self.steps))
+        return split_steps(self.work, self.step, len(self.steps), self.step_marks)
 
     @cached_property
     def idle(self) -> Idle:
         return idle_causes(self.trace, self.timeline, self.host.stalls)
+
+    @cached_property
+    def follows_incomplete(self) -> Mask:
+        """What the step before lost would pass for this one's idle time."""
+        return np.append(False, self.completeness.is_incomplete[:-1])
+
+    @cached_property
+    def is_warm_up(self) -> Mask:
+        """Steps that are asked for by number are never that."""
+        is_warm_up = np.zeros(len(self.steps), np.bool_)
+        steps, count = self.timeline.steps, len(self.steps)
+        if self.options.steps is not None or len(steps) < 2:
+            return is_warm_up
+        compile_ns = np.zeros(count, np.int64)
+        for piece in self.idle.pieces:
+            if piece.cause == Cause.COMPILATION:
+                compile_ns += sums(self.timeline.gap_step[piece.gap], piece.ns, count)
+        like = with_tuning_steps_alike(self.work, self.step, self.kinds, steps.place)
+        busy_ns = steps.wall_ns - steps.idle_ns
+        is_warm_up[steps.place] = find_warm_up(steps.wall_ns, busy_ns, like, compile_ns[steps.place])
+        return is_warm_up
+
+    @cached_property
+    def is_steady(self) -> Mask:
+        """The steps that make the means."""
+        steps, is_steady = self.timeline.steps, np.zeros(len(self.steps), np.bool_)
+        has_start = (steps.has_lead | (self.step_marks is not None)) & ~self.follows_incomplete[steps.place]
+        is_steady[steps.place] = find_steady(self.kinds[steps.place], self.is_warm_up[steps.place], has_start)
+        return is_steady
 
     def retimed(self, trace: Trace) -> "Rank":
         """For a trace of the same work at other times. The steps, ops and modules stay those of this rank."""
         other = Rank(trace, self.options)
         other.attribution, other._inference = self.attribution, self._inference
         other.launch_step, other.completeness, other.kinds = self.launch_step, self.completeness, self.kinds
+        other.is_warm_up = self.is_warm_up
+        if marks := self.step_marks:
+            # Each mark keeps its distance from its step's work.
+            old, new = (work_extents(rank.work, self.launch_step, len(marks)) for rank in (self, other))
+            start = np.where(self.has_work, marks.start + (new.start - old.start), NO_TIME)
+            outlasts_work = self.has_work & (marks.end > old.end)
+            end = np.where(outlasts_work, marks.end + (new.end - old.end), NO_TIME)
+            other.step_marks = Intervals(start=start, end=end)
         return other
 
     def undivided(self) -> "Rank":

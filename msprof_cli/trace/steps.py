@@ -7,7 +7,7 @@ import numpy as np
 
 from msprof_cli.arrays import Ints, Mask, blocks, counts, find, group, maxima, minima, rows_where, sums, take
 from msprof_cli.trace.marks import RangeRoles, Role
-from msprof_cli.trace.model import NEVER, NO_TIME, Kind, Trace, Work
+from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, Trace, Work
 
 StepSource = Literal["markers", "root calls", "period", "capture"]
 _MOST_DIGITS = 9  # A longer number in a marker is no count of steps, and may not fit in an integer column.
@@ -29,6 +29,8 @@ class Steps:
     end: Ints
     marked_end: int = NEVER
     """Where the last marker closed."""
+    marks: Intervals | None = None
+    """Where each step's own marker opened and closed, if the host marked it. An unclosed one ends at `NO_TIME`."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -71,7 +73,8 @@ def marked_steps(trace: Trace, marks: RangeRoles) -> Steps:
         steps = max(steps, _outermost(trace, marks, Role.STEP_LABEL), key=len)
     if not len(steps):
         return _from_step_numbers(trace.work)
-    return replace(steps, end=np.append(steps.start[1:], NEVER), marked_end=int(steps.end[-1]))
+    own_marks = Intervals(start=steps.start, end=np.where(steps.end == trace.unclosed_end, NO_TIME, steps.end))
+    return replace(steps, end=np.append(steps.start[1:], NEVER), marked_end=int(steps.end[-1]), marks=own_marks)
 
 
 def _outermost(trace: Trace, marks: RangeRoles, role: Role) -> Steps:

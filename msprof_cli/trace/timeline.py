@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msprof_cli.arrays import Ints, Mask, blocks, maxima, minima, rows_where, take
+from msprof_cli.arrays import Ints, Mask, expand_spans, maxima, minima, rows_where, take
 from msprof_cli.columns import number_column
 from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, Work
 
@@ -44,6 +44,7 @@ class StepSplit(Intervals):
     exposed_copy_ns: Ints = number_column(np.int64, 0)
     idle_ns: Ints = number_column(np.int64, 0)
     has_lead: Mask = number_column(np.bool_, False)  # Earlier work shows how long the device idled before this step.
+    span_ns: Ints = number_column(np.int64, 0)  # Its wall time as it would be with no marks.
 
     @property
     def wall_ns(self) -> Ints:
@@ -52,21 +53,25 @@ class StepSplit(Intervals):
 
 @dataclass(frozen=True)
 class Timeline:
-    """The three `gap_` arrays have an item for each idle gap within a step."""
+    """The `gap_` arrays have an item for each idle gap within a step."""
 
     steps: StepSplit
     gap_work: Ints
-    """The work that ends the gap."""
+    """The work that ends the gap. For a gap after all work, it is the last before."""
     gap_step: Ints
+    gap_start: Ints
     gap_ns: Ints
+    gap_issued: Ints
+    """When the host gave the device more to do, if that is recorded."""
     exposed_comm_ns: Ints
     """For each communication operation, in the order of the work: the part that no compute hides."""
 
 
-def split_steps(work: Work, step: Ints, step_count: int) -> Timeline:
+def split_steps(work: Work, step: Ints, step_count: int, marks: Intervals | None) -> Timeline:
     start, end, kind = work.start, work.end, work.kind
     order = np.argsort(start, kind="stable").astype(np.int32)
-    places, opening, closing, has_lead = _step_windows(work, step, step_count, order)
+    steps = _step_windows(work, step, step_count, marks, order)
+    opening, closing = steps.start, steps.end
 
     is_comm = kind == Kind.COMM
     busy = Busy(start, end, order[kind[order] == Kind.COMPUTE])
@@ -78,40 +83,60 @@ def split_steps(work: Work, step: Ints, step_count: int) -> Timeline:
             del busy
             busy = Busy(start, end, order[kind[order] <= last_kind])
         busy_ns.append(busy.between(opening, closing))
-    steps = StepSplit(
-        place=places,
-        start=opening,
-        end=closing,
+    steps = steps.replace(
         compute_ns=busy_ns[Kind.COMPUTE],
         exposed_comm_ns=busy_ns[Kind.COMM] - busy_ns[Kind.COMPUTE],
         exposed_copy_ns=busy_ns[Kind.COPY] - busy_ns[Kind.COMM],
         idle_ns=closing - opening - busy_ns[Kind.COPY],
-        has_lead=has_lead,
     )
-    # Windows begin and end on work, so each gap lies wholly in one window or in none.
-    gap_work, gap_start, gap_end = busy.openers[1:], busy.end[:-1], busy.start[1:]
-    del busy, order
-    gap_step = np.empty(len(gap_work), np.int32)
-    for block in blocks(len(gap_work)):
-        window = np.searchsorted(opening, gap_start[block], side="right") - 1
-        gap_step[block] = np.where(gap_end[block] <= take(closing, window, NO_TIME), take(places, window), -1)
-    gap_ns = gap_end - gap_start
-    del gap_start, gap_end
-    inside = gap_step >= 0
-    return Timeline(steps, gap_work[inside], gap_step[inside], gap_ns[inside], exposed_ns)
+    return _with_gaps(work, steps, busy, exposed_ns)
 
 
-def _step_windows(work: Work, step: Ints, step_count: int, order: Ints) -> tuple[Ints, Ints, Ints, Mask]:
-    """A step's wall time runs from the end of the previous device work to the end of its own last work."""
+def _with_gaps(work: Work, steps: StepSplit, busy: Busy, exposed_comm_ns: Ints) -> Timeline:
+    """There is a gap before each busy stretch, and one after the last. A step has the part of it that is inside."""
+    last_closing = steps.end[-1:]
+    opens, closes = np.append(NO_TIME, busy.end), np.append(busy.start, last_closing)
+    window, gap = expand_spans(np.searchsorted(closes, steps.start, "right"), np.searchsorted(opens, steps.end))
+    gap_start = np.maximum(opens[gap], steps.start[window])
+    gap_ns = np.minimum(closes[gap], steps.end[window]) - gap_start
+    if not (is_inside := gap_ns > 0).all():
+        window, gap, gap_start, gap_ns = window[is_inside], gap[is_inside], gap_start[is_inside], gap_ns[is_inside]
+    gap_work = np.append(busy.openers, busy.openers[-1:])[gap]
+    issued = work.issued[gap_work]
+    # Nothing was issued after the last work, however long its step's mark went on.
+    issued[(gap == len(busy.openers)) & (issued != NO_TIME)] = NEVER
+    np.minimum(issued, closes[gap], out=issued)
+    return Timeline(steps, gap_work, steps.place[window], gap_start, gap_ns, issued, exposed_comm_ns)
+
+
+def work_extents(work: Work, step: Ints, step_count: int) -> Intervals:
+    """From each step's first work to its last. A step with none ends at `NO_TIME`."""
     # Place -1, the work outside steps, lands in a spare last slot.
     first = minima(step, work.start, step_count + 1, NEVER)[:-1]
-    last = maxima(step, work.end, step_count + 1, NO_TIME)[:-1]
-    places = rows_where(last > NO_TIME)
-    first, closing = first[places], np.maximum.accumulate(last[places])
+    return Intervals(start=first, end=maxima(step, work.end, step_count + 1, NO_TIME)[:-1])
+
+
+def _step_windows(work: Work, step: Ints, step_count: int, marks: Intervals | None, order: Ints) -> StepSplit:
+    """A step ends with its last work or its mark, whichever is later. It begins where what came before it ended."""
+    extents = work_extents(work, step, step_count)
+    places = rows_where(extents.end > NO_TIME)
+    first, closing = extents.start[places], np.maximum.accumulate(extents.end[places])
 
     outside = order[step[order] < 0]
     earlier = np.searchsorted(work.start[outside], first) - 1
     outside_end = take(np.maximum.accumulate(work.end[outside]), earlier, NO_TIME)
     previous = np.maximum(np.append(NO_TIME, closing)[:-1], outside_end)
     has_lead = previous > NO_TIME
-    return places, np.where(has_lead, np.minimum(previous, closing), first), closing, has_lead
+    opening = np.where(has_lead, np.minimum(previous, closing), first)
+    steps = StepSplit(place=places, start=opening, end=closing, has_lead=has_lead, span_ns=closing - opening)
+    if marks is None or not len(places):
+        return steps
+
+    # The device's clock may be a little ahead of the host's, so a mark reaches no further than the next step's work.
+    next_work = np.minimum.accumulate(np.append(extents.start, NEVER)[::-1])[::-1]
+    mark_end = np.minimum(marks.end, next_work[1:])
+    mark_before = np.minimum(np.append(marks.start[0], np.maximum(mark_end, marks.start)[:-1]), next_work[:-1])[places]
+    mark_before = np.where(mark_before > NO_TIME, mark_before, np.where(has_lead, NO_TIME, first))
+    closing = np.maximum(closing, np.maximum.accumulate(mark_end[places]))
+    opening = np.maximum.reduce([np.append(NO_TIME, closing[:-1]), outside_end, mark_before])
+    return steps.replace(start=np.minimum(opening, closing), end=closing)

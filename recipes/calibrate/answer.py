@@ -6,19 +6,28 @@ from msprof_cli.compare.sides import of_both
 from msprof_cli.compare.why import word_parts
 from msprof_cli.findings import SMALLEST_SHARE
 from msprof_cli.notices import problem_text
-from msprof_cli.report.blocks import Block, Facts, Tone, Verdict
+from msprof_cli.report.blocks import Block, Facts, Text, Tone, Verdict
 from msprof_cli.report.model import Report
 from msprof_cli.trace.attribution import INFERRED
 from msprof_cli.words import duration, percent
 
 # Where modules hold less of the device time, a high matched share would mislead by itself.
 _MOSTLY_COVERED = 0.8
+_NO_SPEED = (
+    "So the times below say nothing about speed. Capture the same work on both sides, "
+    "or pass --allow-different-work to compare them anyway."
+)
 
 
 def answer(breakdown: Breakdown, report: Report) -> list[Block]:
-    facts = {"Where": _where(breakdown), "Why": _why(breakdown), "Match": _matched(breakdown, report)}
-    blocks: list[Block] = [Verdict(str(breakdown.other_work), "bad")] if breakdown.other_work else []
-    blocks.append(_verdict(breakdown.comparison, report))
+    comparison = breakdown.comparison
+    blocks: list[Block] = [Verdict(str(comparison.other_work), "bad")] if comparison.other_work else []
+    facts = {"Match": _matched(breakdown, report)}
+    if comparison.speaks_of_speed:
+        blocks.append(_verdict(comparison, report))
+        facts = {"Where": _where(breakdown), "Why": _why(breakdown)} | facts
+    else:
+        blocks.append(Text(_NO_SPEED))
     blocks.append(Facts([(label, text) for label, text in facts.items() if text], leads=True))
     return blocks
 
@@ -29,7 +38,7 @@ def _verdict(comparison: Comparison, report: Report) -> Verdict:
         ratio = report.summary[f"{prefix}ratio"]
         return times if ratio is None else f"{times} ({ratio:.2f}x)"
 
-    if any(profile.lacks_wall_time for profile in comparison.profiles):
+    if not comparison.has_like_wall:
         return Verdict(f"Device time {comparison.basis.unit} goes from {change('')}.")
     text = f"Wall time {comparison.basis.unit} goes from {change('wall_')}, and device time from {change('')}."
     tone: Tone = "plain"
@@ -57,7 +66,7 @@ def _how_long(growth: float) -> tuple[str, Tone]:
 def _where(breakdown: Breakdown) -> str:
     sentences = []
     for what, largest in (("Wall time", breakdown.largest_causes()), ("Device time", breakdown.largest_places())):
-        if len(largest):
+        if len(largest) and (what != "Wall time" or breakdown.comparison.has_like_wall):
             listed = ", ".join(f"{name} {duration(diff_ns, signed=True)}" for name, diff_ns in largest.items())
             sentences.append(f"{what}: {listed}.")
     return " ".join(sentences)
@@ -69,7 +78,7 @@ def _why(breakdown: Breakdown) -> str:
     text = f"Of the difference in device time: {word_parts(breakdown.comparison.parts)}."
     if not breakdown.comparison.knows_chips:
         text += " To tell hardware from efficiency, give --chip and --baseline-chip."
-    elif breakdown.other_work:
+    elif breakdown.comparison.other_work:
         text += " Efficiency changes with the work, so compare like with like before you count on it."
     elif breakdown.recoverable_ns:
         lost = duration(breakdown.recoverable_ns)

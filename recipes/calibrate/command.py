@@ -30,9 +30,14 @@ if TYPE_CHECKING:
 @click.option(
     "--metric",
     type=TYPES["metric"],
-    help="The time that --max-ratio limits (default: device).",
+    help="The time that --max-ratio limits (default: both).",
 )
-@click.option("--per-rank", is_flag=True, help="Hold each rank to the limit on the step, not only their mean.")
+@click.option(
+    "--per-rank/--no-per-rank",
+    default=None,
+    help="Hold each rank to the limit on the step, which is the default, or only their mean.",
+)
+@click.option("--allow-different-work", is_flag=True, help="Give a verdict even if the two sides do different work.")
 @click.option("--budget", type=INPUT, metavar="FILE", help="A TOML file of limits per module or category.")
 @click.option(
     "--min-matched",

@@ -10,7 +10,7 @@ from msprof_cli.compare.breakdown import Breakdown
 from msprof_cli.compare.comparison import Comparison, compare
 from msprof_cli.compare.gate import Gate, GateOptions
 from msprof_cli.compare.results import caveats, summarise, tabulate
-from msprof_cli.compare.settings import Budget, Metric, ModuleMap, has_named_modules, read_budget, read_map
+from msprof_cli.compare.settings import Metric, ModuleMap, has_named_modules, read_budget, read_map
 from msprof_cli.notices import input_checks
 from msprof_cli.profile.load import Digests, LoadedSides
 from msprof_cli.profile.model import Profile
@@ -36,7 +36,8 @@ def calibrate(
     baseline_chip: AnyPath | None = None,
     max_ratio: float | None = None,
     metric: Metric | None = None,
-    per_rank: bool = False,
+    per_rank: bool | None = None,
+    allow_different_work: bool = False,
     budget: AnyPath | None = None,
     min_matched: float | None = None,
     min_covered: float | None = None,
@@ -53,7 +54,7 @@ def calibrate(
     limits = GateOptions(
         max_ratio=checked("max_ratio", max_ratio),
         metric=checked("metric", metric),
-        per_rank=bool(checked("per_rank", per_rank)),
+        per_rank=checked("per_rank", per_rank),
         min_covered=checked("min_covered", min_covered),
         min_matched=checked("min_matched", min_matched),
         budget=None if budget is None else read_budget(Path(budget)),
@@ -64,36 +65,47 @@ def calibrate(
 
     wanted = [(Path(baseline), of_baseline), (Path(candidate), selection)]
     sides = LoadedSides(wanted, loading, Digests(steps="typical" if page else "none"))
-    compare_profiles = partial(compare, module_map=module_map, threshold=threshold, chips=(baseline_chip, chip))
-    comparison = _compare_sides(sides, module_map, limits.budget, compare_profiles)
+    compare_profiles = partial(
+        compare,
+        module_map=module_map,
+        threshold=threshold,
+        chips=(baseline_chip, chip),
+        allow_different_work=bool(checked("allow_different_work", allow_different_work)),
+    )
+    comparison = _compare_sides(sides, module_map, limits, compare_profiles)
 
     summary, tables, findings = summarise(comparison), tabulate(comparison), find_differences(comparison)
     finding_rows = [finding_row(finding, summary["candidate_wall_ns"]) for finding in findings]
     tables["findings"] = declared("calibrate", "findings").frame(finding_rows)
     notices, checks = list(caveats(comparison, [of_baseline, selection])), []
+    minor_checks: set[str] = set()
     if limits.has_limits:
         gate = Gate(comparison, limits)
         checks, tables["gate"] = input_checks(notices) + gate.checks, gate.table()
         notices += gate.notices()
+        minor_checks = gate.minor_checks
     notices += limits.notices()
 
     names = [name for name in table_names("calibrate") if name in tables]
     tables = {name: declared("calibrate", name).select(tables[name]) for name in names}
     inputs = [path for profile in comparison.profiles for path in profile.inputs]
     inputs += [Path(path) for path in (map_file, budget, chip, baseline_chip) if path is not None]
-    layout = partial(view, Breakdown(comparison))
+    layout = partial(view, Breakdown(comparison), minor_checks)
     return Report("calibrate", summary, tables, [], checks, inputs, layout, notices=notices, findings=findings)
 
 
 def _compare_sides(
     sides: LoadedSides,
     module_map: ModuleMap | None,
-    budget: Budget | None,
+    limits: GateOptions,
     compare_profiles: Callable[[list[Profile]], Comparison],
 ) -> Comparison:
     """Under the structure that has the modules which a map or a budget names, or else under one that matches."""
+    budget = limits.budget
     if module_map or (budget and budget.limits.module):
         return compare_profiles(sides.chosen(has_named_modules=partial(has_named_modules, module_map, budget)))
+    if limits.min_matched is not None:  # The inferred layers of any two transformers match, which would prove nothing.
+        return compare_profiles(sides.chosen())
     comparisons: dict[str, Comparison] = {}
 
     def compare_once(profiles: list[Profile]) -> Comparison:

@@ -30,7 +30,7 @@ _LONG_PREFIX = 12
 _KEPT_LETTERS = 4
 
 
-def view(breakdown: Breakdown, report: Report) -> list[Block]:
+def view(breakdown: Breakdown, minor_checks: set[str], report: Report) -> list[Block]:
     unit = breakdown.comparison.basis.unit
     columns = [Column("category", "category"), *_TIMES_AND_BAR]
     by_category = [Table(f"Device time by kernel category, {unit}", breakdown.categories, columns, brief=_FEW_ROWS)]
@@ -43,7 +43,7 @@ def view(breakdown: Breakdown, report: Report) -> list[Block]:
     only_with_top = [*insides[1:], *secondary, *_leftovers(breakdown)]
     columns = [Column("cause", "cause"), *_TIMES_AND_BAR]
     return [
-        *gate_blocks(report),
+        *gate_blocks(report, minor_checks),
         *answer(breakdown, report),
         _findings(report),
         OnPage(lambda: [charts.waterfall(breakdown)]),
@@ -131,7 +131,7 @@ def _text(value: object) -> str:
 def _facts(breakdown: Breakdown, report: Report) -> Facts:
     comparison, summary, facts = breakdown.comparison, report.summary, []
     for side in comparison.sides:
-        parts = [describe(side.profile.ranks) for describe in (describe_profile, describe_steps, describe_mapping)]
+        parts = [describe(side.captured.ranks) for describe in (describe_profile, describe_steps, describe_mapping)]
         facts.append((side.name.title(), "; ".join(filter(None, parts))))
     shares = " and ".join(map(percent, breakdown.module_shares))
     facts.append(("Structure", f"{summary['structure']}; {shares} of the device time is in modules"))

@@ -89,7 +89,7 @@ def _statistic(profile: Profile, selection: Selection) -> _Result:
 def _calibration(
     profiles: Sequence[Profile], selections: Sequence[Selection], threshold: float, each_side: bool
 ) -> _Result:
-    comparison = compare(profiles, None, threshold)
+    comparison = compare(profiles, None, threshold, only_steady=False)
     ops = [side.paired(_op_rows(side.profile, whole_capture=selections[1].steps is None)) for side in comparison.sides]
     kinds = [("CompareProfileReport", "compare_profile_report", _compared_rows(comparison, *ops), _MERGED_COLUMNS)]
     if each_side:

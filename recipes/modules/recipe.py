@@ -6,7 +6,7 @@ from typing import Unpack
 
 from msprof_cli.profile.load import Digests, LoadedSides
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
-from msprof_cli.profile.tables import baseline_content
+from msprof_cli.profile.tables import baseline_content, steady_tables
 from msprof_cli.report.blocks import OnPage
 from msprof_cli.report.model import Report
 from msprof_cli.trace.attribution import INFERRED, MARKS
@@ -32,4 +32,4 @@ def modules(
         (other,) = sides.folded(sides.under(INFERRED if chosen.structure == MARKS else MARKS))
     content = baseline_content(chosen, other, selection, chip)
     step_strips = OnPage(partial(typical_strips, [ShownSide("profile", chosen, chosen.tree.ids)]))
-    return Report("modules", **content, view=partial(view, step_strips))
+    return Report("modules", **content, view=partial(view, step_strips, partial(steady_tables, chosen, chip)))

@@ -45,8 +45,8 @@ _TREE_COLUMNS = [
 _PARTS_BY_RANK = {"compute_ns": "compute", "exposed_comm_ns": "exposed communication", "idle_ns": "idle"}
 
 
-def view(step_strips: Block, report: Report) -> list[Block]:
-    summary, tables = report.summary, report.tables
+def view(step_strips: Block, steady_tables: Callable[[], dict[str, pd.DataFrame]], report: Report) -> list[Block]:
+    summary, tables = report.summary, report.tables | steady_tables()
     ranks = tables["ranks"]
     unit = "in the capture" if ranks["step_source"].iloc[0] == "capture" else "per step"
     weight = 1 / (ranks.set_index("rank")["steps_used"].map(len) * len(ranks))
@@ -70,7 +70,7 @@ def view(step_strips: Block, report: Report) -> list[Block]:
     nodes = per_step(tables["modules"], ["phase", "path", "name", "parent", "depth"], ["calls", "self_ns", "total_ns"])
     kernels = partial(per_step, tables["details"], ["phase", "path", "op", "kernel"], ["calls", "total_ns"])
     verdict = f"Device time is {duration(summary['device_ns'])} {unit}, and wall time {duration(summary['wall_ns'])}."
-    blocks: list[Block] = [Verdict(verdict), _facts(report), step_strips]
+    blocks: list[Block] = [Verdict(verdict), _facts(report, tables), step_strips]
     if len(tables["stages"]):
         blocks += [stage_table(tables["stages"]), *([Text(summary["imbalance"])] if summary["imbalance"] else [])]
     for phase, rows in nodes.groupby("phase", sort=False):
@@ -90,13 +90,13 @@ def view(step_strips: Block, report: Report) -> list[Block]:
     return blocks
 
 
-def _facts(report: Report) -> Facts:
+def _facts(report: Report, steady: dict[str, pd.DataFrame]) -> Facts:
     summary, ranks = report.summary, report.tables["ranks"]
     parts = declared_columns("modules", "summary", *TIMELINE_PARTS)
     split = {part.key: f"{part.label} {duration(summary[part.key])}" for part in parts if summary[part.key]}
     if summary["peer_wait_ns"]:
         split["exposed_comm_ns"] += f" (of which waiting for peers {duration(summary['peer_wait_ns'])})"
-    compute = report.tables["timeline"].groupby("rank")["compute_ns"].mean()
+    compute = report.tables["timeline"].query("steady").groupby("rank")["compute_ns"].mean()
     outside = ranks["outside_ns"].mean()
     items = {
         "Profile": f"{describe_profile(ranks)}; {describe_steps(ranks)}",
@@ -104,7 +104,7 @@ def _facts(report: Report) -> Facts:
         "Wall time": ", ".join(split.values()),
         "Kinds of step": describe_kinds(report.tables["timeline"]),
         "In modules": describe_structure(summary["structure"], summary["module_share"]),
-        "In no module": _unplaced(report),
+        "In no module": _unplaced(steady),
         "Outside steps": f"{duration(outside)} of device time a rank, left out below" if outside else None,
         "Matrix work": _matrix_work(summary),
         "Compute by rank": None if len(report.tables["stages"]) > 1 else describe_spread(compute),
@@ -125,8 +125,8 @@ def _matrix_work(summary: dict[str, Any]) -> str | None:
     )
 
 
-def _unplaced(report: Report) -> str | None:
-    rows, ranks = report.tables["no_module"], report.tables["ranks"].set_index("rank")
+def _unplaced(steady: dict[str, pd.DataFrame]) -> str | None:
+    rows, ranks = steady["no_module"], steady["ranks"].set_index("rank")
     per_step = rows["total_ns"] / rows["rank"].map(ranks["steps_used"].map(len)) / len(ranks)
     times = per_step.groupby(rows["purpose"]).sum().sort_values(ascending=False)
     return (

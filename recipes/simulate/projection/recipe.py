@@ -12,6 +12,7 @@ from msprof_cli.profile.coverage import notices_about
 from msprof_cli.profile.load import Capture, read_ranks
 from msprof_cli.profile.model import KIND_TIMES, Profile, stack_ranks
 from msprof_cli.profile.request import ProfileOptions, request_from
+from msprof_cli.profile.steady import steady_part
 from msprof_cli.profile.stored import PROJECTION_FILE
 from msprof_cli.profile.structures import choose_structure
 from msprof_cli.profile.tables import baseline_content, unique_labels
@@ -61,6 +62,7 @@ def simulate_project(
     structure = choose_structure(selection.structure, lambda name: [variants["measured"].profile(name)])
     profiles = {name: capture.profile(structure).folded(selection.depth) for name, capture in variants.items()}
     measured = profiles["measured"]
+    steady = {name: steady_part(variant) for name, variant in profiles.items()}
     unmodelled = stack_ranks({rank: part.unmodelled for rank, part in read.results.items()})
     unmodelled = unmodelled.groupby("category", as_index=False)[["total_ns"]].sum()
     unmodelled["share"] = unmodelled["total_ns"] / measured.details.query(f"module != {OUTSIDE_ID}")["total_ns"].sum()
@@ -70,13 +72,13 @@ def simulate_project(
         "chip": target.name,
         "from_chip": next(iter(read.results.values())).source,
     }
-    summary |= _step_times(profiles) | {"modelled_share": 1 - float(unmodelled["share"].sum()), "structure": structure}
+    summary |= _step_times(steady) | {"modelled_share": 1 - float(unmodelled["share"].sum()), "structure": structure}
     summary["written"] = [str(folder)] if folder else []
     if folder:
         other = variants["projected"].profile(INFERRED if structure == MARKS else MARKS).folded(selection.depth)
         _write(Report("modules", **baseline_content(profiles["projected"], other, selection, chip)), folder)
     tables = {
-        "modules": _module_rows(profiles),
+        "modules": _module_rows(steady),
         "unmodelled": unmodelled.sort_values("total_ns", ascending=False, ignore_index=True),
         "figures": figures_table(target),
     }
@@ -90,14 +92,14 @@ def simulate_project(
 
 
 def _self_times(profile: Profile) -> "pd.Series[float]":
-    times = StepWeights.own_steps(profile).device(profile.module_steps, KIND_TIMES, ("module", "phase")).sum(axis=1)
+    times = StepWeights.own_steps(profile).per_step(profile.module_steps, KIND_TIMES, ("module", "phase")).sum(axis=1)
     return times.groupby(["module", "phase"]).sum() / len(profile.ranks)
 
 
 def _step_times(profiles: dict[str, Profile]) -> dict[str, float]:
     times = {f"{name}_ns": float(_self_times(variant).sum()) for name, variant in profiles.items()}
     for name, variant in profiles.items():
-        wall = StepWeights.own_steps(variant).wall(variant.timeline, ["wall_ns", "idle_ns", "peer_wait_ns"]).mean()
+        wall = StepWeights.own_steps(variant).per_step(variant.timeline, ["wall_ns", "idle_ns", "peer_wait_ns"]).mean()
         times[f"{name}_wall_ns"] = float(wall["wall_ns"])
         if name == "measured":
             times["measured_wait_ns"] = float(wall["peer_wait_ns"])

@@ -1,0 +1,190 @@
+"""Whether the two sides' steps do the same work. Fusing, tuning, padding or another device leaves it the same."""
+
+from collections.abc import Iterator, Sequence
+from math import inf, log
+
+import numpy as np
+import pandas as pd
+
+from msprof_cli.catalogue import Phrase, phrase
+from msprof_cli.compare.counterparts import changed_shapes
+from msprof_cli.compare.sides import Side
+from msprof_cli.profile.roofline import MATRIX_CATEGORIES
+
+# Padding a vocabulary or a sequence, or a call more or less at a capture's edge, changes the work by less.
+_SAME_WORK = 1.1
+# With less of a category's time known, its FLOPs are only a lower bound.
+_NEARLY_ALL = 0.9
+# Unfused attention works out the half of the scores that a causal mask hides.
+_UNFUSED_ATTENTION = 2
+# A backward pass about triples the matrix calls. With less growth, one side's phases just went unrecorded.
+_CALLS_WITH_BACKWARD = 1.5
+# A category with less of the time and fewer calls, like a CNN's one matmul, does not grow with the model.
+_NOTABLE_SHARE, _NOTABLE_CALLS = 0.02, 8
+# A model that spends this share of its time in one kind of matrix work cannot do without it.
+_MAIN_SHARE = 0.2
+# With more of its time in kernels that we do not know, a side may do any work under another name.
+_MOST_UNKNOWN = 0.1
+# Kernels that only the candidate runs may replace those that it lacks, if they take this share of its time.
+_NEW_KERNELS_SHARE = 0.01
+# Two decimals would show a smaller ratio as 0.
+_TINY_RATIO = 0.1
+_LAYER_CATEGORIES = ["attention", "convolution", "matmul", "norm", "softmax"]
+_UNKNOWN_CATEGORIES = ["other", "graph replay"]
+_ATTENTION = ["attention", "attention backward"]
+_STAND_INS = {"matmul": ["convolution"], "convolution": [], "attention": ["softmax"]}
+"""The kinds of matrix work, each with the categories in which it can also be done."""
+
+
+def work_differences(sides: Sequence[Side], shapes: pd.DataFrame) -> list[Phrase]:
+    """What shows that the work differs, or nothing. Known FLOPs decide, and else the calls of kernels."""
+    compute = [side.details[side.details["kind"] == "compute"] for side in sides]
+    before, after = (_by_category(rows, len(side.ranks)) for rows, side in zip(compute, sides, strict=True))
+    if not before["total_ns"].sum() or not after["total_ns"].sum():
+        return []
+    # A job may share the same work out among another number of devices.
+    worlds = [max(side.profile.ranks["world_size"].max(), len(side.profile.ranks)) for side in sides]
+    in_all = after.assign(**{name: after[name] * worlds[1] / worlds[0] for name in ("calls", "flops")})
+    differences = list(_differences(before, after, compute, shapes))
+    return differences if differences and any(_differences(before, in_all, compute, shapes)) else []
+
+
+def _by_category(rows: pd.DataFrame, ranks: int) -> pd.DataFrame:
+    """Means over the ranks, with a row for every category that the rules look at."""
+    rows = rows.assign(
+        known_ns=rows["total_ns"].where(rows["shape"].notna(), 0),
+        backward_ns=rows["total_ns"].where(
+            (rows["phase"] == "backward") | (rows["category"] == "attention backward"), 0
+        ),
+    )
+    sums = rows.groupby("category")[["calls", "total_ns", "known_ns", "backward_ns", "flops"]].sum() / ranks
+    names = {*sums.index, *_LAYER_CATEGORIES, *_UNKNOWN_CATEGORIES, *MATRIX_CATEGORIES}
+    sums = sums.reindex(sorted(names), fill_value=0)
+    return sums.assign(share=sums["total_ns"] / (sums["total_ns"].sum() or 1))
+
+
+def _differences(
+    before: pd.DataFrame, after: pd.DataFrame, compute: Sequence[pd.DataFrame], shapes: pd.DataFrame
+) -> Iterator[Phrase]:
+    categories = _flops_categories(before, after)
+    (old_low, old_high), (new_low, new_high) = (_flops_range(side, categories) for side in (before, after))
+    if new_low > _SAME_WORK * old_high > 0 or old_low > _SAME_WORK * new_high > 0:
+        growth = after.loc[categories, "flops"].sum() / before.loc[categories, "flops"].sum()
+        work = "matmuls have" if categories == ["matmul"] else "matrix work has"
+        yield phrase("other_work.flops" if growth >= _TINY_RATIO else "other_work.few_flops", work=work, ratio=growth)
+        for row in changed_shapes(shapes, ["matmul"]).nlargest(1, "candidate_flops").itertuples():
+            yield phrase("other_work.shape", before=row.baseline_shape, after=row.candidate_shape)
+        yield from _one_sided_backward(before, after)
+    elif not (0 < old_high < inf and 0 < new_high < inf):
+        yield from _one_sided_backward(before, after)
+        yield from _missing_matrix_work(before, after)
+        yield from _other_calls(before, after, compute)
+
+
+def _flops_categories(before: pd.DataFrame, after: pd.DataFrame) -> list[str]:
+    """Matmuls and convolutions, and attention too where one side does it as matmuls."""
+    categories = []
+    for name in ("matmul", "convolution"):
+        sides = before.loc[name], after.loc[name]
+        is_unknown = any(side["known_ns"] < _NEARLY_ALL * side["total_ns"] for side in sides)
+        is_notable = max(side["share"] for side in sides) >= _NOTABLE_SHARE
+        # Convolutions of unknown work on both sides say nothing, but leave the matmuls to be compared.
+        if is_notable and not (name == "convolution" and is_unknown and all(side["calls"] for side in sides)):
+            categories.append(name)
+    has_attention = [bool(side.loc["attention", "calls"]) for side in (before, after)]
+    return [*categories, *_ATTENTION] if categories and has_attention[0] != has_attention[1] else categories
+
+
+def _flops_range(side: pd.DataFrame, categories: list[str]) -> tuple[float, float]:
+    """The least and the most that the other side may have, if it does the same work."""
+    rows = side.loc[categories]
+    rows = rows[rows["total_ns"] > 0]
+    known = rows["known_ns"] / rows["total_ns"]
+    is_attention = rows.index.isin(_ATTENTION)
+    most = (rows["flops"] / known).where(known >= _NEARLY_ALL, inf) * np.where(is_attention, _UNFUSED_ATTENTION, 1)
+    return float(rows["flops"][~is_attention].sum()), float(most.sum())
+
+
+def _one_sided_backward(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[Phrase]:
+    for name, side, other in (("baseline", before, after), ("candidate", after, before)):
+        other_calls = other.loc[MATRIX_CATEGORIES, "calls"].sum()
+        matrix = side.loc[MATRIX_CATEGORIES].sum()
+        runs_backward = matrix["backward_ns"] > _MAIN_SHARE * matrix["total_ns"]
+        if (
+            runs_backward
+            and not other["backward_ns"].sum()
+            and matrix["calls"] >= _CALLS_WITH_BACKWARD * other_calls > 0
+        ):
+            yield phrase("other_work.backward", side=name)
+
+
+def _missing_matrix_work(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[Phrase]:
+    for name, side, other in (("baseline", before, after), ("candidate", after, before)):
+        if other.loc[_UNKNOWN_CATEGORIES, "share"].sum() > _MOST_UNKNOWN:
+            continue
+        for category, stand_ins in _STAND_INS.items():
+            share = side["share"][category]
+            if share >= _MAIN_SHARE and not other["calls"][[category, *stand_ins]].sum():
+                yield phrase("other_work.only", side=name, category=category, share=share)
+
+
+def _other_calls(before: pd.DataFrame, after: pd.DataFrame, compute: Sequence[pd.DataFrame]) -> Iterator[Phrase]:
+    """Fusing changes the calls of one category. Other layers, or another meaning of a step, change those of all."""
+    old, new = before.loc[_LAYER_CATEGORIES], after.loc[_LAYER_CATEGORIES]
+    is_notable = (np.maximum(old["share"], new["share"]) >= _NOTABLE_SHARE) | (
+        np.maximum(old["calls"], new["calls"]) >= _NOTABLE_CALLS
+    )
+    is_shared = is_notable & (old["calls"] > 0) & (new["calls"] > 0)
+    old, new = old[is_shared], new[is_shared]
+    if old.empty:
+        old, new = (side.sum().to_frame("compute").T for side in (before, after))
+    growth = new["calls"] / old["calls"]
+    if not ((growth > _SAME_WORK).all() or (growth < 1 / _SAME_WORK).all()):
+        return
+    if len(growth) == 1 and not _is_more_of_the_same(
+        growth.iloc[0], new["total_ns"].sum() / old["total_ns"].sum(), compute
+    ):
+        return
+    counts = [
+        phrase("other_work.count", before=old.loc[name, "calls"], after=new.loc[name, "calls"], category=name)
+        for name in old.index
+    ]
+    yield phrase("other_work.counts", counts=counts)
+
+
+def _is_more_of_the_same(more_calls: float, more_time: float, compute: Sequence[pd.DataFrame]) -> bool:
+    """The sides run mostly the same kernels, and their time goes with the calls. After fusing it would not."""
+    before, after = (rows.groupby("kernel")["total_ns"].sum() for rows in compute)
+    shared = before.index.intersection(after.index)
+    runs_same_kernels = all(times[shared].sum() > times.sum() / 2 for times in (before, after))
+    return runs_same_kernels and more_time > 0 and abs(log(more_time / more_calls)) < abs(log(more_time))
+
+
+def missing_ns(baseline: Side, candidate: Side) -> float:
+    """What a candidate that only lacks some of the baseline's calls would take for them, at its pace in the rest."""
+    before, after = (
+        side.mean_over_ranks(side.details[side.details["kind"] != "copy"], ["kernel"], ["calls", "total_ns"])
+        for side in (baseline, candidate)
+    )
+    rows = before.merge(after, on="kernel", how="outer", suffixes=("", "_new")).set_index("kernel").fillna(0)
+    kept = rows[(rows["calls_new"] > 0) & (rows["total_ns"] > 0)]
+    added_ns = rows["total_ns_new"] * (1 - rows["calls"] / rows["calls_new"]).clip(lower=0).fillna(0)
+    if kept.empty or added_ns.sum() > _NEW_KERNELS_SHARE * rows["total_ns_new"].sum():
+        return 0
+    # A kernel that serves shapes of very different times can seem to change its pace, so the median kernel gives it.
+    pace = ((kept["total_ns_new"] / kept["calls_new"]) / (kept["total_ns"] / kept["calls"])).sort_values()
+    running_ns = kept["total_ns_new"][pace.index].cumsum()
+    median_pace = float(pace[running_ns >= running_ns.iloc[-1] / 2].iloc[0])
+    lacking = (1 - rows["calls_new"] / rows["calls"]).clip(lower=0).fillna(0)
+    return median_pace * float((rows["total_ns"] * lacking).sum())
+
+
+def other_type(sides: Sequence[Side]) -> tuple[str, str] | None:
+    """Each side's main type in matmuls, if those are of another width."""
+    types = []
+    for side in sides:
+        flops = side.details[side.details["category"] == "matmul"].groupby("dtype")["flops"].sum()
+        if not flops.sum():
+            return None
+        types.append(str(flops.idxmax()))
+    return None if types[0] == types[1] or {*types} == {"bf16", "fp16"} else (types[0], types[1])
