@@ -1,6 +1,7 @@
 """Counts, lists of numbers and names, as error messages and reports both write them."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -65,3 +66,9 @@ def _sign(number: float, signed: bool) -> str:
     if number < 0:
         return "-"
     return "+" if signed and number else ""
+
+
+def in_a_sentence(items: Iterable[object]) -> str:
+    """Such as "a, b and c"."""
+    texts = list(map(str, items))
+    return f"{', '.join(texts[:-1])} and {texts[-1]}" if len(texts) > 1 else "".join(texts)

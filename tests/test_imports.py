@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "rules": _READING | {"profile", "compare"},
     "exchanges": _READING | {"profile", "rules"},
     "cli": _BASE | {"report"},
-    "__main__": {"cli"},
+    "__main__": {"cli", "errors"},
     "recipes": _ENGINES | {"report", "cli"},
 }
 

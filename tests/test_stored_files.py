@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support import ROOT, SAMPLES, report, run
-from support.scene import Scene
+from support.scene import Scene, repeated
 from support.scene_files import kineto
 
 STORED = ROOT / "tests/stored"
@@ -56,3 +56,19 @@ def test_a_baseline_of_version_1_that_found_no_steps_meets_the_whole_capture(tmp
     arguments = "--baseline", STORED / "unmarked_v1.json", capture, "--max-ratio", 1.01
     summary = report("calibrate", *arguments, status=status)["summary"]
     assert (summary["baseline_ns"], summary["candidate_ns"]) == (20 * 100_000, 20 * us * 1000)
+
+
+def test_a_baseline_opens_though_a_module_in_it_only_waited(tmp_path):
+    def forward(scene):
+        with scene.module("Model"):
+            scene.leaf("Linear", 100)
+        with scene.module("Logger"):
+            scene.synchronise()
+
+    capture = kineto(tmp_path / "run", repeated(forward))
+    run("modules", capture, "-o", stored := tmp_path / "baseline.json")
+    content = json.loads(stored.read_text())
+    for table in ("modules", "module_steps"):  # As when the module was entered before the first step.
+        content["tables"][table] = [row for row in content["tables"][table] if row["path"] != "Logger"]
+    stored.write_text(json.dumps(content))
+    assert "Logger" in {row["path"] for row in report("modules", stored)["tables"]["syncs"]}

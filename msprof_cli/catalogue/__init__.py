@@ -13,7 +13,7 @@ from importlib.resources import files
 from string import Formatter
 from typing import Any
 
-from msprof_cli.words import counted, duration, numbered, percent, size, spans
+from msprof_cli.words import counted, duration, in_a_sentence, numbered, percent, size, spans
 
 FINDING_CHAPTERS = ("advice", "differences", "exchanges")
 # A longer list would bury the sentence around it.
@@ -35,7 +35,7 @@ STYLES: dict[str, Callable[[Any, str], str]] = {
     "percent": lambda share, _: percent(share),
     "size": lambda count, _: size(count),
     "list": lambda texts, _: ", ".join(map(str, texts)),
-    "and": lambda texts, _: " and ".join(map(str, texts)),
+    "and": lambda texts, _: in_a_sentence(texts),
     "or": lambda texts, _: " or ".join(map(str, texts)),
     "clauses": lambda texts, _: "; ".join(map(str, texts)),
     "first": lambda texts, _: _first_few(texts),

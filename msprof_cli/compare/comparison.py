@@ -13,7 +13,7 @@ from msprof_cli.compare.kinds import kinds_without_start, list_kinds, shared_mix
 from msprof_cli.compare.matching import SIDES, outline_of
 from msprof_cli.compare.settings import ModuleMap
 from msprof_cli.compare.sides import MODULE_SUMS, Side, most_different_first, next_to, of_both, ratio, with_difference
-from msprof_cli.compare.work import work_differences
+from msprof_cli.compare.work import side_cut_short, work_differences
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import TIMELINE_PARTS, Profile
 from msprof_cli.profile.peers import knows_waits
@@ -129,7 +129,11 @@ class Comparison:
             facts.insert(0, phrase("other_work.steps", before=before, after=after))
         elif self.basis == WHOLE_CAPTURE and self.places_called_less:
             facts.insert(0, phrase("other_work.fewer_calls"))
-        return phrase("other_work.says", facts=facts) if facts else None
+        if not facts:
+            return None
+        if side := side_cut_short(self.sides):
+            return phrase("other_work.cut_short", side=side.name, facts=facts)
+        return phrase("other_work.says", facts=facts)
 
     @property
     def speaks_of_speed(self) -> bool:

@@ -20,6 +20,7 @@ from msprof_cli.findings import Check, CheckStatus
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.schema import declared
+from msprof_cli.trace.attribution import MARKS
 
 # A budget may limit many modules, so noise excuses each for more than the whole step: an estimate 5% over its limit.
 _LEEWAY_OF_A_PART = 1.05
@@ -132,9 +133,12 @@ class Gate:
         if least_matched is not None:
             matched = self._comparison.matched_share or 0
             message = phrase("gate.matched", share=matched, least=least_matched, coverage=coverage)
+            is_enough = matched >= least_matched - ROUNDING
             if not min(before, after):
                 message = phrase("gate.no_modules", matched=message)
-            self._add("matched share", "pass" if matched >= least_matched - ROUNDING else "error", message)
+            elif not is_enough and self._comparison.baseline.profile.structure == MARKS:
+                message = phrase("gate.other_marks", matched=message)
+            self._add("matched share", "pass" if is_enough else "error", message)
         if least_covered is not None:
             message = phrase("gate.covered", least=least_covered, coverage=coverage)
             self._add("covered share", "pass" if min(before, after) >= least_covered - ROUNDING else "error", message)

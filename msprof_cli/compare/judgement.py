@@ -131,11 +131,12 @@ class Judgement:
         before, after = self.means
         ratio, typical_ratio = ratio_of(before, after), ratio_of(*self._typical)
         low, high = ratio_bounds(before, after, self.confidence)
-        grounds = [phrase("judgement.bounds", low=low, high=high, percent=100 * self.confidence)]
+        percent = 100 - float(f"{100 * (1 - self.confidence):.2g}")
+        grounds = [phrase("judgement.bounds", low=low, high=high, percent=percent)]
         if before.steps == after.steps == 1 and low == high:
             grounds = [phrase("judgement.one_step")]
         elif high == inf:
-            grounds = [phrase("judgement.low_bound", low=low, percent=100 * self.confidence)]
+            grounds = [phrase("judgement.low_bound", low=low, percent=percent)]
         has_odd_steps = self._typical[0].steps + self._typical[1].steps < before.steps + after.steps
         if (has_odd_steps or abs(typical_ratio - ratio) > _NOTABLE_RATIO_GAP) and typical_ratio < inf:
             grounds.append(phrase("judgement.like_steps", ratio=typical_ratio))

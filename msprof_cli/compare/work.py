@@ -9,7 +9,10 @@ import pandas as pd
 from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.compare.counterparts import changed_shapes
 from msprof_cli.compare.sides import Side
+from msprof_cli.profile.coverage import mean_share
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES
+from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.inference.parts import Part
 
 # Padding a vocabulary or a sequence, or a call more or less at a capture's edge, changes the work by less.
 _SAME_WORK = 1.1
@@ -40,13 +43,45 @@ def work_differences(sides: Sequence[Side], shapes: pd.DataFrame) -> list[Phrase
     """What shows that the work differs, or nothing. Known FLOPs decide, and else the calls of kernels."""
     compute = [side.details[side.details["kind"] == "compute"] for side in sides]
     before, after = (_by_category(rows, len(side.ranks)) for rows, side in zip(compute, sides, strict=True))
-    if not before["total_ns"].sum() or not after["total_ns"].sum():
-        return []
+    computing = [side.name for side, rows in zip(sides, (before, after), strict=True) if rows["total_ns"].sum()]
+    if len(computing) < 2:
+        return [phrase("other_work.computes", side=name) for name in computing]
     # A job may share the same work out among another number of devices.
     worlds = [max(side.profile.ranks["world_size"].max(), len(side.profile.ranks)) for side in sides]
     in_all = after.assign(**{name: after[name] * worlds[1] / worlds[0] for name in ("calls", "flops")})
     differences = list(_differences(before, after, compute, shapes))
-    return differences if differences and any(_differences(before, in_all, compute, shapes)) else []
+    if differences and any(_differences(before, in_all, compute, shapes)):
+        return differences
+    return list(_other_layers(sides, before, after, worlds[1] / worlds[0]))
+
+
+def _other_layers(
+    sides: Sequence[Side], before: pd.DataFrame, after: pd.DataFrame, more_devices: float
+) -> Iterator[Phrase]:
+    """Inferred layers are a guess, so the attention kernels must differ in the same way."""
+    old, new = map(_inferred_layers, sides)
+    old_cores, new_cores = before["calls"]["attention"], after["calls"]["attention"]
+    if not (old and new and old_cores and new_cores):
+        return
+    growths = np.array([new / old, new / old * more_devices, new_cores / old_cores])
+    if (growths > _SAME_WORK).all() or (growths < 1 / _SAME_WORK).all():
+        yield phrase("other_work.layers", before=old, after=new)
+
+
+def _inferred_layers(side: Side) -> float:
+    """How many a step runs forward, or 0 where they are not known."""
+    profile = side.profile
+    if profile.structure != INFERRED or mean_share(profile, "module_share") < _NEARLY_ALL:
+        return 0
+    is_layer = profile.module_steps["module"] == profile.tree.ids.get(Part.LAYER.label, -1)
+    return float(side.weights.per_step(profile.module_steps[is_layer], ["calls"])["calls"].sum() / len(profile.ranks))
+
+
+def side_cut_short(sides: Sequence[Side]) -> Side | None:
+    """The side with fewer kernels, if its recording lacks some that it launched."""
+    kernels = [side.details["calls"].sum() for side in sides]
+    fewer = sides[0] if kernels[0] < kernels[1] else sides[1]
+    return fewer if fewer.profile.timeline["lost_ns"].any() else None
 
 
 def _by_category(rows: pd.DataFrame, ranks: int) -> pd.DataFrame:
@@ -162,6 +197,8 @@ def _is_more_of_the_same(more_calls: float, more_time: float, compute: Sequence[
 
 def missing_ns(baseline: Side, candidate: Side) -> float:
     """What a candidate that only lacks some of the baseline's calls would take for them, at its pace in the rest."""
+    if baseline.profile.baseline_version == 1:  # Its calls are means over every step, even an autotuning one.
+        return 0
     before, after = (
         side.mean_over_ranks(side.details[side.details["kind"] != "copy"], ["kernel"], ["calls", "total_ns"])
         for side in (baseline, candidate)

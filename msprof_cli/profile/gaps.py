@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from msprof_cli.arrays import Arrays, Ints, Mask, aggregated, counts, sums
+from msprof_cli.arrays import Arrays, Ints, Mask, aggregated, counts, rows_where, sums
 from msprof_cli.profile.model import PLACE_KEYS
 from msprof_cli.trace.attribution import Modules
 from msprof_cli.trace.host import CAUSES, Cause, UserCode
@@ -19,10 +19,17 @@ _CAUSE_NAMES = np.array(CAUSES, object)
 def awaited_modules(rank: Rank, modules: Modules) -> tuple[Ints, Mask]:
     """For each gap, the module of the work that ends it, and whether that is backward. It need not be in a step."""
     timeline = rank.timeline
-    module = modules.module[timeline.gap_work]
-    has_none = (module == OUTSIDE_ID) | (rank.work.start[timeline.gap_work] <= timeline.gap_start)
+    awaited = timeline.gap_work
+    is_after_work = rank.work.start[awaited] <= timeline.gap_start
+    if is_after_work.any() and len(timeline.steps) > 1:
+        # The gap that ends each earlier step awaits the next one's first work, and the last step is like them.
+        in_last_step = rows_where(rank.step == timeline.steps.place[-1])
+        awaited = np.where(is_after_work, in_last_step[rank.work.start[in_last_step].argmin()], awaited)
+        is_after_work[:] = False
+    module = modules.module[awaited]
+    has_none = (module == OUTSIDE_ID) | is_after_work
     module[has_none] = NO_MODULE_ID
-    return module, modules.backward[timeline.gap_work] & ~has_none
+    return module, modules.backward[awaited] & ~has_none
 
 
 def gap_steps(rank: Rank) -> Arrays:

@@ -32,8 +32,8 @@ def steady_steps(timeline: pd.DataFrame) -> "pd.Series[bool]":
 def with_steady_steps(profile: Profile, timeline: pd.DataFrame) -> Profile:
     """With a timeline in which other steps may be the warm-up, or have a start."""
     is_steady = steady_steps(timeline)
-    if is_steady.equals(timeline["steady"]):
-        return replace(profile, timeline=timeline)
+    if profile.predates_marks or is_steady.equals(timeline["steady"]):
+        return replace(profile, timeline=timeline.assign(steady=is_steady))
 
     def split_anew(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         """Each row is shared out between the steady steps and the rest."""
@@ -111,7 +111,8 @@ def _share_of_steps(
     profile: Profile, is_kept: "pd.Series[bool]", rows: pd.DataFrame, keys: list[str]
 ) -> "pd.Series[float]":
     """A row is a sum over the steady steps that have its keys, or over the rest. This is the kept share of them."""
-    keys = [*keys, "steady"]
+    if not profile.predates_marks:  # An older baseline's rows are sums over both.
+        keys = [*keys, "steady"]
     steps = profile.timeline.rename(columns={"kind": "step_kind"}).assign(share=is_kept)
     share = rows.join(steps.groupby(keys)["share"].mean(), on=keys)["share"].fillna(0)
     return share.mask(rows["module"] == OUTSIDE_ID, 1)

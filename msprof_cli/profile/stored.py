@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -244,7 +245,7 @@ def _profile(stored: Mapping[str, pd.DataFrame]) -> Profile:
         tables[name] = rows.astype(dict.fromkeys(["step", *figures], np.int64))
     for rows in tables.values():
         if "path" in rows:
-            rows["module"] = np.array([tree.ids[path] for path in rows.pop("path")], np.int32)
+            rows["module"] = np.array([_module_at(tree, path) for path in rows.pop("path")], np.int32)
     tables["ranks"]["stage"] = tables["ranks"]["stage"].astype("Int64")
     if tables["gaps"].empty:
         tables["gaps"] = gaps_of_unknown_cause(tables["timeline"])
@@ -253,6 +254,13 @@ def _profile(stored: Mapping[str, pd.DataFrame]) -> Profile:
     _check_steps(tables)
     complete: dict[str, Any] = tables | _in_todays_categories(tables["details"], tables["category_steps"])
     return Profile(tree, **complete)
+
+
+def _module_at(tree: Tree, path: str) -> int:
+    """A module in which the host only waited, or ran outside steps, has no row in `modules`."""
+    if path in tree.ids:
+        return tree.ids[path]
+    return reduce(tree.add, path.split("/"), ROOT)
 
 
 def _check_steps(tables: Mapping[str, pd.DataFrame]) -> None:

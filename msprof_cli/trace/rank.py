@@ -173,8 +173,9 @@ class Rank:
 
     @cached_property
     def follows_incomplete(self) -> Mask:
-        """What the step before lost would pass for this one's idle time."""
-        return np.append(False, self.completeness.is_incomplete[:-1])
+        """What the step before lost would pass for this one's idle time, if that step is left out."""
+        is_left_out = self.completeness.is_incomplete & ~self.is_counted
+        return np.append(False, is_left_out[:-1])
 
     @cached_property
     def is_warm_up(self) -> Mask:

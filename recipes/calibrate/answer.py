@@ -14,7 +14,7 @@ from msprof_cli.words import duration, percent
 # Where modules hold less of the device time, a high matched share would mislead by itself.
 _MOSTLY_COVERED = 0.8
 _NO_SPEED = (
-    "So the times below say nothing about speed. Capture the same work on both sides, "
+    "So the times below say nothing about speed. Capture whole steps of the same work on both sides, "
     "or pass --allow-different-work to compare them anyway."
 )
 

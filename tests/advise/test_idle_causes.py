@@ -67,7 +67,8 @@ def random_scene(rng):
 
 
 def paint_causes(scene, stalls):
-    causes = Counter()
+    # The step's mark opens before its first launch.
+    causes = Counter(launch_bound=scene.work[0].start - scene.ranges[0].start)
     for earlier, work in zip(scene.work, scene.work[1:], strict=False):
         issued = work.launch + LAUNCH_CALL_NS
         if issued <= earlier.end:

@@ -25,8 +25,9 @@ def data_loader_leads(result):
     first = result.findings[0]
     assert first.kind == "data_loader" and "num_workers" in first.advice
     # The device is idle for 286.9 ms while the loader runs, but 3.2 ms of that are pauses between queued kernels.
+    # It runs for 68.7 ms more before the first step's first copy.
     idle = result.tables["gaps"].query("cause == 'data_loader'")["idle_ns"].sum()
-    assert idle == pytest.approx(283.7 * MS, abs=0.05 * MS)
+    assert idle == pytest.approx((283.7 + 68.7) * MS, abs=0.05 * MS)
 
 
 def launching_leads(result):
@@ -55,8 +56,12 @@ def rmsnorm_leads(result):
     assert first.kind == "unfused_rmsnorm" and first.path.endswith("Qwen2RMSNorm")
 
 
-def nothing_is_found(result):
-    assert not result.findings
+def only_the_queue_before_the_step_is_notable(result):
+    # The trace is cut from a server's run. Its first copy is launched 0.54 ms into the mark, and starts at 8.37 ms.
+    first, *others = result.findings
+    assert (first.kind, first.is_bound) == ("between_kernels", True)
+    assert first.cost_ns == pytest.approx(7.83 * MS, rel=0.01)
+    assert sum(finding.cost_ns for finding in others) < 0.6 * MS
 
 
 EXPECTED = {
@@ -66,7 +71,7 @@ EXPECTED = {
     "kineto/mlp_graph_rtx5080.json.gz": no_host_is_blamed,
     "ascend/alexnet_db_level1": waiting_leads,
     "kineto/qwen_h100.json.gz": rmsnorm_leads,
-    "serving/vllm_moe_decode": nothing_is_found,
+    "serving/vllm_moe_decode": only_the_queue_before_the_step_is_notable,
 }
 
 

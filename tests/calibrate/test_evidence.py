@@ -4,13 +4,10 @@ import json
 import random
 import shutil
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from msprof_cli.cli.main import main
-from msprof_cli.compare.gate import Judgement
-from msprof_cli.compare.noise import KindTimes, StepSample
 from support import public, report, run
 from support.bare import bare
 from support.scene import Scene, flat, repeated
@@ -36,7 +33,8 @@ def timed(path, times):
         ("unequal_steps", ("--max-ratio", 1.05), 1),
         ("one_spike", ("--max-ratio", 1.05), 1),
         ("dropped_first_kernels", ("--max-ratio", 1.05), 1),
-        ("pdl_overlap", ("--max-ratio", 1.05), 3),
+        ("pdl_overlap", ("--max-ratio", 1.05), 0),
+        ("pdl_overlap", ("--max-ratio", 1.05, "--metric", "device"), 3),
         ("pdl_overlap", ("--max-ratio", 1.05, "--metric", "wall"), 0),
         ("category_gone", ("--budget", "budget.toml"), 3),
     ],
@@ -57,26 +55,14 @@ def test_the_cases_that_passed_or_failed_wrongly(monkeypatch, case, options, sta
         ([100] * 10, [*[100] * 9, 130], 0),
         ([100, 300] * 5, [120] * 7 + [360] * 3, 1),  # Fewer long steps hide it.
         ([100, 100, 100, 300] * 3, [101, 100, 99, 303] * 3, 0),
-        ([5000, *[100] * 9], [5000, *[108] * 9], 0),  # A prefill on both sides outweighs the decodes.
+        ([5000, *[100] * 9], [5000, *[108] * 9], 1),  # A warm-up on both sides hides nothing.
+        ([100, 5000, *[100] * 8], [108, 5000, *[108] * 8], 0),  # A long step in mid-run outweighs the others.
         ([100, 60, 140], [125, 75, 175], 3),
     ],
 )
 @pytest.mark.sweep(4)
 def test_odd_steps_neither_widen_an_excess_into_a_pass_nor_fail_a_healthy_run(tmp_path, before, after, status):
     gate(timed(tmp_path / "a", before), timed(tmp_path / "b", after), "--max-ratio", 1.05, status=status)
-
-
-def test_unchanged_runs_pass_95_times_in_100_even_at_the_limit():
-
-    rng = np.random.default_rng(0)
-
-    def passes(slowdown, limit):
-        sides = (StepSample([KindTimes(1, rng.normal(scale, 0.03, 10))]) for scale in (1, slowdown))
-        return Judgement("step", *sides, limit, 0).status == "pass"
-
-    assert sum(passes(1, 1.02) for _ in range(100)) >= 95
-    assert sum(passes(1, 1) for _ in range(1000)) >= 935
-    assert not any(passes(1.15, 1.02) for _ in range(100))
 
 
 def test_an_update_in_every_fourth_step_is_a_kind_of_its_own(tmp_path):
@@ -93,16 +79,15 @@ def test_an_update_in_every_fourth_step_is_a_kind_of_its_own(tmp_path):
     assert result["summary"]["ratio"] == pytest.approx(1)
 
 
-@pytest.mark.slow
-def test_one_slow_rank_of_many_is_named_and_can_be_gated(tmp_path):
+def test_one_slow_rank_of_many_fails_the_gate(tmp_path):
     before = ascend(tmp_path / "a", *(flat(steps=6, Linear=100) for _ in range(16)))
     after = ascend(tmp_path / "b", *(flat(steps=6, Linear=140 if rank == 11 else 100) for rank in range(16)))
-    result = gate(before, after, "--max-ratio", 1.05, "--jobs", 1, status=0)
-    assert any("rank 11 is over the limit" in text for text in result["warnings"])
-    (budget := tmp_path / "budget.toml").write_text("[step]\nmax_ratio = 1.05\nper_rank = true")
-    for options in (("--max-ratio", 1.05, "--per-rank"), ("--budget", budget)):
+    (budget := tmp_path / "budget.toml").write_text("[step]\nmax_ratio = 1.05")
+    for options in (("--max-ratio", 1.05), ("--budget", budget)):
         checks = gate(before, after, *options, "--jobs", 1, status=1)["checks"]
-        assert [check["name"] for check in checks if check["status"] == "fail"] == ["device time of rank 11"]
+        failed = [check["name"] for check in checks if check["status"] == "fail"]
+        assert failed == ["device time of rank 11", "wall time of rank 11"]
+        gate(before, after, *options, "--no-per-rank", "--jobs", 1, status=0)
 
 
 def test_waiting_for_a_peer_is_not_in_a_modules_budget(tmp_path):
@@ -130,21 +115,20 @@ def test_fewer_calls_are_told_beside_the_ratio(tmp_path):
     def layers(count):
         return repeated(lambda scene: [scene.leaf("Layer", 100) for _ in range(count)])
 
-    shown = " ".join(
-        run(
-            "calibrate", "--baseline", nsys(tmp_path / "a", layers(8)), ascend(tmp_path / "b", layers(6))
-        ).stdout.split()
-    )
-    assert "(0.75x). The candidate does other work: 6 calls of Layer per step, against 8." in shown
+    sides = nsys(tmp_path / "a", layers(8)), ascend(tmp_path / "b", layers(6))
+    shown = " ".join(run("calibrate", "--baseline", *sides, "--allow-different-work").stdout.split())
+    assert shown.startswith("The two sides do different work: the candidate runs 6 matmul kernels against 8.")
+    assert "(0.75x). The candidate has 6 calls of Layer per step, against 8." in shown
     assert "Layer (fewer calls)" in shown
 
 
-def test_a_kernel_lost_in_every_step_gives_no_verdict(tmp_path):
+def test_a_kernel_lost_in_every_step_gives_no_verdict_on_device_time(tmp_path):
     path = kineto(tmp_path / "a", flat(steps=6, Big=100, Small=20))
     trace = json.loads(kineto(tmp_path / "b", flat(steps=6, Big=120, Small=24)).read_text())
     trace["traceEvents"] = [e for e in trace["traceEvents"] if e["cat"] != "kernel" or e["dur"] != 24]
     (tmp_path / "b.json").write_text(json.dumps(trace))
-    assert "lost_kernels" in codes(gate(path, tmp_path / "b.json", "--max-ratio", 1.05, status=3))
+    result = gate(path, tmp_path / "b.json", "--max-ratio", 1.05, "--metric", "device", status=3)
+    assert "lost_kernels" in codes(result)
 
 
 def test_a_kind_of_step_that_the_baseline_lacks_gives_no_pass():
@@ -236,4 +220,4 @@ def test_whole_captures_with_fewer_calls_of_a_module_without_kernels_give_no_ver
         return nsys(tmp_path / name, scene)
 
     result = gate(capture("a", 4), capture("b", 1), "--max-ratio", 1.05, "--structure", "marks", status=3)
-    assert "basis" in [check["name"] for check in result["checks"] if check["status"] == "error"]
+    assert "same work" in [check["name"] for check in result["checks"] if check["status"] == "error"]

@@ -52,13 +52,14 @@ def test_with_one_step_the_figure_itself_decides(tmp_path):
     assert "figure itself" in run("calibrate", "--baseline", *paths, "--max-ratio", 1.02, status=1).stderr
 
 
-def test_wall_time_can_be_gated_instead(tmp_path):
+def test_wall_time_is_held_too_unless_the_metric_is_device(tmp_path):
     def idling(scene):
         scene.wait(500)
         scene.leaf("A", 100)
 
     paths = nsys(tmp_path / "a", flat(A=100)), nsys(tmp_path / "b", repeated(idling))
-    run("calibrate", "--baseline", *paths, "--max-ratio", 1.1)
+    run("calibrate", "--baseline", *paths, "--max-ratio", 1.1, status=1)
+    run("calibrate", "--baseline", *paths, "--max-ratio", 1.1, "--metric", "device")
     run("calibrate", "--baseline", *paths, "--max-ratio", 1.1, "--metric", "wall", status=1)
 
 
@@ -109,7 +110,7 @@ def test_a_baseline_of_a_real_capture_is_stable_and_equals_it(name, tmp_path):
 
 def test_a_baseline_from_a_newer_version_is_refused(tmp_path):
     baseline = json.loads((STORED / "baseline_v1.json").read_text())
-    baseline["summary"]["baseline_version"] = 3
+    baseline["summary"]["baseline_version"] = 99
     (path := tmp_path / "new.json").write_text(json.dumps(baseline))
     assert "newer version" in run("calibrate", "--baseline", path, SAMPLES / "pair/npu", status=3).stderr
 

@@ -29,7 +29,8 @@ def test_a_gap_after_work_that_was_launched_in_time_is_not_host_bound(tmp_path):
         first = scene.launch("gemm", 100)
         scene.launch("gemm", 10, at=first.end + 40 * US)
     (step,) = report("modules", nsys(tmp_path / "a", scene))["tables"]["timeline"]
-    assert (step["idle_ns"], step["host_bound_ns"]) == (40 * US, 0)
+    before_first_ns = first.start - scene.ranges[0].start
+    assert (step["idle_ns"], step["host_bound_ns"]) == (before_first_ns + 40 * US, before_first_ns)
 
 
 def test_several_causes_at_once_are_ranked_and_add_up(tmp_path):

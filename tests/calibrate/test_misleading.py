@@ -11,15 +11,9 @@ def test_a_pause_after_the_launch_is_not_the_hosts():
     # In the file, a kernel is launched 43 us after the one before it starts, and itself starts 463.3 ms later.
     sides = public("serving/vllm_moe_decode/replay.json.gz"), public("serving/sglang_qwen3_decode/replay.json.gz")
     result = report("calibrate", "--baseline", *sides, "-j1")
-    first = result["tables"]["findings"][0]
-    assert (first["kind"], round(first["cost_ns"] / 1e6)) == ("between_kernels", 463)
+    first = result["tables"]["idle"][0]
+    assert (first["cause"], round(first["candidate_ns"] / 1e6)) == ("between_kernels", 463)
     assert result["tables"]["ranks"][0]["candidate_host_bound_ns"] < 2e6
-
-
-def test_a_gate_on_device_time_warns_of_wall_time():
-    sides = public("kineto/mlp_graph_rtx5080.json.gz"), public("kineto/mlp_eager_rtx5080.json.gz")
-    assert "wall_over_limit" in codes(report("calibrate", "--baseline", *sides, "--max-ratio", 1.05, "-j1"))
-    assert "wall_over_limit" not in codes(report("calibrate", "--baseline", *sides, "--max-ratio", 3, "-j1"))
 
 
 def test_level_0_does_not_show_waiting_for_ranks_that_were_not_captured():
@@ -32,5 +26,5 @@ def test_rounding_draws_no_bar_and_inferred_parts_say_what_they_are_part_of():
     # The two files repeat the same steps in another mix.
     sides = public("serving/stitched_a.json.gz"), public("serving/stitched_b.json.gz")
     shown = run("calibrate", "--baseline", *sides, "--structure", "inferred", "--top", 0, "-j1").stdout
-    assert not {"█", "░"} & set(shown)
+    assert not {"█", "░"} & set(shown.partition("Device time by module")[2])
     assert "Attention/Core" in shown and "MoE/Dispatch" in shown

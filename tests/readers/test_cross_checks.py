@@ -65,7 +65,8 @@ def test_a_lone_table_that_was_cut_is_caught_by_the_profilers_summary(tmp_path):
     (table,) = copied(source, folder := tmp_path / "rank").rglob("kernel_details.csv")
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:1500]))
     result = report("calibrate", "--baseline", source, folder, "--max-ratio", 1.05, status=3)
-    assert {"table_shorter_than_summary", "less_work"} <= {*codes(result)}
+    assert "table_shorter_than_summary" in codes(result)
+    assert not result["summary"]["comparable"]
 
 
 @pytest.mark.parametrize("with_timeline", [True, False])

@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 from collections import Counter, defaultdict
+from statistics import mean
 
 import pandas as pd
 import pytest
@@ -198,7 +199,8 @@ def test_with_no_markers_the_same_steps_are_found(tmp_path, name):
     )
     steps = [result["tables"]["ranks"][0]["steps"] for result in (marked, bare)]
     assert steps[0] - steps[1] in ((0, 1) if name == "graph_a100_2023" else (0,))
-    assert bare["summary"]["device_ns"] == pytest.approx(marked["summary"]["device_ns"], rel=0.05)
+    busy_ns = [mean(row["compute_ns"] for row in result["tables"]["timeline"]) for result in (marked, bare)]
+    assert busy_ns[1] == pytest.approx(busy_ns[0], rel=0.05)
     mixes = [sorted(Counter(row["kind"] for row in result["tables"]["timeline"]).values()) for result in (marked, bare)]
     assert len(mixes[0]) == len(mixes[1])
 

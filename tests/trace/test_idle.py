@@ -20,7 +20,7 @@ def causes_of_gap(*, launched_us, issued_us, started_us):
     """Microseconds by cause. The device falls idle at time 0, and the times are those of its next kernel."""
     start, launch, issued = (np.array([-10, us]) * US for us in (started_us, launched_us, issued_us))
     work = Work(start=start, end=start + 10 * US, launch=launch, issued=issued, thread=MAIN, issuer=QUEUE)
-    timeline = split_steps(work, np.zeros(2, int), 1)
+    timeline = split_steps(work, np.zeros(2, int), 1, None)
     idle = idle_causes(Trace(Path("run"), "ascend-db", 0, work), timeline, HostCalls())
     parts = [(piece.cause, piece.ns.sum()) for piece in idle.pieces] + [(idle.cause[0], idle.ns[0])]
     return {Cause(cause): ns / US for cause, ns in parts if ns}

@@ -62,7 +62,7 @@ def test_the_split_of_wall_time_agrees_with_painting_each_nanosecond(seed):
     starts = [(step, step * 50 + rng.randrange(50)) for step in range(3) for _ in range(rng.randrange(1, 9))]
     rows = [(step, start, start + rng.randrange(1, 25), rng.randrange(3)) for step, start in starts]
     work = Work(**dict(zip(["step", "start", "end", "kind"], zip(*rows, strict=True), strict=True)))
-    timeline = split_steps(work, work.step, 3)
+    timeline = split_steps(work, work.step, 3, None)
 
     opening = work.start.min()
     for step in range(3):
