@@ -1,7 +1,6 @@
 """A rank's work, summed for each module, op and kernel, with its FLOPs and bytes."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -25,8 +24,8 @@ from msprof_cli.trace.attribution import Modules
 from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.kernels.formulas import STREAMING, OpWork
 from msprof_cli.trace.kernels.lookup import Trait, look_up
-from msprof_cli.trace.kernels.work import kernel_work, op_work
-from msprof_cli.trace.model import NEVER, UNKNOWN_SHAPES, Kind
+from msprof_cli.trace.kernels.work import recorded_work
+from msprof_cli.trace.model import NEVER, Kind
 from msprof_cli.trace.module_calls import op_calls
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.rank import Rank
@@ -73,7 +72,7 @@ def describe_launches(rank: Rank, flaws: Flaws) -> Launches:
         meaning = look_up(row["kernel"], kind, row["op_type"])
         row["category"] = meaning.category_under(row["inner_op"])
         row["dtype"] = meaning.dtype_given(row["input_dtypes"] or row["op_dtypes"])
-        row["work"] = _work_of(row) if kind == Kind.COMPUTE else None
+        row["work"] = recorded_work(row, row["category"], row["dtype"]) if kind == Kind.COMPUTE else None
     works: list[OpWork | None] = [row["work"] for row in rows]
     described = texts | {
         "kind": _KIND_NAMES[work.kind[first]],
@@ -95,17 +94,6 @@ def describe_launches(rank: Rank, flaws: Flaws) -> Launches:
         "work_calls": is_main & _opens_call(np.where(is_main & ~has_its_shapes, inner_call, -1)),
     }
     return Launches(launch_group, described, flaws.saving_ns, counted_with)
-
-
-def _work_of(row: dict[str, Any]) -> OpWork | None:
-    if row["input_shapes"] == UNKNOWN_SHAPES:
-        return None
-    if row["output_shapes"]:
-        recorded = [row[name] or "" for name in ("input_shapes", "output_shapes", "input_dtypes", "output_dtypes")]
-        return kernel_work(row["op_type"] or "", row["category"], *recorded)
-    if row["op_shapes"] and row["inner_op"] and row["dtype"]:
-        return op_work(row["inner_op"], row["category"], row["op_shapes"], row["op_scalars"] or "", row["dtype"])
-    return None
 
 
 def _is_main(work: OpWork | None, category: str) -> bool:

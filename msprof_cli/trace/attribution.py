@@ -19,6 +19,7 @@ from msprof_cli.trace.module_calls import (
     with_captured_owners,
 )
 from msprof_cli.trace.ops import Ops, find_ops
+from msprof_cli.trace.recorded import Recorded, read_recorded
 from msprof_cli.trace.step_kinds import labelled_kinds
 from msprof_cli.trace.steps import Steps, marked_steps, steps_between, steps_from_calls
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree, rolled_up
@@ -47,6 +48,8 @@ class Attribution:
     ops: Ops
     owners: Owners
     """The marked module of each piece of work."""
+    recorded: Recorded
+    inference: Inference
     replayed_calls: tuple[Ints, Ints]
     """Each call of a module that a graph replay repeats, and a piece of work in it."""
 
@@ -60,6 +63,7 @@ class Modules:
     module: Ints
     """For each piece of work, its number in the tree."""
     backward: Mask
+    recomputed: Mask
     called: Ints
     """For each forward call, the module that was called."""
     call_step: Ints
@@ -68,12 +72,15 @@ class Modules:
     """The host's ranges, where those give the modules."""
 
 
-def attribute(trace: Trace, options: MarkOptions, inference: Inference) -> Attribution:
+def attribute(trace: Trace, options: MarkOptions) -> Attribution:
     work = trace.work
     marks = read_marks(trace.ranges, options)
     calls = ModuleCalls(trace, marks, link_nodes(trace, marks))
     at_launch = calls.owners(work.thread, work.launch)
     owners = with_captured_owners(work, calls, at_launch)
+    ops = find_ops(trace, marks, calls.nest, owners.call, program_sites(work))
+    recorded = read_recorded(trace, marks, owners, ops)
+    inference = Inference(work, trace.path, recorded)
     marked = marked_steps(trace, marks)
     steps = marked if len(marked) else _unmarked_steps(trace, inference, calls, at_launch)
     return Attribution(
@@ -82,8 +89,10 @@ def attribute(trace: Trace, options: MarkOptions, inference: Inference) -> Attri
         marked,
         steps,
         labelled_kinds(trace, marks, steps),
-        find_ops(trace, marks, calls.nest, owners.call, program_sites(work)),
+        ops,
         owners,
+        recorded,
+        inference,
         replayed_calls(work, calls, at_launch.call, owners.call),
     )
 
@@ -97,13 +106,17 @@ def marked_modules(trace: Trace, attribution: Attribution, step: Ints, *, instan
     replayed_call, replayed_work = attribution.replayed_calls
     called = np.concatenate([calls.module[is_forward], calls.module[replayed_call]])
     call_step = np.concatenate([attribution.steps.at(calls.nest.start[is_forward]), step[replayed_work]])
-    return Modules(MARKS, calls.tree, owners.module, owners.backward, called, call_step, calls)
+    return Modules(
+        MARKS, calls.tree, owners.module, owners.backward, attribution.recorded.recomputed, called, call_step, calls
+    )
 
 
 def inferred_modules(inference: Inference, step: Ints, *, instances: bool) -> Modules:
-    inferred = inference.modules(instances=instances)
+    inferred = inference.modules(step, instances=instances)
     call_step = step[inferred.call_work]
-    return Modules(INFERRED, inferred.tree, inferred.module, inferred.backward, inferred.called, call_step)
+    return Modules(
+        INFERRED, inferred.tree, inferred.module, inferred.backward, inferred.recomputed, inferred.called, call_step
+    )
 
 
 def _is_forward_call(trace: Trace, calls: ModuleCalls) -> Mask:

@@ -85,6 +85,8 @@ class Owners:
     call: Ints
     """The module range open on the thread itself, or -1."""
     backward: Mask
+    recomputed: Mask
+    """Whether it lies in a call that backward repeats, and not in a node within that."""
     borrowed: Mask
     """Whether it is backward work with no link, and so is charged to the range open on the main thread."""
 
@@ -133,7 +135,9 @@ class ModuleCalls:
             main_thread = _commonest(self.nest.thread[~np.isin(self.nest.thread, self._autograd_threads)])
             main_call = self.nest.innermost(np.full(len(rows), main_thread), time[rows])
             module[rows], borrowed[rows] = take(self.module, main_call, NO_MODULE_ID), main_call >= 0
-        return Owners(module, call, (node >= 0) | on_autograd_thread, borrowed)
+        recomputed = node >= 0
+        recomputed[recomputed] = take(self._node, call[recomputed]) == node[recomputed]
+        return Owners(module, call, (node >= 0) | on_autograd_thread, recomputed, borrowed)
 
     def _find_backward_threads(self, trace: Trace, marks: RangeRoles) -> set[int]:
         """The threads that run nodes, but no step, no forward op that a node points to, and not the most calls."""
@@ -230,7 +234,7 @@ def with_captured_owners(work: Work, calls: ModuleCalls, live: Owners) -> Owners
         return live
     captured = calls.owners(*program_sites(work))
     module = np.where(captured.module >= FIRST_MODULE_ID, captured.module, live.module)
-    return Owners(module, captured.call, captured.backward | live.backward, captured.borrowed)
+    return Owners(module, captured.call, captured.backward | live.backward, captured.recomputed, captured.borrowed)
 
 
 def replayed_calls(work: Work, calls: ModuleCalls, live_call: Ints, captured_call: Ints) -> tuple[Ints, Ints]:

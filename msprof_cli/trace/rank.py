@@ -20,7 +20,6 @@ from msprof_cli.trace.attribution import (
 )
 from msprof_cli.trace.host import Cause, HostRecord
 from msprof_cli.trace.idle import Idle, idle_causes
-from msprof_cli.trace.inference.structure import Inference
 from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.model import NO_TIME, Intervals, Ranges, Trace
 from msprof_cli.trace.step_kinds import step_kinds
@@ -50,11 +49,10 @@ class Rank:
     def __init__(self, trace: Trace, options: RankOptions | None = None) -> None:
         self.trace, self.work = trace, trace.work
         self.options = options or RankOptions()
-        self._inference = Inference(trace.work, trace.path)
 
     @cached_property
     def attribution(self) -> Attribution:
-        return attribute(self.trace, self.options.marks, self._inference)
+        return attribute(self.trace, self.options.marks)
 
     @cached_property
     def host(self) -> HostRecord:
@@ -133,7 +131,7 @@ class Rank:
         """Those of all the work, in steps or not."""
         if structure == MARKS:
             return marked_modules(self.trace, self.attribution, self.launch_step, instances=instances)
-        return inferred_modules(self._inference, self.launch_step, instances=instances)
+        return inferred_modules(self.attribution.inference, self.launch_step, instances=instances)
 
     def modules(self, structure: Structure, *, instances: bool) -> Modules:
         """With the work outside steps under the path that is reserved for it."""
@@ -143,7 +141,9 @@ class Rank:
         if in_steps.all():
             return modules
         module = np.where(in_steps, modules.module, OUTSIDE_ID)
-        return replace(modules, module=module, backward=modules.backward & in_steps)
+        return replace(
+            modules, module=module, backward=modules.backward & in_steps, recomputed=modules.recomputed & in_steps
+        )
 
     def module_at(self, modules: Modules, thread: Ints, time: Ints, *, ahead: bool = False) -> Ints:
         """Where the host was. An inferred module is that of the work that it launched last, or with `ahead`, next."""
@@ -204,7 +204,7 @@ class Rank:
     def retimed(self, trace: Trace) -> "Rank":
         """For a trace of the same work at other times. The steps, ops and modules stay those of this rank."""
         other = Rank(trace, self.options)
-        other.attribution, other._inference = self.attribution, self._inference
+        other.attribution = self.attribution
         other.launch_step, other.completeness, other.kinds = self.launch_step, self.completeness, self.kinds
         other.is_warm_up = self.is_warm_up
         if marks := self.step_marks:

@@ -5,7 +5,7 @@ usual lead is one matmul, and the rare stretch holds a head and an embedding bef
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,19 +13,20 @@ from typing import NamedTuple
 from msprof_cli.trace.inference import outside
 from msprof_cli.trace.inference.layer import GRADIENTS_PER_MATMUL, MatmulRun
 from msprof_cli.trace.inference.parts import Part
-from msprof_cli.trace.kernels.letters import LOSSES, SIGNS_OF_FORWARD_NORM, Letter, has_any
+from msprof_cli.trace.kernels.letters import EMBEDDING_BACKWARD, LOSSES, SIGNS_OF_FORWARD_NORM, Letter, has_any
 
-_MAX_LEAD_BLOCKS = 4  # Norms of latents, queries and keys cut a lead into blocks. More blocks are another model.
+_MAX_LEAD_BLOCKS = 6  # Norms of queries and keys cut a lead into blocks, in each of two streams. More are a model.
 _MAX_LEAD_PROJECTIONS = 12  # Query, key and value, each with an adapter of two, and a few to spare.
 _PLAIN_LEAD_PROJECTIONS = 3  # Query, key and value: the guess where no whole layer shows the usual lead.
 
 _NEVER_IN_LAYER = Letter.SAMPLE + Letter.LOSS + Letter.OPTIMIZER
 _ENDS_A_PASS = Letter.SAMPLE + LOSSES + Letter.OPTIMIZER + Letter.SOFTMAX + Letter.SEND_OR_RECEIVE
-_ENDS_A_PASS += Letter.LOOKUP + Letter.SCATTER
+_ENDS_A_PASS += Letter.LOOKUP + EMBEDDING_BACKWARD
 
 
 class _Lead(NamedTuple):
     backward: bool
+    to_mixer: bool
     blocks: tuple[int, ...]
 
 
@@ -35,6 +36,8 @@ class OneWayStretch:
 
     run: MatmulRun
     tail: list[Part]
+    to_mixer: bool
+    """Whether the core after the lead is a mixer, whose usual lead is not attention's."""
     times: int
     repeats: bool
     """Whether it comes twice in a row, as the end of a pass through several layers never does."""
@@ -42,7 +45,7 @@ class OneWayStretch:
     @cached_property
     def lead(self) -> _Lead:
         """All the blocks after the tail. At the end of a pass, they are more than the next layer's lead."""
-        return _Lead(self.run.backward, self.run.blocks(len(self.tail)))
+        return _Lead(self.run.backward, self.to_mixer, self.run.blocks(len(self.tail)))
 
     @property
     def junction(self) -> str:
@@ -59,7 +62,31 @@ class OneWayStretch:
     @cached_property
     def is_foreign(self) -> bool:
         may_be_head = not self.repeats and has_any(self.middle, _ENDS_A_PASS, Letter.CONVOLUTION)
-        return outside.is_foreign(self.middle) if may_be_head else outside.is_foreign(self.middle, max_mlps=0)
+        limits = {} if may_be_head else {"max_mlps": 0}
+        return outside.is_foreign(self.middle, **limits, per_projection=self.run.per_projection)
+
+
+class Tails:
+    """A head can look like an MLP, so a tail has only as many of those as the tails inside a pass have."""
+
+    def __init__(self, runs: Iterable[tuple[MatmulRun, int]]) -> None:
+        """Each run between two cores of one direction, and how often it comes."""
+        seen: Counter[tuple[bool, tuple[Part, ...]]] = Counter()
+        parts: set[Part] = set()
+        for run, times in runs:
+            plain, wide = run.tail(has_lead=True), run.wide_tail()
+            parts.update(plain)
+            if len(plain) < len(wide) < len(run.matmuls) and not has_any(run.text, outside.SIGNS_OF_AN_END):
+                seen[run.backward, tuple(wide)] += times
+        self._wide = {tail for tail, times in seen.items() if times > 1}
+        self._has_only_outputs = parts == {Part.OUTPUT} and not self._wide
+
+    def of(self, run: MatmulRun, *, has_lead: bool) -> list[Part]:
+        if self._wide and (run.backward, tuple(wide := run.wide_tail())) in self._wide:
+            return wide
+        tail = run.tail(has_lead=has_lead)
+        has_activation = has_any("".join(run.gaps[1 : len(tail)]), Letter.ACTIVATION)
+        return [part for part in tail if part == Part.OUTPUT] if self._has_only_outputs and not has_activation else tail
 
 
 class Habits:
@@ -90,7 +117,7 @@ class Habits:
         return not stretch.is_foreign and self._has_only_a_lead(stretch) and self._has_usual_junction(stretch)
 
     def _has_only_a_lead(self, stretch: OneWayStretch) -> bool:
-        run, (backward, blocks) = stretch.run, stretch.lead
+        run, blocks = stretch.run, stretch.lead.blocks
         if len(blocks) > _MAX_LEAD_BLOCKS or sum(blocks) > _MAX_LEAD_PROJECTIONS * run.per_projection:
             return False
         if has_any(stretch.middle[len(stretch.junction) :], _ENDS_A_PASS):
@@ -98,7 +125,8 @@ class Habits:
         if has_any("".join(run.gaps[len(stretch.tail) + 1 : -1]), _NEVER_IN_LAYER):
             return False
         # If its last blocks are a lead that is as common, the blocks before them are a head.
-        shorter = max((self._lead_counts[_Lead(backward, blocks[n:])] for n in range(1, len(blocks))), default=0)
+        endings = (stretch.lead._replace(blocks=blocks[n:]) for n in range(1, len(blocks)))
+        shorter = max((self._lead_counts[ending] for ending in endings), default=0)
         return shorter < self._lead_counts[stretch.lead] or stretch.lead in self._repeating_leads
 
     def _has_usual_junction(self, stretch: OneWayStretch) -> bool:
@@ -110,14 +138,15 @@ class Habits:
             allowed -= set(_NEVER_IN_LAYER + Letter.SEND_OR_RECEIVE)
         return not has_any(stretch.junction, *set(_ENDS_A_PASS) - allowed)
 
-    def lead_size(self, run: MatmulRun, first: int = 0) -> int:
+    def lead_size(self, run: MatmulRun, first: int = 0, *, to_mixer: bool) -> int:
         """How many of the last matmuls, from matmul `first` on, are a layer's lead."""
         blocks = run.blocks(first)
         if not blocks:
             return 0
-        usual = [lead.blocks for lead in self._usual_leads if lead.backward == run.backward]
+        leads = [lead for lead in self._usual_leads if lead.to_mixer == to_mixer]
+        usual = [lead.blocks for lead in leads if lead.backward == run.backward]
         if run.backward and not usual:  # With recomputation, no backward core follows another.
-            usual = [tuple(GRADIENTS_PER_MATMUL * size for size in lead.blocks) for lead in self._usual_leads]
+            usual = [tuple(GRADIENTS_PER_MATMUL * size for size in lead.blocks) for lead in leads]
         for lead in usual:
             if blocks[-len(lead) :] == lead:
                 return sum(lead)
@@ -128,9 +157,9 @@ class Habits:
                 return sum(lead)
         return min(blocks[-1], _PLAIN_LEAD_PROJECTIONS * run.per_projection)
 
-    def starts_without_norm(self, run: MatmulRun) -> bool:
+    def starts_without_norm(self, run: MatmulRun, *, to_mixer: bool) -> bool:
         """Whether a first layer lacks the norm that lies before the others, which then ends the layer before."""
-        size = self.lead_size(run)
+        size = self.lead_size(run, to_mixer=to_mixer)
         if not size or not self._after_norms:
             return False
         gap = run.gaps[-size - 1]

@@ -1,4 +1,4 @@
-"""The parts of a layer, among the letters that lie between two attention cores.
+"""The parts of a layer, among the letters that lie between two cores.
 
 Norms divide the matmuls of a stretch into *blocks*. In "matmul, norm, matmul, activation, matmul, norm, matmul" the
 first block is the output projection and the second is the MLP, which together are a layer's tail. The third is the
@@ -8,7 +8,7 @@ Backward reads the same from right to left, with two matmuls for each projection
 """
 
 import re
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.kernels.letters import (
@@ -32,6 +32,7 @@ GRADIENTS_PER_MATMUL = 2  # One for the input and one for the weight.
 _MAX_OUTPUT_PROJECTIONS = 3  # One with an adapter of two. A longer block has run on past a norm that we missed.
 _MAX_MLP_PROJECTIONS = 3  # Gate, up and down.
 _MIN_PARALLEL_GRADIENTS = 6  # Where attention and the MLP share a norm, a block has those of output, up and down.
+_STREAMS = 2  # A diffusion transformer's layer can have one for the image and one for the text.
 # The rest count kernels.
 _MAX_MEAN_TO_ROOT = 4  # A norm in simple ops only adds its epsilon and casts in between.
 _MAX_AFTER_ROOT = 6  # It then scales, casts and adds a bias. Later arithmetic is not the norm's.
@@ -46,6 +47,7 @@ _MOE_PARTS = (Part.ROUTER, Part.EXPERTS)
 _BACKWARD_ROUTING = ROUTING + Letter.SOFTMAX_BACKWARD + Letter.SCATTER  # The backward of a choice is only a scatter.
 _ENDS_A_BLOCK = LOSSES + Letter.COLLECTIVE_WITH_NORM + Letter.SEND_OR_RECEIVE + Letter.OPTIMIZER
 _ON_QUERIES_AND_KEYS = Letter.NORM + Letter.NORM_BACKWARD + Letter.ROOT + Letter.ROTARY_OR_CACHE
+_ON_QUERIES_AND_KEYS += Letter.MULTIPLY + Letter.LAYOUT
 _AFTER_PROJECTION = COLLECTIVES + Letter.SPLIT_K_SUM
 _AFTER_EXPERTS = _AFTER_PROJECTION + Letter.MOVE_TOKENS + Letter.REDUCTION + Letter.SCATTER
 _BEFORE_PROJECTION = Letter.QUANTIZE + Letter.COLLECTIVE
@@ -59,7 +61,9 @@ _UP_TO_RESIDUAL += Letter.DROPOUT + Letter.ELEMENTWISE + Letter.QUANTIZE
 def written_out_norm(skipped: str) -> str:
     """The pattern of a norm in simple ops: square, mean, root and scale."""
     mean = f"{Letter.CAST}?{any_of(Letter.POWER, Letter.MULTIPLY)}?{Letter.REDUCTION}"
-    return mean + within(_MAX_MEAN_TO_ROOT, skipped, Letter.ROOT) + up_to(_MAX_AFTER_ROOT, any_of(ARITHMETIC))
+    # An add just before another norm is the residual's.
+    scale = f"(?:(?!{Letter.ADD}{Letter.CAST}?{Letter.POWER}){any_of(ARITHMETIC)})"
+    return mean + within(_MAX_MEAN_TO_ROOT, skipped, Letter.ROOT) + up_to(_MAX_AFTER_ROOT, scale)
 
 
 _NORM = re.compile(f"{any_of(NORMS)}+|{written_out_norm(none_of(NORMS))}")
@@ -70,6 +74,9 @@ _WRITTEN_OUT_NORM_BACKWARD = re.compile(
     + f"{Letter.REDUCTION}{Letter.CAST}?{any_of(SCALING)}"
     + up_to(_MAX_AFTER_SUM, any_of(SCALING, Letter.CAST))
 )
+# A norm between an activation and its matmul is inside the MLP, and ends no block.
+_BESIDE_ACTIVATION = any_of(Letter.SPLIT_K_SUM, Letter.CAST, Letter.DROPOUT)
+_UP_TO_INNER_NORM = re.compile(f"{_BESIDE_ACTIVATION}*{Letter.ACTIVATION}{_BESIDE_ACTIVATION}*")
 _SEND, _AT_EXPERTS = Letter.SEND_OR_RECEIVE, any_of(Letter.MOVE_TOKENS, Letter.EXPERT_MATMUL)
 _ROUTING_REDUCTION = re.compile(
     f"{Letter.TRITON_REDUCTION}(?={up_to(_MAX_BEFORE_ROUTING, none_of(MATMULS, Letter.ADD, Letter.NORM))}"
@@ -100,11 +107,15 @@ class MatmulRun:
 
     def _find_block_starts(self) -> list[int]:
         inner_gaps = list(enumerate(self.gaps))[1:-1]
-        starts = [j for j, gap in inner_gaps if self.norms(gap) or has_any(gap, _ENDS_A_BLOCK)]
+        starts = [j for j, gap in inner_gaps if self._has_outer_norm(gap) or has_any(gap, _ENDS_A_BLOCK)]
         if starts or self.backward or self.norms(self.gaps[0]) or self.norms(self.gaps[-1]):
             return starts
         # No norm is known by its name, so the residual adds and the unknown kernels must do.
         return [j for j, gap in inner_gaps if has_any(gap, Letter.ADD, Letter.UNKNOWN) and Letter.ACTIVATION not in gap]
+
+    def _has_outer_norm(self, gap: str) -> bool:
+        norms = self.norms(gap)
+        return len(norms) > 1 or any(not _UP_TO_INNER_NORM.fullmatch(gap, 0, start) for start, _ in norms)
 
     def norms(self, gap: str) -> list[tuple[int, int]]:
         """Where each norm in a gap starts and ends."""
@@ -138,6 +149,19 @@ class MatmulRun:
             feed_forward = self._mlp_without_activation(past - outputs)
         return [Part.OUTPUT] * outputs + feed_forward
 
+    def wide_tail(self) -> list[Part]:
+        """The tail of a layer with two streams, each with its output and its MLP. A head can look just like that."""
+        edges = list(accumulate(self.blocks(), initial=0))
+        feed_forwards = [self._feed_forward(first, past) for first, past in pairwise(edges)]
+        first = next((block for block in range(1, len(feed_forwards)) if feed_forwards[block]), 0)
+        if not first or edges[first] > _STREAMS * self.per_projection:
+            return []
+        parts = [Part.OUTPUT] * edges[first]
+        for block in range(first, min(first + _STREAMS, len(feed_forwards))):
+            if len(parts) == edges[block]:
+                parts += feed_forwards[block]
+        return parts
+
     def _feed_forward(self, first: int, past: int) -> list[Part]:
         """The parts of these matmuls if they begin with an MLP or are experts, and else none."""
         if first >= past:
@@ -156,7 +180,11 @@ class MatmulRun:
         products = Letter.MULTIPLY + Letter.ELEMENTWISE + Letter.UNKNOWN
         if after == 2 * before and has_any(self.gaps[first + after], products):
             return [Part.UP] * after + [Part.DOWN] * before
-        return [Part.UP] * before + [Part.DOWN] * min(before, after)
+        downs = min(before, after)
+        # With no residual add after it, that matmul is the next core's, and one projection serves the MLP and the core.
+        if activation + downs < past and not self.backward and not self.gaps[activation + downs]:
+            downs = 0
+        return [Part.UP] * before + [Part.DOWN] * downs
 
     def _mlp_without_activation(self, count: int) -> list[Part]:
         """The activation can be a matmul's epilogue, or have a name that says nothing."""
@@ -202,7 +230,7 @@ class MatmulRun:
             return []
         gap, allowed = self.gaps[len(tail)], _UP_TO_RESIDUAL
         if tail[-1] in _MOE_PARTS:
-            allowed += ROUTING + Letter.REDUCTION + Letter.LOOKUP + Letter.SCATTER
+            allowed += ROUTING + Letter.REDUCTION + Letter.LOOKUP + Letter.SCATTER + Letter.FILL
         norm_start, norm_end = self.norms_or_end(gap)[0]
         last = any_of(_AFTER_PROJECTION, Letter.MOVE_TOKENS, Letter.ADD)
         closing = re.match(f"{any_of(allowed)}*{last}", gap[:norm_start])
@@ -243,7 +271,9 @@ class MatmulRun:
         for j, (before, after) in enumerate(pairwise(matmul_parts), first + 1):
             gap = self.gaps[j]
             if before in _MOE_PARTS and after in _MOE_PARTS:
-                parts += _label_among_experts(gap, before, is_routed=j > first_expert)
+                parts += _label_among_experts(
+                    gap, before, is_routed=j > first_expert, after_all=self._is_grouped(j - 1)
+                )
             elif before == Part.UP and (after == Part.DOWN or Letter.ACTIVATION in gap):
                 parts += self._label_inside(gap, before, Part.ACTIVATION, after)
             elif before != after:
@@ -262,10 +292,11 @@ class MatmulRun:
         return [before] * (len(gap) - len(rest)) + [inside] * len(middle) + [after] * (len(rest) - len(middle))
 
 
-def _label_among_experts(gap: str, before: Part, *, is_routed: bool) -> list[Part]:
-    """`is_routed` says that the tokens have reached the experts already."""
+def _label_among_experts(gap: str, before: Part, *, is_routed: bool, after_all: bool) -> list[Part]:
+    """`is_routed` says that the tokens have reached the experts, and `after_all` that one matmul just ran them all."""
     if is_routed:
-        moves_back = has_any(gap, Letter.MOVE_TOKENS, Letter.COLLECTIVE) and Letter.ACTIVATION not in gap
+        moves = Letter.MOVE_TOKENS + Letter.COLLECTIVE + (Letter.LOOKUP + Letter.SCATTER if after_all else "")
+        moves_back = has_any(gap, moves) and Letter.ACTIVATION not in gap
         return [Part.COMBINE if moves_back else Part.EXPERTS] * len(gap)
     if not has_any(gap, _BACKWARD_ROUTING, Letter.COLLECTIVE):
         return [before] * len(gap)

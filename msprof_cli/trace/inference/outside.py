@@ -11,8 +11,11 @@ from msprof_cli.trace.inference.layer import GRADIENTS_PER_MATMUL, written_out_n
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.kernels.letters import (
     ARITHMETIC,
+    CONVOLUTIONS,
+    EMBEDDING_BACKWARD,
     LOSSES,
     NORMS,
+    ONLY_IN_BACKWARD,
     SCALING,
     Letter,
     any_of,
@@ -26,21 +29,21 @@ from msprof_cli.trace.kernels.letters import (
 
 _MAX_HEAD_MLPS = 1  # BERT's head has one. More MLPs with no attention among them are layers of another kind.
 _MAX_EMBEDDING_PROJECTIONS = 4  # An embedding may project patches or positions. More are a model of their own.
+_MAX_HEAD_PROJECTIONS = 8  # With the next embedding's. Logits that come in more chunks have a loss after each.
+_MAX_CONVOLUTIONS = 2  # Whisper's embedding has two. More are layers of another kind.
 _MIN_ROOTS_IN_OPTIMIZER = 8  # Adam in simple ops takes a root for each weight, while clipping takes one or two.
 # The rest count kernels.
 _MAX_BESIDE_ACTIVATION = 16  # Further from it, a matmul is not of the same MLP.
-_MAX_BEFORE_CONVOLUTION = 16  # A mixer only splits and pads between its projection and its convolution.
-_MAX_AFTER_CONVOLUTION = 64  # Its scan in simple ops then takes dozens of kernels before the next projection.
 _MAX_BEFORE_SINE = 2  # A transpose and a concatenation.
 _MAX_EMBEDDING_BACKWARD = 48  # It sorts and sums in a few dozen kernels. A later scatter is the next batch's.
 
+SIGNS_OF_AN_END = LOSSES + CONVOLUTIONS + Letter.LOOKUP + Letter.SCATTER + Letter.SAMPLE + Letter.SINE
+SIGNS_OF_AN_END += Letter.OPTIMIZER + Letter.SEND_OR_RECEIVE
+
+_CONVOLUTION = re.compile(f"{any_of(CONVOLUTIONS)}{none_of(NORMS, Letter.ACTIVATION, Letter.ADD)}*")
 _INSIDE_MLP = up_to(_MAX_BESIDE_ACTIVATION, none_of(Letter.MATMUL, Letter.NORM, Letter.NORM_BACKWARD, Letter.ROOT))
 _FEED_FORWARD = re.compile(
     f"{Letter.MATMUL}{_INSIDE_MLP}{Letter.ACTIVATION}{_INSIDE_MLP}{Letter.MATMUL}|{Letter.EXPERT_MATMUL}+"
-)
-_CONVOLUTION_BETWEEN_MATMULS = re.compile(
-    f"{Letter.MATMUL}{up_to(_MAX_BEFORE_CONVOLUTION, none_of(Letter.MATMUL))}{Letter.CONVOLUTION}"
-    f"{up_to(_MAX_AFTER_CONVOLUTION, none_of(Letter.MATMUL))}{Letter.MATMUL}"
 )
 # Hugging Face models make their rotary table with one small matmul, which is no projection.
 _ROTARY_TABLE = re.compile(
@@ -58,14 +61,17 @@ class PhaseChange(NamedTuple):
     """The first letter of the new phase."""
 
 
-def is_foreign(text: str, max_mlps: int = _MAX_HEAD_MLPS) -> bool:
-    """Whether it holds layers of another kind, such as Mamba's or a U-Net's, of which we know nothing."""
-    return len(_FEED_FORWARD.findall(text)) > max_mlps or bool(_CONVOLUTION_BETWEEN_MATMULS.search(text))
+def is_foreign(text: str, max_mlps: int = _MAX_HEAD_MLPS, *, per_projection: int = 1) -> bool:
+    """Whether it holds more than a head and an embedding can: layers of another kind, or a backward pass."""
+    projections = max(piece.count(Letter.MATMUL) for piece in re.split(any_of(LOSSES, Letter.SAMPLE), text))
+    if projections > _MAX_HEAD_PROJECTIONS * per_projection:
+        return True
+    return len(_FEED_FORWARD.findall(text)) > max_mlps or len(_CONVOLUTION.findall(text)) > _MAX_CONVOLUTIONS
 
 
 def between_passes(text: str, *, backward: bool = False) -> list[Part]:
     """The head of one pass and the embedding of the next. Either may be absent, as on a pipeline stage."""
-    if is_foreign(text):
+    if is_foreign(text, per_projection=GRADIENTS_PER_MATMUL if backward else 1):
         return [Part.NONE] * len(text)
     text = _ROTARY_TABLE.sub(Letter.ELEMENTWISE, text)
     head_end = _head_end(text)
@@ -94,7 +100,7 @@ def _head_end(text: str) -> int:
 def _embedding_start(text: str, *, backward: bool = False) -> int:
     """At the first lookup. What comes before that prepares the inputs, and is not the model's."""
     earliest = past_last(text, Letter.SEND_OR_RECEIVE, Letter.OPTIMIZER)
-    lookups = any_of(Letter.LOOKUP, Letter.SCATTER) if backward else Letter.LOOKUP
+    lookups = any_of(Letter.LOOKUP, EMBEDDING_BACKWARD) if backward else Letter.LOOKUP
     lookup = re.search(f"{lookups}|{_EMBEDS_OTHERWISE}", text[earliest:])
     start = earliest + lookup.start() if lookup else len(text)
     projections = sum(map(text[start:].count, (Letter.MATMUL, Letter.EXPERT_MATMUL, Letter.CONVOLUTION)))
@@ -104,14 +110,16 @@ def _embedding_start(text: str, *, backward: bool = False) -> int:
 
 def forward_to_backward(text: str) -> PhaseChange:
     """The head, first forward and then backward."""
-    if not has_any(text, Letter.MATMUL, LOSSES) or is_foreign(text, 2 * _MAX_HEAD_MLPS):
+    if not has_any(text, Letter.MATMUL, LOSSES, CONVOLUTIONS):
         return PhaseChange([Part.NONE] * len(text), max(text.find(Letter.SEND_OR_RECEIVE), 0))
     # Backward begins at the earliest of three signs. One is a kernel that is named as a backward.
-    start = first_of(text, Letter.LOSS_BACKWARD, Letter.SOFTMAX_BACKWARD, Letter.NORM_BACKWARD)
+    start = first_of(text, ONLY_IN_BACKWARD)
     # Autograd first fills the loss's gradient with ones.
     loss_end = past_last(text[:start], Letter.LOSS, Letter.SOFTMAX)
     if loss_end:
         start = loss_end + first_of(text[loss_end:start], Letter.FILL)
+    if is_foreign(text, 2 * _MAX_HEAD_MLPS, per_projection=1 + GRADIENTS_PER_MATMUL):
+        return PhaseChange([Part.NONE] * len(text), start)
     # Of the head's matmuls, two in three are gradients.
     matmuls = [place for place, letter in enumerate(text) if letter == Letter.MATMUL]
     forward_matmuls = len(matmuls) // (1 + GRADIENTS_PER_MATMUL)
@@ -124,8 +132,9 @@ def after_backward(text: str, *, then_forward: bool) -> PhaseChange:
     """The embedding's backward, the optimizer and, with `then_forward`, the next pass's embedding."""
     parts = [Part.NONE] * len(text)
     before_update = text[: first_of(text, Letter.OPTIMIZER, Letter.SEND_OR_RECEIVE)]
-    backward_end = past_last(before_update, Letter.SCATTER, Letter.NORM_BACKWARD, Letter.SOFTMAX_BACKWARD)
-    if Letter.SCATTER in before_update and backward_end <= _MAX_EMBEDDING_BACKWARD:
+    backward_end = past_last(before_update, Letter.SCATTER, ONLY_IN_BACKWARD)
+    is_small = backward_end <= _MAX_EMBEDDING_BACKWARD and len(_CONVOLUTION.findall(before_update)) <= _MAX_CONVOLUTIONS
+    if has_any(before_update, EMBEDDING_BACKWARD) and is_small:
         if text.startswith(Letter.ADD, backward_end):  # It adds the gradient to the weight's.
             backward_end += 1
         parts[:backward_end] = _unless_communication(text[:backward_end], Part.EMBEDDING)

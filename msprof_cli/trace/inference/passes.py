@@ -10,22 +10,24 @@ from functools import cached_property
 import numpy as np
 
 from msprof_cli.arrays import Ints, Mask, factorize, group, rows_where, take
-from msprof_cli.trace.inference.parts import Part
+from msprof_cli.trace.inference.parts import AS_MIXER, Part
 from msprof_cli.trace.inference.sequence import is_backward_core, split_at_cores
 from msprof_cli.trace.inference.stretches import (
     BetweenCores,
+    Core,
     Crossing,
     Direction,
     Reading,
     is_recomputation,
     read_stretches,
 )
-from msprof_cli.trace.kernels.letters import NORMS, Letter, has_any
+from msprof_cli.trace.kernels.letters import EMBEDDING_BACKWARD, MIXERS, NORMS, Letter, has_any
 
 _MAX_SAME_KERNEL_RATIO = 1.5  # One matmul's time varies by less, while the logits take many times a projection's.
 _MIN_PASSES_FOR_MEDIAN = 3  # The first and the last can be cut, so it takes three to be sure of a whole one.
 _MIN_FOREIGN_PER_PASS = 0.5  # A rarer stretch that looks foreign is more likely a layer whose core was lost.
 _FEED_FORWARD = {Part.DOWN, Part.MLP, Part.EXPERTS}
+_AS_MIXER = np.array([AS_MIXER.get(part, part) for part in Part], np.int8)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,13 @@ class Passes:
         turns = np.diff(self.direction, prepend=Direction.EDGE) != 0
         opens: Mask = (self.crossing[:-1] != Crossing.NOTHING) | turns
         return opens
+
+    @cached_property
+    def visit(self) -> Ints:
+        """For each letter, a count of the layers before its own. The pieces of layers with no core have -1."""
+        visit_of_core = np.cumsum(self.opens_layer, dtype=np.int32) - 1
+        visit: Ints = np.append(visit_of_core, np.int32(-1))[self.core]
+        return visit
 
     def layer_numbers(self) -> Ints:
         """For each core, its layer's place in the model, or in this stage of a pipeline."""
@@ -79,10 +88,10 @@ class Passes:
 
 
 def find_passes(text: str, duration: Ints) -> Passes | None:
-    """None unless some core is followed by an output projection and an MLP or experts."""
+    """None unless there are mixers, or some core is followed by an output projection and an MLP or experts."""
     texts, cores = split_at_cores(text)
     # Matmuls around a softmax are too weak a sign of a transformer unless there are norms too.
-    if not cores or not has_any(text, Letter.ATTENTION, NORMS, Letter.ROOT, Letter.COLLECTIVE_WITH_NORM):
+    if not cores or not has_any(text, Letter.ATTENTION, MIXERS, NORMS, Letter.ROOT, Letter.COLLECTIVE_WITH_NORM):
         return None
     text_number, distinct_texts = factorize(np.array(texts, object))
     core_number, distinct_cores = factorize(np.array(cores, object))
@@ -92,13 +101,19 @@ def find_passes(text: str, duration: Ints) -> Passes | None:
     is_backward = np.array(list(map(is_backward_core, distinct_cores)))[core_number]
     direction = _directions(is_backward, text_number, list(distinct_texts))
 
-    left, right = np.append(Direction.EDGE, direction), np.append(direction, Direction.EDGE)
-    number, first = group(left, text_number, right)
+    is_mixer = np.array([core[0] in MIXERS for core in distinct_cores])[core_number]
+
+    # The capture's edges stand in for the cores before the first stretch and after the last.
+    directions, mixers = np.pad(direction, 1, constant_values=Direction.EDGE), np.pad(is_mixer, 1)
+    number, first = group(directions[:-1], mixers[:-1], text_number, directions[1:], mixers[1:])
     times = np.bincount(number).tolist()
     repeating = set(np.unique(number[1:][number[1:] == number[:-1]]).tolist())
+
+    def core_at(place: int) -> Core:
+        return Core(Direction(directions[place]), bool(mixers[place]))
+
     stretches = [
-        BetweenCores(Direction(left[j]), texts[j], Direction(right[j]), times[n], n in repeating)
-        for n, j in enumerate(first)
+        BetweenCores(core_at(j), texts[j], core_at(j + 1), times[n], n in repeating) for n, j in enumerate(first)
     ]
 
     def takes_as_long(other: int, place: int) -> bool:
@@ -106,9 +121,13 @@ def find_passes(text: str, duration: Ints) -> Passes | None:
         return bool(longer <= _MAX_SAME_KERNEL_RATIO * shorter)
 
     readings = read_stretches(stretches, takes_as_long)
-    if not any(_FEED_FORWARD.intersection(reading.parts) for reading in readings):
+    if not is_mixer.any() and not any(_FEED_FORWARD.intersection(reading.parts) for reading in readings):
         return None
-    return _spread(readings, number, start, direction, core_length)
+    passes = _spread(readings, number, start, direction, core_length)
+    if is_mixer.any():
+        near_mixer = is_mixer[passes.core.clip(0, len(is_mixer) - 1)]
+        passes.part[near_mixer] = _AS_MIXER[passes.part[near_mixer]]
+    return passes
 
 
 def _directions(is_backward: Mask, text_number: Ints, texts: list[str]) -> Ints:
@@ -122,7 +141,7 @@ def _directions(is_backward: Mask, text_number: Ints, texts: list[str]) -> Ints:
     joining = [n for n in np.unique(after[has_backward_next]) if is_recomputation(texts[n])]
     if not joining:
         return direction
-    ends_backward = Letter.OPTIMIZER + Letter.SEND_OR_RECEIVE + Letter.SCATTER
+    ends_backward = Letter.OPTIMIZER + Letter.SEND_OR_RECEIVE + EMBEDDING_BACKWARD
     ending_pass = [n for n in np.unique(before) if has_any(texts[n], ends_backward)]
     runs_into_backward = np.isin(after, joining) & has_backward_next
     is_inside_backward = runs_into_backward & (first > 0) & ~np.isin(before, ending_pass)

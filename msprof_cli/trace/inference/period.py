@@ -12,9 +12,10 @@ import numpy as np
 from msprof_cli.arrays import Ints, rows_where, take
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.passes import Passes
+from msprof_cli.trace.inference.sequence import KernelText, is_any_of
 from msprof_cli.trace.inference.stretches import Crossing, Direction
 from msprof_cli.trace.inference.structure import Inference
-from msprof_cli.trace.kernels.letters import Letter, has_any, none_of
+from msprof_cli.trace.kernels.letters import ONLY_IN_BACKWARD, Letter, has_any, none_of
 from msprof_cli.trace.model import NEVER, NO_TIME, Kind
 
 _MIN_STEPS = 2  # It takes two to show a repeat.
@@ -30,9 +31,8 @@ _MAX_LEFT_OVER_STEPS = 1.5  # More after the last step is no step that was cut o
 _MAX_LOST_CORES_SHARE = 0.25  # A pass whose size is further off is another model's.
 _MAX_DAMAGED_PER_WHOLE = 0.5  # A size that comes more often is by design.
 
-_ONLY_IN_BACKWARD = Letter.ATTENTION_BACKWARD + Letter.LOSS_BACKWARD + Letter.NORM_BACKWARD + Letter.SOFTMAX_BACKWARD
 _INPUTS = Letter.LOOKUP + Letter.CONVOLUTION
-_RESULTS = Letter.SCATTER + Letter.LOSS + Letter.SAMPLE + Letter.SOFTMAX
+_RESULTS = Letter.SCATTER + Letter.CONVOLUTION_BACKWARD + Letter.LOSS + Letter.SAMPLE + Letter.SOFTMAX
 
 
 def period_edges(inference: Inference) -> Ints | None:
@@ -45,11 +45,11 @@ def period_edges(inference: Inference) -> Ints | None:
     is_early = work.early[rows]
     first_recorded = int(is_early.argmin())
     if passes and not passes.has_foreign_layers:
-        cuts = _cuts_between_passes(passes, kernels.text, first_recorded)
+        cuts = _cuts_between_passes(passes, kernels, first_recorded)
     else:
         # Collectives run at their own pace, so their place among the others varies.
         computes = rows_where((work.kind[rows] == Kind.COMPUTE) & ~is_early)
-        text = np.frombuffer(kernels.text.encode(), np.int8)[computes].tobytes().decode()
+        text = kernels.letters[computes].tobytes().decode()
         cuts = _cuts_between_repeats(work.name.codes[rows[computes]], text, work.duration[rows[computes]])
         cuts = np.where(cuts > 0, np.append(computes, len(rows))[cuts], first_recorded)
     if len(cuts) <= _MIN_STEPS:
@@ -81,10 +81,10 @@ def _times_of_cuts(inference: Inference, rows: Ints, places: Ints) -> Ints:
     return edges
 
 
-def _cuts_between_passes(passes: Passes, text: str, first_recorded: int) -> Ints:
-    core_count = len(passes.direction)
+def _cuts_between_passes(passes: Passes, kernels: KernelText, first_recorded: int) -> Ints:
+    text, core_count = kernels.text, len(passes.direction)
     first_core = int((passes.core_start >= first_recorded).argmax())
-    edges = np.unique(np.append(_step_ends(passes, text, first_core), first_core))
+    edges = np.unique(np.append(_step_ends(passes, kernels, first_core), first_core))
     edges = edges[edges >= first_core]
     if len(edges) <= _MIN_STEPS:
         return edges[:0]
@@ -110,7 +110,7 @@ def _cuts_between_passes(passes: Passes, text: str, first_recorded: int) -> Ints
     return np.where(follows_a_pass, take(placed, np.searchsorted(placed, cuts) - 1) + 1, cuts)
 
 
-def _step_ends(passes: Passes, text: str, first_core: int) -> Ints:
+def _step_ends(passes: Passes, kernels: KernelText, first_core: int) -> Ints:
     """The core after each step. A step ends with the optimizer, else with backward, else with the main model's pass."""
     pass_ends = rows_where(passes.crossing[1:] == Crossing.PASS) + 1
     updates = np.unique(passes.core[passes.part == Part.OPTIMIZER])
@@ -120,19 +120,19 @@ def _step_ends(passes: Passes, text: str, first_core: int) -> Ints:
         is_evaluation = (
             len(later) >= _MIN_STEPS
             and (passes.direction[updates[-1] :] == Direction.FORWARD).all()
-            and not has_any(text[passes.core_start[later[0] - 1] :], _ONLY_IN_BACKWARD)
+            and not has_any(kernels.text[passes.core_start[later[0] - 1] :], ONLY_IN_BACKWARD)
         )
         return np.append(updates, later) if is_evaluation else updates
     if not (passes.direction == Direction.BACKWARD).any():
-        return _ends_of_main_passes(passes, pass_ends, first_core)
-    if Letter.SEND_OR_RECEIVE in text:
+        return _ends_of_main_passes(passes, kernels.letters, pass_ends, first_core)
+    if Letter.SEND_OR_RECEIVE in kernels.text:
         return pass_ends[:0]  # In a pipeline, a backward ends only a microbatch.
     before, after = passes.direction[pass_ends - 1], np.append(passes.direction, Direction.FORWARD)[pass_ends]
     ends: Ints = pass_ends[(before == Direction.BACKWARD) & (after == Direction.FORWARD)]
     return ends
 
 
-def _ends_of_main_passes(passes: Passes, ends: Ints, first_core: int) -> Ints:
+def _ends_of_main_passes(passes: Passes, letters: Ints, ends: Ints, first_core: int) -> Ints:
     """An encoder's or a draft model's pass goes with the main model's pass after it."""
     if not len(ends):
         return ends
@@ -146,6 +146,14 @@ def _ends_of_main_passes(passes: Passes, ends: Ints, first_core: int) -> Ints:
     is_main = (sizes == main) | is_damaged
     if first_core == 0 and Part.EMBEDDING not in passes.part[: passes.core_start[0]]:
         is_main[0] = True  # The capture began in the middle of it.
+    # Two towers can have one size. Then only one has a head, or only one embeds an image.
+    logits = rows_where((passes.part == Part.HEAD) & is_any_of(letters, Letter.MATMUL))
+    patches = rows_where((passes.part == Part.EMBEDDING) & is_any_of(letters, Letter.CONVOLUTION))
+    has_head = np.isin(ends, np.searchsorted(passes.core_start, logits))
+    has_image = np.isin(ends - sizes, np.searchsorted(passes.core_start, patches))
+    for is_last_tower in (has_head, has_image == has_image[-1]):
+        if min((is_main & is_last_tower).sum(), (is_main & ~is_last_tower).sum()) >= _MIN_STEPS:
+            is_main &= is_last_tower
     main_ends: Ints = ends[is_main]
     return main_ends
 

@@ -1,6 +1,6 @@
-"""One device's kernels as a text, and the attention cores in it.
+"""One device's kernels as a text, and the cores in it.
 
-A core is a fused attention kernel with its helpers, or attention written out: a matmul, a softmax and a matmul.
+A core is a mixer, a fused attention kernel with its helpers, or attention written out: a matmul, a softmax, a matmul.
 So "norm, matmul, attention, helper, matmul" is cut into "norm, matmul", the core "attention, helper", and "matmul".
 """
 
@@ -10,10 +10,13 @@ from functools import cached_property
 
 import numpy as np
 
-from msprof_cli.arrays import Ints, group, rows_where
+from msprof_cli.arrays import Ints, Mask, group, rows_where
+from msprof_cli.trace.inference.plain_text import as_plain_layers
 from msprof_cli.trace.kernels.letters import (
     ARITHMETIC,
+    COLLECTIVES,
     MATMULS,
+    MIXERS,
     SIGNS_OF_FORWARD_NORM,
     Letter,
     any_of,
@@ -35,7 +38,7 @@ _MAX_AROUND_SOFTMAX = 64  # With more between them, two matmuls are the logits a
 _MAX_BEFORE_SOFTMAX_BACKWARD = 24  # Only the backward of casts and dropout comes first.
 _MAX_AROUND_SOFTMAX_BACKWARD = 48  # With more between them, two pairs of gradients belong to different ops.
 _MAX_BETWEEN_BACKWARD_SIGNS = 8  # The backward of one division divides, negates and sums in quick succession.
-_MAX_INSIDE_GRADIENT_PAIR = 4  # Only transposes part the two gradients of one matmul.
+_MAX_INSIDE_GRADIENT_PAIR = 4  # Only transposes and a scaling part the two gradients of one matmul.
 _MAX_BETWEEN_WRITTEN_OUT = 8  # Only slices and copies part the chunks of one attention.
 
 _FUSED_KERNELS = Letter.ATTENTION + Letter.ATTENTION_BACKWARD
@@ -45,17 +48,25 @@ _ON_SCORES = ARITHMETIC + Letter.SOFTMAX + Letter.EXP + Letter.NEGATE + Letter.R
 _ON_SCORES += Letter.LAYOUT + Letter.FILL + Letter.DROPOUT + Letter.LOOKUP + Letter.QUANTIZE
 _ON_SCORES += Letter.ACTIVATION + Letter.UNKNOWN
 _WHOLE_MATMUL = f"{Letter.MATMUL}{Letter.SPLIT_K_SUM}*"
-_GRADIENT_PAIR = Letter.MATMUL + up_to(_MAX_INSIDE_GRADIENT_PAIR, any_of(Letter.SPLIT_K_SUM, Letter.LAYOUT))
-_GRADIENT_PAIR += _WHOLE_MATMUL
+_INSIDE_GRADIENT_PAIR = any_of(Letter.SPLIT_K_SUM, Letter.LAYOUT, Letter.MULTIPLY)
+_GRADIENT_PAIR = Letter.MATMUL + up_to(_MAX_INSIDE_GRADIENT_PAIR, _INSIDE_GRADIENT_PAIR) + _WHOLE_MATMUL
+# A stream that runs nothing else only moves weights or gradients about, as FSDP's do.
+_MOVING = Letter.LAYOUT + Letter.CAST + Letter.FILL + Letter.UNKNOWN + COLLECTIVES + Letter.SEND_OR_RECEIVE + ARITHMETIC
 
 
 @dataclass(frozen=True)
 class KernelText:
     rows: Ints
     """All the device's work, in the order in which the program asked for it."""
+    is_aside: Mask
+    """For each of those, whether it ran on a stream that only moves data."""
     lettered: Ints
-    """The places in `rows` that have a letter. Copies have none, nor do collectives that run beside the model."""
+    """The places in `rows` that have a letter. Copies have none, nor does work that runs beside the model."""
     text: str
+
+    @cached_property
+    def letters(self) -> Ints:
+        return np.frombuffer(self.text.encode(), np.int8)
 
     @cached_property
     def lettered_rows(self) -> Ints:
@@ -65,14 +76,33 @@ class KernelText:
 def kernel_text(work: Work, rows: Ints) -> KernelText:
     rows = _in_launch_order(work, rows)
     letters = _roles(work)[rows]
-    has_letter = work.kind[rows] != Kind.COPY
+    is_aside = _on_side_streams(work, rows, letters)
+    has_letter = (work.kind[rows] != Kind.COPY) & ~is_aside
     # A collective runs beside the model if the model goes on before it ends.
     collectives = rows_where(letters == ord(Letter.COLLECTIVE))
     computes = rows_where(work.kind[rows] == Kind.COMPUTE)
     compute_start = np.append(work.start[rows[computes]], np.full(_MAX_BESIDE_COLLECTIVE + 1, NEVER))
     model_goes_on = compute_start[np.searchsorted(computes, collectives) + _MAX_BESIDE_COLLECTIVE]
     has_letter[collectives[model_goes_on < work.end[rows[collectives]]]] = False
-    return KernelText(rows, rows_where(has_letter), letters[has_letter].tobytes().decode())
+    text = as_plain_layers(letters[has_letter].tobytes().decode())
+    return KernelText(rows, is_aside, rows_where(has_letter), text)
+
+
+def is_any_of(letters: Ints, *wanted: str) -> Mask:
+    """For letters as bytes."""
+    is_wanted = np.zeros(128, np.bool_)
+    is_wanted[list("".join(wanted).encode())] = True
+    return is_wanted[letters]
+
+
+def _on_side_streams(work: Work, rows: Ints, letters: Ints) -> Mask:
+    """Collectives are left to their own test, and a graph's nodes run on streams that mean nothing."""
+    stream = work.stream[rows]
+    model_streams = np.unique(stream[~is_any_of(letters, _MOVING)])
+    if not len(model_streams) or model_streams[0] < 0:
+        return np.zeros(len(rows), np.bool_)
+    is_aside: Mask = (stream >= 0) & ~np.isin(stream, model_streams) & ~work.graph[rows]
+    return is_aside & (work.kind[rows] != Kind.COMM)
 
 
 def _in_launch_order(work: Work, rows: Ints) -> Ints:
@@ -97,6 +127,8 @@ def _roles(work: Work) -> Ints:
 def split_at_cores(text: str) -> tuple[list[str], list[str]]:
     """The stretches before, between and after the cores, and the cores."""
     forms = [_fused_core()] if has_any(text, _FUSED_KERNELS) else []
+    if has_any(text, MIXERS):
+        forms.append(f"{any_of(MIXERS)}+")
     forward = _written_out_core()
     if re.search(forward, text):
         backward = _written_out_backward_core(has_softmax_kernel=Letter.SOFTMAX_BACKWARD in text)
@@ -110,7 +142,7 @@ def split_at_cores(text: str) -> tuple[list[str], list[str]]:
 def is_backward_core(core: str) -> bool:
     """A core that is recomputed just before its backward counts with that."""
     ends_with_gradients = re.search(f"{_GRADIENT_PAIR}{_NO_PLAIN_MATMUL}+{_GRADIENT_PAIR}$", core)
-    return Letter.ATTENTION_BACKWARD in core or bool(ends_with_gradients)
+    return has_any(core, Letter.ATTENTION_BACKWARD, Letter.MIXER_BACKWARD) or bool(ends_with_gradients)
 
 
 def _fused_core() -> str:
@@ -131,8 +163,9 @@ def _written_out_core() -> str:
 
 def _written_out_backward_core(*, has_softmax_kernel: bool) -> str:
     if has_softmax_kernel:
-        softmax_ahead = within(_MAX_BEFORE_SOFTMAX_BACKWARD, _NO_PLAIN_MATMUL, Letter.SOFTMAX_BACKWARD)
-        on_scores = any_of(_ON_SCORES, Letter.SOFTMAX_BACKWARD)
+        # A scatter before the softmax's backward is that of a router's choice.
+        softmax_ahead = within(_MAX_BEFORE_SOFTMAX_BACKWARD, any_of(_ON_SCORES), Letter.SOFTMAX_BACKWARD)
+        on_scores = any_of(_ON_SCORES, Letter.SOFTMAX_BACKWARD, Letter.SCATTER)
     else:
         # A softmax in simple ops shows by the backward of its division.
         signs = Letter.DIVIDE, Letter.NEGATE, Letter.REDUCTION

@@ -10,13 +10,14 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from msprof_cli.trace.inference import outside
-from msprof_cli.trace.inference.habits import Habits, OneWayStretch
+from msprof_cli.trace.inference.habits import Habits, OneWayStretch, Tails
 from msprof_cli.trace.inference.layer import GRADIENTS_PER_MATMUL, MatmulRun
 from msprof_cli.trace.inference.parts import Part
-from msprof_cli.trace.kernels.letters import LOSSES, Letter, has_any
+from msprof_cli.trace.kernels.letters import EMBEDDING_BACKWARD, LOSSES, Letter, has_any
 
 _MIN_RECOMPUTED_MATMULS = 5  # The smallest tail of two matmuls, less the one that is not redone, and four gradients.
 _BLOCKS_IN_TAIL = 2  # The output projection and the MLP. A block more than two tails have is a head.
+_MAX_STAGE_JOINS = 3  # A vision model has up to four stages. What comes more often in a capture ends its passes.
 _OUTSIDE_LAYERS = Letter.OPTIMIZER + Letter.SEND_OR_RECEIVE
 
 
@@ -35,12 +36,17 @@ class Crossing(IntEnum):
     PASS = 2
 
 
-class BetweenCores(NamedTuple):
-    """A distinct stretch, with the directions of the cores on its two sides."""
+class Core(NamedTuple):
+    direction: Direction
+    is_mixer: bool
 
-    left: Direction
+
+class BetweenCores(NamedTuple):
+    """A distinct stretch, with the cores on its two sides."""
+
+    left: Core
     text: str
-    right: Direction
+    right: Core
     times: int
     repeats: bool
 
@@ -105,30 +111,43 @@ def _in_forward_order(text: str, direction: Direction) -> MatmulRun:
 
 class _StretchReader:
     def __init__(self, stretches: Sequence[BetweenCores]) -> None:
+        one_way = [stretch for stretch in stretches if stretch.left.direction == stretch.right.direction]
+        runs = {stretch: _in_forward_order(stretch.text, stretch.left.direction) for stretch in one_way}
+        self._tails = Tails((run, stretch.times) for stretch, run in runs.items())
         self._one_way = {}
-        for stretch in stretches:
-            if stretch.left == stretch.right:
-                run = _in_forward_order(stretch.text, stretch.left)
-                self._one_way[stretch] = OneWayStretch(run, run.tail(has_lead=True), stretch.times, stretch.repeats)
+        for stretch, run in runs.items():
+            tail, next_core = self._tails.of(run, has_lead=True), stretch.left if run.backward else stretch.right
+            self._one_way[stretch] = OneWayStretch(run, tail, next_core.is_mixer, stretch.times, stretch.repeats)
         self._habits = Habits(list(self._one_way.values()))
-        before_forward = (MatmulRun(stretch.text) for stretch in stretches if stretch.right == Direction.FORWARD)
         # In a model such as BERT, a layer ends with a norm instead of beginning with one.
-        self._post_norm = any(map(self._habits.starts_without_norm, before_forward))
+        self._post_norm = any(
+            self._habits.starts_without_norm(MatmulRun(stretch.text), to_mixer=stretch.right.is_mixer)
+            for stretch in stretches
+            if stretch.right.direction == Direction.FORWARD
+        )
+        turns = [stretch.text for stretch in stretches[1:] if stretch not in runs]
+        ends = [stretch.middle for stretch in self._one_way.values() if not self._habits.is_inside_pass(stretch)]
+        self._ends_have_signs = has_any("".join(turns + ends), outside.SIGNS_OF_AN_END)
+        self._opens_with_sign = has_any(stretches[0].text, outside.SIGNS_OF_AN_END)
 
     def read(self, stretch: BetweenCores) -> Reading:
-        if (stretch.left, stretch.right) == (Direction.RECOMPUTED, Direction.BACKWARD):
-            return self._read_recomputed_tail(stretch.text)
-        if stretch.left != stretch.right:
-            return self._read_turn(stretch.left, stretch.text, stretch.right)
+        left, right = stretch.left.direction, stretch.right.direction
+        if (left, right) == (Direction.RECOMPUTED, Direction.BACKWARD):
+            return self._read_recomputed_tail(stretch)
+        if left != right:
+            return self._read_turn(stretch)
         one_way = self._one_way[stretch]
-        reading = self._read_next_layer(one_way) if self._habits.is_inside_pass(one_way) else self._read_end(one_way)
-        if stretch.left == Direction.BACKWARD:
+        if self._habits.is_inside_pass(one_way):
+            reading = self._read_next_layer(one_way, has_mixer=stretch.left.is_mixer or stretch.right.is_mixer)
+        else:
+            reading = self._read_end(one_way)
+        if left == Direction.BACKWARD:
             reading = reading._replace(parts=reading.parts[::-1], split=len(reading.parts) - reading.split)
-        if stretch.left != Direction.FORWARD:
+        if left != Direction.FORWARD:
             reading = reading._replace(backward=range(len(reading.parts)))
         return reading
 
-    def _read_next_layer(self, stretch: OneWayStretch) -> Reading:
+    def _read_next_layer(self, stretch: OneWayStretch, *, has_mixer: bool) -> Reading:
         """A tail, and at once a lead."""
         run, tail = stretch.run, stretch.tail
         ending = run.label_tail(tail)
@@ -137,29 +156,40 @@ class _StretchReader:
         norm_start, norm_end = run.norms_or_end(stretch.junction)[-1]
         split = len(ending) + (norm_end if self._post_norm else norm_start)
         # With no MLP between them, both cores are in one layer, as self-attention and cross-attention are.
-        crossing = Crossing.NOTHING if set(tail) == {Part.OUTPUT} else Crossing.LAYER
+        # A mixer with a norm of its own is a layer by itself.
+        is_one_layer = set(tail) == {Part.OUTPUT} and not (has_mixer and run.norms(stretch.junction))
+        crossing = Crossing.NOTHING if is_one_layer else Crossing.LAYER
         return Reading(ending + junction + beginning, range(0), split, crossing)
 
     def _read_end(self, stretch: OneWayStretch) -> Reading:
         """A tail, then the end of a pass or layers of another kind, and then a lead."""
         run, tail = stretch.run, stretch.tail
         ending = run.label_last_tail(tail, post_norm=self._post_norm)
-        beginning = run.label_first_lead(self._habits.lead_size(run, len(tail)), post_norm=self._post_norm)
+        lead_size = self._habits.lead_size(run, len(tail), to_mixer=stretch.to_mixer)
+        beginning = run.label_first_lead(lead_size, post_norm=self._post_norm)
         lead_start = len(run.text) - len(beginning)
         middle = run.text[len(ending) : lead_start]
-        if stretch.is_foreign:
+        is_foreign = stretch.is_foreign or self._only_joins_layers(stretch, middle)
+        if is_foreign:
             between = [Part.NONE] * len(middle)
-            ends_pass = has_any(middle, _OUTSIDE_LAYERS, Letter.SAMPLE, Letter.LOSS)
+            ends_pass = has_any(middle, _OUTSIDE_LAYERS, Letter.SAMPLE, Letter.LOSS, Letter.SINE)
         else:
             between, ends_pass = outside.between_passes(middle, backward=run.backward), True
         # Where the tail and the lead both claim a letter, the lead has it.
         parts = (ending + between)[:lead_start] + beginning
-        return Reading(parts, range(0), len(ending), Crossing.PASS if ends_pass else Crossing.LAYER, stretch.is_foreign)
+        return Reading(parts, range(0), len(ending), Crossing.PASS if ends_pass else Crossing.LAYER, is_foreign)
 
-    def _read_turn(self, left: Direction, text: str, right: Direction) -> Reading:
+    def _only_joins_layers(self, stretch: OneWayStretch, middle: str) -> bool:
+        """With no sign of an end where ends have one, it joins two stages, or is a piece of an unusual layer."""
+        if has_any(middle, outside.SIGNS_OF_AN_END):
+            return False
+        return stretch.repeats or self._ends_have_signs or (self._opens_with_sign and stretch.times <= _MAX_STAGE_JOINS)
+
+    def _read_turn(self, stretch: BetweenCores) -> Reading:
         """Between cores that run different ways, or at an edge of the capture."""
-        ending = self._label_beside_core(text, left, follows_core=True)
-        beginning = self._label_beside_core(text[len(ending) :], right, follows_core=False)
+        left, text, right = stretch.left.direction, stretch.text, stretch.right.direction
+        ending = self._label_beside_core(text, stretch.left, follows_core=True)
+        beginning = self._label_beside_core(text[len(ending) :], stretch.right, follows_core=False)
         middle = text[len(ending) : len(text) - len(beginning)]
         between, phase_change = _label_middle(middle, left, right)
         phase_change += len(ending)
@@ -167,12 +197,13 @@ class _StretchReader:
         end = len(text) if right in (Direction.BACKWARD, Direction.RECOMPUTED) else phase_change
         crossing = Crossing.PASS
         is_to_recomputed = (left, right) == (Direction.BACKWARD, Direction.RECOMPUTED)
-        if is_to_recomputed and not has_any(middle, _OUTSIDE_LAYERS, Letter.SCATTER, Letter.MATMUL):
+        if is_to_recomputed and not has_any(middle, _OUTSIDE_LAYERS, EMBEDDING_BACKWARD, Letter.MATMUL):
             between, crossing = [Part.LAYER] * len(middle), Crossing.LAYER
         return Reading(ending + between + beginning, range(start, end), len(ending), crossing)
 
-    def _read_recomputed_tail(self, text: str) -> Reading:
+    def _read_recomputed_tail(self, stretch: BetweenCores) -> Reading:
         """A tail and then its backward. No norm divides the two, so the count of matmuls must."""
+        text = stretch.text
         matmuls, usual_sizes = MatmulRun(text).matmuls, self._habits.tail_sizes
         per_projection = 1 + GRADIENTS_PER_MATMUL
         size = math.ceil(len(matmuls) / per_projection)
@@ -182,20 +213,21 @@ class _StretchReader:
         # PyTorch stops recomputing once it has all that backward needs, which is before the last matmul.
         skipped = Letter.MATMUL if len(matmuls) == per_projection * size - 1 else ""
         split = matmuls[size - len(skipped)]
-        ending = self._label_beside_core(text[:split] + skipped, Direction.FORWARD, follows_core=True)[:split]
-        beginning = self._label_beside_core(text[split:], Direction.BACKWARD, follows_core=False)
+        ending = self._label_beside_core(text[:split] + skipped, stretch.left, follows_core=True)[:split]
+        beginning = self._label_beside_core(text[split:], stretch.right, follows_core=False)
         between = [Part.LAYER] * (len(text) - len(ending) - len(beginning))
         return Reading(ending + between + beginning, range(len(text)), split, Crossing.NOTHING)
 
-    def _label_beside_core(self, text: str, direction: Direction, *, follows_core: bool) -> list[Part]:
+    def _label_beside_core(self, text: str, core: Core, *, follows_core: bool) -> list[Part]:
         """The letters at one end of a text that belong to the layer of the core there."""
-        if direction == Direction.EDGE:
+        if core.direction == Direction.EDGE:
             return []
-        run = _in_forward_order(text, direction)
+        run = _in_forward_order(text, core.direction)
         if follows_core != run.backward:
-            parts = run.label_last_tail(run.tail(has_lead=False), post_norm=self._post_norm)
+            parts = run.label_last_tail(self._tails.of(run, has_lead=False), post_norm=self._post_norm)
         else:
-            parts = run.label_first_lead(self._habits.lead_size(run), post_norm=self._post_norm)
+            lead_size = self._habits.lead_size(run, to_mixer=core.is_mixer)
+            parts = run.label_first_lead(lead_size, post_norm=self._post_norm)
         return parts[::-1] if run.backward else parts
 
 

@@ -14,9 +14,12 @@ class Letter(StrEnum):
     EXPERT_MATMUL = "G"
     FUSED_MLP = "F"
     SPLIT_K_SUM = "k"  # The second half of a split-K matmul.
+    ADAPTER = "k"  # It too belongs to the matmul before it, so the two share a letter.
     ATTENTION = "A"
     ATTENTION_BACKWARD = "B"
     ATTENTION_HELPER = "a"
+    MIXER = "Z"  # A scan or a delta rule, which stands in attention's place.
+    MIXER_BACKWARD = "Y"
     ROTARY_OR_CACHE = "o"
     NORM = "N"
     NORM_BACKWARD = "n"
@@ -31,8 +34,9 @@ class Letter(StrEnum):
     SAMPLE = "g"
     OPTIMIZER = "O"
     LOOKUP = "i"
-    SCATTER = "I"  # Also the backward of a lookup or of a convolution.
+    SCATTER = "I"  # Also the backward of a lookup.
     CONVOLUTION = "v"
+    CONVOLUTION_BACKWARD = "V"
     COLLECTIVE = "c"
     COLLECTIVE_WITH_NORM = "C"
     SEND_OR_RECEIVE = "P"
@@ -64,6 +68,11 @@ NORMS = Letter.NORM + Letter.NORM_BACKWARD + Letter.TRITON_REDUCTION
 # A norm that is written out in simple ops has exactly one root.
 SIGNS_OF_FORWARD_NORM = Letter.NORM + Letter.TRITON_REDUCTION + Letter.ROOT
 LOSSES = Letter.LOSS + Letter.LOSS_BACKWARD
+MIXERS = Letter.MIXER + Letter.MIXER_BACKWARD
+CONVOLUTIONS = Letter.CONVOLUTION + Letter.CONVOLUTION_BACKWARD
+EMBEDDING_BACKWARD = Letter.SCATTER + Letter.CONVOLUTION_BACKWARD
+ONLY_IN_BACKWARD = Letter.ATTENTION_BACKWARD + Letter.MIXER_BACKWARD + Letter.CONVOLUTION_BACKWARD
+ONLY_IN_BACKWARD += Letter.LOSS_BACKWARD + Letter.NORM_BACKWARD + Letter.SOFTMAX_BACKWARD
 ROUTING = Letter.CHOOSE_EXPERTS + Letter.MOVE_TOKENS
 COLLECTIVES = Letter.COLLECTIVE + Letter.COLLECTIVE_WITH_NORM
 SCALING = Letter.MULTIPLY + Letter.DIVIDE

@@ -5,6 +5,7 @@ Ascend records the inputs and outputs of each kernel. On a GPU, only the inputs 
 
 import math
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from msprof_cli.trace.kernels import formulas
 from msprof_cli.trace.kernels.formulas import CONVOLUTION, WIDTHS, OpWork, Sides, elements, sides_of, spelled
 from msprof_cli.trace.kernels.lookup import CACHED_NAMES, look_up, recorded_dtype
+from msprof_cli.trace.model import UNKNOWN_SHAPES
 
 _STREAMING = {"norm", "softmax", "reduction", "elementwise", "activation", "layout", "cast", "fill", "rotary"}
 _MASK_SLOTS = slice(3, 8)  # Where FlashAttentionScore and its gradient can list their mask.
@@ -42,6 +44,18 @@ _CONVOLUTION_OPS = {"cudnn_convolution": (2, 3, 4), "miopen_convolution": (3, 4,
 _TRANSPOSED_SLOT = 6  # Backward has it one slot later.
 # These list their result among their inputs, or have a negligible one.
 _NO_NEW_RESULT = re.compile(r"triton_|_C::|sgl_kernel::|aiter::|aten::(copy_|fill_|zero_)$")
+
+
+def recorded_work(row: Mapping[str, str | None], category: str, dtype: str | None) -> OpWork | None:
+    """From a kernel's own shapes, or else from its op's. `row` has the texts that describe a launch."""
+    if row["input_shapes"] == UNKNOWN_SHAPES:
+        return None
+    if row["output_shapes"]:
+        recorded = [row[name] or "" for name in ("input_shapes", "output_shapes", "input_dtypes", "output_dtypes")]
+        return kernel_work(row["op_type"] or "", category, *recorded)
+    if row["op_shapes"] and row["inner_op"] and dtype:
+        return op_work(row["inner_op"], category, row["op_shapes"], row["op_scalars"] or "", dtype)
+    return None
 
 
 @lru_cache(maxsize=CACHED_NAMES)
