@@ -8,7 +8,9 @@ import pandas as pd
 from msprof_cli.profile.stages import STAGE_TIMES
 from msprof_cli.report.blocks import Block, Column, Item, Items, Table, Tone, Verdict
 from msprof_cli.report.model import Report
-from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.marks import OWN_RANGES
+from msprof_cli.trace.modules import INFERRED
+from msprof_cli.trace.scopes import SCOPE_NAMES
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.words import counted, duration, numbered, percent, spans
 
@@ -44,9 +46,15 @@ def describe_steps(ranks: pd.DataFrame) -> str:
     return text
 
 
-def describe_structure(structure: str, share: float) -> str:
+def describe_structure(ranks: pd.DataFrame, share: float) -> str:
     text = f"{percent(share)} of the device time"
-    return f"{text}, inferred from the order of the kernels" if structure == INFERRED else text
+    if ranks["structure"].iloc[0] == INFERRED:
+        return f"{text}, inferred from the order of the kernels"
+    for source in (OWN_RANGES, SCOPE_NAMES):
+        if any(source in markers for markers in ranks["markers"]):
+            text += f", by {source}"
+    opened = sorted({path.rpartition("/")[2] for paths in ranks["opened"] for path in paths})
+    return f"{text}; the layers in {', '.join(opened)} are inferred" if opened else text
 
 
 def describe_kinds(timeline: pd.DataFrame) -> str | None:

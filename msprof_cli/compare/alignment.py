@@ -13,8 +13,8 @@ from msprof_cli.compare.settings import ModuleMap, Overrides
 from msprof_cli.errors import InputError
 from msprof_cli.profile.model import Profile
 from msprof_cli.profile.weights import StepWeights
-from msprof_cli.trace.attribution import INFERRED
 from msprof_cli.trace.inference.parts import Part
+from msprof_cli.trace.modules import INFERRED
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID, ROOT, Tree, paths_of
 
 UNMATCHED = "none"

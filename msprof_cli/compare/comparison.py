@@ -22,7 +22,7 @@ from msprof_cli.profile.roofline import roofline_of
 from msprof_cli.profile.steady import steady_part
 from msprof_cli.profile.tables import unique_labels
 from msprof_cli.schema import SIDE_NAMES
-from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.modules import INFERRED
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID
 
 WALL_PARTS = dict(zip(TIMELINE_PARTS, ("compute", "exposed communication", "exposed copies", "idle"), strict=True))

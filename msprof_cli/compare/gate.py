@@ -20,7 +20,7 @@ from msprof_cli.findings import Check, CheckStatus
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.schema import declared
-from msprof_cli.trace.attribution import MARKS
+from msprof_cli.trace.modules import MARKS
 
 # A budget may limit many modules, so noise excuses each for more than the whole step: an estimate 5% over its limit.
 _LEEWAY_OF_A_PART = 1.05

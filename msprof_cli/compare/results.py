@@ -18,7 +18,7 @@ from msprof_cli.profile.model import Selection
 from msprof_cli.profile.tables import WAITING, purpose_rows, timeline_table
 from msprof_cli.readers.registry import format_named
 from msprof_cli.schema import SIDE_NAMES
-from msprof_cli.trace.attribution import MARKS
+from msprof_cli.trace.modules import MARKS
 from msprof_cli.trace.tree import ROOT
 
 # With less of the modules' time matched, the kernel categories are the better guide.

@@ -11,8 +11,8 @@ from msprof_cli.compare.counterparts import changed_shapes
 from msprof_cli.compare.sides import Side
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES
-from msprof_cli.trace.attribution import INFERRED
 from msprof_cli.trace.inference.parts import Part
+from msprof_cli.trace.modules import INFERRED
 
 # Padding a vocabulary or a sequence, or a call more or less at a capture's edge, changes the work by less.
 _SAME_WORK = 1.1

@@ -13,13 +13,13 @@ from msprof_cli.errors import InputError
 from msprof_cli.notices import notice
 from msprof_cli.profile.load import digest_rank
 from msprof_cli.profile.model import RankSums
-from msprof_cli.trace.attribution import STRUCTURES
-from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, StepTimes, call_table
+from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, P2P_OPS, Call, Dump, StepTimes, call_table, op_of
 from msprof_cli.trace.host import UserCode, user_frame
 from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.kernels.names import function_name
 from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, PeerWaits, Trace, Work
 from msprof_cli.trace.module_calls import program_sites
+from msprof_cli.trace.modules import STRUCTURES
 from msprof_cli.trace.pipeline import stage_pattern
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.timeline import split_steps
@@ -62,6 +62,7 @@ def digest_calls(rank: Rank) -> RankCalls:
     # A dump that comes with no timeline has placed its calls itself.
     if not len(dump.calls) or not (len(rank.work) or len(trace.ranges)):
         return RankCalls(dump)
+    dump = _with_launched_ops(dump, rank.work)
     dump, activity = _place_calls(rank, dump), _activity_before_calls(trace, dump.calls)
     try:
         return RankCalls(dump, digest_rank(rank, STRUCTURES).sums, activity)
@@ -80,6 +81,28 @@ def _kernels_as_calls(work: Work) -> Dump:
         api = function_name(name)
         calls.append(Call(name, api, look_up(name).collective or api, group_name, start=start, end=end))
     return Dump(call_table(calls), notices=[notice("ungrouped_kernels")] if DEFAULT_GROUP in groups else [])
+
+
+def _with_launched_ops(dump: Dump, work: Work) -> Dump:
+    """A call that is known only by its kernel's name takes the name of the op that launched it."""
+    work = work[(work.kind == Kind.COMM) & ~work.collective.is_null()]
+    if not len(work):
+        return dump
+    launched = dict(
+        zip(zip(work.name.values(), work.start.tolist(), strict=True), work.collective.values(), strict=True)
+    )
+    names, apis, ops, starts = (dump.calls[column].to_pylist() for column in ("name", "api", "op", "start"))
+    for row, (name, start) in enumerate(zip(names, starts, strict=True)):
+        called = launched.get((name, start), "")
+        is_by_kernel = apis[row] in (look_up(name).collective, function_name(name))
+        # A send or a receive with no peer on record could not be paired as one.
+        if is_by_kernel and look_up(called).collective not in (None, *P2P_OPS):
+            apis[row] = ops[row] = op_of(called)
+    calls = dump.calls
+    for column, values in (("api", apis), ("op", ops)):
+        place = calls.schema.get_field_index(column)
+        calls = calls.set_column(place, column, pa.array(values, calls.schema.field(place).type))
+    return replace(dump, calls=calls)
 
 
 def _place_calls(rank: Rank, dump: Dump) -> Dump:

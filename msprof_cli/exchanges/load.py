@@ -24,9 +24,9 @@ from msprof_cli.readers.flight.plain_pickle import UnsafePickleError
 from msprof_cli.readers.formats import Family, ReadOptions, Run, Source
 from msprof_cli.readers.msprobe.folders import MSPROBE
 from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks
-from msprof_cli.trace.attribution import STRUCTURES
 from msprof_cli.trace.calls import P2P_OPS, ROOTED_OPS, State
 from msprof_cli.trace.model import Need
+from msprof_cli.trace.modules import STRUCTURES
 from msprof_cli.trace.rank import RankOptions
 
 # These tell the most about a fault, so they are looked at first.

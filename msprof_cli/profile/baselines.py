@@ -29,7 +29,7 @@ from msprof_cli.profile.steady import (
 )
 from msprof_cli.profile.stored import read_baseline, require_any_rank, stored_file
 from msprof_cli.readers.values import as_ranks
-from msprof_cli.trace.attribution import MARKS, Structure
+from msprof_cli.trace.modules import MARKS, Structure
 from msprof_cli.trace.rank import no_such_kind
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID

@@ -8,7 +8,7 @@ from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import KIND_TIMES, Profile
 from msprof_cli.profile.steady import unsteady_notices
 from msprof_cli.readers.registry import format_named
-from msprof_cli.trace.attribution import MARKS
+from msprof_cli.trace.modules import MARKS
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
 
 # Holes in less than this share of the device time are not worth a message.
@@ -51,6 +51,8 @@ def holes(profile: Profile) -> Iterator[Hole]:
         )
     elif not has_modules:
         yield Hole("modules", notice("no_modules" if is_marked else "no_layers", remedy=remedies.get("modules")))
+    elif profile.has_own_ranges:
+        yield Hole("modules", notice("modules_from_own_ranges", share=module), False)
     elif not is_marked:
         inferred = notice("modules_inferred", share=module, remedy=remedies.get("modules"))
         yield Hole("modules", inferred, _compute_share(profile) < _MOSTLY_PLACED)

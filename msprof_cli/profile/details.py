@@ -20,13 +20,14 @@ from msprof_cli.arrays import (
 )
 from msprof_cli.columns import Names
 from msprof_cli.profile.model import DETAIL_FIGURES, DETAIL_KEYS, phase_names
-from msprof_cli.trace.attribution import Modules
+from msprof_cli.trace.collectives import collective_names
 from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.kernels.formulas import STREAMING, OpWork
 from msprof_cli.trace.kernels.lookup import Trait, look_up
 from msprof_cli.trace.kernels.work import recorded_work
 from msprof_cli.trace.model import NEVER, Kind
 from msprof_cli.trace.module_calls import op_calls
+from msprof_cli.trace.modules import Modules
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.tree import NO_MODULE_ID
@@ -59,13 +60,15 @@ def describe_launches(rank: Rank, flaws: Flaws) -> Launches:
         "op": op_names(marks, ops.outer),
         "inner_op": op_names(marks, ops.inner),
         "kernel": work.name,
+        "collective": collective_names(work),
         "flaw": flaws.flaw,
         "op_dtypes": ops.input_dtypes,
         "op_shapes": ops.input_shapes,
         "op_scalars": ops.scalars,
         **work.columns("op_type", "core", "pipe", "input_dtypes", "input_shapes", "output_dtypes", "output_shapes"),
     }
-    launch_group, first = group(work.kind, ops.in_optimizer, *(column.codes for column in names.values()))
+    roles = {"in_optimizer": ops.in_optimizer, "serves_model": rank.is_model_collective}
+    launch_group, first = group(work.kind, *roles.values(), *(column.codes for column in names.values()))
     texts = {name: column[first].values() for name, column in names.items()}
     rows = [dict(zip(texts, values, strict=True)) for values in zip(*texts.values(), strict=True)]
     for row, kind in zip(rows, work.kind[first].tolist(), strict=True):
@@ -81,7 +84,7 @@ def describe_launches(rank: Rank, flaws: Flaws) -> Launches:
         "shape": np.array([work.shape if work else None for work in works], object),
         "flops": np.array([work.flops if work else 0.0 for work in works]),
         "traffic_bytes": np.array([work.traffic_bytes if work else 0.0 for work in works]),
-        "in_optimizer": ops.in_optimizer[first],
+        **{name: column[first] for name, column in roles.items()},
     }
 
     # An op's FLOPs and bytes count once for each call, with its main kernel. Its helpers have its shape, and no work.
@@ -149,7 +152,8 @@ def _purposes(details: Arrays) -> Texts:
         kind, kernel = details["kind"][row], details["kernel"][row]
         # Ascend does not say which way a copy goes, so there the op must.
         is_upload = look_up(kernel).has(Trait.UPLOAD) or (kernel == "MEMCPY_ASYNC" and details["op"][row] == "aten::to")
-        if kind == "comm" and is_training and look_up(kernel).collective in ("all_reduce", "reduce_scatter"):
+        reduces = details["collective"][row] in ("all_reduce", "reduce_scatter")
+        if reduces and is_training and not details["serves_model"][row]:
             purposes[row] = "gradient communication"
         elif kind == "comm":
             purposes[row] = "other communication"

@@ -6,9 +6,9 @@ import numpy as np
 
 from msprof_cli.arrays import Arrays, Ints, Mask, aggregated, counts, rows_where, sums
 from msprof_cli.profile.model import PLACE_KEYS
-from msprof_cli.trace.attribution import Modules
 from msprof_cli.trace.host import CAUSES, Cause, UserCode
 from msprof_cli.trace.idle import Piece
+from msprof_cli.trace.modules import Modules
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID

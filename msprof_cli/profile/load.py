@@ -25,10 +25,10 @@ from msprof_cli.profile.sums import RankSummer
 from msprof_cli.readers.discover import find_profile
 from msprof_cli.readers.formats import ReadOptions, Source
 from msprof_cli.readers.ranks import Period, Process, RankPlan, ReadRanks
-from msprof_cli.trace.attribution import MARKS, STRUCTURES, Structure
 from msprof_cli.trace.calls import MOST_RANKS
 from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.model import Need, Trace
+from msprof_cli.trace.modules import MARKS, STRUCTURES, Structure
 from msprof_cli.trace.rank import Rank, RankOptions
 
 ResultT = TypeVar("ResultT")
@@ -214,6 +214,8 @@ class LoadedSides:
     def under(self, structure: Structure) -> list[Profile]:
         """Each side's profile, at its full depth."""
         profiles = [side.profile(structure) for side in self._sides]
+        if not all(profile.opened_paths for profile in profiles):  # Inferred layers would find no match.
+            profiles = [profile.closed() for profile in profiles]
         if not self._has_version_1 or len(profiles) < 2:
             return profiles
         undivided = [capture.profile(_UNDIVIDED) for capture in self._captures.values()]

@@ -16,9 +16,9 @@ from msprof_cli.profile.load import Loading, read_ranks
 from msprof_cli.profile.model import Selection, phase_names, stack_ranks
 from msprof_cli.profile.stored import MEMORY_REPORT, is_stored, open_report, require_any_rank
 from msprof_cli.schema import declared
-from msprof_cli.trace.attribution import STRUCTURES, Structure
 from msprof_cli.trace.marks import Role
 from msprof_cli.trace.model import NEVER, Allocations, MemoryCurve, Need
+from msprof_cli.trace.modules import STRUCTURES, Structure
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.ops import find_ops, op_names
 from msprof_cli.trace.rank import Rank
@@ -128,7 +128,7 @@ def _holders(rank: Rank, held: Allocations, peak: int, depth: int | None) -> dic
         modules = rank.all_modules(structure, instances=rank.options.instances)
         module = rank.module_at(modules, thread, held.start, ahead=True).clip(NO_MODULE_ID)
         folded_tree = Tree()
-        path = paths_of(folded_tree, folded_tree.absorb(modules.tree, depth)[module])
+        path = paths_of(folded_tree, folded_tree.absorb(modules.tree, modules.tree.is_below(depth))[module])
         rows, _ = aggregated(blocks | {"path": path}, ["path", "phase", "op"], {"blocks": "sum", "size_bytes": "sum"})
         rows = {name: np.append(column, np.array([older[name]], column.dtype)) for name, column in rows.items()}
         order = np.argsort(-rows["size_bytes"], kind="stable")

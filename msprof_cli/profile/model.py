@@ -11,9 +11,10 @@ import pandas as pd
 from msprof_cli.arrays import Arrays, Ints, Mask, Texts
 from msprof_cli.notices import Notice
 from msprof_cli.schema import declared
-from msprof_cli.trace.attribution import INFERRED, MARKS, Structure
 from msprof_cli.trace.calls import StagePattern
-from msprof_cli.trace.marks import MarkOptions
+from msprof_cli.trace.marks import OWN_RANGES, MarkOptions
+from msprof_cli.trace.modules import INFERRED, MARKS, Structure
+from msprof_cli.trace.opening import is_layer_name
 from msprof_cli.trace.rank import RankOptions
 from msprof_cli.trace.tree import ROOT, Tree, rolled_up
 
@@ -128,6 +129,15 @@ class Profile:
         return bool(self.tree.children[ROOT])
 
     @property
+    def opened_paths(self) -> set[str]:
+        return {path for paths in self.ranks["opened"] for path in paths}
+
+    @property
+    def has_own_ranges(self) -> bool:
+        """Whether its modules are ranges that the program opened for ends of its own."""
+        return self.structure == MARKS and any(OWN_RANGES in markers for markers in self.ranks["markers"])
+
+    @property
     def is_simulated(self) -> bool:
         return bool(self.ranks["simulated"].any())
 
@@ -157,20 +167,33 @@ class Profile:
         """With the modules below a level merged into their ancestors."""
         if levels is None:
             return self
+        return replace(self._without(np.array(self.tree.depths) >= levels), depth=levels)
+
+    def closed(self) -> "Profile":
+        """With the layers that were inferred inside marked modules merged into those."""
+        tree, opened = self.tree, self.opened_paths
+        if not opened:
+            return self
+        is_inferred = np.zeros(len(tree), np.bool_)
+        for module, (name, parent) in enumerate(zip(tree.names, tree.parents, strict=True)):
+            if parent != ROOT:
+                is_inferred[module] = is_inferred[parent] or (tree.paths[parent] in opened and is_layer_name(name))
+        return replace(self._without(is_inferred), ranks=self.ranks.assign(opened=[[]] * len(self.ranks)))
+
+    def _without(self, is_merged: Mask) -> "Profile":
         tree = Tree()
-        new_number = tree.absorb(self.tree, levels)
+        new_number = tree.absorb(self.tree, is_merged)
 
         def renumbered(rows: pd.DataFrame) -> pd.DataFrame:
             return rows.assign(module=new_number[rows["module"]])
 
-        is_kept = np.array(self.tree.depths) < levels
+        is_kept = ~is_merged
         steps = self.module_steps.assign(calls=self.module_steps["calls"] * is_kept[self.module_steps["module"]])
         details = renumbered(self.details).groupby(DETAIL_KEYS, as_index=False, dropna=False, sort=False)
         places = renumbered(self.gap_places).groupby(["rank", *PLACE_KEYS], as_index=False, dropna=False, sort=False)
         return replace(
             self,
             tree=tree,
-            depth=levels,
             module_steps=renumbered(steps).groupby([*MODULE_KEYS, "step"], as_index=False).sum(),
             details=details.agg(DETAIL_FIGURES),
             syncs=renumbered(self.syncs).groupby(["rank", "module", "name", "steady"], as_index=False).sum(),

@@ -40,8 +40,9 @@ def request_from(options: ProfileOptions) -> tuple[Selection, Loading]:
     marks = MarkOptions(given["module_pattern"], given["step_pattern"], given["domains"] or ())
     workers = Workers(given["jobs"], given["scheduler"], given["scheduler_file"])
     chosen = {name: given[name] for name in ("ranks", "steps", "kind", "depth")}
+    structure = given["structure"] or AUTO
     selection = Selection(
-        instances=bool(given["instances"]), marks=marks, structure=given["structure"] or AUTO, **chosen
+        instances=bool(given["instances"]), marks=marks, structure=structure, opens_modules=structure == AUTO, **chosen
     )
     return selection, Loading(workers, bool(given["skip_bad_ranks"]), given["cache"])
 

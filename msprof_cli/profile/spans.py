@@ -16,9 +16,9 @@ import pandas as pd
 from msprof_cli.arrays import Arrays, Mask, counts, expand_spans, find, group, maxima, minima, rows_where, take
 from msprof_cli.profile.details import Launches
 from msprof_cli.profile.model import KeptModules, KeptSteps, Profile, phase_names
-from msprof_cli.trace.attribution import Structure
 from msprof_cli.trace.host import CAUSES, Cause
 from msprof_cli.trace.model import NEVER, NO_TIME
+from msprof_cli.trace.modules import Structure
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.timeline import StepSplit
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree, paths_of

@@ -17,10 +17,10 @@ from msprof_cli.profile.model import BY_STEP, MODULE_FIGURES, NO_STEP, TABLES, P
 from msprof_cli.profile.steady import gaps_of_unknown_cause, with_steady_steps
 from msprof_cli.readers.files import decode, read_head, read_text, reading
 from msprof_cli.schema import Field, declared
-from msprof_cli.trace.attribution import MARKS, Structure
 from msprof_cli.trace.host import Cause
 from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.marks import MarkOptions
+from msprof_cli.trace.modules import MARKS, Structure
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import OUTSIDE_ID, ROOT, Tree
 from msprof_cli.trace.warm_up import find_warm_up
@@ -75,7 +75,10 @@ _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
 # The same for version 3. `_with_warm_up` works out those of the timeline.
 _ADDED_IN_VERSION_3: dict[str, dict[str, Any]] = {
     "timeline": {"is_marked": False, "span_ns": 0, "warm_up": False, "steady": True},
-    **{name: {"steady": True} for name in ("details", "syncs", "gap_places")},
+    "ranks": {"opened": []},
+    "module_steps": {"recomputed_ns": []},
+    "details": {"steady": True, "collective": None},
+    **{name: {"steady": True} for name in ("syncs", "gap_places")},
 }
 _TABLES_ADDED_IN_VERSION_2 = ("gaps", "gap_places")
 BY_STRUCTURE = ("modules", "ranks", "syncs", "details", "module_steps", "gap_places")
@@ -240,6 +243,10 @@ def _profile(stored: Mapping[str, pd.DataFrame]) -> Profile:
     tree = Tree()
     for name, parent in stored["modules"][["name", "parent"]].drop_duplicates().itertuples(index=False):
         tree.add(ROOT if pd.isna(parent) else tree.ids[parent], name)
+    per_step = tables["module_steps"]
+    per_step["recomputed_ns"] = [  # Version 3 added it.
+        times or [0] * len(steps) for times, steps in zip(per_step["recomputed_ns"], per_step["steps"], strict=True)
+    ]
     for name, figures in (("module_steps", MODULE_FIGURES), ("category_steps", ["total_ns"])):
         rows = tables[name].rename(columns={"steps": "step"}).explode(["step", *figures], ignore_index=True)
         tables[name] = rows.astype(dict.fromkeys(["step", *figures], np.int64))

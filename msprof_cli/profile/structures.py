@@ -1,19 +1,24 @@
 """The one choice between the modules of the marks and the inferred ones, for all the sides of a command."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 import numpy as np
 import pandas as pd
 
 from msprof_cli.profile.model import AUTO, Profile
-from msprof_cli.trace.attribution import INFERRED, MARKS, STRUCTURES, Structure
+from msprof_cli.trace.inference.parts import Part
+from msprof_cli.trace.modules import INFERRED, MARKS, STRUCTURES, Structure
+from msprof_cli.trace.opening import is_in_a_layer
 from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
 
 _COMPILED = re.compile(r"GraphModule|OptimizedModule|CompiledF|CUDAGraph|ACLGraph|<lambda>", re.IGNORECASE)
 # Marks serve while they explain, and match, over this share of the time, so marks that mostly work always stand.
 _ENOUGH = 0.5
+_NEARLY_ALL = 0.95
+_MOST_NEWLY_PLACED = 0.1  # A real change seldom moves so much of the time into the layers.
+_NEW_IN_VERSION_3 = {Part.MIXER.label, Part.BLOCK.label}
 
 
 def choose_structure(
@@ -38,10 +43,15 @@ def choose_structure(
     if not (has_named_modules or poorly_marked or marks_clash()):
         return MARKS
     inferred = profiles_under(INFERRED)
-    if not all(profile.has_modules for profile in inferred):
+    if not all(profile.has_modules for profile in inferred) or not _are_inferred_alike(inferred):
         return MARKS
     if has_named_modules:
         return INFERRED if has_named_modules(inferred) else MARKS
+    # Blocks say less than any marks do.
+    if all(profile.has_modules for profile in marked) and any(_layer_share(side) <= _ENOUGH for side in inferred):
+        has_blocks = any(Part.BLOCK.label in profile.tree.ids for profile in inferred)
+        if (has_blocks or any(profile.has_own_ranges for profile in marked)) and not marks_clash():
+            return MARKS
     tells_more = any(_tells_more(inferred[side], marked[side]) for side in poorly_marked)
     return INFERRED if tells_more or marks_clash() else MARKS
 
@@ -57,8 +67,25 @@ def choose_for_memory(asked_for: str, placed_shares: Mapping[Structure, float]) 
 
 def needs_inference(marked: Profile) -> bool:
     categories = set(marked.details["category"].unique())
-    may_have_layers = "matmul" in categories and not categories.isdisjoint({"attention", "softmax", "reduction"})
+    may_have_layers = not categories.isdisjoint({"matmul", "convolution"})
     return may_have_layers and _opaque_share(marked) > 1 - _ENOUGH
+
+
+def _are_inferred_alike(profiles: list[Profile]) -> bool:
+    """A baseline of version 2 was inferred by fewer rules. What those left out would pass for a change."""
+    if len({profile.baseline_version == 2 for profile in profiles}) == 1:
+        return True
+    old, new = sorted(profiles, key=lambda profile: profile.baseline_version != 2)
+    has_new_parts = not _NEW_IN_VERSION_3.isdisjoint(new.tree.names)
+    return not has_new_parts and _layer_share(new) - _layer_share(old) < _MOST_NEWLY_PLACED
+
+
+def _layer_share(profile: Profile) -> float:
+    """Of the compute in steps, how much is in inferred layers."""
+    details = profile.details
+    compute = details[(details["kind"] == "compute") & (details["module"] != OUTSIDE_ID)]
+    in_layer = is_in_a_layer(profile.tree)[compute["module"].to_numpy()]
+    return float(compute["total_ns"][in_layer].sum() / (compute["total_ns"].sum() or 1))
 
 
 def _tells_more(inferred: Profile, marked: Profile) -> bool:
@@ -66,9 +93,14 @@ def _tells_more(inferred: Profile, marked: Profile) -> bool:
 
 
 def _opaque_share(profile: Profile) -> float:
-    """The most that any kind of step has of its kernel time in no module, in a compiled one, or in the only one."""
+    """The most that any kind of step has of its kernel time in no module, in a compiled one, or in the only one.
+
+    A program's own ranges count as the only module, since they serve only where there is nothing better.
+    """
+    if profile.opened_paths and _placed_ns(profile, profile.opened_paths) > _NEARLY_ALL * _placed_ns(profile):
+        profile = profile.closed()  # With next to nothing marked around it, the inferred paths alone are plainer.
     tree, details = profile.tree, profile.details
-    has_one_module = len(tree) == FIRST_MODULE_ID + 1
+    has_one_module = len(tree) == FIRST_MODULE_ID + 1 or profile.has_own_ranges
     is_opaque = np.array([has_one_module or bool(_COMPILED.search(name)) for name in tree.names])
     is_opaque[NO_MODULE_ID] = True
     module = details["module"].to_numpy()
@@ -80,6 +112,9 @@ def _opaque_share(profile: Profile) -> float:
     return float(shares.max(initial=0))
 
 
-def _placed_ns(profile: Profile) -> int:
-    details = profile.details
-    return int(details["total_ns"][details["module"] >= FIRST_MODULE_ID].sum())
+def _placed_ns(profile: Profile, within: Iterable[str] = ("",)) -> int:
+    """The time in modules, or in those at and under some paths."""
+    details, prefixes = profile.details, tuple(f"{path}/" if path else "" for path in within)
+    is_chosen = np.array([f"{path}/".startswith(prefixes) for path in profile.tree.paths])
+    is_chosen[:FIRST_MODULE_ID] = False
+    return int(details["total_ns"][is_chosen[details["module"].to_numpy()]].sum())

@@ -11,12 +11,12 @@ from msprof_cli.notices import Notice, counted_notices, notice
 from msprof_cli.profile.details import describe_launches, detail_rows
 from msprof_cli.profile.gaps import awaited_modules, gap_places, gap_steps
 from msprof_cli.profile.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, TIMELINE_PARTS, RankSums, phase_names
-from msprof_cli.trace.attribution import Modules, Structure
 from msprof_cli.trace.calls import P2P_OPS, StagePattern
 from msprof_cli.trace.kernels.flaws import find_flaws, throttled_ns
 from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.model import Kind
 from msprof_cli.trace.module_calls import program_sites
+from msprof_cli.trace.modules import Modules, Structure
 from msprof_cli.trace.pipeline import is_message, stage_pattern
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.steps import overlaps
@@ -54,7 +54,8 @@ class RankSummer:
             "gap_places": gap_places(rank, modules),
             "collectives": collectives,
         }
-        facts = self._facts | {"structure": structure, "module_share": self._share(modules.module >= FIRST_MODULE_ID)}
+        module_share = self._share(modules.module >= FIRST_MODULE_ID)
+        facts = self._facts | {"structure": structure, "module_share": module_share, "opened": modules.opened}
         return RankSums(modules.tree, facts, tables, self._notices, self._stage_pattern)
 
     def _share(self, chosen: Mask) -> float:
@@ -88,7 +89,7 @@ class RankSummer:
             "captured_share": self._share(work.capture_thread >= 0),
             "borrowed_share": self._share(attribution.owners.borrowed),
             "blocked_share": self._share(work.issued >= work.end),
-            "markers": attribution.marks.markers(),
+            "markers": attribution.markers(),
             "other_domains": attribution.marks.other_domains,
             "format": trace.format,
             "version": trace.version,
@@ -145,6 +146,7 @@ class RankSummer:
         of_work["kernels"] = sums(cell, work.kind != Kind.COPY, count)
         for kind, name in zip(Kind, KIND_TIMES, strict=True):
             of_work[name] = sums(cell, work.duration, count, work.kind == kind)
+        of_work["recomputed_ns"] = sums(cell, work.duration, count, modules.recomputed)
 
         cell, count, of_gaps = self._cells(timeline.gap_step, *awaited_modules(self.rank, modules))
         of_gaps["idle_ns"] = sums(cell, timeline.gap_ns, count)

@@ -68,8 +68,9 @@ def find_exposed_transfer(step: MeanStep) -> Iterator[Finding]:
 
 def _calls(step: MeanStep) -> pd.DataFrame:
     rows = step.details[step.details["kind"] == "comm"]
-    names = [look_up(kernel).collective or brief_name(kernel) for kernel in rows["kernel"]]
-    name = pd.Series(names, rows.index, object)
+    # A baseline before version 3 has only the kernels' names.
+    by_kernel = [look_up(kernel).collective or brief_name(kernel) for kernel in rows["kernel"]]
+    name = rows["collective"].astype(object).where(rows["collective"].notna(), pd.Series(by_kernel, rows.index, object))
     return rows.assign(name=name, what=name)
 
 

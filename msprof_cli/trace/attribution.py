@@ -1,15 +1,18 @@
 """Giving each piece of device work its step, op and module. Only `Rank` calls this."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
 
-from msprof_cli.arrays import Ints, Mask, Texts, sums
+from msprof_cli.arrays import Ints, Mask, Texts, rows_where, sums
+from msprof_cli.trace import opening
+from msprof_cli.trace.collectives import serves_the_model
 from msprof_cli.trace.inference.period import period_edges
 from msprof_cli.trace.inference.structure import Inference
-from msprof_cli.trace.marks import MarkOptions, RangeRoles, read_marks
-from msprof_cli.trace.model import Trace
+from msprof_cli.trace.kernels.letters import MATMULS, Letter
+from msprof_cli.trace.marks import OWN_RANGES, MarkOptions, RangeRoles, Role, read_marks
+from msprof_cli.trace.model import Kind, Trace
 from msprof_cli.trace.module_calls import (
     ModuleCalls,
     Owners,
@@ -18,17 +21,14 @@ from msprof_cli.trace.module_calls import (
     replayed_calls,
     with_captured_owners,
 )
-from msprof_cli.trace.ops import Ops, find_ops
+from msprof_cli.trace.modules import INFERRED, MARKS, Modules
+from msprof_cli.trace.ops import Ops, find_ops, op_names
+from msprof_cli.trace.own_ranges import tiles_the_work, with_own_ranges
 from msprof_cli.trace.recorded import Recorded, read_recorded
+from msprof_cli.trace.scopes import SCOPE_NAMES, Scopes, find_scopes
 from msprof_cli.trace.step_kinds import labelled_kinds
-from msprof_cli.trace.steps import Steps, marked_steps, steps_between, steps_from_calls
+from msprof_cli.trace.steps import Steps, marked_steps, steps_between, steps_from_calls, steps_to_updates
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree, rolled_up
-
-Structure = Literal["marks", "inferred"]
-"""Where modules come from: the host's ranges, or the order of the kernels."""
-MARKS: Structure = "marks"
-INFERRED: Structure = "inferred"
-STRUCTURES = MARKS, INFERRED
 
 # With more of the time in graph replays outside modules, some step was replayed without a call of the root module.
 _NOTABLE_REPLAYS = 0.01
@@ -48,57 +48,57 @@ class Attribution:
     ops: Ops
     owners: Owners
     """The marked module of each piece of work."""
-    recorded: Recorded
-    inference: Inference
     replayed_calls: tuple[Ints, Ints]
     """Each call of a module that a graph replay repeats, and a piece of work in it."""
+    scopes: Scopes | None
+    """Where the kernels' names give the modules, and no range does."""
+    recorded: Recorded
+    inference: Inference
+
+    def markers(self) -> list[str]:
+        return sorted([*self.marks.markers(), SCOPE_NAMES]) if self.scopes else self.marks.markers()
 
 
-@dataclass(frozen=True)
-class Modules:
-    """The modules of a rank's work, under one structure."""
-
-    structure: Structure
-    tree: Tree
-    module: Ints
-    """For each piece of work, its number in the tree."""
-    backward: Mask
-    recomputed: Mask
-    called: Ints
-    """For each forward call, the module that was called."""
-    call_step: Ints
-    """For each forward call, its step."""
-    calls: ModuleCalls | None = None
-    """The host's ranges, where those give the modules."""
+class _Marked(NamedTuple):
+    marks: RangeRoles
+    calls: ModuleCalls
+    at_launch: Owners
+    owners: Owners
 
 
 def attribute(trace: Trace, options: MarkOptions) -> Attribution:
     work = trace.work
     marks = read_marks(trace.ranges, options)
-    calls = ModuleCalls(trace, marks, link_nodes(trace, marks))
-    at_launch = calls.owners(work.thread, work.launch)
-    owners = with_captured_owners(work, calls, at_launch)
+    has_marks = any(meaning.role == Role.MODULE for meaning in marks.meanings)
+    scopes = None if has_marks else find_scopes(trace)
+    is_free = not (has_marks or scopes or options.module_pattern or options.domains)
+    marks, calls, at_launch, owners = (is_free and _by_own_ranges(trace, marks)) or _by_marks(trace, marks)
     ops = find_ops(trace, marks, calls.nest, owners.call, program_sites(work))
-    recorded = read_recorded(trace, marks, owners, ops)
+    recorded = read_recorded(trace, marks, owners, ops, scopes)
     inference = Inference(work, trace.path, recorded)
     marked = marked_steps(trace, marks)
-    steps = marked if len(marked) else _unmarked_steps(trace, inference, calls, at_launch)
-    return Attribution(
-        marks,
-        calls,
-        marked,
-        steps,
-        labelled_kinds(trace, marks, steps),
-        ops,
-        owners,
-        recorded,
-        inference,
-        replayed_calls(work, calls, at_launch.call, owners.call),
-    )
+    steps = marked if len(marked) else _unmarked_steps(trace, marks, calls, at_launch, inference)
+    kinds, replayed = labelled_kinds(trace, marks, steps), replayed_calls(work, calls, at_launch.call, owners.call)
+    return Attribution(marks, calls, marked, steps, kinds, ops, owners, replayed, scopes, recorded, inference)
+
+
+def _by_marks(trace: Trace, marks: RangeRoles) -> _Marked:
+    calls = ModuleCalls(trace, marks, link_nodes(trace, marks))
+    at_launch = calls.owners(trace.work.thread, trace.work.launch)
+    return _Marked(marks, calls, at_launch, with_captured_owners(trace.work, calls, at_launch))
+
+
+def _by_own_ranges(trace: Trace, marks: RangeRoles) -> _Marked | None:
+    own = with_own_ranges(trace.ranges, marks)
+    marked = own and _by_marks(trace, own)
+    return marked if marked and tiles_the_work(trace.work, marked.owners) else None
 
 
 def marked_modules(trace: Trace, attribution: Attribution, step: Ints, *, instances: bool) -> Modules:
-    work, calls, owners = trace.work, attribution.calls, attribution.owners
+    work, calls, owners, recorded = trace.work, attribution.calls, attribution.owners, attribution.recorded
+    if attribution.scopes:
+        tree, module, called, call_step = attribution.scopes.modules(step, instances=instances)
+        return Modules(MARKS, tree, module, recorded.backward, recorded.recomputed, called, call_step)
     if instances:
         calls = calls.with_instances(attribution.marked_steps)
         owners = with_captured_owners(work, calls, calls.owners(work.thread, work.launch))
@@ -106,28 +106,51 @@ def marked_modules(trace: Trace, attribution: Attribution, step: Ints, *, instan
     replayed_call, replayed_work = attribution.replayed_calls
     called = np.concatenate([calls.module[is_forward], calls.module[replayed_call]])
     call_step = np.concatenate([attribution.steps.at(calls.nest.start[is_forward]), step[replayed_work]])
-    return Modules(
-        MARKS, calls.tree, owners.module, owners.backward, attribution.recorded.recomputed, called, call_step, calls
-    )
+    return Modules(MARKS, calls.tree, owners.module, owners.backward, recorded.recomputed, called, call_step, calls)
 
 
 def inferred_modules(inference: Inference, step: Ints, *, instances: bool) -> Modules:
-    inferred = inference.modules(step, instances=instances)
-    call_step = step[inferred.call_work]
-    return Modules(
-        INFERRED, inferred.tree, inferred.module, inferred.backward, inferred.recomputed, inferred.called, call_step
-    )
+    return _inferred_with_calls(inference, step, instances=instances)[0]
+
+
+def with_opaque_modules_opened(marked: Modules, inference: Inference, step: Ints, *, instances: bool) -> Modules:
+    if len(marked.tree) == FIRST_MODULE_ID or not opening.may_hide_layers(marked, inference):
+        return marked
+    return opening.opened(marked, *_inferred_with_calls(inference, step, instances=instances), inference.work.duration)
+
+
+def _inferred_with_calls(inference: Inference, step: Ints, *, instances: bool) -> tuple[Modules, Ints]:
+    """Also a piece of work in each call."""
+    found = inference.modules(step, instances=instances)
+    call_step = step[found.call_work]
+    modules = Modules(INFERRED, found.tree, found.module, found.backward, found.recomputed, found.called, call_step)
+    return modules, found.call_work
+
+
+def model_collectives(trace: Trace, attribution: Attribution, step: Ints) -> Mask:
+    """The collectives that are known to serve the model, rather than to average its gradients."""
+    work, recorded = trace.work, attribution.recorded
+    is_models = np.zeros(len(work), np.bool_)
+    rows = rows_where(work.kind == Kind.COMM)
+    if len(rows) and recorded.backward.any():
+        nodes = op_names(attribution.marks, attribution.calls.node_at(work.thread[rows], work.launch[rows]))
+        is_matmul = attribution.inference.has_role(MATMULS) & ~recorded.in_optimizer
+        is_models[rows] = serves_the_model(work, step, recorded.backward, nodes, is_matmul)
+    return is_models
 
 
 def _is_forward_call(trace: Trace, calls: ModuleCalls) -> Mask:
-    """Not so a call that backward repeats, or one that was only recorded while a graph was captured."""
-    return ~np.isin(calls.nest.thread, trace.capture_threads) & ~calls.recomputed
+    """Not so a call that runs in backward, or one that was only recorded while a graph was captured."""
+    return ~np.isin(calls.nest.thread, trace.capture_threads) & ~calls.in_backward & (calls.stated_phase <= 0)
 
 
-def _unmarked_steps(trace: Trace, inference: Inference, calls: ModuleCalls, at_launch: Owners) -> Steps:
+def _unmarked_steps(
+    trace: Trace, marks: RangeRoles, calls: ModuleCalls, at_launch: Owners, inference: Inference
+) -> Steps:
     """From the calls of the root module if those cover the work, and else from the period of the kernels."""
-    work = trace.work
-    root = _main_root(calls.tree, at_launch.module, work.duration)
+    work, recorded = trace.work, inference.recorded
+    # A program may open a range of its own any number of times in a step.
+    root = None if OWN_RANGES in marks.markers() else _main_root(calls.tree, at_launch.module, work.duration)
     is_root_call = (calls.module == root) & _is_forward_call(trace, calls)
     replayed_ns = work.duration.sum(where=work.graph & (at_launch.module < FIRST_MODULE_ID))
     misses_steps = is_root_call.sum() < 2 or replayed_ns > _NOTABLE_REPLAYS * work.duration.sum()
@@ -135,7 +158,14 @@ def _unmarked_steps(trace: Trace, inference: Inference, calls: ModuleCalls, at_l
         edges = period_edges(inference)
         if edges is not None:
             return steps_between(edges, "period")
-    return steps_from_calls(calls.nest.start[is_root_call])
+    starts = np.sort(calls.nest.start[is_root_call])
+    if len(starts) < 2:
+        return steps_from_calls(starts)
+    is_compute = work.kind == Kind.COMPUTE
+    updates = rows_where(
+        is_compute & ~recorded.backward & (recorded.in_optimizer | inference.has_role(Letter.OPTIMIZER))
+    )
+    return steps_to_updates(starts, work.launch[recorded.backward], work.launch[updates])
 
 
 def _main_root(tree: Tree, module: Ints, duration: Ints) -> int | None:

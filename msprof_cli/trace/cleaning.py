@@ -7,6 +7,7 @@ import numpy as np
 from msprof_cli.arrays import Ints, Mask, blocks, group, rows_where
 from msprof_cli.columns import Names
 from msprof_cli.notices import counted_notices
+from msprof_cli.trace.collectives import named_by_their_ops
 from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, Trace, Work
 
 UNNAMED = "(unnamed)"
@@ -54,11 +55,12 @@ def clean(trace: Trace) -> Trace:
         unclosed_ranges=is_unclosed.sum(),
         unsound_ranges=(~is_sound).sum(),
     )
+    ranges = ranges[is_sound]
     return replace(
         trace,
-        work=work,
+        work=named_by_their_ops(work, ranges),
         lost=lost,
-        ranges=ranges[is_sound],
+        ranges=ranges,
         syncs=trace.syncs[_has_sound_times(trace.syncs)],
         stalls=trace.stalls[_has_sound_times(trace.stalls)],
         frames=trace.frames[_has_sound_times(trace.frames)],

@@ -19,6 +19,7 @@ _OLD_VLLM = re.compile(r"execute_new_(\d+)_cached_(\d+)")
 _SGLANG = re.compile(r"step\[([A-Z_0-9]+)\b(.*)\]|(prefill|decode)\[(.*)\]")
 _SGLANG_KINDS = {"extend": PREFILL, "prefill": PREFILL, "split_prefill": PREFILL, "mixed": MIXED, "idle": ""}
 
+OWN_RANGES = "the program's own ranges"
 _MODULE_EVENTS = "nn.Module events"
 _DICT_LABELS = "dict labels"
 _ENGINE = "autograd::engine::evaluate_function: "
@@ -38,6 +39,7 @@ _FUNCTIONS_DOMAIN = "PyTorch"
 _FUNCTION_LABEL = re.compile(r"Forward$|torch\.")
 _COUNTER = re.compile(r"(?<=\S)(?:[ _#-]+\d+|\[\d+\]|(?:(?<=[Ll]ayer)|(?<=[Bb]lock))\d+)$")
 _ATTRIBUTE_PATH = re.compile(r"[A-Za-z_]\w*(?:\.\w+|\[\d+\])+")
+_PHASED = re.compile(r"(.*\S) ?\((F|B|W|BW)\)")
 _INDEX = re.compile(r"(?:^|\.)\d+(?=\.|$)|\[\d+\]")
 # Marks that hide module events with over this many times as many names are likely strays, and get a notice.
 _HIDDEN_EVENTS_FACTOR = 2
@@ -71,6 +73,8 @@ class Meaning(NamedTuple):
     """A module's label, an op's name, a step's number, or a labelled step's kind."""
     marker: str = ""
     """The kind of mark, in words."""
+    is_backward: bool | None = None
+    """What a module's label says of its phase, if anything."""
 
 
 class _Label(NamedTuple):
@@ -175,7 +179,7 @@ def _meaning_of(label: _Label, options: MarkOptions) -> Meaning:
     if served := step_label(text):
         return Meaning(Role.STEP_LABEL, served.kind, "a server's step labels")
     if module := _as_module(label, options):
-        return module
+        return with_stated_phase(module)
     if text.startswith(_ENGINE):
         return Meaning(Role.ENGINE, text.removeprefix(_ENGINE), "autograd nodes")
     if label.origin == Origin.OP and _NODE.fullmatch(text):
@@ -183,6 +187,12 @@ def _meaning_of(label: _Label, options: MarkOptions) -> Meaning:
     if _OP.fullmatch(text) and not _LIBRARY_LABEL.match(text):
         return Meaning(Role.FRAMEWORK_OP, text, "ops")
     return Meaning(Role.OP, text) if label.origin == Origin.OP and not _STEP.fullmatch(text) else Meaning(Role.NONE)
+
+
+def with_stated_phase(module: Meaning) -> Meaning:
+    """In `mlp(F)`, `mlp(B)` and `mlp(W)`, the letters stand for forward, backward and the weights' gradients."""
+    match = _PHASED.fullmatch(module.text)
+    return module._replace(text=match[1], is_backward=match[2] != "F") if match else module
 
 
 def _first_group(match: re.Match[str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from msprof_cli import limits
-from msprof_cli.arrays import Ints, Mask, code_type, group, maxima, places_in_groups, rows_where, take
+from msprof_cli.arrays import Ints, Mask, code_type, counts, group, maxima, places_in_groups, rows_where, take
 from msprof_cli.columns import Names, constant
 from msprof_cli.trace.marks import RangeRoles, Role, module_name
 from msprof_cli.trace.model import NO_TIME, Ranges, Trace, Work
@@ -106,10 +106,25 @@ class ModuleCalls:
         self.depth = depth.astype(code_type(deepest))
         self._forward_call = self.nest.innermost(nodes.forward_thread, nodes.forward_start)  # For each node.
         self._node = nodes.nest.innermost(self.nest.thread, self.nest.start)  # For each call.
-        self.recomputed: Mask = self._node >= 0
-        """Calls that activation checkpointing repeats inside an autograd node."""
         self._autograd_threads = sorted(trace.autograd_threads | self._find_backward_threads(trace, marks))
+        self.stated_phase: Ints = self._inherit_phases(marks)
+        """For each call, 1 if its label or an outer one says backward, 0 if forward, and else -1."""
+        # A range that only backward opens, as around a custom function's collective, repeats nothing.
+        is_first_run = (self._node < 0) & ~np.isin(self.nest.thread, self._autograd_threads)
+        ran_forward = counts(self._label[is_first_run], len(self._labels)) > 0
+        self._repeats: Mask = ~is_first_run & ran_forward[self._label] & (self.stated_phase < 0)
+        self.in_backward: Mask = self._repeats | ((self._node >= 0) & (self.stated_phase < 0))
+        """Calls inside an autograd node, or that activation checkpointing repeats on autograd's thread."""
         self._name_calls(constant(-1, np.int32, len(self.nest)))
+
+    def _inherit_phases(self, marks: RangeRoles) -> Ints:
+        stated = np.array([-1 if meaning.is_backward is None else meaning.is_backward for meaning in marks.meanings])
+        if not (stated >= 0).any():
+            return constant(-1, np.int8, len(self.nest))
+        phase: Ints = stated.astype(np.int8)[self._label]
+        while len(heirs := rows_where((phase < 0) & (take(phase, self.nest.parent) >= 0))):
+            phase[heirs] = phase[self.nest.parent[heirs]]
+        return phase
 
     def with_instances(self, steps: Steps) -> "ModuleCalls":
         """The same calls, with siblings of one name kept apart as `Layer#0`, `Layer#1` and so on."""
@@ -126,6 +141,8 @@ class ModuleCalls:
         # Work in a linked node belongs to the module of its forward op, unless a call began within the node.
         linked = rows_where(take(self._nodes.forward_thread, node) >= 0)
         follows_link = linked[take(self.nest.start, call[linked], NO_TIME) < self._nodes.nest.start[node[linked]]]
+        stated_phase = take(self.stated_phase, call)
+        follows_link = follows_link[stated_phase[follows_link] < 0]
         module[follows_link] = take(self.module, self._forward_call[node[follows_link]], NO_MODULE_ID)
 
         borrowed = on_autograd_thread & (call < 0)
@@ -135,9 +152,15 @@ class ModuleCalls:
             main_thread = _commonest(self.nest.thread[~np.isin(self.nest.thread, self._autograd_threads)])
             main_call = self.nest.innermost(np.full(len(rows), main_thread), time[rows])
             module[rows], borrowed[rows] = take(self.module, main_call, NO_MODULE_ID), main_call >= 0
-        recomputed = node >= 0
-        recomputed[recomputed] = take(self._node, call[recomputed]) == node[recomputed]
-        return Owners(module, call, (node >= 0) | on_autograd_thread, recomputed, borrowed)
+        backward = np.where(stated_phase < 0, (node >= 0) | on_autograd_thread, stated_phase > 0)
+        recomputed = take(self._repeats, call, False)
+        recomputed[recomputed] = self._node[call[recomputed]] == node[recomputed]
+        return Owners(module, call, backward, recomputed, borrowed)
+
+    def node_at(self, thread: Ints, time: Ints) -> Ints:
+        """The autograd node that is open at each, as a row of the trace's ranges, or -1."""
+        nest = self._nodes.nest
+        return take(nest.rows, nest.innermost(thread, time))
 
     def _find_backward_threads(self, trace: Trace, marks: RangeRoles) -> set[int]:
         """The threads that run nodes, but no step, no forward op that a node points to, and not the most calls."""
@@ -147,7 +170,7 @@ class ModuleCalls:
         is_first_run = nodes.nest.innermost(nodes.forward_thread, nodes.forward_start) < 0
         step_threads = trace.ranges.thread[marks.having(Role.STEP, Role.STEP_LABEL)]
         forward = np.union1d(nodes.forward_thread[is_first_run], step_threads).tolist()
-        forward.append(_commonest(self.nest.thread[~self.recomputed]))
+        forward.append(_commonest(self.nest.thread[self._node < 0]))
         if max(forward) < 0:  # Nothing shows where forward ran, so it may have run on any of them.
             return set()
         return set(np.unique(nodes.nest.thread).tolist()) - set(forward)
@@ -159,7 +182,7 @@ class ModuleCalls:
         name = Names.of(map(self._name, first), labels).codes
         step = np.where(parent < 0, steps.at(self.nest.start), -1)
         ordinal = places_in_groups(group(parent, step, name)[0])
-        ordinal[(parent < 0) & ((step < 0) | self.recomputed)] = 0
+        ordinal[(parent < 0) & ((step < 0) | self.in_backward)] = 0
         # A name that is numbered under one parent is numbered under every parent of that name.
         names, first = group(take(name, parent), name)
         has_siblings = maxima(names, ordinal.astype(np.int64), len(first), 0)[names] > 0
@@ -174,7 +197,7 @@ class ModuleCalls:
         self.tree = Tree()
         self.module: Ints = np.full(len(self.nest), NO_MODULE_ID, np.int32)
         self._ordinal = ordinal
-        for calls in (rows_where(~self.recomputed), rows_where(self.recomputed)):
+        for calls in (rows_where(~self.in_backward), rows_where(self.in_backward)):
             calls = calls[np.argsort(self.depth[calls], kind="stable")]
             for level in np.split(calls, np.flatnonzero(np.diff(self.depth[calls])) + 1):
                 if len(level):
@@ -184,7 +207,8 @@ class ModuleCalls:
         parent_call, node = self.nest.parent[calls], self._node[calls]
         # The outermost call in a node lacks its ancestors, so it is grafted where the node's forward op ran.
         is_graft = take(self.nest.start, parent_call, NO_TIME) < take(self._nodes.nest.start, node, NO_TIME)
-        parent_call[is_graft] = self._forward_call[node[is_graft]]
+        is_graft = self.in_backward[calls] & (is_graft | (parent_call < 0))
+        parent_call[is_graft] = self._first_run(calls[is_graft], node[is_graft])
         parent = take(self.module, parent_call, ROOT)
         alike, first = group(parent, self._label[calls], take(self._label, parent_call), self._ordinal[calls], is_graft)
         limits.enforce("modules", len(first), self._path)
@@ -196,6 +220,15 @@ class ModuleCalls:
                 modules[number] = self._add(calls[row], int(parent[row]))
         self.module[calls] = modules[alike]
         limits.enforce("modules", len(self.tree), self._path)
+
+    def _first_run(self, calls: Ints, node: Ints) -> Ints:
+        """The call around each node's forward op. A reentrant checkpoint's op is itself around the call to repeat."""
+        around = take(self._forward_call, node)
+        thread, start = take(self._nodes.forward_thread, node), take(self._nodes.forward_start, node, NO_TIME)
+        inside = self.nest.next_to_begin(thread, start)
+        is_repeated = (take(self._label, inside) == self._label[calls]) & (take(self.nest.parent, inside) == around)
+        is_inside_one = take(self._label, around) == self._label[calls]
+        return np.where(is_repeated & ~is_inside_one & (inside >= 0), inside, around)
 
     def _add(self, call: int, parent: int) -> int:
         ordinal = self._ordinal[call]
@@ -212,7 +245,12 @@ class ModuleCalls:
             if self._name(forward_call) == self._name(call):
                 return around
             forward_call = self.nest.parent[forward_call]
-        return self._add(call, ROOT if parent == NO_MODULE_ID or self._name(call) in self.tree.ids else parent)
+        # With no link to follow, it is the module of that name that forward calls most.
+        calls = np.bincount(self.module[~self.in_backward], minlength=len(self.tree))
+        namesakes = [module for module, name in enumerate(self.tree.names) if name == self._name(call)]
+        if namesakes:
+            return max(namesakes, key=lambda module: calls[module])
+        return self._add(call, ROOT if parent == NO_MODULE_ID else parent)
 
 
 def _commonest(threads: Ints) -> int:
@@ -252,7 +290,7 @@ def replayed_calls(work: Work, calls: ModuleCalls, live_call: Ints, captured_cal
         rows, call = rows[first], calls.nest.parent[call[first]]
     call, rows = np.concatenate(all_calls), np.concatenate(all_rows)
     first = group(work.launch[rows], call)[1]
-    first = first[~calls.recomputed[call[first]]]
+    first = first[~calls.in_backward[call[first]]]
     return call[first], rows[first]
 
 

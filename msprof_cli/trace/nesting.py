@@ -51,6 +51,15 @@ class Nest:
             self._climb(innermost[block], time[block])
         return innermost
 
+    def next_to_begin(self, thread: Ints, time: Ints) -> Ints:
+        """The first range that begins on each thread at or after each time, or -1."""
+        following = np.full(len(time), -1, np.int32)
+        for number, members in _by_thread(thread):
+            if span := self._spans.get(number):
+                place = np.searchsorted(self.start[span], time[members]) + span.start
+                following[members] = np.where(place < span.stop, place, -1)
+        return following
+
     def _climb(self, places: Ints, time: Ints) -> None:
         """Replace each range that had closed by its time with its nearest ancestor that had not, or -1."""
         closed = rows_where((places >= 0) & (self.end[places] <= time))

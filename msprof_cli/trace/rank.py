@@ -10,18 +10,18 @@ import numpy as np
 from msprof_cli.arrays import Ints, Mask, Texts, counts, factorize, sums, take
 from msprof_cli.errors import InputError
 from msprof_cli.trace.attribution import (
-    MARKS,
     Attribution,
-    Modules,
-    Structure,
     attribute,
     inferred_modules,
     marked_modules,
+    model_collectives,
+    with_opaque_modules_opened,
 )
 from msprof_cli.trace.host import Cause, HostRecord
 from msprof_cli.trace.idle import Idle, idle_causes
 from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.model import NO_TIME, Intervals, Ranges, Trace
+from msprof_cli.trace.modules import MARKS, Modules, Structure
 from msprof_cli.trace.step_kinds import step_kinds
 from msprof_cli.trace.steps import Completeness, Steps, check_steps, steps_from_calls
 from msprof_cli.trace.timeline import Timeline, split_steps, work_extents
@@ -37,6 +37,8 @@ class RankOptions:
     steps: frozenset[int] | None = None
     """The capture's own numbers of the steps to count."""
     kind: str | None = None
+    opens_modules: bool = False
+    """Whether a marked module that hides whole layers gets the inferred ones under it."""
 
     @property
     def chooses_steps(self) -> bool:
@@ -129,9 +131,13 @@ class Rank:
 
     def all_modules(self, structure: Structure, *, instances: bool) -> Modules:
         """Those of all the work, in steps or not."""
-        if structure == MARKS:
-            return marked_modules(self.trace, self.attribution, self.launch_step, instances=instances)
-        return inferred_modules(self.attribution.inference, self.launch_step, instances=instances)
+        inference, step = self.attribution.inference, self.launch_step
+        if structure != MARKS:
+            return inferred_modules(inference, step, instances=instances)
+        marked = marked_modules(self.trace, self.attribution, step, instances=instances)
+        if not self.options.opens_modules:
+            return marked
+        return with_opaque_modules_opened(marked, inference, step, instances=instances)
 
     def modules(self, structure: Structure, *, instances: bool) -> Modules:
         """With the work outside steps under the path that is reserved for it."""
@@ -144,6 +150,10 @@ class Rank:
         return replace(
             modules, module=module, backward=modules.backward & in_steps, recomputed=modules.recomputed & in_steps
         )
+
+    @cached_property
+    def is_model_collective(self) -> Mask:
+        return model_collectives(self.trace, self.attribution, self.launch_step)
 
     def module_at(self, modules: Modules, thread: Ints, time: Ints, *, ahead: bool = False) -> Ints:
         """Where the host was. An inferred module is that of the work that it launched last, or with `ahead`, next."""

@@ -12,6 +12,7 @@ from msprof_cli.trace.marks import RangeRoles, Role
 from msprof_cli.trace.model import Kind, Trace, Work
 from msprof_cli.trace.module_calls import Owners, program_sites
 from msprof_cli.trace.ops import Ops, op_names
+from msprof_cli.trace.scopes import Scopes
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,17 @@ def _flops_of(names: dict[str, Names]) -> Floats:
     return np.array(flops, float)[alike]
 
 
-def read_recorded(trace: Trace, marks: RangeRoles, owners: Owners, ops: Ops) -> Recorded:
+def read_recorded(trace: Trace, marks: RangeRoles, owners: Owners, ops: Ops, scopes: Scopes | None) -> Recorded:
     work, backward = trace.work, owners.backward
+    if scopes:
+        backward = backward | scopes.backward
+        return Recorded(work, backward | scopes.is_known, backward, scopes.recomputed, ops.in_optimizer, (marks, ops))
     if not (backward & (work.kind == Kind.COMPUTE)).any():
-        nowhere = np.broadcast_to(False, len(work))
-        return Recorded(work, backward, backward, nowhere, ops.in_optimizer, (marks, ops))
+        return Recorded(work, backward, backward, np.broadcast_to(False, len(work)), ops.in_optimizer, (marks, ops))
     # A graph that is launched outside autograd may still hold a backward pass.
     thread, _ = program_sites(work)
     is_forward = (thread >= 0) & ~work.early & (~work.graph | (work.capture_thread >= 0))
-    # Autograd numbers an op only while it records one, which inside a node means that forward is being run again.
+    # Autograd numbers an op only while it records one, which in backward means that forward is being run again.
     is_numbered = (take(trace.ranges.sequence, ops.outer) >= 0) & (take(marks.role, ops.outer) < Role.NODE)
     recomputed = backward & (owners.recomputed | is_numbered)
     return Recorded(work, backward | is_forward, backward, recomputed, ops.in_optimizer, (marks, ops))

@@ -117,6 +117,26 @@ def steps_from_calls(starts: Ints) -> Steps:
     return steps_between(edges, "root calls" if len(starts) > 1 else "capture")
 
 
+def steps_to_updates(starts: Ints, backward_launches: Ints, update_launches: Ints) -> Steps:
+    """From the sorted starts of the root module's calls. One that runs backward but no update is only a microbatch."""
+    has_backward, has_update = (
+        counts(np.searchsorted(starts, launches, "right") - 1, len(starts)) > 0
+        for launches in (backward_launches, update_launches)
+    )
+    is_microbatch = has_backward & ~has_update
+    if not has_update.any() or not is_microbatch.any():
+        return steps_from_calls(starts)
+    first_calls = rows_where(np.append(True, ~is_microbatch[:-1]))
+    edges = np.concatenate([[NO_TIME + 1], starts[first_calls[1:]], [NEVER]])
+    # The capture may begin and end in the middle of a step.
+    sizes = np.diff(first_calls, append=len(starts))
+    if is_microbatch[-1]:
+        edges, sizes = edges[:-1], sizes[:-1]
+    if len(sizes) > 1 and sizes[0] < sizes[1]:
+        edges = edges[1:]
+    return steps_between(edges, "root calls")
+
+
 def steps_between(edges: Ints, source: StepSource) -> Steps:
     return Steps(source, np.arange(len(edges) - 1), edges[:-1], edges[1:])
 

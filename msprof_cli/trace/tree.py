@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-from msprof_cli.arrays import Array, Ints, Texts, take
+from msprof_cli.arrays import Array, Ints, Mask, Texts, take
 
 NO_MODULE = "(no module)"
 OUTSIDE_STEPS = "(outside steps)"
@@ -45,13 +45,16 @@ class Tree:
             self.depths.append(0 if parent == ROOT else self.depths[parent] + 1)
         return self.ids[path]
 
-    def absorb(self, other: "Tree", levels: int | None = None) -> Ints:
-        """Add another tree's modules, folding those below `levels` into their ancestors. Returns their new numbers."""
+    def absorb(self, other: "Tree", is_merged: Mask | None = None) -> Ints:
+        """Add another tree's modules, but for those to be merged into their parents. Returns their new numbers."""
         numbers: list[int] = []
-        for name, parent, depth in zip(other.names, other.parents, other.depths, strict=True):
+        for module, (name, parent) in enumerate(zip(other.names, other.parents, strict=True)):
             above = ROOT if parent == ROOT else numbers[parent]
-            numbers.append(above if levels is not None and depth >= levels else self.add(above, name))
+            numbers.append(above if is_merged is not None and is_merged[module] else self.add(above, name))
         return np.array(numbers, np.int32)
+
+    def is_below(self, levels: int | None) -> Mask | None:
+        return None if levels is None else np.array(self.depths) >= levels
 
     def heights(self) -> Ints:
         """How many levels lie below each module."""

@@ -8,7 +8,7 @@ from msprof_cli.findings import SMALLEST_SHARE
 from msprof_cli.notices import problem_text
 from msprof_cli.report.blocks import Block, Facts, Text, Tone, Verdict
 from msprof_cli.report.model import Report
-from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.modules import INFERRED
 from msprof_cli.words import duration, percent
 
 # Where modules hold less of the device time, a high matched share would mislead by itself.

@@ -22,7 +22,7 @@ from msprof_cli.profile.model import MODULE_KEYS, Profile, Selection
 from msprof_cli.profile.tables import listed
 from msprof_cli.report.formatting import is_missing
 from msprof_cli.report.output import check_not_input
-from msprof_cli.trace.attribution import MARKS
+from msprof_cli.trace.modules import MARKS
 from msprof_cli.trace.tree import FIRST_MODULE_ID, OUTSIDE_ID, ROOT, Tree
 
 from . import export

@@ -16,9 +16,9 @@ from msprof_cli.compare.why import MOSTLY_KNOWN
 from msprof_cli.profile.model import KIND_TIMES, NO_STEP
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES
 from msprof_cli.report.database import stored_table
-from msprof_cli.trace.attribution import MARKS
 from msprof_cli.trace.host import Cause
 from msprof_cli.trace.marks import LABELLED_KINDS
+from msprof_cli.trace.modules import MARKS
 from msprof_cli.trace.step_kinds import ONLY_KIND
 from msprof_cli.trace.tree import NO_MODULE, OUTSIDE_STEPS
 from msprof_cli.trace.warm_up import find_warm_up

@@ -12,7 +12,7 @@ from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.report.blocks import Block, Facts, Item, Items, Table, Verdict, declared_columns
 from msprof_cli.report.model import Report
 from msprof_cli.schema import declared
-from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.modules import INFERRED
 from msprof_cli.words import counted, percent
 
 from ..describe import describe_mapping, describe_profile, describe_steps

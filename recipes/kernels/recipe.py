@@ -18,9 +18,9 @@ from msprof_cli.profile.peers import merge_ranks
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.profile.structures import choose_structure
 from msprof_cli.schema import declared
-from msprof_cli.trace.attribution import STRUCTURES, Structure
 from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.model import Need
+from msprof_cli.trace.modules import STRUCTURES, Structure
 from msprof_cli.trace.ops import op_shapes
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.tree import Tree, paths_of
@@ -81,6 +81,6 @@ def _digest_work(rank: Rank, depth: int | None) -> _RankWork:
     by_structure = {}
     for structure in STRUCTURES:
         modules, tree = rank.modules(structure, instances=rank.options.instances), Tree()
-        module = tree.absorb(modules.tree, depth)[modules.module[rows]]
+        module = tree.absorb(modules.tree, modules.tree.is_below(depth))[modules.module[rows]]
         by_structure[structure] = {"path": paths_of(tree, module), "phase": phase_names(modules.backward[rows])}
     return _RankWork(columns, by_structure, digest_rank(rank, STRUCTURES), rank.trace.notices + marks.notices)

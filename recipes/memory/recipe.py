@@ -16,7 +16,7 @@ from msprof_cli.profile.stored import MEMORY_REPORT
 from msprof_cli.profile.structures import choose_for_memory
 from msprof_cli.report.model import Report
 from msprof_cli.schema import declared
-from msprof_cli.trace.attribution import STRUCTURES
+from msprof_cli.trace.modules import STRUCTURES
 
 from .view import view
 

@@ -4,7 +4,7 @@ import pandas as pd
 
 from msprof_cli.report.blocks import Block, Column, Curve, Facts, Table, Text, Verdict, declared_columns
 from msprof_cli.report.model import Report
-from msprof_cli.trace.attribution import INFERRED
+from msprof_cli.trace.modules import INFERRED
 from msprof_cli.words import percent, size
 
 from ..describe import gate_blocks

@@ -9,8 +9,8 @@ from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.profile.tables import baseline_content, steady_tables
 from msprof_cli.report.blocks import OnPage
 from msprof_cli.report.model import Report
-from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.model import Need
+from msprof_cli.trace.modules import INFERRED, MARKS
 
 from ..strips import ShownSide, typical_strips
 from .view import view

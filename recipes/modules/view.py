@@ -103,8 +103,9 @@ def _facts(report: Report, steady: dict[str, pd.DataFrame]) -> Facts:
         "Mapping": describe_mapping(ranks),
         "Wall time": ", ".join(split.values()),
         "Kinds of step": describe_kinds(report.tables["timeline"]),
-        "In modules": describe_structure(summary["structure"], summary["module_share"]),
+        "In modules": describe_structure(ranks, summary["module_share"]),
         "In no module": _unplaced(steady),
+        "Recomputed": _recomputed(steady),
         "Outside steps": f"{duration(outside)} of device time a rank, left out below" if outside else None,
         "Matrix work": _matrix_work(summary),
         "Compute by rank": None if len(report.tables["stages"]) > 1 else describe_spread(compute),
@@ -125,10 +126,20 @@ def _matrix_work(summary: dict[str, Any]) -> str | None:
     )
 
 
+def _recomputed(steady: dict[str, pd.DataFrame]) -> str | None:
+    total_ns = _per_step(steady, "modules", "recomputed_ns").sum()
+    return f"{duration(total_ns)} of backward is forward work that runs again" if total_ns else None
+
+
+def _per_step(steady: dict[str, pd.DataFrame], table: str, figure: str) -> "pd.Series[float]":
+    """Each row's part of the mean over the ranks."""
+    rows, ranks = steady[table], steady["ranks"].set_index("rank")
+    return rows[figure] / rows["rank"].map(ranks["steps_used"].map(len)) / len(ranks)
+
+
 def _unplaced(steady: dict[str, pd.DataFrame]) -> str | None:
-    rows, ranks = steady["no_module"], steady["ranks"].set_index("rank")
-    per_step = rows["total_ns"] / rows["rank"].map(ranks["steps_used"].map(len)) / len(ranks)
-    times = per_step.groupby(rows["purpose"]).sum().sort_values(ascending=False)
+    per_step = _per_step(steady, "no_module", "total_ns")
+    times = per_step.groupby(steady["no_module"]["purpose"]).sum().sort_values(ascending=False)
     return (
         ", ".join(f"{purpose} {duration(ns)}" for purpose, ns in times.items()) if {*times.index} - {THE_REST} else None
     )

@@ -12,8 +12,8 @@ from msprof_cli.profile.load import digest_rank
 from msprof_cli.readers import discover, registry
 from msprof_cli.readers.formats import Family, Format, ReadOptions
 from msprof_cli.trace import attribution
-from msprof_cli.trace.attribution import STRUCTURES
 from msprof_cli.trace.model import Need, Trace, Work
+from msprof_cli.trace.modules import STRUCTURES
 from msprof_cli.trace.rank import Rank, RankOptions
 from support import SAMPLES, report
 from support.scene import repeated

@@ -7,7 +7,7 @@ from msprof_cli.trace.inference import outside
 from msprof_cli.trace.inference.layer import MatmulRun
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.passes import find_passes
-from msprof_cli.trace.inference.sequence import is_backward_core, kernel_text, split_at_cores
+from msprof_cli.trace.inference.sequence import is_backward_core, kernel_text, roles, split_at_cores
 from msprof_cli.trace.inference.stretches import is_recomputation
 from msprof_cli.trace.model import Kind
 from support.orders import letters_of, work_of
@@ -70,7 +70,9 @@ def test_so_do_those_of_a_written_out_backward_core(order, near, far):
 def test_a_collective_that_many_kernels_overlap_is_beside_the_model(overlapped, is_in_text):
     work = work_of("hcom_allReduce matmul*9", kind=[Kind.COMM] + [Kind.COMPUTE] * 9)
     work = work.replace(end=[work.end[overlapped], *work.end[1:]])
-    assert kernel_text(work, np.arange(10)).text == letters_of("collective matmul*9" if is_in_text else "matmul*9")
+    assert kernel_text(work, roles(work), np.arange(10)).text == letters_of(
+        "collective matmul*9" if is_in_text else "matmul*9"
+    )
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,9 @@ class _Visits:
             return np.zeros(self._count, np.bool_)
         most = _MAX_BACKWARD_PER_FORWARD * self._kernels[is_forward].max(axis=0)
         is_unmirrored: Mask = (self._kernels > most).any(axis=1)
+        # Recomputation goes straight into a backward core. Without one, backward's cores only look like forward's.
+        if not (self._direction == Direction.BACKWARD).any():
+            is_unmirrored |= self._direction == Direction.RECOMPUTED
         return is_unmirrored
 
     def unbalanced(self, flops: Callable[[Ints], Floats]) -> Mask:

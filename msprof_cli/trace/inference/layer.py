@@ -217,6 +217,16 @@ class MatmulRun:
             return []
         return self._label_inside(self.gaps[0], Part.CORE, Part.ATTENTION, Part.OUTPUT) + self._label_matmuls(tail, 0)
 
+    def label_feed_forward(self) -> list[Part]:
+        """A text that is one MLP or one set of experts. PyTorch may stop recomputing it before its last matmul."""
+        whole = self._feed_forward(0, len(self.matmuls))
+        if not whole and has_any(self.gaps[-1], Letter.ACTIVATION):
+            return MatmulRun(self.text + Letter.MATMUL).label_feed_forward()[:-1]
+        if len(whole) < len(self.matmuls):
+            return [Part.NONE] * len(self.text)
+        before = self.label_junction(self.gaps[0], Part.LAYER, whole[0])
+        return before + self._label_matmuls(whole, 0) + self.label_junction(self.gaps[-1], whole[-1], Part.LAYER)
+
     def label_lead(self, count: int) -> list[Part]:
         """From the first of the last `count` matmuls to the core."""
         if not count:

@@ -6,6 +6,7 @@ the readings are then spread over the whole text. Stretch `j` lies before core `
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,13 @@ _MIN_PASSES_FOR_MEDIAN = 3  # The first and the last can be cut, so it takes thr
 _MIN_FOREIGN_PER_PASS = 0.5  # A rarer stretch that looks foreign is more likely a layer whose core was lost.
 _FEED_FORWARD = {Part.DOWN, Part.MLP, Part.EXPERTS}
 _AS_MIXER = np.array([AS_MIXER.get(part, part) for part in Part], np.int8)
+
+
+class RecordedPhases(NamedTuple):
+    """For each letter."""
+
+    is_known: Mask
+    backward: Mask
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,7 @@ class Passes:
         return numbers
 
 
-def find_passes(text: str, duration: Ints) -> Passes | None:
+def find_passes(text: str, duration: Ints, phases: RecordedPhases | None = None) -> Passes | None:
     """None unless there are mixers, or some core is followed by an output projection and an MLP or experts."""
     texts, cores = split_at_cores(text)
     # Matmuls around a softmax are too weak a sign of a transformer unless there are norms too.
@@ -101,6 +109,10 @@ def find_passes(text: str, duration: Ints) -> Passes | None:
     is_backward = np.array(list(map(is_backward_core, distinct_cores)))[core_number]
     direction = _directions(is_backward, text_number, list(distinct_texts))
 
+    if phases:
+        core_start = start[:-1] + length[:-1]
+        is_told = phases.is_known[core_start] & ~is_backward
+        direction[is_told] = np.where(phases.backward[core_start[is_told]], Direction.RECOMPUTED, Direction.FORWARD)
     is_mixer = np.array([core[0] in MIXERS for core in distinct_cores])[core_number]
 
     # The capture's edges stand in for the cores before the first stretch and after the last.

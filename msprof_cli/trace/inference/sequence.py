@@ -15,6 +15,7 @@ from msprof_cli.trace.inference.plain_text import as_plain_layers
 from msprof_cli.trace.kernels.letters import (
     ARITHMETIC,
     COLLECTIVES,
+    CONVOLUTIONS,
     MATMULS,
     MIXERS,
     SIGNS_OF_FORWARD_NORM,
@@ -60,6 +61,8 @@ class KernelText:
     """All the device's work, in the order in which the program asked for it."""
     is_aside: Mask
     """For each of those, whether it ran on a stream that only moves data."""
+    recomputed_mlps: list[Ints]
+    """The places in `rows` of each MLP that backward runs again by itself. They have no letters."""
     lettered: Ints
     """The places in `rows` that have a letter. Copies have none, nor does work that runs beside the model."""
     text: str
@@ -73,9 +76,9 @@ class KernelText:
         return self.rows[self.lettered]
 
 
-def kernel_text(work: Work, rows: Ints) -> KernelText:
+def kernel_text(work: Work, all_roles: Ints, rows: Ints, recomputed: Mask | None = None) -> KernelText:
     rows = _in_launch_order(work, rows)
-    letters = _roles(work)[rows]
+    letters = all_roles[rows]
     is_aside = _on_side_streams(work, rows, letters)
     has_letter = (work.kind[rows] != Kind.COPY) & ~is_aside
     # A collective runs beside the model if the model goes on before it ends.
@@ -84,8 +87,25 @@ def kernel_text(work: Work, rows: Ints) -> KernelText:
     compute_start = np.append(work.start[rows[computes]], np.full(_MAX_BESIDE_COLLECTIVE + 1, NEVER))
     model_goes_on = compute_start[np.searchsorted(computes, collectives) + _MAX_BESIDE_COLLECTIVE]
     has_letter[collectives[model_goes_on < work.end[rows[collectives]]]] = False
+    recomputed_mlps = [] if recomputed is None else _recomputed_mlps(letters, rows_where(has_letter), recomputed[rows])
+    for places in recomputed_mlps:
+        has_letter[places] = False
     text = as_plain_layers(letters[has_letter].tobytes().decode())
-    return KernelText(rows, is_aside, rows_where(has_letter), text)
+    return KernelText(rows, is_aside, recomputed_mlps, rows_where(has_letter), text)
+
+
+def _recomputed_mlps(letters: Ints, lettered: Ints, recomputed: Mask) -> list[Ints]:
+    """Each run of recomputed kernels that has matmuls but no core. In backward's text, it would pass for a head."""
+    edges = rows_where(np.diff(recomputed[lettered], prepend=False, append=False))
+    if not len(edges):
+        return []
+
+    def has(*wanted: str) -> Mask:
+        places = rows_where(is_any_of(letters[lettered], *wanted))
+        return np.diff(np.searchsorted(places, edges))[::2] > 0
+
+    is_mlp = has(MATMULS) & has(Letter.ACTIVATION) & ~has(Letter.ATTENTION, Letter.SOFTMAX, MIXERS, CONVOLUTIONS)
+    return [lettered[first:past] for first, past in zip(edges[::2][is_mlp], edges[1::2][is_mlp], strict=True)]
 
 
 def is_any_of(letters: Ints, *wanted: str) -> Mask:
@@ -116,7 +136,7 @@ def _in_launch_order(work: Work, rows: Ints) -> Ints:
     return rows[np.argsort(launch, kind="stable")]
 
 
-def _roles(work: Work) -> Ints:
+def roles(work: Work) -> Ints:
     """The letter of each row, as a byte."""
     op_type = work.op_type.filled(work.collective) if work.collective.texts else work.op_type
     kernel, first = group(work.name.codes, op_type.codes, work.kind)

@@ -4,7 +4,7 @@ Until the tree is built, a module is a *slot*: `layer * len(Part) + part`. Witho
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ import numpy as np
 from msprof_cli import limits
 from msprof_cli.arrays import Ints, Mask, group, rows_where
 from msprof_cli.trace.inference import blocks, fit
+from msprof_cli.trace.inference.layer import MatmulRun
 from msprof_cli.trace.inference.parts import IN_LAYER, IS_IN_LAYER, PARENTS, Part
-from msprof_cli.trace.inference.passes import Passes, find_passes
-from msprof_cli.trace.inference.sequence import KernelText, kernel_text
+from msprof_cli.trace.inference.passes import Passes, RecordedPhases, find_passes
+from msprof_cli.trace.inference.sequence import KernelText, is_any_of, kernel_text, roles
 from msprof_cli.trace.inference.stretches import Direction
 from msprof_cli.trace.kernels.letters import Letter
 from msprof_cli.trace.kernels.lookup import Trait, look_up
@@ -55,30 +56,41 @@ class Inference:
 
     def __init__(self, work: Work, path: Path, recorded: Recorded | None = None) -> None:
         self.work, self._path = work, path
-        self._recorded = recorded or Recorded.nothing(work)
+        self.recorded = recorded or Recorded.nothing(work)
+
+    @cached_property
+    def _roles(self) -> Ints:
+        return roles(self.work)
 
     @cached_property
     def devices(self) -> list[Device]:
         number, first = group(self.work.device)
-        texts = [kernel_text(self.work, rows_where(number == n)) for n in range(len(first))]
+        texts = [
+            kernel_text(self.work, self._roles, rows_where(number == n), self.recorded.recomputed)
+            for n in range(len(first))
+        ]
         return [Device(kernels, self._checked_passes(kernels)) for kernels in texts]
 
     def _checked_passes(self, kernels: KernelText) -> Passes | None:
-        rows, recorded = kernels.lettered_rows, self._recorded
+        rows, recorded = kernels.lettered_rows, self.recorded
         duration = self.work.duration[rows]
-        passes = find_passes(kernels.text, duration)
+        phases = RecordedPhases(recorded.has_phase[rows], recorded.backward[rows])
+        passes = find_passes(kernels.text, duration, phases)
         if passes is None:
             return None
-        contradicted = recorded.has_phase[rows] & (recorded.backward[rows] != passes.backward)
+        contradicted = phases.is_known & (phases.backward != passes.backward)
         return fit.checked(passes, kernels.letters, duration, contradicted, lambda places: recorded.flops(rows[places]))
 
     @cached_property
     def is_upload(self) -> Mask:
         return self.work.name.where(lambda name: look_up(name).has(Trait.UPLOAD))
 
+    def has_role(self, *letters: str) -> Mask:
+        return is_any_of(self._roles, *letters)
+
     def modules(self, step: Ints, *, instances: bool) -> InferredModules:
         """`step` is that of each piece of work. What the capture recorded outranks what is inferred."""
-        recorded = self._recorded
+        recorded = self.recorded
         slot = np.zeros(len(self.work), np.int32)
         backward, recomputed = np.zeros((2, len(self.work)), np.bool_)
         called, call_work = [slot[:0]], [slot[:0]]
@@ -96,6 +108,7 @@ class Inference:
                 recomputed[rows] = _is_recomputed(passes)
                 calls.append(_layer_calls(passes, layer))
             self._place_work_without_letter(device.kernels, slot, backward)
+            self._place_recomputed_mlps(device.kernels, slot)
             called += [call_slots for call_slots, _ in calls]
             call_work += [rows[call_letters] for _, call_letters in calls]
         backward = np.where(recorded.has_phase, recorded.backward, backward)
@@ -110,7 +123,7 @@ class Inference:
             device.passes,
             device.kernels.letters,
             device.kernels.lettered_rows,
-            self._recorded,
+            self.recorded,
         )
         part = passes.part if passes else np.zeros(len(rows), np.int8)
         backward = passes.backward if passes else np.zeros(len(rows), np.bool_)
@@ -140,6 +153,16 @@ class Inference:
         is_inside = is_own_copy & (slot[before] != Part.NONE)
         rows, after = rows[is_inside], after[is_inside]
         slot[rows], backward[rows] = slot[after], backward[after]
+
+    def _place_recomputed_mlps(self, kernels: KernelText, slot: Ints) -> None:
+        """Each is in the layer of the backward kernel that follows it."""
+        label = cache(lambda text: np.array(MatmulRun(text).label_feed_forward()))
+        for places in kernels.recomputed_mlps:
+            rows = kernels.rows[places]
+            following = kernels.lettered_rows[np.searchsorted(kernels.lettered, places[-1]) :][:1]
+            for layer, part in (divmod(after, len(Part)) for after in slot[following]):
+                parts = label(self._roles[rows].tobytes().decode())
+                slot[rows] = (layer * len(Part) + parts) * (parts != Part.NONE) if part in IN_LAYER else Part.NONE
 
 
 def _slots(part: Ints, passes: Passes, layer: Ints) -> Ints:

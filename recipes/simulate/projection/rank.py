@@ -12,10 +12,10 @@ from msprof_cli.profile.load import RankDigests, digest_rank
 from msprof_cli.profile.roofline import roofline_of
 from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip
-from msprof_cli.trace.attribution import MARKS, STRUCTURES
 from msprof_cli.trace.calls import Dump
 from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.model import NO_TIME, HostCalls, Kind, Trace
+from msprof_cli.trace.modules import MARKS, STRUCTURES
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.waits import nearest_calls
 

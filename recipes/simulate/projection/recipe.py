@@ -21,8 +21,8 @@ from msprof_cli.report.model import Report
 from msprof_cli.report.output import write
 from msprof_cli.schema import declared
 from msprof_cli.simulator.chip_file import load_chip
-from msprof_cli.trace.attribution import INFERRED, MARKS
 from msprof_cli.trace.model import Need
+from msprof_cli.trace.modules import INFERRED, MARKS
 from msprof_cli.trace.tree import OUTSIDE_ID, paths_of
 
 from ..basis import figures_table
