@@ -8,6 +8,7 @@ from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import KIND_TIMES, Profile
 from msprof_cli.profile.steady import unsteady_notices
 from msprof_cli.readers.registry import format_named
+from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.modules import MARKS
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
 
@@ -53,6 +54,8 @@ def holes(profile: Profile) -> Iterator[Hole]:
         yield Hole("modules", notice("no_modules" if is_marked else "no_layers", remedy=remedies.get("modules")))
     elif profile.has_own_ranges:
         yield Hole("modules", notice("modules_from_own_ranges", share=module), False)
+    elif (in_blocks := _share_in_blocks(profile)) > 1 - _MOSTLY_PLACED:
+        yield Hole("modules", notice("unnamed_blocks", share=in_blocks, remedy=remedies.get("modules")))
     elif not is_marked:
         inferred = notice("modules_inferred", share=module, remedy=remedies.get("modules"))
         yield Hole("modules", inferred, _compute_share(profile) < _MOSTLY_PLACED)
@@ -64,7 +67,7 @@ def holes(profile: Profile) -> Iterator[Hole]:
         yield Hole("launches", unlaunched, launch > 0 and is_marked)
     if borrowed and is_marked:
         unlinked = notice("unlinked_backward", share=borrowed, remedy=remedies.get("ops"))
-        yield Hole("backward", unlinked, borrowed >= _NOTABLE_UNLINKED)
+        yield Hole("backward", unlinked, borrowed >= _NOTABLE_UNLINKED and not profile.has_own_ranges)
     if launch > 0 and op < launch / 2:
         yield Hole("ops", notice("few_ops", share=op, remedy=remedies.get("ops")), False)
     if (ranks["step_source"] != "markers").any():
@@ -77,6 +80,14 @@ def _compute_share(profile: Profile) -> float:
     """Of the compute kernels' time in steps, how much has a module."""
     rows = profile.module_steps[profile.module_steps["module"] != OUTSIDE_ID]
     return float(rows["compute_ns"][rows["module"] != NO_MODULE_ID].sum() / (rows["compute_ns"].sum() or 1))
+
+
+def _share_in_blocks(profile: Profile) -> float:
+    if profile.structure == MARKS:
+        return 0
+    rows = profile.module_steps[profile.module_steps["module"] != OUTSIDE_ID]
+    in_blocks = rows["module"] == profile.tree.ids.get(Part.BLOCK.label, -1)
+    return float(rows["compute_ns"][in_blocks].sum() / (rows["compute_ns"].sum() or 1))
 
 
 def reading_notices(profile: Profile) -> list[Notice]:

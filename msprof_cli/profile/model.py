@@ -178,7 +178,9 @@ class Profile:
         for module, (name, parent) in enumerate(zip(tree.names, tree.parents, strict=True)):
             if parent != ROOT:
                 is_inferred[module] = is_inferred[parent] or (tree.paths[parent] in opened and is_layer_name(name))
-        return replace(self._without(is_inferred), ranks=self.ranks.assign(opened=[[]] * len(self.ranks)))
+        return replace(
+            self._without(is_inferred), ranks=self.ranks.assign(opened=self.ranks["opened"].map(lambda _: []))
+        )
 
     def _without(self, is_merged: Mask) -> "Profile":
         tree = Tree()

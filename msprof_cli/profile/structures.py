@@ -35,10 +35,11 @@ def choose_structure(
     """
     if asked_for != AUTO:
         return MARKS if asked_for == MARKS else INFERRED
-    marked = profiles_under(MARKS)
+    with_layers = profiles_under(MARKS)
+    marked = [profile.closed() for profile in with_layers]
     if has_named_modules and has_named_modules(marked):
         return MARKS
-    poorly_marked = [side for side, profile in enumerate(marked) if needs_inference(profile)]
+    poorly_marked = [side for side, profile in enumerate(with_layers) if needs_inference(profile)]
     marks_clash = cache(lambda: matched_share is not None and matched_share(marked) <= _ENOUGH)
     if not (has_named_modules or poorly_marked or marks_clash()):
         return MARKS

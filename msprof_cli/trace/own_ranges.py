@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from msprof_cli.arrays import Mask, counts, rows_where, sums, take
+from msprof_cli.arrays import Ints, Mask, counts, rows_where, sums, take
 from msprof_cli.trace.marks import OWN_RANGES, Meaning, RangeRoles, Role, with_stated_phase
-from msprof_cli.trace.model import Ranges, Work
+from msprof_cli.trace.model import Kind, Ranges, Work
 from msprof_cli.trace.module_calls import Owners
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.tree import FIRST_MODULE_ID
 
 _MIN_COVERED_SHARE = 0.8  # Ranges that leave more out were put around a few things of interest.
-_MAX_SHARE_OF_ONE = 0.9  # A range that holds more is around the whole step, and divides nothing.
+_MAX_SHARE_OF_ONE = 0.9  # Of the compute. A range that holds more is around the whole model, and divides nothing.
 
 # What PyTorch, torch_npu and their libraries record in the same way.
 _LIBRARY_SCOPE = re.compile(
@@ -57,7 +57,9 @@ def _is_an_op(ranges: Ranges, marks: RangeRoles, is_candidate: Mask) -> Mask:
 
 
 def tiles_the_work(work: Work, owners: Owners) -> bool:
-    times = sums(owners.module, work.duration, int(owners.module.max(initial=0)) + 1, ~work.early)
-    in_modules = times[FIRST_MODULE_ID:]
-    is_covered = in_modules.sum() >= _MIN_COVERED_SHARE * times.sum() > 0
-    return bool(is_covered and in_modules.max() <= _MAX_SHARE_OF_ONE * in_modules.sum())
+    def times(counted: Mask) -> Ints:
+        return sums(owners.module, work.duration, int(owners.module.max(initial=0)) + 1, counted & ~work.early)
+
+    all_ns, compute_ns = times(np.ones(len(work), np.bool_)), times(work.kind == Kind.COMPUTE)[FIRST_MODULE_ID:]
+    is_covered = all_ns[FIRST_MODULE_ID:].sum() >= _MIN_COVERED_SHARE * all_ns.sum() > 0
+    return bool(is_covered and compute_ns.max() <= _MAX_SHARE_OF_ONE * compute_ns.sum())

@@ -62,7 +62,8 @@ class Scopes:
         module_of_name = np.full(len(self.by_name), NO_MODULE_ID, np.int32)
         # Each distinct cell, such as the fourth block, and the cells that each name lies in.
         cell_numbers: dict[tuple[int, _Cell], int] = {}
-        module_of_cell, chains, chain_ends = [], [], [0]
+        module_of_cell: list[int] = []
+        chains, chain_ends = [], [0]
         for name, scope in enumerate(self.by_name):
             module, number = ROOT, -1
             for cell in scope.cells if scope else ():

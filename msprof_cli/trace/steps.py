@@ -127,7 +127,10 @@ def steps_to_updates(starts: Ints, backward_launches: Ints, update_launches: Int
     if not has_update.any() or not is_microbatch.any():
         return steps_from_calls(starts)
     first_calls = rows_where(np.append(True, ~is_microbatch[:-1]))
-    edges = np.concatenate([[NO_TIME + 1], starts[first_calls[1:]], [NEVER]])
+    # What follows an update, such as the next batch's upload, is the next step's.
+    last_update = maxima(np.searchsorted(starts, update_launches, "right"), update_launches, len(starts) + 1, NO_TIME)
+    cuts = np.where(has_update[first_calls[1:] - 1], last_update[first_calls[1:]] + 1, starts[first_calls[1:]])
+    edges = np.concatenate([[NO_TIME + 1], cuts, [NEVER]])
     # The capture may begin and end in the middle of a step.
     sizes = np.diff(first_calls, append=len(starts))
     if is_microbatch[-1]:

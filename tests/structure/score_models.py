@@ -19,40 +19,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-import msprof_cli
-from support.corpus import DEVELOPMENT, capture_of, recorded_steps
+from support.corpus import DEVELOPMENT, STEPS, recorded_steps, score
 
-STEPS = 3
-BETWEEN_LAYERS = "Embedding|Head"
 VERDICTS = ("right", "coarse", "declined", "wrong")
-
-
-def verdict_on(op, path, phase):
-    truths = op.path.split("|")
-    if path in ("(no module)", "(outside steps)"):
-        return "declined"
-    if (phase == "backward") != (op.phase == "backward"):
-        return "wrong"
-    if path in truths:
-        return "right"
-    if path == "Block" and op.path == BETWEEN_LAYERS:
-        return "coarse"
-    ancestor = "Layer" if path == "Block" else path
-    return "coarse" if any(f"{truth}/".startswith(f"{ancestor}/") for truth in truths) else "wrong"
-
-
-def score(step, folder, vendor="gpu"):
-    """The share of time by verdict, the number of steps found, and the share of each kind of miss."""
-    ops = step * STEPS
-    found = msprof_cli.kernels(capture_of(folder, ops, vendor), structure="inferred")
-    total_ns = sum(op.time_ns for op in ops)
-    shares, misses = Counter(), Counter()
-    for (op, path, phase), count in Counter(zip(ops, found["path"], found["phase"], strict=True)).items():
-        verdict, share = verdict_on(op, path, phase), count * op.time_ns / total_ns
-        shares[verdict] += share
-        if verdict != "right":
-            misses[f"{verdict}: {op.name} of {op.path} ({op.phase}) is in {path} ({phase})"] += share
-    return shares, found["step"].nunique(), misses
 
 
 def verdict_on_steps(count):

@@ -114,12 +114,22 @@ def test_every_kernel_is_in_its_part(tmp_path, name):
     assert found["step"].value_counts().tolist() == [len(kernels) // 2] * 2
 
 
-def test_layers_of_another_kind_between_ours_stay_in_no_module(tmp_path):
-    mamba = [NORM, GEMM, "causal_conv1d_fwd_kernel", "selective_scan_fwd_kernel", GEMM, NORM, GEMM, SILU, GEMM]
-    kernels = passes([*ATTENTION, *MLP, *((kernel, "(no module)") for kernel in mamba)], count=1)
+def test_mambas_layers_between_attentions_have_a_mixer(tmp_path):
+    mixer = [(NORM, "Norm"), (GEMM, "In"), ("causal_conv1d_fwd_kernel", "Core"), ("selective_scan_fwd_kernel", "Core")]
+    kernels = passes([*ATTENTION, *MLP, *mixer, (GEMM, "Output"), (NORM, "Norm"), *MLP])
     found = msprof_cli.kernels(bare(tmp_path, [kernel for kernel, _ in kernels]))
-    assert all(ours in (part, "(no module)") for ours, (_, part) in zip(names_of(found), kernels, strict=True))
-    assert names_of(found).count("Down") == 4
+    assert names_of(found) == [part for _, part in kernels]
+    assert found["path"].str.startswith("Layer/Mixer/").sum() == 2 * 4 * 4
+    assert found["step"].value_counts().tolist() == [len(kernels) // 2] * 2
+
+
+def test_layers_of_an_unknown_kind_between_ours_are_blocks(tmp_path):
+    unknown = [NORM, GEMM, "my_kernel", GEMM, NORM, GEMM, SILU, GEMM]
+    kernels = passes([*ATTENTION, *MLP, *((kernel, "Block") for kernel in unknown)], count=1, layers=6)
+    found = msprof_cli.kernels(bare(tmp_path, [kernel for kernel, _ in kernels]))
+    for ours, (kernel, part) in zip(names_of(found), kernels, strict=True):
+        assert ours == part or (ours, kernel) == ("(no module)", NORM) or "Head" in (ours, part)
+    assert names_of(found).count("Down") == 6
     assert found["step"].isna().all()
 
 

@@ -126,13 +126,18 @@ def test_a_norm_far_before_the_first_layer_is_not_its_own(distance, expected):
     ("order", "foreign", "harmless"),
     [
         (MLP + "norm matmul cast*{} activation matmul", 4, 100),
-        ("matmul layout*{} convolution matmul", 4, 100),
-        ("matmul convolution multiply*{} matmul", 30, 300),
+        ("norm matmul*{}", 30, 4),
+        ("matmul*{0} loss matmul*{0} loss matmul*{0}", 30, 4),
     ],
 )
-def test_the_kernels_of_a_foreign_layer_lie_close_together(order, foreign, harmless):
+def test_what_a_head_cannot_hold_is_foreign(order, foreign, harmless):
     assert outside.is_foreign(letters_of(order.format(foreign)))
     assert not outside.is_foreign(letters_of(order.format(harmless)))
+
+
+@pytest.mark.parametrize(("convolutions", "is_foreign"), [(2, False), (5, True)])
+def test_an_embedding_has_few_convolutions(convolutions, is_foreign):
+    assert outside.is_foreign(letters_of("convolution*2 activation " * convolutions)) == is_foreign
 
 
 @pytest.mark.parametrize(("mlps", "part"), [(1, Part.HEAD), (4, Part.NONE)])
@@ -164,11 +169,13 @@ def test_many_roots_after_backward_are_a_written_out_optimizer(roots, part):
 
 
 @pytest.mark.parametrize(
-    ("lead", "layers"),
-    [("norm matmul " * 3, 4), ("norm matmul " * 9, 1), ("norm matmul*9", 4), ("norm matmul*40", 1)],
+    ("lead", "is_read"),
+    [("norm matmul " * 5, True), ("norm matmul " * 12, False), ("norm matmul*9", True), ("norm matmul*40", False)],
 )
-def test_too_many_matmuls_before_a_core_end_the_pass(lead, layers):
-    assert passes_of(whole_pass(f"{lead} attention {TAIL}" * 4)).layer_numbers().max() + 1 == layers
+def test_too_many_matmuls_before_a_core_are_no_lead_and_end_no_pass(lead, is_read):
+    passes = passes_of(whole_pass(f"{lead} attention {TAIL}" * 4))
+    assert (Part.NONE not in passes.part) == is_read
+    assert passes.layer_numbers().tolist() == [0, 1, 2, 3]
 
 
 def test_a_lone_layer_is_taken_to_have_a_query_a_key_and_a_value():

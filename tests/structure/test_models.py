@@ -72,11 +72,13 @@ def test_a_slow_layer_shows_with_instances(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["inference", "training"])
-def test_mamba_has_no_layer_and_no_step_for_each_of_its_blocks(tmp_path, mode):
+def test_mamba_in_simple_ops_has_mixers_and_no_step_for_each_of_them(tmp_path, mode):
     ops = ops_of(f"mamba eager {mode}")
     found = msprof_cli.kernels(capture_of(tmp_path, ops), structure="inferred")
-    assert not found["path"].str.startswith("Layer").any()
-    assert found["step"].nunique() in (0, 2)
+    assert set(found["path"][found["category"] == "convolution"]) == {"Layer/Mixer/Core"}
+    assert not found["path"].str.contains("Attention|MLP").any()
+    assert (found["phase"] == "backward").tolist().count(True) == pytest.approx(sum(op[2] for op in ops), rel=0.02)
+    assert found["step"].nunique() == 2
     assert msprof_cli.kernels(capture_of(tmp_path, ops[: len(ops) // 2]))["step"].isna().all()
 
 

@@ -161,18 +161,30 @@ def test_backward_of_a_hand_written_model_is_what_ran_on_autograds_thread():
 @pytest.mark.parametrize(
     "name",
     [
-        "kineto/resnet50_v100_2021.json.gz",
-        "kineto/ddp_a100.json.gz",
         "kineto/mlp_eager_rtx5080.json.gz",
+        "kineto/mlp_graph_rtx5080.json.gz",
         "kineto/graph_a100_2023.json.gz",
-        "ascend/alexnet_db_level1",
         "ascend/mlp_text_2026",
     ],
 )
 @pytest.mark.sweep(2)
-def test_a_model_that_is_no_transformer_gets_no_module(name):
+def test_a_model_in_which_little_repeats_gets_no_module(name):
     result = report("modules", public(name), "--structure", "inferred")
     assert {row["path"] for row in result["tables"]["modules"]} <= {"(no module)", "(outside steps)"}
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks"),
+    [("kineto/resnet50_v100_2021.json.gz", 16), ("kineto/ddp_a100.json.gz", 16), ("models/resnet18_ddp.json.gz", 8)],
+)
+@pytest.mark.sweep(2)
+def test_a_resnet_has_its_residual_blocks_and_without_its_ops_the_same_phases(tmp_path, name, blocks):
+    recorded = msprof_cli.kernels(public(name), structure="marks")
+    found = msprof_cli.kernels(path := stripped(name, tmp_path))
+    compute_ns = found["duration_ns"] * (found["kind"] == "compute")
+    assert compute_ns[found["path"] == "Block"].sum() > 0.7 * compute_ns.sum()
+    assert compute_ns[found["phase"] != recorded["phase"]].sum() < 0.01 * compute_ns.sum()
+    assert calls(report("modules", path), "Block") == [blocks * found["step"].nunique()]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +227,7 @@ def test_a_table_with_no_step_column_has_the_same_steps(tmp_path, name, steps):
 
 
 def test_no_module_is_told_apart():
-    rows = report("modules", public("kineto/ddp_a100.json.gz"))["tables"]["no_module"]
+    rows = report("modules", public("kineto/ddp_a100.json.gz"), "--structure", "marks")["tables"]["no_module"]
     events = json.loads(gzip.decompress(public("kineto/ddp_a100.json.gz").read_bytes()))["traceEvents"]
 
     def total(word):

@@ -7,12 +7,16 @@ flash-linear-attention. Ascend's names for scans and delta rules are guesses. No
 import gzip
 import json
 import re
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import msprof_cli
 from support.bare import bare, kernel_of
 
+STEPS = 3
+BETWEEN_LAYERS = "Embedding|Head"
 DEVELOPMENT = Path(__file__).parents[1] / "structure" / "architectures.json.gz"
 _NATIVE = "void at::native::{}<float>()"
 _ELEMENTWISE = "void at::native::vectorized_elementwise_kernel<4, at::native::{}, std::array<char*, 2ul> >(int)"
@@ -82,3 +86,31 @@ def kernel_name(op, vendor):
 
 def capture_of(folder, ops, vendor="gpu"):
     return bare(folder, [(kernel_name(op.name, vendor), round(op.time_ns / 1000)) for op in ops], vendor)
+
+
+def verdict_on(op, path, phase):
+    truths = op.path.split("|")
+    if path in ("(no module)", "(outside steps)"):
+        return "declined"
+    if (phase == "backward") != (op.phase == "backward"):
+        return "wrong"
+    if path in truths:
+        return "right"
+    if path == "Block" and op.path == BETWEEN_LAYERS:
+        return "coarse"
+    ancestor = "Layer" if path == "Block" else path
+    return "coarse" if any(f"{truth}/".startswith(f"{ancestor}/") for truth in truths) else "wrong"
+
+
+def score(step, folder, vendor="gpu"):
+    """The share of time by verdict, the number of steps found, and the share of each kind of miss."""
+    ops = step * STEPS
+    found = msprof_cli.kernels(capture_of(folder, ops, vendor), structure="inferred")
+    total_ns = sum(op.time_ns for op in ops)
+    shares, misses = Counter(), Counter()
+    for (op, path, phase), count in Counter(zip(ops, found["path"], found["phase"], strict=True)).items():
+        verdict, share = verdict_on(op, path, phase), count * op.time_ns / total_ns
+        shares[verdict] += share
+        if verdict != "right":
+            misses[f"{verdict}: {op.name} of {op.path} ({op.phase}) is in {path} ({phase})"] += share
+    return shares, found["step"].nunique(), misses

@@ -7,7 +7,7 @@ from msprof_cli.trace.kernels.letters import Letter
 from msprof_cli.trace.model import Work
 
 # The Ascend op type of each word that is not an op type itself.
-_OP_TYPES = {
+OP_TYPES = {
     "lookup": "GatherV2",
     "norm": "RmsNorm",
     "norm_backward": "RmsNormGrad",
@@ -31,7 +31,7 @@ def letters_of(order):
 
 def work_of(order, duration=10, **columns):
     """The kernels run one after another, from time 0."""
-    names = Names.of(_OP_TYPES.get(word, word) for word in words_of(order))
+    names = Names.of(OP_TYPES.get(word, word) for word in words_of(order))
     duration = np.broadcast_to(duration, len(names))
     end = np.cumsum(duration)
     return Work(name=names, op_type=names, start=end - duration, end=end).replace(**columns)

@@ -18,8 +18,9 @@ from support.orders import work_of
 
 
 def test_each_letter_is_one_character_that_stands_for_itself_in_a_pattern():
-    alphabet = "".join(Letter.__members__.values())
-    assert len(set(alphabet)) == len(Letter.__members__) == len(alphabet)
+    alphabet = "".join(Letter)
+    assert [name for name, letter in Letter.__members__.items() if name != letter.name] == ["ADAPTER"]
+    assert len(alphabet) == len(Letter)
     assert [re.findall(letter, alphabet) for letter in Letter] == [[letter] for letter in Letter]
 
 

@@ -34,7 +34,7 @@ _MIN_BLOCK_UNITS = 4  # Fewer are a head or an embedding.
 _MIN_REPEATING_SHARE = 0.7  # Of the units from the first block to the last. The rest change the size between stages.
 _MIN_ONCE_A_BLOCK = 0.4  # A block has a form twice at the most, so one that is rarer than this is not in each block.
 _MAX_HEAD_UNITS = 3  # As in AlexNet and VGG.
-_MAX_UNIT_KERNELS = 64  # After a longer run with no matmul or convolution, the model is over.
+_MAX_LENGTH_RATIO = 4  # What follows a matmul for longer than so many usual units do is no part of a block.
 _MAX_WEIGHTS_BETWEEN_SIGNS = 8  # A convolution's gradients take a few kernels, and a forward pass has more.
 _MAX_FILL_TO_SIGN = 32  # Autograd first fills the loss's gradient with ones. Only the head's gradients follow.
 
@@ -107,10 +107,21 @@ def find_blocks(letters: Ints, part: Ints, backward: Mask, step: Ints) -> Blocks
     keys = [f"{int(backward[start])}{masked[start:past]}" for start, past in spans]
     number, distinct = factorize(np.array(keys, object))
     readings = [_read_backward(key[1:]) if key[0] == "1" else _read_forward(key[1:]) for key in distinct]
+    # A backward pass that nothing names would be taken for more forward blocks.
+    is_training = is_any_of(letters, Letter.OPTIMIZER).any()
+    lacks_backward = not backward.any()
+    for n, key in enumerate(distinct):
+        if is_training and key[0] == "0" and (lacks_backward or _has_loss_inside(key[1:], readings[n].part)):
+            readings[n] = Blocks(np.zeros_like(readings[n].part), readings[n].calls[:0])
     found = np.concatenate([readings[n].part for n in number])
     calls = np.concatenate([readings[n].calls + start for n, start in zip(number, starts, strict=True)])
     is_free = (part == Part.NONE) & ~is_any_of(letters, _NEVER_IN_BLOCK)
     return Blocks(np.where(is_free, found, part), calls)
+
+
+def _has_loss_inside(text: str, part: Ints) -> bool:
+    in_blocks = rows_where(part == Part.BLOCK)
+    return bool(len(in_blocks)) and Letter.LOSS in text[in_blocks[0] : in_blocks[-1]]
 
 
 def _read_backward(text: str) -> Blocks:
@@ -133,13 +144,11 @@ def _read_forward(text: str, *, is_mirrored: bool = False) -> Blocks:
         # Convolutions after the last of a usual form, as in a last stage of one block, are no head.
         last = next(unit for unit in reversed(units) if has_any(unit[0], CONVOLUTIONS) or unit is last)
     end = last.start(1) + past_leading(last[1], _ENDS_A_BLOCK)
-    # A backward pass that nothing names would be taken for more forward blocks.
-    if not is_mirrored and has_any(text[start:end], Letter.LOSS, Letter.OPTIMIZER):
-        return Blocks(part, np.zeros(0, np.int64))
 
+    longest = _MAX_LENGTH_RATIO * int(np.median([len(units[n][0]) for n in repeating]))
     for unit in units:
         if start <= unit.start() < end:
-            part[unit.start() : min(unit.end(), unit.start(1) + _MAX_UNIT_KERNELS, end)] = Part.BLOCK
+            part[unit.start() : min(unit.end(), unit.start(1) + longest, end)] = Part.BLOCK
     if has_stem:
         stem_start = len(text[: units[0].start()].rstrip(_INSIDE_ONE_OP))
         stem_end = units[0].start(1) + len(units[0][1].rstrip(Letter.LAYOUT))
@@ -162,7 +171,8 @@ def _one_in_each_block(units: list[re.Match[str]]) -> Ints:
 
 def _ending_of(unit: re.Match[str]) -> str:
     """An add before the norm is a bias or a counter, and no residual."""
-    ending = unit[1][max(unit[1].find(Letter.NORM), 0) :]
+    before, norm, after = unit[1].partition(Letter.NORM)
+    ending = before.replace(Letter.ADD, "") + norm + after if norm else before
     return "".join(letter for letter in _FORM_LETTERS if letter in ending)
 
 

@@ -15,7 +15,7 @@ from msprof_cli.trace.inference.parts import IS_IN_LAYER, Part
 from msprof_cli.trace.inference.passes import Passes
 from msprof_cli.trace.inference.sequence import is_any_of
 from msprof_cli.trace.inference.stretches import Crossing, Direction
-from msprof_cli.trace.kernels.letters import LOSSES, MATMULS, MIXERS, Letter
+from msprof_cli.trace.kernels.letters import LOSSES, MATMULS, MIXERS, ONLY_IN_BACKWARD, Letter
 
 _MIN_ALIKE_SHARE = 0.5  # A model's first and last layers may differ from the rest, but not most of them.
 _MAX_TIME_RATIO = 4  # A sliding window or an idle expert changes a layer's time by less.
@@ -40,14 +40,16 @@ def checked(
     with 0 for unknown.
     """
     visits = _Visits(passes, letters, duration)
+    contradicted = contradicted | np.append(visits.between_loss_and_update(), False)[passes.visit]
     is_unfit = visits.in_unsound_pass() | visits.unmirrored() | visits.having(contradicted) | visits.unbalanced(flops)
     if not is_unfit.any():
         return passes
     in_unfit_visit = np.append(is_unfit, False)[passes.visit]
     is_given_up = in_unfit_visit & (passes.part != Part.OPTIMIZER) & ~(is_any_of(letters, _CORES) & ~contradicted)
+    backward = np.where(in_unfit_visit, is_any_of(letters, ONLY_IN_BACKWARD), passes.backward)
     part = np.where(is_given_up, Part.NONE, passes.part).astype(np.int8)
     has_foreign_layers = passes.has_foreign_layers or bool(is_unfit.mean() > _MAX_UNFIT_SHARE)
-    return replace(passes, part=part, has_foreign_layers=has_foreign_layers)
+    return replace(passes, part=part, backward=backward, has_foreign_layers=has_foreign_layers)
 
 
 class _Visits:
@@ -75,15 +77,19 @@ class _Visits:
         is_sound = np.where(size > _MAX_SHORT_PASS, is_alike, True)
         if (self._direction == Direction.BACKWARD).any():
             # Where microbatches are interleaved, the direction turns after a layer or two, with nothing between.
-            opens, closes = self._ends_with(_BETWEEN_TRAINING_PASSES, len(size))
+            opens, closes = self._ends_with(_BETWEEN_TRAINING_PASSES)
             is_sound &= (size > _MAX_SHORT_PASS) | opens | closes | (np.count_nonzero(size) <= _MAX_SHORT_PASS)
-        else:
-            # What runs from the loss to the optimizer is backward, whatever its kernels are called.
-            after_loss, before_loss = self._ends_with(Letter.LOSS, len(size))
-            _, before_update = self._ends_with(Letter.OPTIMIZER, len(size))
-            is_sound &= ~(after_loss & before_update & ~before_loss)
         is_unsound: Mask = ~is_sound[self._pass]
         return is_unsound
+
+    def between_loss_and_update(self) -> Mask:
+        """Such a pass is backward, though its cores are named as forward's."""
+        if (self._direction == Direction.BACKWARD).any():
+            return np.zeros(self._count, np.bool_)
+        after_loss, before_loss = self._ends_with(Letter.LOSS)
+        _, before_update = self._ends_with(Letter.OPTIMIZER)
+        is_between: Mask = (after_loss & before_update & ~before_loss)[self._pass]
+        return is_between
 
     def _has_twin(self) -> Mask:
         """Whether another visit of its pass has the same kernels, in about the same time."""
@@ -96,13 +102,13 @@ class _Visits:
         has_twin[[0, -1]] = True  # The capture may have cut them.
         return has_twin
 
-    def _ends_with(self, signs: str, pass_count: int) -> tuple[Mask, Mask]:
+    def _ends_with(self, signs: str) -> tuple[Mask, Mask]:
         """For each pass, whether such a kernel lies just before it, and whether one lies just after it."""
         passes = self._passes
         places = rows_where(is_any_of(self._letters, signs) & ~IS_IN_LAYER[passes.part])
         next_core = np.searchsorted(passes.core_start, places)
         pass_of_core = np.cumsum(passes.crossing[:-1] == Crossing.PASS)
-        before, after = np.zeros((2, pass_count), np.bool_)
+        before, after = np.zeros((2, self._pass[-1] + 1), np.bool_)
         before[pass_of_core[next_core[next_core < len(pass_of_core)]]] = True
         after[pass_of_core[next_core[next_core > 0] - 1]] = True
         return before, after

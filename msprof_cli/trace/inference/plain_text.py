@@ -24,6 +24,7 @@ _MAX_HELPERS = 4  # Casts, dropout and split-K sums part an adapter's matmuls.
 _MAX_BEFORE_CONVOLUTION = 16  # A mixer only splits and pads between its projection and its convolution.
 _MAX_INSIDE_MIXER = 64  # Gates and norms in simple ops part a mixer's own kernels.
 _MAX_GATE_TO_OUTPUT = 48  # A gated norm in simple ops takes a dozen kernels, and its backward three times as many.
+_MAX_OUTPUT_TO_NORM = 10  # A collective, the residual add, and the casts and scalings that open a norm in simple ops.
 
 _HELPERS = up_to(_MAX_HELPERS, any_of(Letter.CAST, Letter.DROPOUT, Letter.SPLIT_K_SUM, Letter.ELEMENTWISE))
 _CASTS = f"{Letter.CAST}?"
@@ -61,7 +62,9 @@ _GATES = Letter.ACTIVATION + Letter.NORM + Letter.NORM_BACKWARD
 _GATE_TO_OUTPUT = (
     any_of(_GATES) + up_to(_MAX_GATE_TO_OUTPUT, none_of(MATMULS, CONVOLUTIONS, _GATES)) + "+" + Letter.MATMUL
 )
-_RESIDUAL = up_to(_MAX_HELPERS, any_of(COLLECTIVES, Letter.SPLIT_K_SUM, Letter.CAST, Letter.ADD, Letter.MULTIPLY))
+_RESIDUAL = up_to(
+    _MAX_OUTPUT_TO_NORM, any_of(COLLECTIVES, Letter.SPLIT_K_SUM, Letter.CAST, Letter.ADD, Letter.MULTIPLY)
+)
 _NEXT_NORM = any_of(Letter.NORM, Letter.NORM_BACKWARD, Letter.POWER, Letter.TRITON_REDUCTION)
 _DECAY = within(_MAX_INSIDE_MIXER, none_of(CONVOLUTIONS), Letter.EXP)
 _WRITTEN_OUT_MIXER = re.compile(
@@ -70,7 +73,7 @@ _WRITTEN_OUT_MIXER = re.compile(
 # Read from right to left, it has two gradients for its output's projection.
 _WRITTEN_OUT_MIXER_BACKWARD = re.compile(
     f"{_AFTER_PROJECTION}({Letter.CONVOLUTION_BACKWARD}+{_ANY_SCAN})"
-    f"(?={_GATE_TO_OUTPUT}{Letter.MATMUL}?{up_to(2, any_of(Letter.ADD, Letter.CAST))}{_RESIDUAL}{_NEXT_NORM})"
+    f"(?={_GATE_TO_OUTPUT}{Letter.MATMUL}?{_RESIDUAL}{_NEXT_NORM})"
 )
 # A short convolution may also be all that mixes, between two gates.
 _GATED_CONVOLUTION = re.compile(

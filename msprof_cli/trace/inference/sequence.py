@@ -112,7 +112,8 @@ def is_any_of(letters: Ints, *wanted: str) -> Mask:
     """For letters as bytes."""
     is_wanted = np.zeros(128, np.bool_)
     is_wanted[list("".join(wanted).encode())] = True
-    return is_wanted[letters]
+    found: Mask = is_wanted[letters]
+    return found
 
 
 def _on_side_streams(work: Work, rows: Ints, letters: Ints) -> Mask:
@@ -122,7 +123,8 @@ def _on_side_streams(work: Work, rows: Ints, letters: Ints) -> Mask:
     if not len(model_streams) or model_streams[0] < 0:
         return np.zeros(len(rows), np.bool_)
     is_aside: Mask = (stream >= 0) & ~np.isin(stream, model_streams) & ~work.graph[rows]
-    return is_aside & (work.kind[rows] != Kind.COMM)
+    is_aside &= work.kind[rows] != Kind.COMM
+    return is_aside
 
 
 def _in_launch_order(work: Work, rows: Ints) -> Ints:

@@ -71,6 +71,8 @@ def is_recomputation(text: str) -> bool:
     blocks = run.blocks()
     if sum(blocks) < _MIN_RECOMPUTED_MATMULS or has_any(run.text, LOSSES, Letter.SEND_OR_RECEIVE):
         return False
+    if Letter.NORM in text.partition(Letter.NORM_BACKWARD)[2]:  # Another microbatch's forward goes on.
+        return False
     # Where attention and the MLP share a norm, the first block has several parts and is the whole tail.
     first_block_parts = set(MatmulRun(text).tail(has_lead=False)[: blocks[0]])
     blocks_in_tail = 1 if len(first_block_parts) > 1 else _BLOCKS_IN_TAIL

@@ -112,7 +112,7 @@ class Inference:
             called += [call_slots for call_slots, _ in calls]
             call_work += [rows[call_letters] for _, call_letters in calls]
         backward = np.where(recorded.has_phase, recorded.backward, backward)
-        recomputed = (recomputed | recorded.recomputed) & backward
+        recomputed = recorded.recomputed if recorded.recomputed.any() else recomputed & backward
         tree, module = _build_tree(rows_where(np.bincount(slot) > 0), instances=instances)
         called_modules = module[np.concatenate(called)]
         return InferredModules(tree, module[slot], backward, recomputed, called_modules, np.concatenate(call_work))
