@@ -3,8 +3,9 @@
     python record_architectures.py development architectures.json.gz
     python record_architectures.py aside ELSEWHERE.json.gz
 
-Run by hand, with torch 2.13, transformers 5.27, diffusers 0.43 and peft 0.22. A seeded third of each family is kept
-aside, out of the project, so that the rules are not tuned on it. score_models.py scores either file.
+Run by hand, with torch 2.13, transformers 5.27, diffusers 0.43 and peft 0.22. A third of the architectures is kept
+aside, and not tuned on: move one to DEVELOPMENT once its misses have been looked at.
+score_models.py scores either file.
 
 The models have their published widths and about eight layers, with no weights. The order and shapes of ops are real.
 Times are a roofline's, and true_paths.py gives the paths. Where an accelerator has a fused kernel, one op is recorded:
@@ -15,7 +16,6 @@ as are all the kernels' names, in support/corpus.py. A model that is given no la
 import gzip
 import json
 import math
-import random
 import re
 import sys
 from functools import partial
@@ -110,125 +110,143 @@ def latents(*shape, name="hidden_states"):
     return {name: floats(BATCH, *shape)}
 
 
-FAMILIES = {
-    "decoder": {
-        "falcon": lambda: language("falcon"),
-        "gptj": lambda: language("gptj"),
-        "cohere": lambda: language("cohere"),
-        "bloom": lambda: language("bloom", hidden_size=4096, n_head=32),
-        "gemma3": lambda: language("gemma3_text"),
-        "starcoder2": lambda: language("starcoder2"),
-    },
-    "experts": {
-        "olmoe": lambda: language("olmoe", intermediate_size=1024),
-        "glm4_moe": lambda: language("glm4_moe", head_dim=128, n_routed_experts=32),
-        "gpt_oss": lambda: language("gpt_oss", num_local_experts=32),
-    },
-    "hybrid": {
-        "falcon_mamba": lambda: language("falcon_mamba", hidden_size=4096),
-        "mamba2": lambda: language("mamba2"),
-        "jamba": lambda: language("jamba", num_hidden_layers=16, num_experts=4),
-        "bamba": lambda: language("bamba", num_hidden_layers=12, attn_layer_indices=[3, 7, 11]),
-        "nemotron_h": lambda: language("nemotron_h", hybrid_override_pattern="M-M-M*-M-M-M*-M-", num_hidden_layers=16),
-        "falcon_h1": lambda: language("falcon_h1"),
-        "qwen3_next": lambda: language("qwen3_next", num_experts=64),
-        "qwen3_5": lambda: language("qwen3_5_text"),
-        "lfm2": lambda: language("lfm2", num_hidden_layers=12, full_attn_idxs=[2, 5, 8, 10]),
-    },
-    "encoder": {
-        "modernbert": lambda: language("modernbert", "AutoModelForMaskedLM"),
-        "deberta": lambda: language(
-            "deberta-v2", "AutoModelForMaskedLM", relative_attention=True, pos_att_type=["p2c", "c2p"]
-        ),
-        "wav2vec2": lambda: pretrained(
-            "AutoModelForCTC", {"input_values": floats(BATCH, 320_000)}, "wav2vec2", layerdrop=0.0, mask_time_prob=0.0
-        ),
-    },
-    "encoder-decoder": {
-        "t5": lambda: translator(
-            "t5", d_model=2048, d_ff=5120, num_heads=32, feed_forward_proj="gated-gelu", decoder_start_token_id=0
-        ),
-        "bart": lambda: translator("bart", encoder_layers=6, decoder_layers=6),
-        "whisper": lambda: listener(
-            "whisper",
-            "AutoModelForSpeechSeq2Seq",
-            {"input_features": floats(BATCH, 80, 3000)},
-            d_model=1536,
-            encoder_ffn_dim=6144,
-            decoder_ffn_dim=6144,
-            encoder_layers=6,
-        ),
-    },
-    "vision": {
-        "vit": lambda: classifier("vit"),
-        "swin": lambda: classifier("swin"),
-        "dinov2": lambda: classifier("dinov2"),
-    },
-    "vision-language": {
-        "clip": lambda: contrastive("clip"),
-        "llava": lambda: captioner("llava", 576, {"model_type": "llama"}, {"image_size": 336}),
-        "paligemma": lambda: captioner(
-            "paligemma",
-            256,
-            {"model_type": "gemma"},
-            {"image_size": 224, "vision_use_head": False},
-            projection_dim=3072,
-        ),
-    },
-    "diffusion": {
-        "dit": lambda: denoiser(
-            "DiTTransformer2DModel",
-            latents(4, 64, 64) | {"class_labels": torch.ones(BATCH).long()},
-            num_layers=LAYERS,
-            sample_size=64,
-        ),
-        "pixart": lambda: denoiser(
-            "PixArtTransformer2DModel",
-            latents(4, 128, 128) | prompt(4096),
-            num_layers=LAYERS,
-            caption_channels=4096,
-            use_additional_conditions=False,
-        ),
-        "sd3": lambda: denoiser(
-            "SD3Transformer2DModel",
-            latents(16, 128, 128) | prompt(4096) | {"pooled_projections": floats(BATCH, 2048)},
-            num_layers=LAYERS,
-        ),
-        "flux": lambda: denoiser(
-            "FluxTransformer2DModel",
-            latents(1024, 64)
-            | prompt(4096)
-            | {"pooled_projections": floats(BATCH, 768), "img_ids": floats(1024, 3), "txt_ids": floats(128, 3)},
-            num_layers=4,
-            num_single_layers=LAYERS,
-        ),
-        "wan": lambda: denoiser("WanTransformer3DModel", latents(16, 4, 32, 32) | prompt(4096), num_layers=LAYERS),
-        "unet": lambda: denoiser(
-            "UNet2DConditionModel", latents(4, 64, 64, name="sample") | prompt(768), cross_attention_dim=768
-        ),
-    },
-    "convolutional": {
-        "resnet": lambda: classifier("resnet"),
-        "convnext": lambda: classifier("convnext"),
-        "mobilenet_v2": lambda: classifier("mobilenet_v2"),
-    },
-    "adapter": {
-        "mistral_lora_qv": lambda: adapted(language("mistral"), ["q_proj", "v_proj"]),
-        "qwen2_lora_all": lambda: adapted(language("qwen2"), "all-linear"),
-        "roberta_lora_all": lambda: adapted(
-            language("roberta", "AutoModelForMaskedLM", max_position_embeddings=514), "all-linear"
-        ),
-    },
+DEVELOPMENT = {
+    # Decoder
+    "falcon": lambda: language("falcon"),
+    "gptj": lambda: language("gptj"),
+    "cohere": lambda: language("cohere"),
+    "bloom": lambda: language("bloom", hidden_size=4096, n_head=32),
+    "gemma3": lambda: language("gemma3_text"),
+    "starcoder2": lambda: language("starcoder2"),
+    # Experts
+    "olmoe": lambda: language("olmoe", intermediate_size=1024),
+    "glm4_moe": lambda: language("glm4_moe", head_dim=128, n_routed_experts=32),
+    "gpt_oss": lambda: language("gpt_oss", num_local_experts=32),
+    # Hybrid
+    "falcon_mamba": lambda: language("falcon_mamba", hidden_size=4096),
+    "mamba2": lambda: language("mamba2"),
+    "jamba": lambda: language("jamba", num_hidden_layers=16, num_experts=4),
+    "bamba": lambda: language("bamba", num_hidden_layers=12, attn_layer_indices=[3, 7, 11]),
+    "nemotron_h": lambda: language("nemotron_h", hybrid_override_pattern="M-M-M*-M-M-M*-M-", num_hidden_layers=16),
+    "falcon_h1": lambda: language("falcon_h1"),
+    "qwen3_next": lambda: language("qwen3_next", num_experts=64),
+    "qwen3_5": lambda: language("qwen3_5_text"),
+    "lfm2": lambda: language("lfm2", num_hidden_layers=12, full_attn_idxs=[2, 5, 8, 10]),
+    # Encoder
+    "modernbert": lambda: language("modernbert", "AutoModelForMaskedLM"),
+    "deberta": lambda: language(
+        "deberta-v2", "AutoModelForMaskedLM", relative_attention=True, pos_att_type=["p2c", "c2p"]
+    ),
+    "wav2vec2": lambda: pretrained(
+        "AutoModelForCTC", {"input_values": floats(BATCH, 320_000)}, "wav2vec2", layerdrop=0.0, mask_time_prob=0.0
+    ),
+    # Encoder-decoder
+    "t5": lambda: translator(
+        "t5", d_model=2048, d_ff=5120, num_heads=32, feed_forward_proj="gated-gelu", decoder_start_token_id=0
+    ),
+    "bart": lambda: translator("bart", encoder_layers=6, decoder_layers=6),
+    "whisper": lambda: listener(
+        "whisper",
+        "AutoModelForSpeechSeq2Seq",
+        {"input_features": floats(BATCH, 80, 3000)},
+        d_model=1536,
+        encoder_ffn_dim=6144,
+        decoder_ffn_dim=6144,
+        encoder_layers=6,
+    ),
+    # Vision
+    "vit": lambda: classifier("vit"),
+    "swin": lambda: classifier("swin"),
+    "dinov2": lambda: classifier("dinov2"),
+    # Vision-language
+    "clip": lambda: contrastive("clip"),
+    "llava": lambda: captioner("llava", 576, {"model_type": "llama"}, {"image_size": 336}),
+    "paligemma": lambda: captioner(
+        "paligemma",
+        256,
+        {"model_type": "gemma"},
+        {"image_size": 224, "vision_use_head": False},
+        projection_dim=3072,
+    ),
+    # Diffusion
+    "dit": lambda: denoiser(
+        "DiTTransformer2DModel",
+        latents(4, 64, 64) | {"class_labels": torch.ones(BATCH).long()},
+        num_layers=LAYERS,
+        sample_size=64,
+    ),
+    "pixart": lambda: denoiser(
+        "PixArtTransformer2DModel",
+        latents(4, 128, 128) | prompt(4096),
+        num_layers=LAYERS,
+        caption_channels=4096,
+        use_additional_conditions=False,
+    ),
+    "sd3": lambda: denoiser(
+        "SD3Transformer2DModel",
+        latents(16, 128, 128) | prompt(4096) | {"pooled_projections": floats(BATCH, 2048)},
+        num_layers=LAYERS,
+    ),
+    "flux": lambda: denoiser(
+        "FluxTransformer2DModel",
+        latents(1024, 64)
+        | prompt(4096)
+        | {"pooled_projections": floats(BATCH, 768), "img_ids": floats(1024, 3), "txt_ids": floats(128, 3)},
+        num_layers=4,
+        num_single_layers=LAYERS,
+    ),
+    "wan": lambda: denoiser("WanTransformer3DModel", latents(16, 4, 32, 32) | prompt(4096), num_layers=LAYERS),
+    "unet": lambda: denoiser(
+        "UNet2DConditionModel", latents(4, 64, 64, name="sample") | prompt(768), cross_attention_dim=768
+    ),
+    # Convolutional
+    "resnet": lambda: classifier("resnet"),
+    "convnext": lambda: classifier("convnext"),
+    "mobilenet_v2": lambda: classifier("mobilenet_v2"),
+    # Adapter
+    "mistral_lora_qv": lambda: adapted(language("mistral"), ["q_proj", "v_proj"]),
+    "qwen2_lora_all": lambda: adapted(language("qwen2"), "all-linear"),
+    "roberta_lora_all": lambda: adapted(
+        language("roberta", "AutoModelForMaskedLM", max_position_embeddings=514), "all-linear"
+    ),
 }
-
-
-def chosen(which):
-    rng = random.Random(0)
-    for family in FAMILIES.values():
-        names = sorted(family)
-        rng.shuffle(names)
-        aside = names[: len(names) // 3]
-        yield from ((name, build) for name, build in family.items() if (name in aside) == (which == "aside"))
+ASIDE = {
+    "phi": lambda: language("phi"),
+    "olmo2": lambda: language("olmo2"),
+    "granite": lambda: language("granite"),
+    "qwen2_moe": lambda: language("qwen2_moe"),
+    "phimoe": lambda: language("phimoe", num_local_experts=8),
+    "granite_hybrid": lambda: language(
+        "granitemoehybrid",
+        num_local_experts=0,
+        shared_intermediate_size=8192,
+        layer_types=["mamba", "mamba", "mamba", "attention"] * 2,
+    ),
+    "mamba": lambda: language("mamba", hidden_size=2560),
+    "qwen3_5_moe": lambda: language("qwen3_5_moe_text", num_experts=32),
+    "electra": lambda: language("electra", "AutoModelForMaskedLM", hidden_size=1024, intermediate_size=4096),
+    "marian": lambda: translator("marian", encoder_layers=6, decoder_layers=6),
+    "hubert": lambda: pretrained(
+        "AutoModelForCTC", {"input_values": floats(BATCH, 320_000)}, "hubert", layerdrop=0.0, mask_time_prob=0.0
+    ),
+    "ijepa": lambda: classifier("ijepa"),
+    "beit": lambda: classifier("beit"),
+    "siglip": lambda: contrastive("siglip"),
+    "regnet": lambda: classifier("regnet"),
+    "convnextv2": lambda: classifier("convnextv2"),
+    "sana": lambda: denoiser("SanaTransformer2DModel", latents(32, 32, 32) | prompt(2304), num_layers=LAYERS),
+    "cogvideox": lambda: denoiser(
+        "CogVideoXTransformer3DModel",
+        latents(3, 16, 60, 90) | {"encoder_hidden_states": floats(BATCH, 226, 4096)},
+        num_layers=LAYERS,
+        sample_frames=9,
+    ),
+    "auraflow": lambda: denoiser(
+        "AuraFlowTransformer2DModel", latents(4, 64, 64) | prompt(2048), num_single_dit_layers=LAYERS
+    ),
+    "llama_lora_mlp": lambda: adapted(language("llama"), ["gate_proj", "up_proj", "down_proj"]),
+    "vit_lora_all": lambda: adapted(classifier("vit"), "all-linear"),
+}
 
 
 def tensors_in(*values):
@@ -389,7 +407,7 @@ def is_encoder_decoder(model):
 
 def main(which, file):
     runs = {}
-    for name, build in chosen(which):
+    for name, build in (ASIDE if which == "aside" else DEVELOPMENT).items():
         torch.manual_seed(0)
         with Hollow(), no_init_weights():
             model, inputs = build()

@@ -9,8 +9,8 @@ Each step is repeated three times in a capture of bare kernels. A kernel's time 
     declined  It has no module, or is outside the steps, whatever its phase.
     wrong     Anything else: another path, one finer than the truth, or the wrong side of forward and backward.
 
-The steps are right if three are found, declined if the capture is left whole, and else wrong. The overall shares are
-means over the runs, so each architecture weighs the same.
+The steps are right if three are found, each within 2% of its time, and declined if the capture is left whole. The
+overall shares are means over the runs, so each architecture weighs the same.
 """
 
 import argparse
@@ -19,15 +19,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from support.corpus import DEVELOPMENT, STEPS, recorded_steps, score
+from support.corpus import DEVELOPMENT, recorded_steps, score
 
 VERDICTS = ("right", "coarse", "declined", "wrong")
-
-
-def verdict_on_steps(count):
-    if count == STEPS:
-        return "right"
-    return "declined" if count <= 1 else "wrong"
 
 
 def print_row(name, shares, steps):
@@ -46,12 +40,12 @@ def main():
     print(f"{'':28}", *(f"{verdict:>8}" for verdict in VERDICTS), " steps")
     for name, step in runs.items():
         with tempfile.TemporaryDirectory() as folder:
-            shares, count, misses = score(step, Path(folder), options.vendor)
-        print_row(name, shares, f"{verdict_on_steps(count)} ({count})")
+            shares, of_steps, misses = score(step, Path(folder), options.vendor)
+        print_row(name, shares, of_steps)
         for miss, share in misses.most_common(options.misses):
             print(f"    {share:6.1%} {miss}")
         overall.update({verdict: share / len(runs) for verdict, share in shares.items()})
-        steps[verdict_on_steps(count)] += 1
+        steps[of_steps] += 1
     print_row("overall", overall, ", ".join(f"{count} {verdict}" for verdict, count in steps.most_common()))
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import msprof_cli
 from support import public, report, run
-from support.corpus import STEPS, recorded_steps, score
+from support.corpus import recorded_steps, score
 
 RUNS = recorded_steps()
 # DeBERTa's extra score matmuls pass for projections, and MobileNet's stem has three convolutions where we allow one.
@@ -18,7 +18,7 @@ def test_nearly_all_time_is_in_its_true_part(tmp_path, name):
     shares, steps, misses = score(RUNS[name], tmp_path, ("gpu", "ascend")[list(RUNS).index(name) // 2 % 2])
     assert shares["right"] > 0.85, misses.most_common(3)
     assert shares["wrong"] < 0.06, misses.most_common(3)
-    assert steps == STEPS
+    assert steps == "right"
 
 
 def per_step_us(name, path):

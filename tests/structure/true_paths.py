@@ -8,23 +8,23 @@ import re
 from dataclasses import dataclass
 
 # By class.
-BLOCK = re.compile(r"ResNet\w+NeckLayer|ConvNextLayer|InvertedResidual|ResnetBlock2D")
-LAYER = re.compile(r"(coder|Bert|Roberta|V2|ViT|Swin|Dinov2)\w*Layer(Stable\w+)?$|Block$")
+BLOCK = re.compile(r"ResNet\w+NeckLayer|ConvNext(V2)?Layer|RegNet[XY]Layer|InvertedResidual|ResnetBlock2D")
+LAYER = re.compile(r"(coder|Bert|Roberta|Electra|V2|ViT|IJepa|Beit|Swin|Dinov2)\w*Layer(Stable\w+)?$|Block$")
 CONVOLUTIONS_OF_SOUND = re.compile(r"FeatureEncoder")
 NOT_LAYER = re.compile(r"MoeBlock|ConvLayer")
 SCOPES = {
-    "Mixer": re.compile(r"Mixer$|DeltaNet$|ShortConv$"),
+    "Mixer": re.compile(r"Mixer$|MambaLayer$|DeltaNet$|ShortConv$"),
     "Attention": re.compile(r"(?<!LayerSelf)(?<!LayerCross)Attention$"),
-    "MoE": re.compile(r"MoeBlock$|MoE$|GptOssMLP"),
-    "MLP": re.compile(r"MLP$|FeedForward$|ActDense$"),
+    "MoE": re.compile(r"MoeBlock$|Mo[Ee]$|GptOssMLP"),
+    "MLP": re.compile(r"MLP$|FeedForward$|GLUMBConv$|ActDense$"),
 }
 NORM = re.compile(r"Norm")
-PROJECTION = re.compile(r"Linear$")
+PROJECTION = re.compile(r"Linear$|conv_(inverted|point) ")
 # By the module's own name, or that of the module around it.
 LOOSE_MLP = re.compile(r"(fc[12]|activation_fn|intermediate|output|proj_mlp|act_mlp|proj_out)\b")
 PROJECTS_OUT = re.compile(
     r"(o_proj|out_proj|to_out\.0|to_add_out|(?<!intermediate.)dense|c_proj|\.o|[wW]o|down_proj|fc2|fc_out|4h_to_h"
-    r"|net\.2|w2|proj_out)$"
+    r"|output_linear|out_projection|conv_point|net\.2|w2|proj_out)$"
 )
 MATMUL = re.compile(r"(?<!su)mm$")
 BETWEEN, OUTSIDE = "Embedding|Head", "outside"
@@ -84,7 +84,7 @@ def in_layer(op, layer, calls):
 
 def projection(scope, calls, into, out_of):
     """An adapter's work belongs to the projection that it adapts."""
-    name = next((call.name for call in calls if PROJECTION.search(call.kind)), None)
+    name = next((call.name for call in calls if PROJECTION.search(f"{call.name} {call.kind}")), None)
     if name is None:
         return None
     scope.has_projected_out = bool(PROJECTS_OUT.search(name))

@@ -103,7 +103,7 @@ def verdict_on(op, path, phase):
 
 
 def score(step, folder, vendor="gpu"):
-    """The share of time by verdict, the number of steps found, and the share of each kind of miss."""
+    """The share of time by verdict, the verdict on the steps, and the share of each kind of miss."""
     ops = step * STEPS
     found = msprof_cli.kernels(capture_of(folder, ops, vendor), structure="inferred")
     total_ns = sum(op.time_ns for op in ops)
@@ -113,4 +113,11 @@ def score(step, folder, vendor="gpu"):
         shares[verdict] += share
         if verdict != "right":
             misses[f"{verdict}: {op.name} of {op.path} ({op.phase}) is in {path} ({phase})"] += share
-    return shares, found["step"].nunique(), misses
+    return shares, verdict_on_steps(found), misses
+
+
+def verdict_on_steps(found):
+    times = found.groupby("step")["duration_ns"].sum() / (found["duration_ns"].sum() / STEPS)
+    if len(times) <= 1:
+        return "declined"
+    return "right" if len(times) == STEPS and times.between(0.98, 1.02).all() else "wrong"

@@ -154,7 +154,7 @@ def _read_forward(text: str, *, is_mirrored: bool = False) -> Blocks:
         stem_end = units[0].start(1) + len(units[0][1].rstrip(Letter.LAYOUT))
         part[stem_start:stem_end], part[stem_end : units[0].end()] = Part.EMBEDDING, Part.BLOCK
     head = text[end : len(text) if is_mirrored else end + past_last(text[end:], MATMULS, LOSSES, Letter.SPLIT_K_SUM)]
-    if _PLACED not in head and len(_UNIT.findall(head)) <= _MAX_HEAD_UNITS:
+    if _PLACED not in text[end:] and len(_UNIT.findall(head)) <= _MAX_HEAD_UNITS:
         part[end : end + len(head)] = Part.HEAD
 
     return Blocks(part, _one_in_each_block([unit for unit in units if part[unit.start()] == Part.BLOCK]))

@@ -178,13 +178,17 @@ class MatmulRun:
         before, after = activation - first, next_activation - activation
         # Hugging Face's order is gate, activation, up, product, down.
         products = Letter.MULTIPLY + Letter.ELEMENTWISE + Letter.UNKNOWN
-        if after == 2 * before and has_any(self.gaps[first + after], products):
+        if after == 2 * before and has_any(gap := self.gaps[first + after], products) and not self._adds_residual(gap):
             return [Part.UP] * after + [Part.DOWN] * before
         downs = min(before, after)
         # With no residual add after it, that matmul is the next core's, and one projection serves the MLP and the core.
         if activation + downs < past and not self.backward and not self.gaps[activation + downs]:
             downs = 0
         return [Part.UP] * before + [Part.DOWN] * downs
+
+    def _adds_residual(self, gap: str) -> bool:
+        """An add before the product is only a bias, and backward also adds up gradients."""
+        return not self.backward and Letter.ADD in gap.partition(Letter.MULTIPLY)[2]
 
     def _mlp_without_activation(self, count: int) -> list[Part]:
         """The activation can be a matmul's epilogue, or have a name that says nothing."""
@@ -305,7 +309,7 @@ class MatmulRun:
 def _label_among_experts(gap: str, before: Part, *, is_routed: bool, after_all: bool) -> list[Part]:
     """`is_routed` says that the tokens have reached the experts, and `after_all` that one matmul just ran them all."""
     if is_routed:
-        moves = Letter.MOVE_TOKENS + Letter.COLLECTIVE + (Letter.LOOKUP + Letter.SCATTER if after_all else "")
+        moves = Letter.MOVE_TOKENS + Letter.COLLECTIVE + (Letter.LOOKUP + _AFTER_EXPERTS if after_all else "")
         moves_back = has_any(gap, moves) and Letter.ACTIVATION not in gap
         return [Part.COMBINE if moves_back else Part.EXPERTS] * len(gap)
     if not has_any(gap, _BACKWARD_ROUTING, Letter.COLLECTIVE):

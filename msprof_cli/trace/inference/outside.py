@@ -78,7 +78,7 @@ def between_passes(text: str, *, backward: bool = False) -> list[Part]:
     embedding_start = head_end + _embedding_start(text[head_end:], backward=backward)
     if head_end:
         # The head goes on with the arithmetic on its logits or its loss.
-        finishing = SCALING + Letter.COLLECTIVE + Letter.CAST + Letter.REDUCTION
+        finishing = SCALING + Letter.ADD + Letter.COLLECTIVE + Letter.CAST + Letter.REDUCTION
         if Letter.LOSS in text[:head_end]:
             finishing += ARITHMETIC
         head_end += past_leading(text[head_end:embedding_start], finishing)
@@ -120,10 +120,10 @@ def forward_to_backward(text: str) -> PhaseChange:
         start = loss_end + first_of(text[loss_end:start], Letter.FILL)
     if is_foreign(text, 2 * _MAX_HEAD_MLPS, per_projection=1 + GRADIENTS_PER_MATMUL):
         return PhaseChange([Part.NONE] * len(text), start)
-    # Of the head's matmuls, two in three are gradients.
+    # Where no loss tells, two in three of the head's matmuls are gradients.
     matmuls = [place for place, letter in enumerate(text) if letter == Letter.MATMUL]
     forward_matmuls = len(matmuls) // (1 + GRADIENTS_PER_MATMUL)
-    if forward_matmuls:
+    if forward_matmuls and not loss_end:
         start = min(start, matmuls[forward_matmuls])
     return PhaseChange([Part.NONE if letter == Letter.SEND_OR_RECEIVE else Part.HEAD for letter in text], start)
 

@@ -102,12 +102,17 @@ def _cuts_between_passes(passes: Passes, kernels: KernelText, first_recorded: in
     is_placed = passes.part != Part.NONE
     may_begin = rows_where(is_placed & (passes.part < Part.HEAD) & ~passes.backward & (passes.core < core_count))
     cuts = np.append(may_begin, len(text))[np.searchsorted(passes.core[may_begin], edges)]
-    if passes.backward.any():
-        return cuts
-    # In a server, what prepares the inputs is the next step's, and so is the wait for it.
     placed = rows_where(is_placed)
+    after_last_pass = take(placed, np.searchsorted(placed, cuts) - 1) + 1
     follows_a_pass = (cuts < len(text)) & ((np.arange(len(cuts)) > 0) | is_first_cut_off)
-    return np.where(follows_a_pass, take(placed, np.searchsorted(placed, cuts) - 1) + 1, cuts)
+    # In a server, what prepares the inputs is the next step's, and so is the wait for it. So it is in training where
+    # that holds a front end of the model, which we could not name.
+    weights = rows_where(is_any_of(kernels.letters, Letter.MATMUL, Letter.CONVOLUTION))
+    has_front_end = np.searchsorted(weights, cuts) > np.searchsorted(weights, after_last_pass)
+    moved: Ints = np.where(follows_a_pass & (has_front_end | ~passes.backward.any()), after_last_pass, cuts)
+    if not follows_a_pass[0] and has_front_end[:2].all():
+        moved[0] = max(cuts[0] - (cuts[1] - moved[1]), 0)
+    return moved
 
 
 def _step_ends(passes: Passes, kernels: KernelText, first_core: int) -> Ints:

@@ -38,7 +38,8 @@ _ADAPTER_BACKWARD = re.compile(
 
 # After a scaled residual or another modulation, an activation is that of the time step's embedding.
 _MODULATION = re.compile(
-    f"{Letter.MULTIPLY}{_CASTS}{Letter.ADD}{_CASTS}({Letter.ACTIVATION}{_CASTS}{Letter.MATMUL})(?={_CASTS}{Letter.NORM})"
+    f"{Letter.MULTIPLY}{_CASTS}{Letter.ADD}{any_of(Letter.CAST, Letter.LAYOUT)}?"
+    f"({Letter.ACTIVATION}{_CASTS}{Letter.MATMUL})(?={_CASTS}{Letter.NORM})"
 )
 _MODULATION_BACKWARD = re.compile(
     f"{Letter.NORM_BACKWARD}{Letter.ADD}?{Letter.LAYOUT}({Letter.MATMUL}{{2}}{Letter.REDUCTION}?{Letter.ACTIVATION})"

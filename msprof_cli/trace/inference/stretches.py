@@ -174,7 +174,9 @@ class _StretchReader:
         is_foreign = stretch.is_foreign or self._only_joins_layers(stretch, middle)
         if is_foreign:
             between = [Part.NONE] * len(middle)
-            ends_pass = has_any(middle, _OUTSIDE_LAYERS, Letter.SAMPLE, Letter.LOSS, Letter.SINE)
+            # A diffusion model begins by embedding its time step, unless each of its layers does that.
+            embeds_time = Letter.SINE in middle and not stretch.repeats
+            ends_pass = embeds_time or has_any(middle, _OUTSIDE_LAYERS, Letter.SAMPLE, Letter.LOSS)
         else:
             between, ends_pass = outside.between_passes(middle, backward=run.backward), True
         # Where the tail and the lead both claim a letter, the lead has it.
