@@ -209,8 +209,7 @@ DEVELOPMENT = {
     "roberta_lora_all": lambda: adapted(
         language("roberta", "AutoModelForMaskedLM", max_position_embeddings=514), "all-linear"
     ),
-}
-ASIDE = {
+    # More of each family
     "phi": lambda: language("phi"),
     "olmo2": lambda: language("olmo2"),
     "granite": lambda: language("granite"),
@@ -246,6 +245,43 @@ ASIDE = {
     ),
     "llama_lora_mlp": lambda: adapted(language("llama"), ["gate_proj", "up_proj", "down_proj"]),
     "vit_lora_all": lambda: adapted(classifier("vit"), "all-linear"),
+}
+ASIDE = {
+    "stablelm": lambda: language("stablelm"),
+    "gpt_bigcode": lambda: language("gpt_bigcode", n_embd=2048, n_head=16),
+    "exaone4": lambda: language("exaone4"),
+    "glm": lambda: language("glm"),
+    "persimmon": lambda: language("persimmon"),
+    "ernie4_5_moe": lambda: language("ernie4_5_moe", moe_num_experts=16),
+    "qwen3_moe": lambda: language("qwen3_moe", num_experts=32),
+    "lfm2_moe": lambda: language("lfm2_moe", layer_types=["conv", "conv", "full_attention", "conv"] * 2),
+    "bamba_all_mixers": lambda: language("bamba", attn_layer_indices=[]),
+    "xlm_roberta_xl": lambda: language("xlm-roberta-xl", "AutoModelForMaskedLM", max_position_embeddings=514),
+    "pegasus": lambda: translator("pegasus", encoder_layers=6, decoder_layers=6),
+    "m2m_100": lambda: translator(
+        "m2m_100", encoder_layers=6, decoder_layers=6, encoder_layerdrop=0, decoder_layerdrop=0
+    ),
+    "data2vec_vision": lambda: classifier("data2vec-vision"),
+    "swinv2": lambda: classifier("swinv2"),
+    "segformer": lambda: classifier("segformer"),
+    "bit": lambda: classifier("bit"),
+    "efficientnet": lambda: classifier("efficientnet"),
+    "ltx_video": lambda: denoiser(
+        "LTXVideoTransformer3DModel",
+        latents(1024, 128)
+        | prompt(4096)
+        | {"encoder_attention_mask": None, "num_frames": 4, "height": 16, "width": 16},
+        num_layers=LAYERS,
+    ),
+    "sd35_medium": lambda: denoiser(
+        "SD3Transformer2DModel",
+        latents(16, 128, 128) | prompt(4096) | {"pooled_projections": floats(BATCH, 2048)},
+        num_layers=LAYERS,
+        dual_attention_layers=(0, 1, 2, 3),
+        qk_norm="rms_norm",
+    ),
+    "gemma2_lora_all": lambda: adapted(language("gemma2"), "all-linear"),
+    "olmoe_lora_attention": lambda: adapted(language("olmoe"), ["q_proj", "k_proj", "v_proj", "o_proj"]),
 }
 
 

@@ -8,15 +8,19 @@ import re
 from dataclasses import dataclass
 
 # By class.
-BLOCK = re.compile(r"ResNet\w+NeckLayer|ConvNext(V2)?Layer|RegNet[XY]Layer|InvertedResidual|ResnetBlock2D")
-LAYER = re.compile(r"(coder|Bert|Roberta|Electra|V2|ViT|IJepa|Beit|Swin|Dinov2)\w*Layer(Stable\w+)?$|Block$")
+BLOCK = re.compile(
+    r"ResNet\w+NeckLayer|ConvNext(V2)?Layer|RegNet[XY]Layer|Bit\w+neckLayer|EfficientNetBlock|InvertedResidual|ResnetBlock2D"
+)
+LAYER = re.compile(
+    r"(coder|Bert|Roberta|Electra|Data2Vec|Segformer|V2|ViT|IJepa|Beit|Swin|Dinov2)\w*Layer(Stable\w+)?$|Block$"
+)
 CONVOLUTIONS_OF_SOUND = re.compile(r"FeatureEncoder")
 NOT_LAYER = re.compile(r"MoeBlock|ConvLayer")
 SCOPES = {
     "Mixer": re.compile(r"Mixer$|MambaLayer$|DeltaNet$|ShortConv$"),
     "Attention": re.compile(r"(?<!LayerSelf)(?<!LayerCross)Attention$"),
     "MoE": re.compile(r"MoeBlock$|Mo[Ee]$|GptOssMLP"),
-    "MLP": re.compile(r"MLP$|FeedForward$|GLUMBConv$|ActDense$"),
+    "MLP": re.compile(r"MLP$|FeedForward$|MixFFN$|GLUMBConv$|ActDense$"),
 }
 NORM = re.compile(r"Norm")
 PROJECTION = re.compile(r"Linear$|conv_(inverted|point) ")

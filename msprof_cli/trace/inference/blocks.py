@@ -34,7 +34,7 @@ _MIN_BLOCK_UNITS = 4  # Fewer are a head or an embedding.
 _MIN_REPEATING_SHARE = 0.7  # Of the units from the first block to the last. The rest change the size between stages.
 _MIN_ONCE_A_BLOCK = 0.4  # A block has a form twice at the most, so one that is rarer than this is not in each block.
 _MAX_HEAD_UNITS = 3  # As in AlexNet and VGG.
-_MAX_LENGTH_RATIO = 4  # What follows a matmul for longer than so many usual units do is no part of a block.
+_MAX_LENGTH_RATIO = 2  # Against the longest unit that comes twice. What goes on for longer is no part of a block.
 _MAX_WEIGHTS_BETWEEN_SIGNS = 8  # A convolution's gradients take a few kernels, and a forward pass has more.
 _MAX_FILL_TO_SIGN = 32  # Autograd first fills the loss's gradient with ones. Only the head's gradients follow.
 
@@ -145,7 +145,8 @@ def _read_forward(text: str, *, is_mirrored: bool = False) -> Blocks:
         last = next(unit for unit in reversed(units) if has_any(unit[0], CONVOLUTIONS) or unit is last)
     end = last.start(1) + past_leading(last[1], _ENDS_A_BLOCK)
 
-    longest = _MAX_LENGTH_RATIO * int(np.median([len(units[n][0]) for n in repeating]))
+    lengths = Counter(len(units[n][0]) for n in repeating)
+    longest = _MAX_LENGTH_RATIO * max((size for size in lengths if lengths[size] > 1), default=min(lengths))
     for unit in units:
         if start <= unit.start() < end:
             part[unit.start() : min(unit.end(), unit.start(1) + longest, end)] = Part.BLOCK

@@ -17,6 +17,7 @@ from msprof_cli.trace.kernels.letters import EMBEDDING_BACKWARD, LOSSES, SIGNS_O
 
 _MAX_LEAD_BLOCKS = 6  # Norms of queries and keys cut a lead into blocks, in each of two streams. More are a model.
 _MAX_LEAD_PROJECTIONS = 12  # Query, key and value, each with an adapter of two, and a few to spare.
+_MAX_GATED_LEAD = 5  # Query, key, value and a gate of two. More around an activation hold a core that we do not know.
 _PLAIN_LEAD_PROJECTIONS = 3  # Query, key and value: the guess where no whole layer shows the usual lead.
 
 _NEVER_IN_LAYER = Letter.SAMPLE + Letter.LOSS + Letter.OPTIMIZER
@@ -122,7 +123,10 @@ class Habits:
             return False
         if has_any(stretch.middle[len(stretch.junction) :], _ENDS_A_PASS):
             return False
-        if has_any("".join(run.gaps[len(stretch.tail) + 1 : -1]), _NEVER_IN_LAYER):
+        inside = "".join(run.gaps[len(stretch.tail) + 1 : -1])
+        if has_any(inside, _NEVER_IN_LAYER) or (Letter.LOOKUP in inside and stretch.lead not in self._repeating_leads):
+            return False
+        if Letter.ACTIVATION in inside and not stretch.to_mixer and sum(blocks) > _MAX_GATED_LEAD * run.per_projection:
             return False
         # If its last blocks are a lead that is as common, the blocks before them are a head.
         endings = (stretch.lead._replace(blocks=blocks[n:]) for n in range(1, len(blocks)))

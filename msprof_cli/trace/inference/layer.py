@@ -176,6 +176,11 @@ class MatmulRun:
             return []
         activation, next_activation = [*activations, past][:2]
         before, after = activation - first, next_activation - activation
+        # Three projections with no adapter's add are the queries, keys and values of linear attention.
+        if before >= _MAX_MLP_PROJECTIONS * self.per_projection and Letter.ADD not in "".join(
+            self.gaps[first + 1 : activation + 1]
+        ):
+            return []
         # Hugging Face's order is gate, activation, up, product, down.
         products = Letter.MULTIPLY + Letter.ELEMENTWISE + Letter.UNKNOWN
         if after == 2 * before and has_any(gap := self.gaps[first + after], products) and not self._adds_residual(gap):

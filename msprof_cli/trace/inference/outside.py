@@ -138,6 +138,8 @@ def after_backward(text: str, *, then_forward: bool) -> PhaseChange:
         if text.startswith(Letter.ADD, backward_end):  # It adds the gradient to the weight's.
             backward_end += 1
         parts[:backward_end] = _unless_communication(text[:backward_end], Part.EMBEDDING)
+    if Letter.ACTIVATION in before_update[backward_end:]:  # Frozen weights end backward inside the first layer.
+        backward_end = max(backward_end, past_last(before_update, Letter.MATMUL))
     # The first layer ends by adding up the gradients of its norm and its residual.
     layer_end = past_leading(text, Letter.CAST, Letter.ADD)
     parts[:layer_end] = [Part.LAYER] * layer_end

@@ -159,6 +159,10 @@ def _ends_of_main_passes(passes: Passes, letters: Ints, ends: Ints, first_core: 
     for is_last_tower in (has_head, has_image == has_image[-1]):
         if min((is_main & is_last_tower).sum(), (is_main & ~is_last_tower).sum()) >= _MIN_STEPS:
             is_main &= is_last_tower
+    # A capture of whole rounds may show that the other passes come after the main one.
+    mains = rows_where(is_main)
+    if len(mains) >= _MIN_STEPS and (np.diff(mains, append=mains[0] + len(ends)) == len(ends) // len(mains)).all():
+        is_main = np.roll(is_main, len(ends) - 1 - mains[-1])
     main_ends: Ints = ends[is_main]
     return main_ends
 
@@ -187,7 +191,8 @@ def _find_anchors(names: Ints) -> Iterator[Ints]:
             distances = np.diff(places[::calls])
             period = np.median(distances)
             is_even = np.abs(distances - period) <= _TOLERANCE * period
-            if is_even.mean() >= _MIN_REGULAR_SHARE and period >= _MIN_STEP_KERNELS:
+            even_share = min(is_even.mean(), np.average(is_even, weights=distances))
+            if even_share >= _MIN_REGULAR_SHARE and period >= _MIN_STEP_KERNELS:
                 yield places[::calls]
 
 

@@ -59,6 +59,7 @@ class Reading(NamedTuple):
     """The letters before it go with the left core's layer, and the rest with the right core's."""
     crossing: Crossing
     is_foreign: bool = False
+    """Whether layers that we cannot read lie in it, inside a pass."""
 
     def cut(self, start: int, end: int) -> "Reading":
         backward = range(max(self.backward.start - start, 0), max(min(self.backward.stop, end) - start, 0))
@@ -181,7 +182,9 @@ class _StretchReader:
             between, ends_pass = outside.between_passes(middle, backward=run.backward), True
         # Where the tail and the lead both claim a letter, the lead has it.
         parts = (ending + between)[:lead_start] + beginning
-        return Reading(parts, range(0), len(ending), Crossing.PASS if ends_pass else Crossing.LAYER, is_foreign)
+        return Reading(
+            parts, range(0), len(ending), Crossing.PASS if ends_pass else Crossing.LAYER, is_foreign and not ends_pass
+        )
 
     def _only_joins_layers(self, stretch: OneWayStretch, middle: str) -> bool:
         """With no sign of an end where ends have one, it joins two stages, or is a piece of an unusual layer."""
