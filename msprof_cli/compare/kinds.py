@@ -12,12 +12,14 @@ import pandas as pd
 from msprof_cli.compare.sides import next_to, of_both, ratio
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import KIND_TIMES, Profile
-from msprof_cli.profile.steady import steady_part, with_steady_steps, without_marks
+from msprof_cli.profile.steady import steady_part, with_steady_steps, without_idle_causes, without_marks
 from msprof_cli.trace.marks import LABELLED_KINDS
 
 _LABELS = frozenset(LABELLED_KINDS)
 # A smaller change in a kind's share of the steps comes from where the captures happen to end.
 _NOTABLE_MIX_CHANGE = 0.02
+# Less of the wall time is too little for a finding, whatever cause it is given.
+_NOTABLE_IDLE_CHANGE = 0.01
 # Kinds pair while they are nearly as alike as the best pair, which shows what the change of device or version explains.
 _NEARLY_AS_ALIKE = 0.85
 # How often and how long kinds run decides only between pairs whose kernels are about as alike.
@@ -28,7 +30,9 @@ def timed_alike(profiles: Sequence[Profile]) -> list[Profile]:
     """With one rule for wall time on both sides: by the steps' marks if both have them, else from work to work."""
     if all(profile.timeline["is_marked"].any() for profile in profiles):
         return list(profiles)
-    profiles = list(map(without_marks, profiles))
+    marked, profiles = profiles, list(map(without_marks, profiles))
+    if any(map(_has_other_idle_time, marked, profiles)):
+        profiles = list(map(without_idle_causes, profiles))
     if not any(profile.predates_marks for profile in profiles):
         return profiles
     # An older baseline shows less of its warm-up, so each side leaves out the steps that the other does.
@@ -39,6 +43,13 @@ def timed_alike(profiles: Sequence[Profile]) -> list[Profile]:
         leaves_steps = not timeline.groupby("rank")["warm_up"].all().any()
         alike.append(with_steady_steps(profile, timeline) if leaves_steps else profile)
     return alike
+
+
+def _has_other_idle_time(marked: Profile, unmarked: Profile) -> bool:
+    """Nothing says which causes the idle time had that only the marks show."""
+    is_steady = unmarked.timeline["steady"]
+    before, after = (profile.timeline["idle_ns"][is_steady].sum() for profile in (marked, unmarked))
+    return bool(abs(after - before) > _NOTABLE_IDLE_CHANGE * unmarked.timeline["wall_ns"][is_steady].sum())
 
 
 def with_shared_names(profiles: Sequence[Profile]) -> list[Profile]:

@@ -34,7 +34,11 @@ _STAND_IN = "H100"
 def split_cells(sides: Sequence[Side], modules: pd.DataFrame, knows_chips: bool) -> pd.DataFrame:
     """The explained parts of the difference, for each category of each matched module and phase."""
     cells = _work_cells(sides).merge(modules[[*_PLACE, "match", *of_both("calls", "self_ns")]], on=_PLACE)
-    cells = cells[cells["match"] != UNMATCHED].reset_index(drop=True)
+    # What one side has in modules that the other lacks, the other may have in no module.
+    times = modules[of_both("self_ns")]
+    has_strays = bool((times[modules["match"] == UNMATCHED].sum() > (1 - MOSTLY_KNOWN) * times.sum()).any())
+    is_unlike = (cells["match"] == UNMATCHED) | (has_strays & (cells["node"] == NO_MODULE_ID))
+    cells = cells[~is_unlike].reset_index(drop=True)
     cells = cells.fillna(dict.fromkeys(of_both("known_ns"), 0))
     before, after = cells["baseline_known_ns"], cells["candidate_known_ns"]
     # A phase that only one side runs, such as backward, is all work.

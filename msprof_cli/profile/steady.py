@@ -76,6 +76,17 @@ def without_marks(profile: Profile) -> Profile:
     return with_steady_steps(replace(profile, gaps=gaps, module_steps=rescaled(profile.module_steps)), timeline)
 
 
+def without_idle_causes(profile: Profile) -> Profile:
+    timeline = profile.timeline.assign(host_bound_ns=0)
+    return replace(
+        profile,
+        timeline=timeline,
+        module_steps=profile.module_steps.assign(host_bound_ns=0),
+        gaps=gaps_of_unknown_cause(timeline),
+        gap_places=profile.gap_places.iloc[:0],
+    )
+
+
 def gaps_of_unknown_cause(timeline: pd.DataFrame) -> pd.DataFrame:
     idle = timeline[timeline["idle_ns"] > 0]
     return idle[["rank", "step"]].assign(cause=Cause.UNKNOWN.label, idle_ns=idle["idle_ns"])

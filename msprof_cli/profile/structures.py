@@ -11,13 +11,13 @@ from msprof_cli.profile.model import AUTO, Profile
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.modules import INFERRED, MARKS, STRUCTURES, Structure
 from msprof_cli.trace.opening import is_in_a_layer
-from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID
+from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE_ID, OUTSIDE_ID, paths_of
 
 _COMPILED = re.compile(r"GraphModule|OptimizedModule|CompiledF|CUDAGraph|ACLGraph|<lambda>", re.IGNORECASE)
 # Marks serve while they explain, and match, over this share of the time, so marks that mostly work always stand.
 _ENOUGH = 0.5
 _NEARLY_ALL = 0.95
-_MOST_NEWLY_PLACED = 0.1  # A real change seldom moves so much of the time into the layers.
+_MOST_MOVED = 0.01  # Less of the time is too little for a finding.
 _NEW_IN_VERSION_3 = {Part.MIXER.label, Part.BLOCK.label}
 
 
@@ -44,10 +44,12 @@ def choose_structure(
     if not (has_named_modules or poorly_marked or marks_clash()):
         return MARKS
     inferred = profiles_under(INFERRED)
-    if not all(profile.has_modules for profile in inferred) or not _are_inferred_alike(inferred):
+    if not all(profile.has_modules for profile in inferred):
         return MARKS
     if has_named_modules:
         return INFERRED if has_named_modules(inferred) else MARKS
+    if not _are_inferred_alike(inferred):
+        return MARKS
     # Blocks say less than any marks do.
     if all(profile.has_modules for profile in marked) and any(_layer_share(side) <= _ENOUGH for side in inferred):
         has_blocks = any(Part.BLOCK.label in profile.tree.ids for profile in inferred)
@@ -77,8 +79,25 @@ def _are_inferred_alike(profiles: list[Profile]) -> bool:
     if len({profile.baseline_version == 2 for profile in profiles}) == 1:
         return True
     old, new = sorted(profiles, key=lambda profile: profile.baseline_version != 2)
-    has_new_parts = not _NEW_IN_VERSION_3.isdisjoint(new.tree.names)
-    return not has_new_parts and _layer_share(new) - _layer_share(old) < _MOST_NEWLY_PLACED
+    if not _NEW_IN_VERSION_3.isdisjoint(new.tree.names):
+        return False
+    # A kernel that both sides call equally often should have its calls in the same places.
+    before, after = _calls_by_place(old).align(_calls_by_place(new), fill_value=0)
+    calls = [side.groupby("kernel").transform("sum") for side in (before, after)]
+    time_per_call = new.details.groupby("kernel")["total_ns"].sum() / new.details.groupby("kernel")["calls"].sum()
+    moved = (after - before).clip(lower=0).where(np.isclose(calls[0], calls[1]), 0).groupby("kernel").sum()
+    return bool((moved * time_per_call).sum() <= _MOST_MOVED * (after.groupby("kernel").sum() * time_per_call).sum())
+
+
+def _calls_by_place(profile: Profile) -> "pd.Series[float]":
+    """For each step of a rank."""
+    details = profile.details[profile.details["module"] != OUTSIDE_ID]
+    keys = [
+        details["kernel"],
+        pd.Series(paths_of(profile.tree, details["module"]), details.index, name="path"),
+        "phase",
+    ]
+    return details.groupby(keys)["calls"].sum().astype(float) / int(profile.ranks["steps_used"].map(len).sum())
 
 
 def _layer_share(profile: Profile) -> float:

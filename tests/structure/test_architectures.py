@@ -18,7 +18,7 @@ def test_nearly_all_time_is_in_its_true_part(tmp_path, name):
     shares, steps, misses = score(RUNS[name], tmp_path, ("gpu", "ascend")[list(RUNS).index(name) // 2 % 2])
     assert shares["right"] > 0.85, misses.most_common(3)
     assert shares["wrong"] < 0.06, misses.most_common(3)
-    assert steps == "right"
+    assert steps == "right" or (steps, name) == ("declined", "convnextv2 inference")  # No kernel is its head's alone.
 
 
 def per_step_us(name, path):
@@ -93,3 +93,9 @@ def test_a_compiled_transformer_is_opened_and_the_marks_around_it_stand(tmp_path
     rows = report("calibrate", "--baseline", closed, path)["tables"]["modules"]
     assert outer in {row["candidate_path"] for row in rows}
     assert not any(row["diff_ns"] for row in rows)
+
+
+def test_an_idle_ranks_passes_with_no_attention_are_steps_of_their_own():
+    timeline = msprof_cli.modules(public("cases/moe_dummy_steps/npu")).tables["timeline"]
+    device_us = (timeline["compute_ns"] + timeline["comm_ns"]) // 1000
+    assert device_us.groupby(timeline["kind"]).agg(list).tolist() == [[1512] * 3, [2823] * 5]

@@ -114,3 +114,15 @@ def test_a_baseline_of_version_2_still_opens(tmp_path):
     for name in ("marks", "inferred"):
         result = report("calibrate", "--baseline", stored, served(tmp_path / name), "--structure", name)
         assert not any(row["diff_ns"] for row in result["tables"]["modules"])
+
+
+def test_a_baseline_that_an_older_release_inferred_otherwise_is_compared_by_its_marks(tmp_path):
+    """Here that release is taken to have given the MLP's first matmul another path."""
+    text = (ROOT / "tests/stored/served_v2.json").read_text()
+    (stored := tmp_path / "older.json").write_text(
+        text.replace("Layer/MLP/Up", "Layer/MLP/Other").replace('"Up"', '"Other"')
+    )
+    assert (
+        structure("calibrate", "--baseline", ROOT / "tests/stored/served_v2.json", served(tmp_path / "a")) == "inferred"
+    )
+    assert structure("calibrate", "--baseline", stored, served(tmp_path / "a")) == "marks"

@@ -224,3 +224,12 @@ def test_only_whole_accumulations_are_steps(tmp_path, calls, steps):
         scene.run_backward()
     rows = report("modules", kineto(tmp_path / "a", scene))["tables"]["module_steps"]
     assert [row["calls"] for row in rows if (row["path"], row["phase"]) == ("Model", "forward")] == [steps]
+
+
+def test_work_in_no_module_is_not_set_against_a_side_that_has_it_in_modules(tmp_path):
+    trace = json.loads(gzip.decompress((path := public("models/recommender.json.gz")).read_bytes()))
+    trace["traceEvents"] = [event for event in trace["traceEvents"] if not event.get("name", "").startswith("##")]
+    (plain := tmp_path / "plain.json").write_text(json.dumps(trace))
+    result = report("calibrate", "--baseline", plain, path, "--structure", "marks")
+    assert result["summary"]["diff_ns"] == pytest.approx(0, abs=1)
+    assert result["summary"]["efficiency_ns"] == result["summary"]["work_ns"] == 0

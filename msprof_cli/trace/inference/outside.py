@@ -86,6 +86,22 @@ def between_passes(text: str, *, backward: bool = False) -> list[Part]:
     return [Part.HEAD] * head_end + [Part.NONE] * unplaced + [Part.EMBEDDING] * (len(text) - embedding_start)
 
 
+def around_foreign_layers(text: str) -> list[Part]:
+    """A head that ends with its sampling, and an embedding after that, may lie on the two sides of an empty pass."""
+    head_end, embedding_start = first_of(text, Letter.SAMPLE) + 1, text.rfind(Letter.LOOKUP)
+    parts = [Part.NONE] * len(text)
+    if head_end <= embedding_start and empty_passes(text):
+        parts[:head_end] = between_passes(text[:head_end])
+        parts[embedding_start:] = between_passes(text[embedding_start:])
+    return parts
+
+
+def empty_passes(text: str) -> list[int]:
+    """Where each pass with no core begins. An idle data-parallel rank runs such ones, to serve its peers' experts."""
+    pieces = re.finditer(f"{Letter.LOOKUP}{none_of(Letter.LOOKUP)}*", text)
+    return [piece.start() for piece in pieces if Letter.EXPERT_MATMUL in piece[0] and is_foreign(piece[0])]
+
+
 def _head_end(text: str) -> int:
     text = text[: first_of(text, Letter.SEND_OR_RECEIVE, Letter.CONVOLUTION)]
     logits_end = past_last(text, Letter.MATMUL)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from msprof_cli.arrays import Ints, rows_where, take
+from msprof_cli.trace.inference import outside
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.inference.passes import Passes
 from msprof_cli.trace.inference.sequence import KernelText, is_any_of
@@ -22,6 +23,7 @@ _MIN_STEPS = 2  # It takes two to show a repeat.
 _MIN_STEP_KERNELS = 4  # A shorter repeat is a loop over some op, and no model.
 _MAX_ANCHORS = 16  # Each one tried costs a pass over all kernels, and a step has a rare kernel.
 _MAX_ANCHOR_CALLS = 4  # A kernel that comes more often in each repeat belongs to a layer.
+_MAX_BLOCK_WEIGHTS = 4  # A bottleneck has three convolutions and one for its shortcut. A whole CNN has more.
 _MAX_COMPARED = 32  # Each repeat compared costs a count of all names, and so many are a fair sample.
 _MIN_LIKENESS = 0.9  # Steps differ by a few kernels, as for logging or a lost record.
 _TOLERANCE = 1 - _MIN_LIKENESS
@@ -102,7 +104,7 @@ def _cuts_between_passes(passes: Passes, kernels: KernelText, first_recorded: in
     is_placed = passes.part != Part.NONE
     may_begin = rows_where(is_placed & (passes.part < Part.HEAD) & ~passes.backward & (passes.core < core_count))
     cuts = np.append(may_begin, len(text))[np.searchsorted(passes.core[may_begin], edges)]
-    placed = rows_where(is_placed)
+    placed = rows_where(is_placed | is_any_of(kernels.letters, Letter.OPTIMIZER, Letter.SAMPLE))
     after_last_pass = take(placed, np.searchsorted(placed, cuts) - 1) + 1
     follows_a_pass = (cuts < len(text)) & ((np.arange(len(cuts)) > 0) | is_first_cut_off)
     # In a server, what prepares the inputs is the next step's, and so is the wait for it. So it is in training where
@@ -112,7 +114,17 @@ def _cuts_between_passes(passes: Passes, kernels: KernelText, first_recorded: in
     moved: Ints = np.where(follows_a_pass & (has_front_end | ~passes.backward.any()), after_last_pass, cuts)
     if not follows_a_pass[0] and has_front_end[:2].all():
         moved[0] = max(cuts[0] - (cuts[1] - moved[1]), 0)
-    return moved
+    if passes.backward.any():
+        return moved
+    for step in rows_where(has_front_end & follows_a_pass).tolist():
+        moved = np.append(moved, _cuts_around_empty_passes(text, int(after_last_pass[step]), int(cuts[step])))
+    return np.unique(moved)
+
+
+def _cuts_around_empty_passes(text: str, start: int, end: int) -> Ints:
+    """Each is a step of its own. The first begins at `start`, and the real pass after them at `end`."""
+    starts = [start + place for place in outside.empty_passes(text[start:end])]
+    return np.array([*starts[1:], end] if starts else [], np.int64)
 
 
 def _step_ends(passes: Passes, kernels: KernelText, first_core: int) -> Ints:
@@ -221,6 +233,12 @@ def _are_layers(names: Ints, text: str, anchors: Ints) -> bool:
         return False
     has_layer = Letter.MATMUL in repeat and has_any(repeat, Letter.NORM, Letter.TRITON_REDUCTION)
     if has_layer and not has_any(repeat, _INPUTS, _RESULTS):
+        return True
+    # So is a residual block of a CNN, though its convolution could be an input's.
+    shortest = repeat[: (repeat + repeat).find(repeat, 1)]
+    is_small = sum(map(shortest.count, (Letter.MATMUL, Letter.CONVOLUTION))) <= _MAX_BLOCK_WEIGHTS
+    is_residual = Letter.NORM in shortest and Letter.ADD in shortest and Letter.CONVOLUTION in shortest
+    if is_small and is_residual and not has_any(shortest, Letter.LOOKUP, _RESULTS):
         return True
     is_in_no_repeat = np.bincount(names[anchors[0] : anchors[-1]], minlength=int(names.max()) + 1)[names] == 0
     has_head = is_in_no_repeat[anchors[-1] :].any()

@@ -5,6 +5,7 @@ core's layer. From forward to backward, for example, they are a tail, the head w
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -86,7 +87,7 @@ def read_stretches(stretches: Sequence[BetweenCores], takes_as_long: Callable[[i
     `takes_as_long(n, place)` says whether the last stretch's kernel at a place took as long as that of stretch `n`.
     """
     reader = _StretchReader(stretches)
-    readings = list(map(reader.read, stretches))
+    readings = _without_foreign_heads(stretches, list(map(reader.read, stretches)))
 
     # A capture can begin or end anywhere. An edge that is a piece of a whole stretch reads like that.
     opening, closing = stretches[0], stretches[-1]
@@ -105,6 +106,22 @@ def read_stretches(stretches: Sequence[BetweenCores], takes_as_long: Callable[[i
                 readings[-1] = closing_alone if ends_pass else reading.cut(0, len(closing.text))
             elif len(closing.text) < reading.split and not ends_pass:
                 readings[-1] = reading.cut(0, len(closing.text))
+    return readings
+
+
+def _without_foreign_heads(stretches: Sequence[BetweenCores], readings: list[Reading]) -> list[Reading]:
+    """What usually lies unread between two layers is no part of the head or the embedding next to it."""
+    unread: Counter[str] = Counter()
+    for stretch, reading in zip(stretches, readings, strict=True):
+        if reading.is_foreign:
+            letters = (letter for letter, part in zip(stretch.text, reading.parts, strict=True) if part == Part.NONE)
+            unread["".join(letters)] += stretch.times
+    for piece, _ in unread.most_common(1):
+        for stretch, reading in zip(stretches, readings, strict=True):
+            start = stretch.text.find(piece)
+            claimed = set(reading.parts[start : start + len(piece)])
+            if start >= 0 and piece.count(Letter.MATMUL) > 1 and claimed <= {Part.HEAD, Part.EMBEDDING}:
+                reading.parts[start : start + len(piece)] = [Part.NONE] * len(piece)
     return readings
 
 
@@ -174,7 +191,7 @@ class _StretchReader:
         middle = run.text[len(ending) : lead_start]
         is_foreign = stretch.is_foreign or self._only_joins_layers(stretch, middle)
         if is_foreign:
-            between = [Part.NONE] * len(middle)
+            between = outside.around_foreign_layers(middle)
             # A diffusion model begins by embedding its time step, unless each of its layers does that.
             embeds_time = Letter.SINE in middle and not stretch.repeats
             ends_pass = embeds_time or has_any(middle, _OUTSIDE_LAYERS, Letter.SAMPLE, Letter.LOSS)
