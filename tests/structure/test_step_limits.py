@@ -126,3 +126,9 @@ def test_a_short_kernel_beside_decode_attention_is_its_helper(other_ns, kind):
 )
 def test_another_kind_has_an_update_or_takes_far_longer_in_other_kernels(second_step, kind):
     assert kinds_of({"matmul": 100}, second_step) == ["a", kind]
+
+
+@pytest.mark.parametrize(("convolutions", "steps"), [(3, 0), (9, 6)])
+def test_a_residual_block_is_no_step_but_a_cnn_is(convolutions, steps):
+    repeat = "".join(f"Conv2D{'V' * n} norm " for n in range(convolutions)) + "add Relu "
+    assert len(step_sizes(repeat * 6)) == steps
