@@ -114,6 +114,17 @@ def advise(settings: Settings) -> Iterator[Target]:
     yield from (Target("0.1M: times faster than advisor all", own.seconds / ours.seconds, least=10) for own in peer)
 
 
+def replay(settings: Settings) -> Iterator[Target]:
+    folder = inputs.pipeline()
+    commands = {name: [*OURS, name, folder, "-o", inputs.FOLDER / f"{name}.json"] for name in ("advise", "modules")}
+    advised, summed = in_turn(commands, 1)
+    findings = json.loads((inputs.FOLDER / "advise.json").read_text())["tables"]["findings"]
+    named = [finding["ranks"] for finding in findings if finding["kind"] == "late_rank"]
+    yield Target("1,024 ranks of a pipeline: the late rank is named", named == [[inputs.LATE_RANK]], least=1)
+    yield Target("1,024 ranks of a pipeline: seconds beyond reading", advised.seconds - summed.seconds, most=60)
+    yield Target("1,024 ranks of a pipeline: peak GiB", advised.peak / GIB, most=2)
+
+
 def small_ranks(settings: Settings) -> Iterator[Target]:
     folder = inputs.ranks(1024, "--model", "tiny")
     programs = {"ours": OURS} | ({"the last release": released(settings.release)} if settings.release else {})
@@ -196,5 +207,5 @@ def cluster(settings: Settings) -> Iterator[Target]:
                 yield Target(f"64 ranks, {form}: times faster than msprof-analyze", own.seconds / ours.seconds, least=5)
 
 
-_CASES = small, million, cache, advise, small_ranks, ten_million, large_json, pool, dask, match, cluster
+_CASES = small, million, cache, advise, replay, small_ranks, ten_million, large_json, pool, dask, match, cluster
 CASES = {case.__name__: case for case in _CASES}

@@ -12,6 +12,7 @@ from .summaries import add_summaries
 
 FOLDER = Path(".bench")
 CHIPS = {"gpu": "A100", "npu": "910B2"}
+LATE_RANK = 77
 _MODEL = ("--tp", 1, "--layers", 33)
 _KERNELS_A_STEP = 400
 _STRINGS_A_MILLION = 146_000
@@ -48,6 +49,12 @@ def large_json(side: str) -> Path:
 
 def ranks(count: int, *options: object) -> Path:
     return _simulated(FOLDER / f"ranks-{count}", "npu", "--tp", 8, "--dp", count // 8, *options)
+
+
+def pipeline() -> Path:
+    layout = "--tp", 2, "--pp", 8, "--dp", 64, "--microbatches", 4, "--schedule", "1f1b", "--mode", "training"
+    model = "--model", "qwen3-0.6b", "--layers", 8, "--steps", 4, "--late-rank", LATE_RANK
+    return _simulated(FOLDER / "pipeline", "npu", *layout, *model)
 
 
 def summarised_job() -> dict[str, Path]:

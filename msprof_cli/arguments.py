@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from math import isfinite
 from numbers import Real
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import click
 
@@ -83,6 +83,32 @@ class Assignment(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return key, self.value.convert(text, param, ctx)
 
 
+class WhatIf(NamedTuple):
+    selector: str
+    pattern: str
+    factor: float
+
+    def __str__(self) -> str:
+        return f"{self.selector}{':' if self.pattern else ''}{self.pattern}={self.factor:.15g}"
+
+
+class Supposition(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    name = "selector=factor"
+    _WHOLE, _NAMED = ("host", "device", "transfer"), ("rank", "module", "category", "kernel")
+    _MOST_FACTOR = 1000  # Beyond this a step's nanoseconds would lose their precision.
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> WhatIf:
+        chosen, equals, factor = str(value).rpartition("=")
+        selector, _, pattern = (part.strip() for part in chosen.partition(":"))
+        selector = selector.lower()
+        is_known = selector in (self._NAMED if pattern else self._WHOLE)
+        if not equals or not is_known or (selector == "rank" and not pattern.isdecimal()):
+            selectors = "host, device, transfer, rank:N, module:PATTERN, category:NAME or kernel:PATTERN"
+            self.fail(f"{value!r} is not of the form SELECTOR=FACTOR. A selector is {selectors}.", param, ctx)
+        number = Ratio("0.5 for twice as fast", self._MOST_FACTOR).convert(factor.strip(), param, ctx)
+        return WhatIf(selector, pattern, number)
+
+
 NUMBERS = Numbers()
 # Whether a path exists is for the readers to say: a missing input is exit 3, not wrong usage.
 PATH = click.Path(path_type=Path, readable=False)
@@ -105,6 +131,7 @@ TYPES: dict[str, Any] = {
     **dict.fromkeys(("min_matched", "min_covered"), Ratio("0.9 for 90%", 1)),
     "metric": click.Choice(["both", "device", "wall"], case_sensitive=False),
     "tolerance": Ratio("0.01 for 1%", 1),
+    "what_if": Supposition(),
     "recipe": click.Choice(["calibrate", "modules"]),
 }
 

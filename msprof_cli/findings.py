@@ -16,6 +16,19 @@ CheckStatus = Literal["pass", "fail", "error"]
 SMALLEST_SHARE = 0.01
 
 
+@dataclass(frozen=True)
+class Cure:
+    """What mending a finding would change, in terms that a replay can follow."""
+
+    causes: Sequence[str]
+    """The time that goes: causes of idle time, `compute`, `copy`, `transfer` or `peer_wait`."""
+    work: "pd.DataFrame | None" = None
+    """Only that of the work which has one of these rows' values. With a column `cost_ns`, only so much of it."""
+    most_ns: float | None = None
+    """Only the growth since a baseline is to be mended, and so no more than this can be won."""
+    stops_blocking: bool = False
+
+
 @dataclass
 class Finding:
     kind: str
@@ -27,8 +40,11 @@ class Finding:
     """Which of its kind's sentences in the catalogue is its message."""
     cost_ns: float | None = None
     """The time that it takes of each step. A hang or a wrong value has none."""
+    cure: Cure | None = None
+    gain_ns: float | None = None
+    """How much shorter a step is when it is replayed with the cure. None where that cannot be done."""
     is_bound: bool = False
-    """The cost is only the most that can be won."""
+    """The gain, or without one the cost, is only the most that can be won."""
     places: "pd.DataFrame | None" = None
     """How the cost is spread over the modules."""
     path: str | None = None

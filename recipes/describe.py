@@ -1,13 +1,17 @@
 """What the views of a profile share: its ranks and steps in a few words, and its modules in order."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import pandas as pd
 
+from msprof_cli.catalogue import cause_name
 from msprof_cli.profile.stages import STAGE_TIMES
-from msprof_cli.report.blocks import Block, Column, Item, Items, Table, Tone, Verdict
+from msprof_cli.report.blocks import Block, Column, Item, Items, Table, Text, Tone, Verdict
 from msprof_cli.report.model import Report
+from msprof_cli.rules.gains import TOGETHER, is_no_gain
 from msprof_cli.trace.marks import OWN_RANGES
 from msprof_cli.trace.modules import INFERRED
 from msprof_cli.trace.scopes import SCOPE_NAMES
@@ -19,6 +23,9 @@ _MOST_MAPPED = 8
 _STANDS_OUT_SHARE, _STANDS_OUT_SCATTERS = 0.05, 5
 _STATUS_TONES: dict[str, Tone] = {"error": "bad", "fail": "bad", "pass": "good"}
 _DROPPED = {"steps_not_chosen": "not chosen", "steps_incomplete": "incomplete", "steps_empty": "no device work"}
+
+# A gain and a cost that are within this share of each other are told as one.
+_SAME_FIGURE = 0.1
 
 
 def describe_profile(ranks: pd.DataFrame) -> str:
@@ -123,3 +130,32 @@ def stage_table(rows: pd.DataFrame) -> Table:
     columns = [Column("stage", "stage"), Column("ranks", "ranks")]
     columns += [Column(name, name.removesuffix("_ns")) for name in STAGE_TIMES]
     return Table("Pipeline stages, per step", rows.assign(ranks=rows["ranks"].map(spans)), columns, whole=True)
+
+
+def describe_gain(finding: Mapping[Any, Any], wall_ns: float) -> str:
+    """Of a row of `findings`. Its cost is told too where that is another figure."""
+    gain_ns, cost_ns = finding["gain_ns"], finding["cost_ns"]
+    if pd.isna(gain_ns):
+        return f"Costs {'up to ' * finding['is_bound']}{duration(cost_ns)} ({percent(cost_ns / wall_ns)})"
+    if is_no_gain(gain_ns, wall_ns):
+        return f"Gains nothing today, though it costs {duration(cost_ns)}"
+    gain = f"Gains {'up to ' * finding['is_bound']}{duration(gain_ns)} ({percent(gain_ns / wall_ns)})"
+    return gain if math.isclose(gain_ns, cost_ns, rel_tol=_SAME_FIGURE) else f"{gain}, costs {duration(cost_ns)}"
+
+
+def gain_together(report: Report, wall_ns: float) -> list[Block]:
+    count = min(int(report.tables["findings"]["gain_ns"].notna().sum()), TOGETHER)
+    gain_ns = report.summary["top_gain_ns"]
+    if count < 2 or is_no_gain(gain_ns, wall_ns):
+        return []
+    gain = f"{duration(gain_ns)} ({percent(gain_ns / wall_ns)})"
+    return [Text(f"Gains overlap. Replayed together, the first {count} that have one would win {gain}.")]
+
+
+def path_names(spans: pd.DataFrame) -> list[str]:
+    """For the spans of a critical path."""
+    has_ranks = spans["rank"].nunique() > 1
+    return [
+        f"{f'rank {rank}: ' * has_ranks}{cause_name(cause)}, {path.rpartition('/')[2]}"
+        for rank, cause, path in spans[["rank", "cause", "path"]].itertuples(index=False)
+    ]

@@ -32,7 +32,7 @@ def test_no_more_is_won_back_than_was_lost(model):
 def test_a_slow_shape_on_a_faster_chip_says_what_its_cost_is_measured_from():
     result = msprof_cli.calibrate(public("kineto/bert_h100.json.gz"), public("kineto/bert_mi300.json.gz"))
     finding = next(finding for finding in result.findings if finding.kind == "slow_shape")
-    times, expected = (sentence.figures for sentence in finding.evidence)
+    times, expected = (sentence.figures for sentence in finding.evidence[:2])
     assert times["after"] - expected["ns"] == pytest.approx(finding.cost_ns)
 
 

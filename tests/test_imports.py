@@ -12,16 +12,17 @@ from support import ROOT
 _BASE = {"__init__", "arguments", "arrays", "atomic", "build", "catalogue", "columns", "errors", "findings", "limits"}
 _BASE |= {"notices", "schema", "words"}
 _READING = _BASE | {"trace", "executor", "readers"}
-_ENGINES = _READING | {"simulator", "profile", "compare", "rules", "exchanges"}
+_ENGINES = _READING | {"simulator", "replay", "profile", "compare", "rules", "exchanges"}
 MAY_IMPORT = {
     **dict.fromkeys((*_BASE, "executor", "trace", "report"), _BASE),
     "capture": set(),
     "readers": _READING,
     "simulator": _READING - {"executor"},
-    "profile": _READING | {"simulator"},
+    "replay": _BASE | {"trace"},
+    "profile": _READING | {"simulator", "replay"},
     "compare": _READING | {"simulator", "profile"},
-    "rules": _READING | {"profile", "compare"},
-    "exchanges": _READING | {"profile", "rules"},
+    "rules": _READING | {"replay", "profile", "compare"},
+    "exchanges": _READING | {"replay", "profile", "rules"},
     "cli": _BASE | {"report"},
     "__main__": {"cli", "errors"},
     "recipes": _ENGINES | {"report", "cli"},

@@ -16,7 +16,7 @@ from rapidfuzz.process import extractOne
 from msprof_cli.errors import InputError
 from msprof_cli.profile.model import Profile
 from msprof_cli.readers.files import read_toml
-from msprof_cli.trace.tree import FIRST_MODULE_ID, Tree
+from msprof_cli.trace.tree import FIRST_MODULE_ID, Tree, path_fits
 
 BUDGET_VERSION = 1
 MAP_VERSION = 1
@@ -63,7 +63,7 @@ class PartLimit(msgspec.Struct, forbid_unknown_fields=True):
     floor_us: Floor | None = None
 
     def matches_path(self, path: str) -> bool:
-        return bool(re.match(f"(?s:.*/)?{translate(self.pattern.strip())}", path, re.IGNORECASE))
+        return path_fits(self.pattern, path)
 
     def matches_category(self, name: str) -> bool:
         return bool(re.match(translate(self.pattern.strip()), name, re.IGNORECASE))

@@ -12,10 +12,11 @@ from msprof_cli.exchanges.disagreements import Disagreements
 from msprof_cli.exchanges.findings import root_causes
 from msprof_cli.exchanges.hangs import Hangs
 from msprof_cli.exchanges.job import Job
-from msprof_cli.exchanges.lateness import find_late_ranks
-from msprof_cli.exchanges.links import find_slow_groups, find_slow_links, link_table
+from msprof_cli.exchanges.links import link_table
 from msprof_cli.exchanges.pairing import AMBIGUOUS, pair
 from msprof_cli.exchanges.precedent import Precedents
+from msprof_cli.exchanges.roles import group_roles
+from msprof_cli.exchanges.slowness import Slowness
 from msprof_cli.exchanges.timing import JobTimeline, Timing
 from msprof_cli.exchanges.waits import Absences
 from msprof_cli.findings import Finding
@@ -33,6 +34,7 @@ class Analysis:
         self.disagreements = Disagreements(self.exchanges, precedents)
         self.timing = Timing(self.exchanges) if job.family.timed else None
         self.timeline = JobTimeline(job, self.timing)
+        job.roles = group_roles(job, self.timeline.stages)
         self.links = link_table(job)
 
         candidates = self.disagreements.findings()
@@ -46,9 +48,11 @@ class Analysis:
         self.faults = root_causes(self.exchanges, candidates)
 
         self.slowness: list[Finding] = []
+        self.step_ns: float | None = None
+        self.together_ns: float | None = None
         if self.timing:
-            self.slowness += find_slow_links(self.links) if len(self.links) else find_slow_groups(self.timing)
-            self.slowness += find_late_ranks(self.timing, self.timeline)
+            replayed = Slowness(self.timing, self.timeline, self.links)
+            self.slowness, self.step_ns, self.together_ns = replayed.findings, replayed.step_ns, replayed.together_ns
 
         # Links and waits can tell of ranks that no group lists.
         ranks = self.links["target"].tolist() + [rank for finding in self.slowness for rank in finding.ranks]
@@ -83,6 +87,7 @@ class JobDiagnosis:
         self.main = (faulty or slow or with_calls or analyses)[0]
         """The analysis whose calls are shown."""
         self.findings = self.main.faults + (slow[0].slowness if slow else [])
+        self.replayed = (slow or analyses)[0]
         self.links = next((analysis for analysis in analyses if len(analysis.links)), self.main).links
         self.timed = next((analysis for analysis in analyses if analysis.timing), self.main)
         self.is_simulated = any(dump.simulated for analysis in analyses for dump in analysis.job.dumps.values())

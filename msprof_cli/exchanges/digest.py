@@ -12,7 +12,7 @@ from msprof_cli.columns import Columns, Names, name_column, number_column
 from msprof_cli.errors import InputError
 from msprof_cli.notices import notice
 from msprof_cli.profile.load import digest_rank
-from msprof_cli.profile.model import RankSums
+from msprof_cli.profile.model import KeptGraph, RankSums
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, P2P_OPS, Call, Dump, StepTimes, call_table, op_of
 from msprof_cli.trace.host import UserCode, user_frame
 from msprof_cli.trace.kernels.lookup import look_up
@@ -53,9 +53,10 @@ class RankCalls:
     sums: dict[str, RankSums] = field(default_factory=dict)
     """By structure. There are none for a rank with no kernels in the chosen steps."""
     activity: Activity | None = None
+    graph: KeptGraph | None = None
 
 
-def digest_calls(rank: Rank) -> RankCalls:
+def digest_calls(rank: Rank, rank_count: int) -> RankCalls:
     trace = rank.trace
     losses = [warning for warning in trace.notices if warning.undermines]
     dump = replace(trace.dump or _kernels_as_calls(rank.work), simulated=trace.simulated, losses=losses)
@@ -65,9 +66,10 @@ def digest_calls(rank: Rank) -> RankCalls:
     dump = _with_launched_ops(dump, rank.work)
     dump, activity = _place_calls(rank, dump), _activity_before_calls(trace, dump.calls)
     try:
-        return RankCalls(dump, digest_rank(rank, STRUCTURES).sums, activity)
+        digests = digest_rank(rank, STRUCTURES, replayed_ranks=rank_count)
     except InputError:
         return RankCalls(dump, activity=activity)
+    return RankCalls(dump, digests.sums, activity, digests.graph)
 
 
 def _kernels_as_calls(work: Work) -> Dump:

@@ -52,7 +52,9 @@ def describe_call(job: Job, row: int, *, with_place: bool = True) -> Phrase:
     if job["group"][row] < 0:
         return phrase("described_call.alone", **figures)
     case = "numbered" if sequence >= 0 and not job.family.timed else "on_group"
-    return phrase(f"described_call.{case}", group=job.group_of(row).label, sequence=sequence, **figures)
+    group, role = job.group_of(row).label, job.roles[job["group"][row]] if job.roles else None
+    named = phrase("described_call.group_with_role", role=role, group=group) if role else group
+    return phrase(f"described_call.{case}", group=named, sequence=sequence, **figures)
 
 
 def new_finding(name: str, ranks: list[int], /, *, certain: bool = True, **figures: Any) -> Finding:

@@ -14,7 +14,7 @@ from msprof_cli.arrays import Array
 from msprof_cli.columns import Names
 from msprof_cli.exchanges.digest import Activity
 from msprof_cli.notices import Notice, notice
-from msprof_cli.profile.model import RankSums
+from msprof_cli.profile.model import KeptGraph, RankSums
 from msprof_cli.readers.flight.dump import FLIGHT_RECORDER, WORLDS
 from msprof_cli.readers.formats import Family
 from msprof_cli.readers.msprobe.arguments import group_id
@@ -66,7 +66,10 @@ class Job:
     left_out: frozenset[int]
     """Ranks that have a dump, but were not chosen."""
     unreadable: frozenset[int]
+    graphs: dict[int, KeptGraph] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
+    roles: list[str | None] = field(default_factory=list)
+    """What each group is for, where that is known."""
     world_size: int = 0
     notices: list[Notice] = field(default_factory=list)
     _columns: dict[str, Array] = field(default_factory=dict)

@@ -62,7 +62,8 @@ def load_jobs(
 
     jobs, errors = [], list[InputError]()
     for plan in plans:
-        outcomes = run_tasks(plan.tasks(_read_dumps, options_for, workers), workers, keep_going=True)
+        read_dumps = partial(_read_dumps, rank_count=len(plan.sources))
+        outcomes = run_tasks(plan.tasks(read_dumps, options_for, workers), workers, keep_going=True)
         for outcome in outcomes:
             if isinstance(outcome, UnsafePickleError):
                 raise outcome
@@ -75,12 +76,14 @@ def load_jobs(
     return jobs, errors
 
 
-def _read_dumps(source: Source, options: ReadOptions) -> list[Process[RankCalls]]:
+def _read_dumps(source: Source, options: ReadOptions, rank_count: int) -> list[Process[RankCalls]]:
     # A dump decodes into millions of containers and no cycle. Searching them for one takes a third of the time.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return digest_source(source, options, RankOptions(steps=options.steps), digest_calls)
+        return digest_source(
+            source, options, RankOptions(steps=options.steps), partial(digest_calls, rank_count=rank_count)
+        )
     finally:
         if collecting:
             gc.enable()
@@ -123,6 +126,7 @@ def _assemble(read: ReadRanks[RankCalls], steps: frozenset[int] | None, workers:
     unreadable = frozenset(rank for rank, source, _ in read.errors if source.rank is not None) - dumps.keys()
     activities = {rank: digest.activity for rank, digest in read.results.items()}
     job = Job(family, dumps, activities, cache(partial(_sums_of, read, steps, workers)), calls, left_out, unreadable)
+    job.graphs = {rank: digest.graph for rank, digest in read.results.items() if digest.graph}
     job["p2p"] = job.is_op(*P2P_OPS)
     job["rooted"] = job.is_op(*ROOTED_OPS)
     job["unfinished"] = job["state"] == State.UNFINISHED

@@ -4,17 +4,15 @@ The members of an exchange end at about the same moment, so the one with the sho
 the transfer. Only durations are compared: clocks differ between hosts.
 """
 
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from msprof_cli.arrays import Array
-from msprof_cli.exchanges.findings import new_finding
 from msprof_cli.exchanges.job import Group, Job, number_rows
 from msprof_cli.exchanges.pairing import Exchanges
-from msprof_cli.findings import Finding
+from msprof_cli.exchanges.roles import ACROSS_STAGES, recorded_name, role_named
 from msprof_cli.profile.peers import transfer_ns
 from msprof_cli.profile.stages import STAGE_TIMES, stage_rows
 from msprof_cli.schema import declared
@@ -25,12 +23,6 @@ from msprof_cli.trace.pipeline import stages_of
 _NOISE_FACTOR = 3
 # The scatter is at least a few microseconds on devices, and a time slice where the calls run on host threads.
 _LEAST_NOISE_NS, _LEAST_HOST_NOISE_NS = 5_000, 3_000_000
-# A delay of this share of a step is worth a finding, even if not every step has it.
-LARGE_SHARE = 0.1
-# One idle step is no habit: a stage must be late in this many steps, and in clearly more than half of all.
-_FEWEST_LATE_STEPS, _LATE_STEP_SHARE = 2, 0.6
-# Megatron's names for the groups that join the stages of a pipeline.
-_ROLES_ACROSS_STAGES = ("pp", "mp", "embd")
 
 
 class Timing:
@@ -103,8 +95,8 @@ class JobTimeline:
 
     def _joins_stages(self, group: Group) -> bool:
         job, members = self._job, group.members.tolist()
-        roles = {job.dumps[rank].roles.get(group.name) for rank in members if rank in job.dumps} - {None}
-        if roles and (len(members) == job.world_size or roles.intersection(_ROLES_ACROSS_STAGES)):
+        name = recorded_name(job, group)
+        if name and (len(members) == job.world_size or role_named(name) in ACROSS_STAGES):
             return True
         return len({self.stages[rank] for rank in members if rank in self.stages}) > 1
 
@@ -142,31 +134,3 @@ class JobTimeline:
             return declared("match", "stages").frame()
         by_rank = self.steps.groupby("rank")[STAGE_TIMES].mean().astype(float).reset_index()
         return stage_rows(by_rank.assign(stage=by_rank["rank"].map(self.stages)))
-
-
-def find_late_stages(timing: Timing, timeline: JobTimeline) -> Iterator[Finding]:
-    """A stage that is idle while its neighbour waits for it. One that has merely finished early is idle too."""
-    rows = timeline.steps.assign(stage=timeline.steps["rank"].map(timeline.stages)).dropna(subset=["stage", "idle_ns"])
-    if rows["stage"].nunique() < 2:
-        return
-    idle = rows.groupby(["step", "stage"])["idle_ns"].min().unstack().dropna().astype(float)
-    wall = rows.groupby("step")["wall_ns"].median().loc[idle.index]
-    for stage in idle.columns:
-        extra = idle[stage] - idle.drop(columns=stage).max(axis=1)
-        awaited = _awaited_at_start(timing, rows[rows["stage"] == stage]).reindex(extra.index)
-        late = extra[(extra >= LARGE_SHARE * wall) & (awaited >= extra / 2)]
-        if len(late) >= max(_FEWEST_LATE_STEPS, _LATE_STEP_SHARE * len(idle)):
-            ranks = sorted(rank for rank in timeline.stages if timeline.stages[rank] == int(stage))
-            finding = new_finding("late_rank.stage", ranks, stage=int(stage), times=len(late), periods=len(idle))
-            finding.cost_ns = finding.figures["delay_ns"] = float(late.median())
-            yield finding
-
-
-def _awaited_at_start(timing: Timing, steps: pd.DataFrame) -> "pd.Series[float]":
-    """By step: how long a neighbour had been waiting in these ranks' first message when they began to work."""
-    job = timing.job
-    calls = pd.DataFrame({name: job[name] for name in ("rank", "step", "start")})
-    calls["awaited"] = timing.exchanges.highest(timing.wait) - timing.wait
-    first = calls[job["p2p"]].drop_duplicates(["rank", "step"])
-    first = first.merge(steps.loc[steps["first_work"] > 0, ["rank", "step", "first_work"]])
-    return (first["awaited"] - (first["start"] - first["first_work"])).groupby(first["step"]).min()

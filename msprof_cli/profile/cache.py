@@ -28,7 +28,7 @@ from msprof_cli.trace.model import Need, Trace
 ValueT = TypeVar("ValueT")
 
 # With these too, one entry of columns serves `modules`, `calibrate`, `advise` and `timeline`.
-_CACHED_NEEDS = Need.COUNTERS | Need.FRAMES
+_CACHED_NEEDS = Need.COUNTERS | Need.FRAMES | Need.CALLS
 _DAMAGE = (OSError, EOFError, BadZipFile, KeyError, ValueError, RuntimeError, OverflowError, msgspec.DecodeError)
 _ROOT = "root.msgpack"
 # A smaller array lies in the root, since each member of the zip takes time to open.
@@ -39,8 +39,7 @@ _SMALL_SHARE = 1 / 10_000
 
 
 def cached_traces(source: Source, options: ReadOptions, faults: list[str]) -> list[Trace]:
-    """Communication calls are never cached."""
-    if options.cache is None or Need.CALLS in options.needs:
+    if options.cache is None:
         return read_source(source, options)
     wider = replace(options, needs=options.needs | _CACHED_NEEDS) if Need.WORK in options.needs else options
     entry = entry_for(options.cache, "columns", source, wider.needs, options.processes)
@@ -114,6 +113,11 @@ def _pack(value: object, path: Path) -> None:
                 return _pack_array(part, archive)
             case Columns():
                 return len(part), part.stored_columns()
+            case pa.Table():
+                stream = pa.BufferOutputStream()
+                with pa.ipc.new_stream(stream, part.schema) as writer:
+                    writer.write_table(part)
+                return stream.getvalue().to_pybytes()
             case Path():
                 return os.fsencode(part)
             case np.generic():
@@ -133,6 +137,8 @@ def _unpack(path: Path, kind: type[ValueT]) -> ValueT:
         return _unpack_array(plain, archive) if isinstance(plain, list) else plain
 
     def rebuild(wanted: type, plain: Any) -> object:
+        if wanted is pa.Table:
+            return pa.ipc.open_stream(plain).read_all()
         if wanted is Path:
             return Path(os.fsdecode(plain))
         if get_origin(wanted) is None and issubclass(wanted, Columns):

@@ -10,15 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from msprof_cli.arrays import rows_where
 from msprof_cli.errors import EmptyCaptureError, InputError, readable
 from msprof_cli.executor import Workers, run_tasks
 from msprof_cli.executor.batch import Task
 from msprof_cli.notices import notice
 from msprof_cli.profile.baselines import StoredBaseline, adopt_options, meet_version_1
 from msprof_cli.profile.cache import cached, cached_traces, entry_for, trim
-from msprof_cli.profile.model import AUTO, KeptSteps, Profile, RankSums, Selection
+from msprof_cli.profile.graphs import GraphKeeper, replayed_steps
+from msprof_cli.profile.model import AUTO, KeptGraph, KeptSteps, Profile, RankSums, Selection
 from msprof_cli.profile.peers import merge_ranks
-from msprof_cli.profile.spans import keep_steps
+from msprof_cli.profile.spans import keep_steps, likely_typical
 from msprof_cli.profile.stored import is_stored, refuse_stored
 from msprof_cli.profile.structures import choose_structure
 from msprof_cli.profile.sums import RankSummer
@@ -70,6 +72,8 @@ class Digests:
     """The steps to keep kernel by kernel."""
     first_ranks: int | None = None
     """Unless ranks were chosen, only so many need keep them."""
+    replays: Literal["none", "steady", "kept"] = "none"
+    """The steps to keep as a graph: the last side's steady ones, or those that each side keeps kernel by kernel."""
 
 
 @dataclass(frozen=True)
@@ -77,18 +81,38 @@ class RankDigests:
     sums: dict[str, RankSums]
     """By structure."""
     steps: KeptSteps | None = None
+    graph: KeptGraph | None = None
 
 
 def digest_rank(
-    rank: Rank, structures: Sequence[Structure], *, most_kept_work: float = 0, also_undivided: bool = False
+    rank: Rank,
+    structures: Sequence[Structure],
+    *,
+    most_kept_work: float = 0,
+    also_undivided: bool = False,
+    replayed_ranks: int = 0,
+    replays_kept: bool = False,
 ) -> RankDigests:
+    """`replayed_ranks` is how many ranks keep a graph of their steady steps, if this one does."""
     rank.release_ranges()
-    summer = RankSummer(rank)
-    sums: dict[str, RankSums] = {structure: summer.sums(structure) for structure in structures}
+    summer, instances = RankSummer(rank), rank.options.instances
+    keeper = None
+    if replayed_ranks:
+        keeper = GraphKeeper(rank, summer.launches, replayed_steps(rank, replayed_ranks))
+    elif replays_kept and most_kept_work:
+        keeper = GraphKeeper(rank, summer.launches, rows_where(likely_typical(rank, most_kept_work)))
+    sums: dict[str, RankSums] = {}
+    for structure in structures:
+        modules = rank.modules(structure, instances=instances)
+        sums[structure] = summer.sums(modules)
+        if keeper:
+            keeper.add(modules)
+        del modules
     if also_undivided:
-        sums[_UNDIVIDED] = RankSummer(rank.undivided()).sums(MARKS)
+        whole = rank.undivided()
+        sums[_UNDIVIDED] = RankSummer(whole).sums(whole.modules(MARKS, instances=instances))
     steps = keep_steps(rank, summer.launches, structures, most_kept_work) if most_kept_work else None
-    return RankDigests(sums, steps)
+    return RankDigests(sums, steps, keeper.finished() if keeper else None)
 
 
 def digest_source(
@@ -170,6 +194,7 @@ class Capture:
             notices=notices,
             marks=self._marks,
             kept_steps={rank: digests.steps for rank, digests in read.results.items() if digests.steps},
+            graphs={rank: digests.graph for rank, digests in read.results.items() if digests.graph},
         )
 
 
@@ -203,8 +228,13 @@ class LoadedSides:
                 name for name in STRUCTURES if digests.both_structures or selection.structure in (name, AUTO)
             )
             most_kept_work, last_keeper = _kept_work(plan, digests)
-            job = _SourceJob(selection, structures, most_kept_work, last_keeper, also_undivided=self._has_version_1)
-            tasks += loading.tasks(plan, digests.needs, job)
+            is_replayed = digests.replays == "steady" and place == len(self._selections) - 1
+            replayed_ranks, replays_kept = len(plan.sources) * is_replayed, digests.replays == "kept"
+            keeping = most_kept_work, last_keeper, self._has_version_1, replayed_ranks, replays_kept
+            # Only the calls' arguments say whom a message is for.
+            pairs_calls = (is_replayed or replays_kept) and len(plan.sources) > 1
+            needs = digests.needs | Need.CALLS if pairs_calls else digests.needs
+            tasks += loading.tasks(plan, needs, _SourceJob(selection, structures, *keeping))
         outcomes = iter(loading.run(tasks))
         return {
             place: Capture(plan.readable([next(outcomes) for _ in plan.sources]), self._selections[place].marks)
@@ -259,11 +289,18 @@ class _SourceJob:
     most_kept_work: float
     last_keeper: int
     also_undivided: bool
+    replayed_ranks: int
+    replays_kept: bool
 
     def __call__(self, source: Source, reading: ReadOptions) -> list[Process[RankDigests]] | InputError:
         most_kept_work = self.most_kept_work if (source.rank or 0) <= self.last_keeper else 0
         digest = partial(
-            digest_rank, structures=self.structures, most_kept_work=most_kept_work, also_undivided=self.also_undivided
+            digest_rank,
+            structures=self.structures,
+            most_kept_work=most_kept_work,
+            also_undivided=self.also_undivided,
+            replayed_ranks=self.replayed_ranks,
+            replays_kept=self.replays_kept,
         )
         cache_faults: list[str] = []
         compute = partial(_read_and_digest, source, reading, self.selection, digest, cache_faults)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from msprof_cli.arrays import Arrays, Ints, Mask, Texts
 from msprof_cli.notices import Notice
+from msprof_cli.replay.rank_graph import RankGraph
 from msprof_cli.schema import declared
 from msprof_cli.trace.calls import StagePattern
 from msprof_cli.trace.marks import OWN_RANGES, MarkOptions
@@ -86,6 +87,19 @@ class KeptSteps:
     """By structure."""
 
 
+@dataclass(frozen=True)
+class KeptGraph:
+    """What a worker keeps of some steps, for replaying them."""
+
+    graph: RankGraph
+    calls: Arrays
+    """What pairs each of the graph's calls with its partners."""
+    description: Ints
+    """For each piece of the graph's work, its row of `descriptions`."""
+    descriptions: Arrays
+    epoch_ns: int
+
+
 @dataclass
 class Profile:
     """Every table has a `rank` column. `module` is a number in `tree`, and `step` is the capture's own number."""
@@ -112,6 +126,8 @@ class Profile:
     """Set if it was read from a stored baseline."""
     kept_steps: dict[int, KeptSteps] = field(default_factory=dict)
     """By rank, if the command asked for them. A stored baseline has none."""
+    graphs: dict[int, KeptGraph] = field(default_factory=dict)
+    """Likewise."""
     lacks_wall_time: bool = False
     """Its wall time lacks the idle time between its steps' markers, as that of a baseline of version 1 can."""
 
@@ -140,6 +156,12 @@ class Profile:
     @property
     def is_simulated(self) -> bool:
         return bool(self.ranks["simulated"].any())
+
+    @property
+    def stages(self) -> dict[int, int]:
+        """By rank. Empty outside a pipeline."""
+        known = self.ranks.dropna(subset="stage")
+        return dict(zip(known["rank"].tolist(), known["stage"].tolist(), strict=True))
 
     def modules(self) -> pd.DataFrame:
         """Sums over the steps, in the tree's order, with a row too for each ancestor of a module that has one."""

@@ -31,7 +31,7 @@ _DESCRIPTIONS = ("kernel", "kind", "category", "op", "shape")
 def keep_steps(rank: Rank, launches: Launches, structures: Sequence[Structure], most_work: float) -> KeptSteps:
     """Every counted step if their work is no more than `most_work` pieces, and else those likeliest to be typical."""
     work, steps, numbers, epoch = rank.work, rank.timeline.steps, rank.steps.numbers, rank.trace.epoch_ns
-    is_kept = _likely_typical(rank, most_work)
+    is_kept = likely_typical(rank, most_work)
     rows = rows_where(take(is_kept, rank.step, False))
     rows = rows[np.argsort(work.start[rows], kind="stable")]
     description, first = group(launches.group[rows])
@@ -58,7 +58,7 @@ def keep_steps(rank: Rank, launches: Launches, structures: Sequence[Structure], 
     )
 
 
-def _likely_typical(rank: Rank, most_work: float) -> Mask:
+def likely_typical(rank: Rank, most_work: float) -> Mask:
     """Of each kind: this rank's median step, and as many of the middle steps as fit, which every rank keeps alike."""
     steps = rank.timeline.steps
     sizes = counts(rank.step, len(rank.steps))
@@ -121,13 +121,16 @@ class Spans:
     """Also name, path, phase and depth. Those of one depth do not overlap, and lie inside their parents."""
     gaps: pd.DataFrame
     """Also cause."""
+    path: pd.DataFrame | None = None
+    """The critical path, if it is to be shown. Also rank, path, phase and cause."""
 
     def shifted(self, shift_by_step: Mapping[int, int]) -> "Spans":
         def move(rows: pd.DataFrame) -> pd.DataFrame:
             shift = rows["step"].map(shift_by_step).to_numpy(np.int64)
             return rows.assign(start=rows["start"] + shift, end=rows["end"] + shift)
 
-        return Spans(move(self.steps), move(self.work), move(self.modules), move(self.gaps))
+        path = None if self.path is None else move(self.path)
+        return Spans(move(self.steps), move(self.work), move(self.modules), move(self.gaps), path)
 
 
 RankSpans = dict[int, Spans]

@@ -16,7 +16,7 @@ from msprof_cli.trace.kernels.flaws import find_flaws, throttled_ns
 from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.model import Kind
 from msprof_cli.trace.module_calls import program_sites
-from msprof_cli.trace.modules import Modules, Structure
+from msprof_cli.trace.modules import Modules
 from msprof_cli.trace.pipeline import is_message, stage_pattern
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.steps import overlaps
@@ -36,9 +36,8 @@ class RankSummer:
         self._in_steps = self.step >= 0
         self._step_ns = int(self.work.duration.sum(where=self._in_steps)) or 1
 
-    def sums(self, structure: Structure) -> RankSums:
-        rank = self.rank
-        modules = rank.modules(structure, instances=rank.options.instances)
+    def sums(self, modules: Modules) -> RankSums:
+        rank, structure = self.rank, modules.structure
         collective_rows, collectives = self._collectives
         collectives = collectives | {
             "module": modules.module[collective_rows],

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pandas as pd
 
 from msprof_cli.catalogue import phrase
-from msprof_cli.findings import Finding
+from msprof_cli.findings import Cure, Finding
 from msprof_cli.profile.peers import knows_waits
 from msprof_cli.profile.stages import imbalance
 from msprof_cli.profile.weights import MeanStep
 from msprof_cli.rules.kernels import brief_name, heaviest_names, optimizer_module, share_out
-from msprof_cli.rules.wording import advice_for, finding_at
+from msprof_cli.rules.wording import advice_for, cure_of_work, finding_at
 from msprof_cli.trace.calls import P2P_OPS
 from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.tree import NO_MODULE_ID
@@ -32,8 +32,10 @@ def find_waiting(step: MeanStep) -> Iterator[Finding]:
     if len(rows) and cost_ns:
         rows = rows.assign(cost_ns=cost_ns * rows["peer_wait_ns"] / rows["peer_wait_ns"].sum())
         rest = phrase("peer_wait.rest", exposed_ns=exposed_ns, rest_ns=exposed_ns - cost_ns)
-        finding = finding_at("peer_wait", rows, rest, names=heaviest_names(rows))
-        yield replace(finding, ranks=step.ranks_with(step.wall_by_rank["peer_wait_ns"]))
+        finding = finding_at("peer_wait", rows, Cure(["peer_wait"]), rest, names=heaviest_names(rows))
+        if len(step.profile.ranks) < max(step.profile.ranks["world_size"].max(), 2):
+            finding.advice = str(phrase("peer_wait.uncaptured"))
+        yield replace(finding, ranks=step.ranks_with(step.wall_by_rank["peer_wait_ns"]), is_bound=True)
 
 
 def find_exposed_transfer(step: MeanStep) -> Iterator[Finding]:
@@ -53,8 +55,11 @@ def find_exposed_transfer(step: MeanStep) -> Iterator[Finding]:
         "exposed_transfer": pd.Series(True, rows.index),
     }
     for kind, claimed in share_out(rows, claims):
-        finding = finding_at(kind, claimed, names=heaviest_names(claimed), calls=float(claimed["calls"].sum()))
+        # A bubble's cure is another schedule, which cannot be replayed.
+        cure = None if kind == "pipeline_bubble" else cure_of_work(kind, claimed.drop(columns="cost_ns"), "transfer")
+        finding = finding_at(kind, claimed, cure, names=heaviest_names(claimed), calls=float(claimed["calls"].sum()))
         if kind == "pipeline_bubble":
+            finding.evidence.append(phrase("pipeline_bubble.not_replayed"))
             uneven = imbalance(step.profile, step.weights)
             if uneven:
                 finding.evidence.append(phrase("pipeline_bubble.uneven", imbalance=uneven))

@@ -10,11 +10,14 @@ import pandas as pd
 from msprof_cli.catalogue import cause_name, phrase
 from msprof_cli.compare.comparison import Comparison
 from msprof_cli.compare.sides import next_to, of_both, with_difference
-from msprof_cli.findings import SMALLEST_SHARE, Finding, Rules
-from msprof_cli.rules.explanations import explain_largest_differences, find_slow_shapes
-from msprof_cli.rules.host import find_long_pauses, in_one_step
+from msprof_cli.findings import SMALLEST_SHARE, Cure, Finding, Rules
+from msprof_cli.profile.graphs import replay_of
+from msprof_cli.replay.stragglers import Stragglers
+from msprof_cli.rules.explanations import cure_of_places, explain_largest_differences, find_slow_shapes
+from msprof_cli.rules.gains import Gains, by_gain
+from msprof_cli.rules.host import cure_of_idle, find_long_pauses, has_stacks, in_one_step
 from msprof_cli.rules.symptoms import MOST_PLACES, compared_symptoms
-from msprof_cli.rules.wording import advice_for
+from msprof_cli.rules.wording import LAUNCHING, advice_for
 from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.host import HOST_CAUSES, Cause
 from msprof_cli.trace.tree import NO_MODULE_ID
@@ -49,6 +52,22 @@ def find_differences(comparison: Comparison) -> list[Finding]:
     for finding in notable:
         finding.advice = finding.advice or advice_for(finding.kind, comparison.candidate.mean_step)
     return sorted(notable, key=lambda finding: -(finding.cost_ns or 0))
+
+
+def with_gains(comparison: Comparison, findings: list[Finding]) -> tuple[list[Finding], float | None]:
+    """In the order of what the candidate would gain; and the gain of the first few together."""
+    candidate = comparison.candidate
+    replayed = replay_of(candidate.profile) if findings else None
+    if replayed is None:
+        return findings, None
+    gains = Gains(replayed, candidate.mean_step)
+    for finding in findings:
+        change = None
+        if finding.kind == "slow_rank":
+            change = Stragglers(replayed.replay, candidate.profile.stages).cure_of(finding.ranks)
+        gains.fill_in(finding, change)
+    findings = by_gain(findings, comparison.means["candidate_wall_ns"])
+    return findings, gains.together(findings)
 
 
 def _place_finding(comparison: Comparison, finding: Finding, places: pd.DataFrame) -> Iterator[Finding]:
@@ -102,6 +121,13 @@ def _host_bound(comparison: Comparison) -> Iterator[Finding]:
         finding.figures |= {"cause": cause, "cause_name": cause_name(cause), "growth_ns": growth_ns, "cause_ns": times}
     finding.evidence += in_one_step(comparison.candidate.mean_step, cause)
     finding.advice = advice_for(cause, comparison.candidate.mean_step)
+    # The finding's cost is the growth of all the host's causes together.
+    causes = grown["cause"][grown["diff_ns"] > 0].tolist() if comparison.knows_idle_causes else HOST_CAUSES
+    cures = [cure_of_idle(name) for name in causes]
+    causes = [name for cure in cures for name in cure.causes]
+    finding.cure = Cure(causes, most_ns=after - before, stops_blocking=any(cure.stops_blocking for cure in cures))
+    if cause == Cause.LAUNCH_BOUND.label and has_stacks(comparison.candidate.mean_step):
+        finding.evidence.insert(0, phrase("idle_time.stacks"))
     if cause == Cause.LAUNCH_BOUND.label:
         places = with_difference(comparison.mean_modules, "host_bound_ns").assign(what="")
     else:
@@ -118,6 +144,7 @@ def _long_pauses(comparison: Comparison) -> Iterator[Finding]:
     pauses = find_long_pauses(comparison.candidate.mean_step)
     if pauses:
         finding = Finding(cause, case=pauses.case, cost_ns=growth_ns, advice=pauses.advice)
+        finding.cure = Cure([cause], most_ns=growth_ns)
         yield from _place_finding(comparison, finding, _grown_idle_places(comparison, cause))
 
 
@@ -127,7 +154,14 @@ def _grown_symptoms(comparison: Comparison) -> Iterator[Finding]:
     for kind, symptom in after.items():
         places = _grown_places(comparison, before[kind].places if kind in before else None, symptom.places)
         finding = Finding(kind, figures=symptom.figures, cost_ns=float(places["diff_ns"].sum()))
+        finding.cure = _only_the_growth(symptom, finding.cost_ns or 0)
         yield from _place_finding(comparison, finding, places)
+
+
+def _only_the_growth(symptom: Finding, growth_ns: float) -> Cure:
+    assert symptom.cure and symptom.cure.work is not None
+    work = symptom.cure.work
+    return replace(symptom.cure, work=work.assign(cost_ns=work["cost_ns"] * growth_ns / (symptom.cost_ns or 1)))
 
 
 @_rule
@@ -138,7 +172,7 @@ def _split_ops(comparison: Comparison) -> Iterator[Finding]:
     ops = _split_places(ops, "kernel_calls", "split_op.op")
     modules = modules[(modules["node"] != NO_MODULE_ID) & ~modules["node"].isin(ops["node"])]
     places = pd.concat([ops, _split_places(modules, "kernels", "split_op.module")], ignore_index=True)
-    return _place_finding(comparison, Finding("split_op"), places)
+    return _place_finding(comparison, Finding("split_op", cure=cure_of_places(comparison, places, *LAUNCHING)), places)
 
 
 def _split_places(rows: pd.DataFrame, kernels: str, sentence: str) -> pd.DataFrame:
@@ -159,7 +193,8 @@ def _lost_overlap(comparison: Comparison) -> Iterator[Finding]:
         if before - after >= _LOST_OVERLAP:
             figures, cost_ns = {"before": before, "after": after}, transfer[1] * (before - after)
             evidence = [phrase("lost_overlap.hidden", **figures)]
-            yield Finding("lost_overlap", case="no_longer", figures=figures, cost_ns=cost_ns, evidence=evidence)
+            finding = Finding("lost_overlap", case="no_longer", figures=figures, cost_ns=cost_ns, evidence=evidence)
+            yield replace(finding, cure=Cure(["transfer"], most_ns=cost_ns))
 
 
 @_rule
@@ -172,7 +207,8 @@ def _changed_types(comparison: Comparison) -> Iterator[Finding]:
     rows = next_to(tables, keys).dropna()
     rows = rows[rows["baseline_dtype"] != rows["candidate_dtype"]]
     what = pd.Series([phrase("dtype.change", row=row) for row in rows.itertuples()], rows.index, object)
-    return _place_finding(comparison, Finding("dtype"), with_difference(rows).assign(what=what))
+    places = with_difference(rows).assign(what=what)
+    return _place_finding(comparison, Finding("dtype", cure=cure_of_places(comparison, places)), places)
 
 
 def _busy_ns(ranks: pd.DataFrame, side: str) -> "pd.Series[float]":
@@ -217,9 +253,12 @@ def _slow_stage(comparison: Comparison) -> Iterator[Finding]:
     expected_ns = before[stage] * ratios.drop(stage).median()
     if after[stage] > _SLOW_STAGE_FACTOR * expected_ns:
         figures = {"stage": stage, "before_ns": before[stage], "after_ns": after[stage], "expected_ns": expected_ns}
+        ranks = stages.index[stages == stage]
+        excess_ns = (after[stage] - expected_ns) / len(stages)
         yield Finding(
             "slow_stage",
-            stages.index[stages == stage].tolist(),
+            ranks.tolist(),
+            cure=Cure(["compute"], pd.DataFrame({"rank": ranks, "kind": "compute", "cost_ns": excess_ns})),
             figures=figures,
             cost_ns=after[stage] - expected_ns,
             evidence=[phrase("slow_stage.times", **figures)],

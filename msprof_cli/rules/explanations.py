@@ -9,7 +9,7 @@ from msprof_cli.compare.comparison import Comparison
 from msprof_cli.compare.counterparts import changed_shapes
 from msprof_cli.compare.sides import difference, of_both
 from msprof_cli.compare.why import PARTS, word_parts
-from msprof_cli.findings import Finding
+from msprof_cli.findings import Cure, Finding
 from msprof_cli.profile.roofline import ALIGNMENT, MATRIX_CATEGORIES, odd_sides
 from msprof_cli.rules.symptoms import MOST_PLACES
 from msprof_cli.schema import SIDE_NAMES
@@ -20,6 +20,16 @@ from msprof_cli.words import duration
 _MUCH_SLOWER = 1.5
 _KIND_OF_PART = dict(zip(PARTS, ("more_work", "slower_chip", "less_efficient", "slower"), strict=True))
 _CELL = ["node", "phase", "category"]
+
+
+def cure_of_places(comparison: Comparison, places: pd.DataFrame, *other_causes: str) -> Cure:
+    """Each place made as quick as in the baseline. It has node, phase and `diff_ns`, and maybe category and shape."""
+    node_of = comparison.candidate.node_of
+    rows = places[places["diff_ns"] > 0].merge(pd.DataFrame({"node": node_of, "module": range(len(node_of))}))
+    # Several of the candidate's modules can stand for one of the baseline's.
+    cost_ns = rows["diff_ns"] / rows.groupby("node")["module"].transform("nunique")
+    keys = rows.columns.intersection(["module", "phase", "category", "shape"])
+    return Cure(("compute", "copy", "transfer", *other_causes), rows[keys].assign(cost_ns=cost_ns))
 
 
 def find_slow_shapes(comparison: Comparison) -> Iterator[Finding]:
@@ -37,11 +47,13 @@ def find_slow_shapes(comparison: Comparison) -> Iterator[Finding]:
     rows = rows[rows["candidate_ns"] > _MUCH_SLOWER * expected_ns]
     worst = rows.nlargest(MOST_PLACES, "cost_ns")
     for label, row in zip(comparison.label_places(worst), worst.to_dict("records"), strict=True):
+        place = {name: row[name] for name in _CELL} | {"shape": row["candidate_shape"], "diff_ns": row["cost_ns"]}
         tflops = [row[f"{side}_flops"] / row[f"{side}_ns"] / 1000 for side in SIDE_NAMES]
         finding = Finding(
             "slow_shape",
             figures={"category": row["category"], "shape": row["candidate_shape"].split(","), "place": label},
             cost_ns=row["cost_ns"],
+            cure=cure_of_places(comparison, pd.DataFrame([place])),
             path=comparison.nodes["path"][row["node"]],
             evidence=[phrase("slow_shape.rates", before=row["baseline_ns"], after=row["candidate_ns"], tflops=tflops)],
         )
@@ -74,7 +86,8 @@ def explain_largest_differences(comparison: Comparison, known: Sequence[Finding]
         evidence += [phrase("grown_place.shape", row=shape) for shape in changed.head(1).itertuples()]
         kind = _KIND_OF_PART[max(PARTS, key=lambda part: row[part])]
         figures = {"place": label} | {part: row[part] for part in PARTS}
-        yield Finding(kind, figures=figures, cost_ns=row["diff_ns"], path=path, evidence=evidence)
+        cure = cure_of_places(comparison, pd.DataFrame([row])[["node", "phase", "diff_ns"]])
+        yield Finding(kind, figures=figures, cost_ns=row["diff_ns"], cure=cure, path=path, evidence=evidence)
 
 
 def _without_waiting(modules: pd.DataFrame) -> pd.DataFrame:

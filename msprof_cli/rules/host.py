@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from msprof_cli.catalogue import Phrase, phrase
-from msprof_cli.findings import Finding
+from msprof_cli.findings import Cure, Finding
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.profile.weights import MeanStep
 from msprof_cli.rules.wording import advice_for, finding_at
@@ -32,7 +32,8 @@ def find_idle_causes(step: MeanStep) -> Iterator[Finding]:
         if cause.label in step.idle and not (is_forced and cause.label in _FORCED):
             yield replace(_idle_finding(step, cause), ranks=step.ranks_with(step.idle_by_rank[cause.label]))
     if is_forced:
-        finding = finding_at("forced_sync", step.idle_places(*_FORCED).assign(what=""))
+        cure = cure_of_idle(Cause.BLOCKING_CALL.label)
+        finding = finding_at("forced_sync", step.idle_places(*_FORCED).assign(what=""), cure)
         if step.settings.get("ASCEND_LAUNCH_BLOCKING") == "1":
             finding.evidence.append(phrase("recorded_setting.launch_blocking"))
         yield finding
@@ -51,7 +52,22 @@ def _idle_finding(step: MeanStep, cause: Cause) -> Finding:
     if pauses:
         return pauses
     places = step.idle_places(cause.label)
-    return finding_at(cause.label, places, *_idle_evidence(step, cause, places), *_telling_settings(step, cause))
+    evidence = *_idle_evidence(step, cause, places), *_telling_settings(step, cause)
+    finding = finding_at(cause.label, places, cure_of_idle(cause.label), *evidence)
+    if cause == Cause.LAUNCH_BOUND and has_stacks(step):
+        finding.case = "with_stacks"
+        finding.advice = f"{phrase('launch_bound.without_stacks')} {advice_for(cause.label, step)}"
+    return finding
+
+
+def cure_of_idle(cause: str) -> Cure:
+    """Graphs and fusion, which cure slow launching, spare the task queue as well."""
+    causes = [cause, Cause.TASK_QUEUE.label] if cause == Cause.LAUNCH_BOUND.label else [cause]
+    return Cure(causes, stops_blocking=cause == Cause.BLOCKING_CALL.label)
+
+
+def has_stacks(step: MeanStep) -> bool:
+    return any("nn.Module events" in markers for markers in step.profile.ranks["markers"])
 
 
 def find_long_pauses(step: MeanStep) -> Finding | None:
@@ -60,7 +76,7 @@ def find_long_pauses(step: MeanStep) -> Finding | None:
     idle = places["idle_ns"]
     if idle[idle > _USUAL_PAUSE_NS * places["gaps"]].sum() <= idle.sum() / 2:
         return None
-    finding = finding_at(Cause.BETWEEN_KERNELS.label, places)
+    finding = finding_at(Cause.BETWEEN_KERNELS.label, places, cure_of_idle(Cause.BETWEEN_KERNELS.label))
     return replace(finding, case="long_pauses", advice=advice_for("long_pauses", step), certain=False)
 
 
@@ -81,8 +97,7 @@ def _idle_evidence(step: MeanStep, cause: Cause, places: pd.DataFrame) -> Iterat
     in_ops_ns = places["idle_ns"][places["op"].astype(str).str.contains("::")].sum()
     if cause == Cause.HOST_WORK and has_few_steps and in_ops_ns > idle_ns / 2:
         yield phrase("idle_time.first_call")
-    has_stacks = any("nn.Module events" in markers for markers in step.profile.ranks["markers"])
-    if cause in (Cause.LAUNCH_BOUND, Cause.HOST_WORK) and has_stacks:
+    if cause == Cause.HOST_WORK and has_stacks(step):
         yield phrase("idle_time.stacks")
 
 

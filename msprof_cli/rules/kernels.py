@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.catalogue import phrase
-from msprof_cli.findings import Finding
+from msprof_cli.findings import Cure, Finding
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES, odd_sides
 from msprof_cli.profile.weights import MeanStep
-from msprof_cli.rules.wording import finding_at
+from msprof_cli.rules.wording import cure_of_work, finding_at
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.kernels.flaws import FEW_BLOCKS
 from msprof_cli.trace.kernels.names import gist
@@ -91,7 +91,8 @@ def find_costly_kernels(step: MeanStep) -> Iterator[Finding]:
         else:
             cost_ns = claimed["total_ns"]
         places = claimed.assign(cost_ns=cost_ns, what=_describe_places(kind, claimed))
-        yield finding_at(kind, places, names=heaviest_names(claimed), calls=float(claimed["calls"].sum()))
+        cure = cure_of_work(kind, places)
+        yield finding_at(kind, places, cure, names=heaviest_names(claimed), calls=float(claimed["calls"].sum()))
 
 
 def _describe_places(kind: str, rows: pd.DataFrame) -> "pd.Series[str] | str":
@@ -126,7 +127,7 @@ def find_exposed_copies(step: MeanStep) -> Iterator[Finding]:
     rows, exposed_ns = _named_work(step, "copy"), step.wall["exposed_copy_ns"]
     if exposed_ns and rows["total_ns"].any():
         rows = rows.assign(what="", cost_ns=rows["total_ns"] * exposed_ns / rows["total_ns"].sum())
-        yield finding_at("exposed_copies", rows, names=heaviest_names(rows))
+        yield finding_at("exposed_copies", rows, Cure(["copy"]), names=heaviest_names(rows))
 
 
 def find_throttling(step: MeanStep) -> Iterator[Finding]:
@@ -134,5 +135,7 @@ def find_throttling(step: MeanStep) -> Iterator[Finding]:
     lost_ns = ranks["throttled_ns"].sum()
     if lost_ns:
         place = pd.DataFrame({"module": [NO_MODULE_ID], "phase": "forward", "what": "", "cost_ns": lost_ns})
-        finding = finding_at("throttled", place, phrase("throttled.overlaps"), mhz=float(ranks["lowest_mhz"].min()))
+        cure = Cure(["compute"], ranks["throttled_ns"].reset_index(name="cost_ns").assign(kind="compute"))
+        mhz = float(ranks["lowest_mhz"].min())
+        finding = finding_at("throttled", place, cure, phrase("throttled.overlaps"), mhz=mhz)
         yield replace(finding, ranks=step.ranks_with(ranks["throttled_ns"]))

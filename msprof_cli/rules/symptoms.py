@@ -11,7 +11,6 @@ from msprof_cli.profile.tables import unique_labels
 from msprof_cli.profile.weights import MeanStep
 from msprof_cli.rules import communication, host, kernels
 from msprof_cli.rules.wording import advice_for
-from msprof_cli.trace.host import CAUSES, Cause
 from msprof_cli.trace.tree import FIRST_MODULE_ID, Tree
 
 # These find what `calibrate` looks for on both sides. No two rules yield the same kind.
@@ -25,9 +24,6 @@ _WALL_TIME_RULES = (
 # A finding names its few costliest places, leaving out those that the first outweighs this many times.
 MOST_PLACES = 3
 _MINOR_PLACE_FACTOR = 10
-# Where launches keep the device waiting for this share of the step, faster kernels would only wait longer.
-_HOST_LIMITED = 0.25
-_NOT_ON_THE_DEVICE = (*CAUSES, "forced_sync", "peer_wait")
 
 
 def compared_symptoms(step: MeanStep) -> dict[str, Finding]:
@@ -71,10 +67,6 @@ def _with_places_and_advice(finding: Finding, step: MeanStep) -> Finding:
     finding = replace(finding, advice=advice, evidence=[*_word_places(worst, tree), *finding.evidence])
     if len(worst) and worst["module"].iloc[0] >= FIRST_MODULE_ID:
         finding.path = tree.paths[worst["module"].iloc[0]]
-    is_host_limited = step.idle.get(Cause.LAUNCH_BOUND.label, 0) >= _HOST_LIMITED * step.wall["wall_ns"]
-    if is_host_limited and finding.kind not in _NOT_ON_THE_DEVICE:
-        finding.is_bound = True
-        finding.evidence.append(phrase("symptom.host_is_the_limit"))
     return finding
 
 

@@ -232,6 +232,7 @@ class Trace:
     """The end given to ranges that were never closed."""
 
     def narrowed(self, needs: Need) -> "Trace":
-        """Without its counters and frames, unless those are needed."""
+        """Without its counters, frames and calls, unless those are needed."""
         work = self.work if Need.COUNTERS in needs else self.work.replace(pipe=None, blocks=0)
-        return replace(self, work=work, frames=self.frames if Need.FRAMES in needs else Ranges())
+        frames = self.frames if Need.FRAMES in needs else Ranges()
+        return replace(self, work=work, frames=frames, dump=self.dump if Need.CALLS in needs else None)

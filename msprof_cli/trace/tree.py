@@ -1,7 +1,9 @@
 """The tree of module paths. Modules are numbered, and a parent's number is below its children's."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fnmatch import translate
 
 import numpy as np
 import numpy.typing as npt
@@ -84,3 +86,8 @@ def rolled_up(parents: Sequence[int], values: Array) -> Array:
 def paths_of(tree: Tree, module: npt.ArrayLike) -> Texts:
     """The path of each module, or null for -1."""
     return take(np.array(tree.paths, object), np.asarray(module), None)
+
+
+def path_fits(pattern: str, path: str) -> bool:
+    """The pattern, with a shell's wildcards and in any letter case, fits the path's last names."""
+    return bool(re.match(f"(?s:.*/)?{translate(pattern.strip())}", path, re.IGNORECASE))

@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from msprof_cli.arguments import TYPES
 from msprof_cli.cli.options import INPUT, chip_option, profile_options, report_options
 
 if TYPE_CHECKING:
@@ -11,13 +12,20 @@ if TYPE_CHECKING:
 
 @click.command("advise", short_help="Say what to try first, from one capture.")
 @click.argument("profile", type=INPUT)
+@click.option(
+    "--what-if",
+    type=TYPES["what_if"],
+    multiple=True,
+    help="Replay the step with some time multiplied, as in category:attention=0.5. The selector is host, device, "
+    "transfer, rank:N, module:PATTERN, category:NAME or kernel:PATTERN. May be repeated.",
+)
 @chip_option
 @profile_options
 @report_options()
 def command(profile: Path, **options: Any) -> "Report":
-    """Say what to try first to speed up PROFILE, the costliest first.
+    """Say what to try first to speed up PROFILE, the largest gain first.
 
-    Each item has its cost for a step, the evidence, the place, and a next step.
+    Each item has what a step would gain, the evidence, the place, and a next step.
     """
     from .recipe import advise
 

@@ -1,11 +1,13 @@
 """What to try first, from one capture."""
 
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 import pandas as pd
 
+from msprof_cli.arguments import WhatIf, checked
 from msprof_cli.catalogue import cause_name, look_up
 from msprof_cli.findings import SMALLEST_SHARE
 from msprof_cli.profile.coverage import notices_about
@@ -22,6 +24,7 @@ from msprof_cli.schema import declared
 from msprof_cli.trace.model import Need
 from msprof_cli.trace.tree import OUTSIDE_ID, paths_of
 
+from .replayed import replay_step
 from .view import view
 
 # These are true of a capture, but change no advice.
@@ -30,17 +33,29 @@ _UNSAID = {"no_modules", "no_layers", "modules_inferred", "unlinked_backward"}
 _MOST_CATEGORIES = 4
 
 
-def advise(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[ProfileOptions]) -> Report:
-    """The findings of one profile, the costliest first, each with what to try."""
+def advise(
+    profile: AnyPath,
+    *,
+    chip: AnyPath | None = None,
+    what_if: Iterable[str] | Mapping[str, float] | str = (),
+    **options: Unpack[ProfileOptions],
+) -> Report:
+    """The findings of one profile, each with what to try. The one whose cure would win most comes first.
+
+    `what_if` has texts such as `category:attention=0.5`, or factors by selector.
+    """
     selection, loading = request_from(options)
+    suppositions = _suppositions(what_if)
     needs = Need.WORK | Need.COUNTERS | Need.FRAMES
-    (loaded,) = load_profiles([(Path(profile), selection)], loading, Digests(needs))
+    (loaded,) = load_profiles([(Path(profile), selection)], loading, Digests(needs, replays="steady"))
     step = MeanStep.of(loaded, roofline_of(loaded.ranks, chip))
-    findings, wall_ns = find_symptoms(step), step.wall["wall_ns"]
+    replayed = replay_step(Path(profile), step, find_symptoms(step), suppositions, (selection, loading.workers))
+    findings, wall_ns = replayed.findings, step.wall["wall_ns"]
 
     rows = [finding_row(finding, wall_ns) | {"source": look_up(finding.kind)["source"]} for finding in findings]
     tables = {
         "findings": declared("advise", "findings").frame(rows),
+        "critical_path": replayed.path,
         "gaps": gap_table(loaded),
         "gap_places": loaded.gap_places.assign(path=paths_of(loaded.tree, loaded.gap_places["module"])),
         "timeline": timeline_table(loaded),
@@ -49,6 +64,10 @@ def advise(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[P
     }
     summary: dict[str, Any] = {name: step.wall[name] for name in ("wall_ns", *TIMELINE_PARTS, "peer_wait_ns")}
     summary |= {
+        "replayed_ns": replayed.replayed_ns,
+        "what_if": [str(supposition) for supposition in suppositions],
+        "what_if_ns": replayed.what_if_ns,
+        "top_gain_ns": replayed.together_ns,
         "findings": len(findings),
         "ranks": len(loaded.ranks),
         "structure": loaded.structure,
@@ -62,10 +81,18 @@ def advise(profile: AnyPath, *, chip: AnyPath | None = None, **options: Unpack[P
         summary,
         {name: declared("advise", name).select(table) for name, table in tables.items()},
         inputs=loaded.inputs + ([step.roofline.chip.path] if step.roofline else []),
-        view=partial(view, times=_time_rows(step), idle_share=idle_share, is_opaque=is_opaque),
+        view=partial(view, spans=replayed.spans, times=_time_rows(step), idle_share=idle_share, is_opaque=is_opaque),
         notices=[notice for notice in notices_about(loaded, selection.steps) if notice.code not in _UNSAID],
         findings=findings,
     )
+
+
+def _suppositions(what_if: Iterable[str] | Mapping[str, float] | str | None) -> list[WhatIf]:
+    if isinstance(what_if, Mapping):
+        what_if = [f"{selector}={factor}" for selector, factor in what_if.items()]
+    if isinstance(what_if, str) or not isinstance(what_if, Iterable):
+        what_if = [what_if] if what_if else []
+    return [checked("what_if", text) for text in what_if]
 
 
 def _time_rows(step: MeanStep) -> pd.DataFrame:

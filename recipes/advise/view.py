@@ -1,20 +1,23 @@
 """The `advise` report for people."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Verdict
 from msprof_cli.report.model import Report
-from msprof_cli.words import duration, numbered, percent
+from msprof_cli.words import duration, in_a_sentence, numbered, percent
 
-from ..describe import describe_profile, describe_steps
+from ..describe import describe_gain, describe_profile, describe_steps, gain_together
+from .path import path_blocks
 
 _TIME_COLUMNS = [Column("what", "what"), Column("ns", "time"), Column("share", "share"), Column("ns", "", bar=True)]
 
 
-def view(report: Report, *, times: pd.DataFrame, idle_share: float, is_opaque: bool) -> list[Block]:
+def view(
+    report: Report, *, spans: Callable[[], pd.DataFrame] | None, times: pd.DataFrame, idle_share: float, is_opaque: bool
+) -> list[Block]:
     """`is_opaque` says that most of the step is in graph replays whose kernels were not recorded."""
     findings, ranks = report.tables["findings"].to_dict("records"), report.tables["ranks"]
     subject = "The capture" if ranks["step_source"].iloc[0] == "capture" else "A step"
@@ -28,17 +31,26 @@ def view(report: Report, *, times: pd.DataFrame, idle_share: float, is_opaque: b
         verdict = Verdict(f"Nothing stands out. {text}", "good")
     roofline = report.summary["chip"] or "unknown, so shapes were not judged; give --chip"
     return [
+        *_what_if(report.summary),
         verdict,
-        Items("What to try, the costliest first", [_item(row) for row in findings]),
+        Items("What to try, the largest gain first", [_item(row, report.summary["wall_ns"]) for row in findings]),
+        *gain_together(report, report.summary["wall_ns"]),
         Table("Where the time goes", times, _TIME_COLUMNS, whole=True, depth="depth"),
+        *path_blocks(report, spans),
         Facts([("Profile", f"{describe_profile(ranks)}; {describe_steps(ranks)}"), ("Roofline", roofline)]),
         Text("More: `modules` for every module and kernel, and `inspect` for what the capture lacks.", "muted", False),
     ]
 
 
-def _item(row: Mapping[Any, Any]) -> Item:
-    cost = f"{duration(row['cost_ns'])} ({percent(row['share'])})"
-    if row["is_bound"]:
-        cost = f"Up to {cost}"
-    ranks = f", on {numbered('rank', row['ranks'])}" if row["ranks"] else ""
-    return Item(f"{cost}. {row['message']}{ranks}.", [*row["evidence"], f"Try: {row['advice']}"])
+def _what_if(summary: Mapping[str, Any]) -> Iterator[Block]:
+    if summary["what_if_ns"] is not None:
+        wall_ns, change_ns = summary["wall_ns"], summary["what_if_ns"] - summary["wall_ns"]
+        change = f"{duration(change_ns, signed=True)} ({percent(change_ns / (wall_ns or 1), signed=True)})"
+        supposed = in_a_sentence(summary["what_if"])
+        yield Verdict(f"Replayed with {supposed}, a step would take {duration(summary['what_if_ns'])}: {change}.")
+
+
+def _item(row: Mapping[Any, Any], wall_ns: float) -> Item:
+    is_named = row["kind"] == "late_rank" or not row["ranks"]
+    ranks = "" if is_named else f", on {numbered('rank', row['ranks'])}"
+    return Item(f"{describe_gain(row, wall_ns)}. {row['message']}{ranks}.", [*row["evidence"], f"Try: {row['advice']}"])

@@ -16,7 +16,7 @@ from msprof_cli.profile.load import Digests, LoadedSides
 from msprof_cli.profile.model import Profile
 from msprof_cli.profile.request import AnyPath, ProfileOptions, baseline_selection, request_from
 from msprof_cli.report.model import Report
-from msprof_cli.rules.differences import find_differences
+from msprof_cli.rules.differences import find_differences, with_gains
 from msprof_cli.rules.wording import finding_row
 from msprof_cli.schema import declared, table_names
 
@@ -64,7 +64,7 @@ def calibrate(
     module_map = None if map_file is None else read_map(Path(map_file))
 
     wanted = [(Path(baseline), of_baseline), (Path(candidate), selection)]
-    sides = LoadedSides(wanted, loading, Digests(steps="typical" if page else "none"))
+    sides = LoadedSides(wanted, loading, Digests(steps="typical" if page else "none", replays="steady"))
     compare_profiles = partial(
         compare,
         module_map=module_map,
@@ -75,6 +75,7 @@ def calibrate(
     comparison = _compare_sides(sides, module_map, limits, compare_profiles)
 
     summary, tables, findings = summarise(comparison), tabulate(comparison), find_differences(comparison)
+    findings, summary["top_gain_ns"] = with_gains(comparison, findings)
     finding_rows = [finding_row(finding, summary["candidate_wall_ns"]) for finding in findings]
     tables["findings"] = declared("calibrate", "findings").frame(finding_rows)
     notices, checks = list(caveats(comparison, [of_baseline, selection])), []

@@ -14,7 +14,15 @@ from msprof_cli.schema import SIDE_NAMES
 from msprof_cli.trace.kernels.names import gist
 from msprof_cli.words import duration, percent
 
-from ..describe import describe_mapping, describe_profile, describe_spread, describe_steps, gate_blocks
+from ..describe import (
+    describe_gain,
+    describe_mapping,
+    describe_profile,
+    describe_spread,
+    describe_steps,
+    gain_together,
+    gate_blocks,
+)
 from . import charts
 from .answer import answer
 
@@ -46,6 +54,7 @@ def view(breakdown: Breakdown, minor_checks: set[str], report: Report) -> list[B
         *gate_blocks(report, minor_checks),
         *answer(breakdown, report),
         _findings(report),
+        *gain_together(report, report.summary["candidate_wall_ns"]),
         OnPage(lambda: [charts.waterfall(breakdown)]),
         OnPage(lambda: charts.step_strips(breakdown.comparison)),
         *_kinds(report),
@@ -63,9 +72,9 @@ def view(breakdown: Breakdown, minor_checks: set[str], report: Report) -> list[B
 def _findings(report: Report) -> Items:
     items = []
     for row in report.tables["findings"].to_dict("records"):
-        headline = f"{duration(row['cost_ns'], signed=True)}, {percent(row['share'])} of the step. {row['message']}."
+        headline = f"{describe_gain(row, report.summary['candidate_wall_ns'])}. {row['message']}."
         items.append(Item(headline, [*row["evidence"], f"Try: {row['advice']}"]))
-    return Items("Findings (their costs may overlap)", items, brief=_FEW_FINDINGS)
+    return Items("Findings: what mending each would gain the candidate", items, brief=_FEW_FINDINGS)
 
 
 def _kinds(report: Report) -> Iterator[Block]:

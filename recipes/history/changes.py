@@ -63,7 +63,7 @@ class RunOutline:
     """Without attention and with it, since unfused attention is matmuls. It is empty if the shapes are not known."""
 
 
-class Change(NamedTuple):
+class TimeChange(NamedTuple):
     share: float | None
     basis: str | None
 
@@ -77,17 +77,17 @@ def is_same_mix(one: Mapping[str, float], other: Mapping[str, float], within: fl
     return one.keys() == other.keys() and all(abs(one[kind] - other[kind]) <= within for kind in one)
 
 
-def change(before: PerStep, after: PerStep, work_before: RunOutline, work_after: RunOutline) -> Change:
+def change(before: PerStep, after: PerStep, work_before: RunOutline, work_after: RunOutline) -> TimeChange:
     pairs = _pair_kinds(work_before, work_after)
     if _is_other_work(work_before, work_after, pairs):
-        return Change(None, OTHER_WORK)
+        return TimeChange(None, OTHER_WORK)
     if not before.mean:
-        return Change(None, None)
+        return TimeChange(None, None)
     ratio = _ratio(before, after, pairs)
     if ratio is None:
-        return Change(None, NO_LIKE_STEPS)
+        return TimeChange(None, NO_LIKE_STEPS)
     is_plain = isclose(ratio, after.mean / before.mean, rel_tol=_SAME_SHARE)
-    return Change(ratio - 1, SAME_MIX if is_plain else OTHER_MIX)
+    return TimeChange(ratio - 1, SAME_MIX if is_plain else OTHER_MIX)
 
 
 def _ratio(before: PerStep, after: PerStep, pairs: Mapping[str, str]) -> float | None:

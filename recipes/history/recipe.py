@@ -19,7 +19,7 @@ from msprof_cli.report.database import LABELS, RUNS, has_schema
 from msprof_cli.report.model import Report
 from msprof_cli.schema import declared
 
-from .changes import Change, PerStep, RunOutline, change
+from .changes import PerStep, RunOutline, TimeChange, change
 from .stored_runs import RUN_CLASSES, Place, ResultTables, StoredRun
 from .view import view
 
@@ -110,7 +110,7 @@ def _changes(times: Sequence[PerStep | None], runs: Sequence[StoredRun]) -> Iter
     """For each run, against the last one before it that has a time, and against the first that has one."""
     earlier: list[tuple[PerStep, RunOutline]] = []
     for time, run in zip(times, runs, strict=True):
-        since_first = since_last = Change(None, None)
+        since_first = since_last = TimeChange(None, None)
         if time and earlier:
             since_first, since_last = (
                 change(before, time, work, run.work) for before, work in (earlier[0], earlier[-1])

@@ -18,6 +18,7 @@ from msprof_cli.readers.flight.dump import FLIGHT_RECORDER
 from msprof_cli.readers.formats import ReadOptions
 from msprof_cli.readers.ranks import RankPlan
 from msprof_cli.report.model import Check, Report
+from msprof_cli.rules.stragglers import WITHOUT_CULPRIT
 from msprof_cli.trace.model import Need
 from msprof_cli.words import spans
 
@@ -73,16 +74,19 @@ def match(
 
     tables = make_tables(diagnosis)
     summary = make_summary(diagnosis, stage_imbalance(diagnosis.timed.job, tables["stages"]))
-    window = choose_window(diagnosis.main, findings[0] if findings else None)
+    window = choose_window(
+        diagnosis.main, next((finding for finding in findings if finding.kind not in WITHOUT_CULPRIT), None)
+    )
     report = Report("match", summary, tables, notices=notices, findings=findings)
     report.view = partial(view, window, count_reasons(tables["calls"]))
     report.documents[".dot"] = partial(render_dot, window.calls)
     report.inputs = [file for run in runs.values() for file in run.files()]
     report.inputs += [file for source in references.values() for file in source.files]
-    if gates and errors and not findings:
+    has_fault = any(finding.kind not in WITHOUT_CULPRIT for finding in findings)
+    if gates and errors and not has_fault:
         report.checks = [Check("findings", "error", str(phrase("match_verdict.undecided", files=len(errors))))]
     else:
-        report.checks = [Check("findings", "fail" if findings else "pass", str(verdict(report)), gates=bool(gates))]
+        report.checks = [Check("findings", "fail" if has_fault else "pass", str(verdict(report)), gates=bool(gates))]
     return report
 
 

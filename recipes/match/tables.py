@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.arrays import Array
-from msprof_cli.catalogue import Phrase
+from msprof_cli.catalogue import Phrase, look_up
 from msprof_cli.columns import Names
 from msprof_cli.exchanges.analysis import Analysis, JobDiagnosis
 from msprof_cli.exchanges.findings import innermost
 from msprof_cli.exchanges.job import Job, first_rows, number_rows
 from msprof_cli.exchanges.pairing import CERTAINTIES, Exchanges
 from msprof_cli.findings import Finding
+from msprof_cli.rules.stragglers import WITHOUT_CULPRIT
 from msprof_cli.schema import declared
 from msprof_cli.trace.calls import NONE, RECEIVE, ROOT_RECEIVES, ROOT_SENDS, SEND, SEND_RECEIVE
 
@@ -38,7 +39,9 @@ def make_summary(diagnosis: JobDiagnosis, imbalance: Phrase | None) -> dict[str,
         "exchanges": int((sizes > 1).sum()),
         "unmatched": int((sizes == 1).sum()),
         "findings": len(findings),
-        "culprits": findings[0].ranks if findings else [],
+        "culprits": next((finding.ranks for finding in findings if finding.kind not in WITHOUT_CULPRIT), []),
+        "replayed_ns": diagnosis.replayed.step_ns,
+        "top_gain_ns": diagnosis.replayed.together_ns,
         "max_precision_index": float(indexes.max()) if len(indexes) else None,
         "simulated": diagnosis.is_simulated,
         "imbalance": str(imbalance) if imbalance else None,
@@ -66,6 +69,8 @@ def count_reasons(calls: pd.DataFrame) -> pd.DataFrame:
 def _finding_row(finding: Finding) -> dict[str, Any]:
     message = f"{finding.message} {finding.doubt}" if finding.doubt and not finding.certain else finding.message
     texts = {"details": list(map(str, finding.evidence)), "consequences": list(map(str, finding.consequences))}
+    if finding.kind in WITHOUT_CULPRIT:
+        texts["details"].append(f"Try: {finding.advice or look_up(finding.kind)['try']}")
     return vars(finding) | texts | {"message": message, "module": finding.path}
 
 
@@ -136,6 +141,7 @@ def _calls_table(analysis: Analysis) -> pd.DataFrame:
         "kind": Names.of(("collective", "p2p"), job["p2p"].astype(int)),
         "group": Names.of([group.name for group in job.groups], job["group"]),
         "group_ranks": Names.of([group.label for group in job.groups], job["group"]),
+        "group_role": Names.of(job.roles, job["group"]),
         "peer": _nullable(job["peer"], job["peer"] >= 0),
         "root": _nullable(job["root"], job["root"] >= 0),
         "shape": job.calls["shape"],

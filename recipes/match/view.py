@@ -23,9 +23,10 @@ from msprof_cli.report.blocks import (
     declared_columns,
 )
 from msprof_cli.report.model import Report
-from msprof_cli.words import counted, spans
+from msprof_cli.rules.stragglers import WITHOUT_CULPRIT
+from msprof_cli.words import counted, duration, percent, spans
 
-from ..describe import stage_table
+from ..describe import gain_together, stage_table
 
 # These keep the view to about a screen. The report's tables hold the rest.
 _MOST_CONSEQUENCES, _MOST_LINKS, _MOST_REASONS = 8, 6, 5
@@ -44,8 +45,10 @@ def verdict(report: Report) -> Phrase:
         name = "match_verdict.unread" if summary["unreadable_ranks"] else "match_verdict.no_fault"
         counts = {"exchanges": summary["exchanges"], "ranks": len(summary["ranks"])}
         return phrase(name, unread=summary["unreadable_ranks"], **counts)
-    first = report.findings[0]
-    if not first.ranks:
+    first = next((finding for finding in report.findings if finding.kind not in WITHOUT_CULPRIT), report.findings[0])
+    if first.kind in WITHOUT_CULPRIT:
+        case = "no_culprit"
+    elif not first.ranks:
         case = "unknown_awaited" if first.kind == "late_rank" else "outside_capture"
     elif first.kind == "late_rank" and not (first.certain and len(summary["steps"]) >= _FEWEST_REPEATS):
         case = "awaited" if first.certain else "maybe_awaited"
@@ -61,16 +64,18 @@ def verdict(report: Report) -> Phrase:
 def view(window: CallWindow, reasons: pd.DataFrame, report: Report) -> list[Block]:
     summary, tables, findings = report.summary, report.tables, report.findings
     kinds = {finding.kind for finding in findings}
-    is_conclusive = summary["exchanges"] and not summary["unreadable_ranks"]
+    has_fault = bool(kinds.difference(WITHOUT_CULPRIT))
+    is_conclusive = summary["exchanges"] and not findings and not summary["unreadable_ranks"]
     no_fault_tone: Tone = "good" if is_conclusive else "plain"
-    headline = Verdict(str(verdict(report)), "bad" if findings else no_fault_tone)
-    blocks: list[Block] = [headline, Items("Findings", [_item(row) for row in tables["findings"].to_dict("records")])]
+    headline = Verdict(str(verdict(report)), "bad" if has_fault else no_fault_tone)
+    items = [_item(row, summary["replayed_ns"]) for row in tables["findings"].to_dict("records")]
+    blocks: list[Block] = [headline, Items("Findings", items), *gain_together(report, summary["replayed_ns"])]
 
     legend = _LEGEND | {"blamed": "suspect"} if findings and not findings[0].certain else _LEGEND
     if window.close_ranks:
         blocks += _side_by_side(window, legend)
     if len(window.calls):
-        title = "Exchanges around the first finding" if findings else "The first exchanges"
+        title = "Exchanges around the first finding" if has_fault else "The first exchanges"
         blocks.append(_lanes(window.calls, title, legend))
     blocks += _times(report)
     if "slow_link" in kinds and len(tables["links"]):
@@ -85,12 +90,17 @@ def view(window: CallWindow, reasons: pd.DataFrame, report: Report) -> list[Bloc
     return blocks
 
 
-def _item(finding: Mapping[Any, Any]) -> Item:
+def _item(finding: Mapping[Any, Any], step_ns: float) -> Item:
     consequences = finding["consequences"]
     lines = finding["details"] + [f"Then: {text}" for text in consequences[:_MOST_CONSEQUENCES]]
     if len(consequences) > _MOST_CONSEQUENCES:
         lines.append(f"And {len(consequences) - _MOST_CONSEQUENCES} more.")
-    return Item(finding["message"], lines, "bad")
+    if pd.notna(finding["gain_ns"]):
+        gain = f"{'up to ' * finding['is_bound']}{duration(finding['gain_ns'])}"
+        lines.insert(
+            0, f"Mending it would win {gain} of {duration(step_ns)} ({percent(finding['gain_ns'] / step_ns)})."
+        )
+    return Item(finding["message"], lines, "plain" if finding["kind"] in WITHOUT_CULPRIT else "bad")
 
 
 def _side_by_side(window: CallWindow, legend: Mapping[str, str]) -> Iterator[Block]:

@@ -228,22 +228,27 @@ def project_view(report: Report) -> list[Block]:
 
     verdict = f"On {summary['chip']}, a step's device time would be about {ranged('')}, "
     verdict += f"against {duration(summary['measured_ns'])} measured: {summary['ratio']:.2f}x."
+    if not summary["differs"]:
+        span = f"{duration(summary['low_ns'])} to {duration(summary['high_ns'])}"
+        verdict = f"On {summary['chip']}, a step's device time would be {span}. That range holds the "
+        verdict += f"{duration(summary['measured_ns'])} measured, so the projection cannot say which chip is faster."
     wall = f"{ranged('_wall')}, of which {duration(summary['projected_idle_ns'])} idle"
     largest = report.tables["unmodelled"].head(_MOST_CATEGORIES)[["category", "share"]].to_numpy()
     scaled = ", ".join(f"{category} {percent(share)}" for category, share in largest if share >= _LEAST_SHOWN_SHARE)
     modelled = f"{percent(summary['modelled_share'])} of the device time"
     facts = [
+        ("Device time", f"{ranged('')}; measured {duration(summary['measured_ns'])}"),
         ("Wall time", f"{wall}; measured {duration(summary['measured_wall_ns'])}"),
         ("From", summary["from_chip"] or "an unknown chip"),
         ("Modelled", f"{modelled}; scaled by bandwidth: {scaled}" if scaled else modelled),
     ]
     if summary["measured_wait_ns"] > _NOTABLE_WAIT_SHARE * summary["measured_wall_ns"]:
         waiting = f"{duration(summary['measured_wait_ns'])} of the measured step is waiting for a late rank"
-        facts.append(("Waiting", f"{waiting}. A collective that is modelled has none of that."))
+        facts.append(("Waiting", f"{waiting}. That stays as it is."))
     rows = rows.assign(name=rows["name"].where(rows["phase"] == "forward", rows["name"] + " (bwd)"))
     columns = [Column("name", "module", keep_end=True), *_columns(report, "modules")]
-    caveat = "This supposes the same ops, fused as they are here. Between GPUs, projections have come out too fast, "
-    caveat += "so plan with the range's upper half. No projection onto Ascend was checked against a real port."
+    caveat = "This supposes the same ops, fused as they are here. "
+    caveat += "No projection onto Ascend was checked against a real port."
     return [
         Verdict(verdict),
         Facts(facts),

@@ -11,8 +11,10 @@ from msprof_cli.catalogue import cause_name
 from msprof_cli.profile.spans import Spans
 from msprof_cli.trace.kernels.names import short_name
 
+from ..describe import path_names
+
 Event = dict[str, Any]
-_STEP_TRACK, _MODULE_TRACK, _IDLE_TRACK, _FIRST_STREAM_TRACK = range(1, 5)
+_STEP_TRACK, _MODULE_TRACK, _IDLE_TRACK, _PATH_TRACK, _FIRST_STREAM_TRACK = range(1, 6)
 
 
 def rank_events(process: int, title: str, spans: Spans, kinds: Mapping[int, str], structure: str) -> Iterator[Event]:
@@ -28,6 +30,10 @@ def rank_events(process: int, title: str, spans: Spans, kinds: Mapping[int, str]
     yield from _span_events(process, _MODULE_TRACK, modules.assign(cat="module"), ["path", "phase"])
     gaps = spans.gaps.assign(name=spans.gaps["cause"].map(cause_name))
     yield from _span_events(process, _IDLE_TRACK, gaps.assign(cat="gap"), ["cause"])
+    if spans.path is not None:
+        yield from _name_events(process, _PATH_TRACK, "Critical path")
+        path = spans.path.assign(name=path_names(spans.path), cat="critical_path")
+        yield from _span_events(process, _PATH_TRACK, path, ["rank", "path", "phase", "cause"])
 
     work = spans.work.assign(kernel=spans.work["name"], lane=_lanes(spans.work))
     work = work.assign(name=work["kernel"].map(short_name), cat=np.where(work["kind"] == "copy", "copy", "kernel"))

@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, Unpack
@@ -13,10 +14,11 @@ from msprof_cli.compare.kinds import with_shared_names
 from msprof_cli.errors import UsageError
 from msprof_cli.notices import notice
 from msprof_cli.profile.coverage import notices_about
+from msprof_cli.profile.graphs import path_spans, replay_of
 from msprof_cli.profile.load import Digests, load_profiles
 from msprof_cli.profile.model import Profile
 from msprof_cli.profile.request import AnyPath, ProfileOptions, baseline_selection, request_from
-from msprof_cli.profile.spans import RankSpans, align, spans_of, typical_pairs
+from msprof_cli.profile.spans import RankSpans, Spans, align, spans_of, typical_pairs
 from msprof_cli.profile.stored import refuse_stored
 from msprof_cli.report.blocks import Block, Table, Text, declared_columns
 from msprof_cli.report.model import Report
@@ -61,7 +63,7 @@ def timeline(
 
     chose_steps = options.get("steps") is not None or baseline_steps is not None
     most_ranks = _MOST_RANKS if options.get("ranks") is None else None
-    digests = Digests(steps="all" if chose_steps else "typical", first_ranks=most_ranks)
+    digests = Digests(steps="all" if chose_steps else "typical", first_ranks=most_ranks, replays="kept")
     profiles = load_profiles(wanted, loading, digests)
     inputs = [path for side in profiles for path in side.inputs]
     check_not_input(output, inputs)
@@ -78,7 +80,8 @@ def timeline(
         if most_ranks and chosen.ranks is None and len(side.ranks) > most_ranks:
             ranks = ranks[:most_ranks]
             notices.append(notice("first_ranks", shown=len(ranks), count=len(side.ranks)))
-        shown.append({rank: spans_of(side, rank, [pair[place] for pair in pairs]) for rank in ranks})
+        spans = {rank: spans_of(side, rank, [pair[place] for pair in pairs]) for rank in ranks}
+        shown.append(dict(_with_critical_paths(side, spans)))
         notices += notices_about(side, chosen.steps)
     shown, adrift = align(shown, pairs)
     if adrift:
@@ -89,6 +92,17 @@ def timeline(
     rows = declared("timeline", "steps").frame(row for side in sides for row in _step_rows(side))
     summary = {"written": str(output), "structure": profiles[0].structure, "kernels": int(rows["kernels"].sum())}
     return Report("timeline", summary, {"steps": rows}, inputs=inputs, view=_view, notices=notices)
+
+
+def _with_critical_paths(profile: Profile, ranks: RankSpans) -> Iterator[tuple[int, Spans]]:
+    replayed = replay_of(profile)
+    assert replayed
+    for rank, spans in ranks.items():
+        path = path_spans(replayed.critical_path(rank, spans.steps["step"].tolist()), profile.tree)
+        steps, epoch_ns = spans.steps.set_index("step").loc[path["step"]], profile.graphs[rank].epoch_ns
+        for edge in ("start", "end"):
+            path[edge] = (path[edge] + epoch_ns).to_numpy().clip(steps["start"].to_numpy(), steps["end"].to_numpy())
+        yield rank, replace(spans, path=path[path["end"] > path["start"]])
 
 
 def _events(sides: Sequence[_TimelineSide]) -> Iterator[Event]:

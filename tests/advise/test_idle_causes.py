@@ -208,7 +208,9 @@ def test_calibrate_names_the_cause_that_grew(tmp_path):
         assert (finding.kind, finding.cost_ns) == ("host_bound", pytest.approx(300 * US))
         assert (finding.figures["cause"], finding.figures["growth_ns"]) == ("data_loader", pytest.approx(300 * US))
         assert finding.advice == look_up("data_loader.try")
-    assert report("advise", stored)["tables"]["findings"] == report("advise", before)["tables"]["findings"]
+    from_file, from_capture = (report("advise", path)["tables"]["findings"] for path in (stored, before))
+    costs = [{row["kind"]: (row["cost_ns"], row["path"]) for row in rows} for rows in (from_file, from_capture)]
+    assert costs[0] == costs[1] and {row["gain_ns"] for row in from_file} == {None}
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,9 @@ def no_host_is_blamed(result):
 
 def waiting_leads(result):
     first, *others = result.findings
-    assert first.kind == "peer_wait" and "all_reduce" in first.figures["names"]
+    assert (first.kind, first.ranks) == ("late_rank", [6])
+    first = next(finding for finding in result.findings if finding.kind == "peer_wait")
+    assert "all_reduce" in first.figures["names"]
     assert first.cost_ns > 10 * next(finding.cost_ns for finding in others if finding.kind == "exposed_transfer")
 
 
@@ -82,8 +84,12 @@ def test_the_figures_add_up_and_known_causes_lead(name, tmp_path):
     msprof_cli.write(result, tmp_path / "advice.json")
     check_declared(json.loads((tmp_path / "advice.json").read_text()))
     assert idle_by_step(result.tables["gaps"]) == idle_by_step(result.tables["timeline"])
-    shares = result.tables["findings"]["share"]
-    pauses = shares[result.tables["findings"]["kind"] == "between_kernels"].sum()
+    shares = result.tables["findings"].set_index("kind")["share"]
+    shares = shares.drop(["late_rank", "uneven_stages", "uneven_work"], errors="ignore")  # They cause the waiting.
+    pauses = shares.get("between_kernels", 0)
+    summary = result.summary
+    assert summary["replayed_ns"] == pytest.approx(summary["wall_ns"], rel=0.02)
+    assert result.tables["critical_path"]["path_ns"].sum() == pytest.approx(summary["wall_ns"])
     assert min(shares, default=1) >= 0.01 * (1 - pauses) and sum(shares) <= 1 + 1e-9
     if name in EXPECTED:
         EXPECTED[name](result)

@@ -12,7 +12,9 @@ A100 = [{"id": 0, "name": "NVIDIA A100-SXM4-80GB", "numSms": 108}]
 def costs(profile):
     result = report("advise", profile, "--jobs", 1)
     found = {row["kind"]: row["cost_ns"] / US for row in result["tables"]["findings"]}
-    assert list(found.values()) == sorted(found.values(), reverse=True)
+    gains = [row["gain_ns"] for row in result["tables"]["findings"] if row["gain_ns"] is not None]
+    assert gains == sorted(gains, reverse=True)
+    found.pop("late_rank", None)  # Its cost is its peers' waiting.
     assert sum(cost for kind, cost in found.items() if kind != "throttled") <= result["summary"]["wall_ns"] / US
     return found
 

@@ -55,7 +55,7 @@ def test_ctrl_c_stops_the_workers_and_leaves_the_earlier_output(tmp_path):
     ("arguments", "unwanted"),
     [
         (["--help"], "pandas numpy"),
-        ([*COMMANDS[1], PAIR / "npu"], "scipy plotly jinja2 sqlalchemy openpyxl dask"),
+        ([*COMMANDS[1], PAIR / "npu"], "plotly jinja2 sqlalchemy openpyxl dask"),
     ],
 )
 def test_slow_libraries_load_only_when_needed(arguments, unwanted):

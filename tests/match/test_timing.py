@@ -27,7 +27,7 @@ def simulated(folder, options):
         ("--tp 4 --late-rank 2", [("late_rank", [2])]),
         ("--tp 2 --dp 2 --mode training --late-rank 3", [("late_rank", [3])]),
         ("--tp 4 --slow-link 1-2", [("slow_link", [1, 2])]),
-        ("--tp 2 --dp 2 --mode training --slow-link 1-3 --late-rank 0", [("slow_link", [1, 3]), ("late_rank", [0])]),
+        ("--tp 2 --dp 2 --mode training --slow-link 1-3 --late-rank 0", [("late_rank", [0]), ("slow_link", [1, 3])]),
     ],
 )
 @pytest.mark.sweep(3)

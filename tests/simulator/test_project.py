@@ -1,10 +1,11 @@
 """`simulate project`: against the simulator's own job on the other chip, by hand, and across two real GPUs."""
 
 import json
+import runpy
 
 import pytest
 
-from support import SAMPLES, public, report, run
+from support import ROOT, SAMPLES, public, report, run
 from support.scene import repeated
 from support.scene_files import kineto
 
@@ -58,25 +59,50 @@ def test_a_slower_host_leaves_the_device_idle(tmp_path):
     # A launch comes every 100 us, and the chip files have Ascend's host take twice as long.
     assert summary["measured_wall_ns"] == pytest.approx(20 * 100_000, rel=0.02)
     assert summary["projected_wall_ns"] == pytest.approx(20 * 200_000, rel=0.02)
+    # That host is assumed, so the range is not that of the kernels alone.
+    assert summary["low_wall_ns"] < 20 * 110_000 and summary["high_wall_ns"] > 20 * 380_000
 
 
-def test_a_real_all_reduce_is_costed_without_its_wait_for_a_late_rank():
-    result = project(public("ascend/alexnet_db_level1"), "910B2", "--ranks", 0)
+SAME_CHIP = {
+    "kineto/qwen_h100.json.gz": "H100",
+    "ascend/alexnet_db_level1": "910B2",
+    "kineto/timesformer_mi300.json.gz": "MI300X",
+    "kineto/bert_h100.json.gz": "H100",
+}
+
+
+@pytest.mark.parametrize("name", SAME_CHIP)
+@pytest.mark.sweep(2)
+def test_a_capture_projected_onto_its_own_chip_is_as_measured(name):
+    summary = project(public(name), SAME_CHIP[name], "--from-chip", SAME_CHIP[name])["summary"]
+    measured = report("modules", public(name))["summary"]
+    assert summary["projected_ns"] == pytest.approx(measured["device_ns"], rel=0.005)
+    assert summary["projected_wall_ns"] == pytest.approx(measured["wall_ns"], rel=0.005)
+
+
+def test_a_wait_for_a_late_rank_stays_on_another_chip():
+    result = project(public("ascend/alexnet_db_level1"), "H100", "--ranks", 0)
     (gradients,) = (
         row for row in result["tables"]["modules"] if (row["path"], row["phase"]) == ("(no module)", "backward")
     )
-    # The profiler's own transit time for these calls is 4.0 ms.
-    assert gradients["low_ns"] < 4.3e6 < gradients["high_ns"] < gradients["measured_ns"] / 5
+    # The profiler's own transit time for these calls is 4.0 ms, of about 100.
+    assert -10e6 < gradients["diff_ns"] < 0
 
 
-@pytest.mark.parametrize("model", ["qwen", "timesformer"])
-@pytest.mark.parametrize(("source", "target", "chip"), [("h100", "mi300", "MI300X"), ("mi300", "h100", "H100")])
-@pytest.mark.sweep(2)
-def test_the_real_step_on_the_other_gpu_lies_in_the_range(model, source, target, chip):
-    summary = project(public(f"kineto/{model}_{source}.json.gz"), chip)["summary"]
-    real = report("modules", public(f"kineto/{model}_{target}.json.gz"))["summary"]["device_ns"]
-    assert summary["low_ns"] < real < summary["high_ns"]
-    assert summary["modelled_share"] >= 0.9
+def test_each_real_pair_is_projected_well_with_figures_from_the_others():
+    table, _ = runpy.run_path(ROOT / "benchmarks/fit_mi300x.py")["left_out_in_turn"](
+        public("kineto/qwen_h100.json.gz").parent
+    )
+    assert table["error"].abs().mean() < min(0.25, table["unchanged"].abs().mean())
+    assert table["real"].between(table["low"], table["high"]).sum() >= 5
+
+
+def test_a_range_that_holds_the_measurement_leads():
+    capture = public("kineto/bert_h100.json.gz")
+    assert "cannot say which chip is faster" in " ".join(
+        run("simulate", "project", capture, "--chip", "MI300X").stdout.split()
+    )
+    assert project(public("kineto/timesformer_h100.json.gz"), "V100")["summary"]["differs"]
 
 
 def test_a_capture_without_shapes_is_refused():

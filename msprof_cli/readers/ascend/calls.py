@@ -84,15 +84,16 @@ def _operations(database: Database, strings: Strings) -> dict[int, Call]:
     table = "COMMUNICATION_OP"
     if table not in database.tables:
         return {}
-    database.require(table, "opName", "startNs", "endNs", "opId")
+    database.require(table, "opName", "startNs", "endNs")
     columns = ("opId", "opName", "groupName", "startNs", "endNs", "count", "dataType")
     rows = database.scan(table, **{name: typed(database.optional(table, name), np.int64) for name in columns})
     names, groups = strings.names(rows.pop("opName")).values("?"), strings.names(rows.pop("groupName")).values()
     numbers = [column.tolist() for column in rows.values()]
     dtypes = _enum(database, "ENUM_HCCL_DATA_TYPE")
-    calls = {}
+    calls: dict[int, Call] = {}
+    has_ids = database.has(table, "opId")
     for name, group, op_id, start, end, count, dtype in zip(names, groups, *numbers, strict=True):
-        call = calls[op_id] = _call(name, group, start, end)
+        call = calls[op_id if has_ids else len(calls)] = _call(name, group, start, end)
         is_uneven = call.op in ("all_to_all", "send_recv") or call.api.endswith(("gatherV", "GatherV", "catterV"))
         if count > 0 and not is_uneven:
             call.shape, call.dtype = f"[{count}]", dtypes.get(dtype)

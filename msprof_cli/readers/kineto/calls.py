@@ -35,6 +35,7 @@ def kineto_calls(events: Events, info: dict[str, Any]) -> Dump:
         name, ranks = as_text(group.get("pg_name")), as_ranks(group.get("ranks"))
         if name and ranks:
             dump.members[name] = ranks
+            dump.roles[name] = as_text(group.get("pg_desc"))
 
     call_events = _call_events(events)
     kernels = [event for event in call_events if event.category == "kernel"]

@@ -50,7 +50,7 @@ class _ListedCapture(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class _Graph:
+class _CapturedGraph:
     nodes: _CapturedLaunches
     size: int
     """The tokens that it was captured for."""
@@ -89,7 +89,7 @@ class Recording:
     calls: RecordedCalls
 
     @cached_property
-    def graphs(self) -> list[_Graph]:
+    def graphs(self) -> list[_CapturedGraph]:
         calls, ranges = self.calls, self.trace.ranges
         graph, is_copy = capture_numbers(calls), calls.name.where(_COPY_LAUNCH.search)
         rows = rows_where((graph >= 0) & ~calls.ran & (is_copy | calls.name.where(KERNEL_LAUNCH.search)))
@@ -103,7 +103,9 @@ class Recording:
         _, first = group(graph[rows])
         sizes = _sizes_at(ranges, nodes.start[first], _captured_size).tolist()
         members = np.split(np.arange(len(nodes)), first[1:])
-        return [_Graph(nodes[of_graph], size or _ANY_SIZE) for of_graph, size in zip(members, sizes, strict=True)]
+        return [
+            _CapturedGraph(nodes[of_graph], size or _ANY_SIZE) for of_graph, size in zip(members, sizes, strict=True)
+        ]
 
 
 def _captured_size(label: str) -> int:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from msprof_cli.arrays import Arrays, Floats, Ints, Mask, aggregated, rows_where
@@ -14,13 +13,13 @@ from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.trace.calls import Dump
 from msprof_cli.trace.kernels.flaws import Flaws
-from msprof_cli.trace.model import NO_TIME, HostCalls, Kind, Trace
+from msprof_cli.trace.model import HostCalls, Kind, Trace
 from msprof_cli.trace.modules import MARKS, STRUCTURES
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.waits import nearest_calls
 
-from .factors import HIGH, LIKELY, LOW, collective_times, kernel_factors
-from .schedule import Schedule
+from .factors import HIGH, LIKELY, LOW, collective_times, host_factors, kernel_factors
+from .retiming import Retiming
 
 VARIANTS = {"low": LOW, "projected": LIKELY, "high": HIGH}
 
@@ -45,14 +44,12 @@ def project_rank(rank: Rank, chip: Path, from_chip: Path | None) -> ProjectedRan
     modules = rank.all_modules(MARKS, instances=rank.options.instances)
     details, detail = detail_rows(rank, modules, describe_launches(rank, Flaws.none(len(work))), rank.launch_step)
     times, is_modelled = _durations(trace, details, detail, source, target)
-    schedule = Schedule(trace, target["host.op_us"] / source["host.op_us"] if source else 1)
+    retiming, host = Retiming(rank), host_factors(source, target)
     on_target = replace(
         trace, syncs=HostCalls(), stalls=HostCalls(), simulated=True, device_name=target.name, cube=None, settings=()
     )
     for name, variant in VARIANTS.items():
-        start, end, issued = schedule.times(times[:, variant])
-        issued = np.where(work.launch == NO_TIME, NO_TIME, issued)
-        retimed = replace(on_target, work=work.replace(start=start, end=end, issued=issued, waited=0))
+        retimed = replace(on_target, work=retiming.work(times[:, variant], host[variant]))
         digests[name] = digest_rank(rank.retimed(retimed), STRUCTURES)
 
     rest = rows_where((rank.step >= 0) & ~is_modelled)
@@ -62,7 +59,7 @@ def project_rank(rank: Rank, chip: Path, from_chip: Path | None) -> ProjectedRan
 
 
 def _durations(trace: Trace, details: Arrays, detail: Ints, source: Chip | None, target: Chip) -> tuple[Floats, Mask]:
-    """For each piece of work: its time in each variant, and whether a model gave that."""
+    """For each piece of work: its time in each variant, less its known waiting, and whether a model gave that."""
     work = trace.work
     factors, has_model = kernel_factors(pd.DataFrame(details), source, target)
     times, is_modelled = work.duration[:, None] * factors[detail], has_model[detail]

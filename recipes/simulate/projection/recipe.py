@@ -73,6 +73,7 @@ def simulate_project(
         "from_chip": next(iter(read.results.values())).source,
     }
     summary |= _step_times(steady) | {"modelled_share": 1 - float(unmodelled["share"].sum()), "structure": structure}
+    summary["differs"] = not summary["low_ns"] <= summary["measured_ns"] <= summary["high_ns"]
     summary["written"] = [str(folder)] if folder else []
     if folder:
         other = variants["projected"].profile(INFERRED if structure == MARKS else MARKS).folded(selection.depth)

@@ -1,4 +1,4 @@
-"""The rank that keeps the others waiting again and again, and what it does meanwhile."""
+"""The rank that its peers' own waits point to. It is the only way to name one that was not captured."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,17 +12,11 @@ from msprof_cli.arrays import Array, take
 from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.exchanges.findings import MOST_NAMED, describe_call, finding_at
 from msprof_cli.exchanges.job import Group, Job
-from msprof_cli.exchanges.reasons import compare_activity, why_late
-from msprof_cli.exchanges.timing import LARGE_SHARE, JobTimeline, Timing, find_late_stages
+from msprof_cli.exchanges.timing import JobTimeline, Timing
 from msprof_cli.findings import Finding
+from msprof_cli.replay.stragglers import HABIT, LARGE_SHARE
 from msprof_cli.trace.calls import NONE
 
-# Two late steps may be chance, and this many are a habit.
-_HABIT = 3
-# With jitter, a rank waits for its partners about as long as they wait for it. A late one keeps them far longer.
-_LATE_OVER_WAIT = 2
-# A delay as small as this share of a step counts only if it comes in nearly all of many steps.
-_SMALL_SHARE, _NEARLY_ALL, _MANY_STEPS = 0.02, 0.8, 5
 # Where there are too few steps to see a habit, only a delay of this share of a step is told.
 _ONE_OFF_SHARE = 0.25
 # Waits below this share of a step are too many to follow, and too short to add up to a finding.
@@ -33,126 +27,6 @@ _MESH_PEERS = 3
 _LONGEST_CHAIN = 64
 
 
-def find_late_ranks(timing: Timing, timeline: JobTimeline) -> list[Finding]:
-    """By the calls' durations; then by their own waits, which also tell of other ranks; then by a stage's idle time."""
-    job = timing.job
-    if not len(job):
-        return []
-    by_durations = _LateCalls(timing).findings()
-    others = _WaitChains(timing, timeline).findings(by_durations) if job["waited"].any() else []
-    if not by_durations and not others:
-        others = list(find_late_stages(timing, timeline))
-    for finding in others:
-        punctual = [rank for rank in job.dumps if rank not in finding.ranks]
-        if finding.certain and finding.ranks[0] in job.dumps and punctual:
-            reason = why_late(job, finding.ranks[0], punctual[0], finding.cost_ns or 0)
-            if reason:
-                finding.evidence.append(reason)
-    return by_durations + others
-
-
-class _LateCalls:
-    """Finds a late rank by its short calls. One that is late only because it waited for another is not named."""
-
-    def __init__(self, timing: Timing) -> None:
-        self.timing, self.exchanges, self.job = timing, timing.exchanges, timing.job
-        self.delay = np.where(timing.lateness > timing.noise_limit, timing.lateness, 0)
-        self.has_steps = len(np.unique(self.job["step"][self.job["step"] != NONE])) > 1
-        self.periods = self._sum_periods()
-
-    def _sum_periods(self) -> pd.DataFrame:
-        """A row for each rank and step. With no steps to repeat, each stretch that ends in a collective is one."""
-        job, timing = self.job, self.timing
-        calls = pd.DataFrame({name: job[name] for name in ("rank", "start", "end")})
-        is_collective = self.exchanges.matched & ~job["p2p"]
-        calls["period"] = job["step"] if self.has_steps else np.cumsum(is_collective) - is_collective
-        calls["delay"] = self.delay
-        in_late_lane = (np.bincount(timing.lanes, self.delay) > 0)[timing.lanes]
-        calls["wait"] = np.where(in_late_lane & (timing.wait > timing.noise_limit), timing.wait, 0)
-        grouped = calls[calls["period"] != NONE].groupby(["rank", "period"], as_index=False)
-        periods = grouped.agg({"start": "min", "end": "max", "delay": "sum", "wait": "sum"})
-
-        length = periods.groupby("rank")["end"].diff()
-        length = length.fillna(length.groupby(periods["rank"]).transform("median"))
-        periods["length"] = length.fillna(periods["end"] - periods["start"]).clip(lower=periods["delay"])
-        periods["is_late"] = periods["delay"] > _LATE_OVER_WAIT * periods["wait"]
-        periods["is_late"] &= periods["delay"] >= _SMALL_SHARE * periods["length"]
-        if not self.has_steps:
-            totals = periods.groupby("rank")[["delay", "wait"]].transform("sum")
-            periods["is_late"] &= totals["delay"] > _LATE_OVER_WAIT * totals["wait"]
-        return periods
-
-    def findings(self) -> list[Finding]:
-        suspects = self.periods["rank"][self.periods["is_late"]].unique().tolist()
-        totals = np.bincount(self.job["rank"], self.delay)
-        ranks = sorted(filter(self._has_habit, suspects), key=lambda rank: -totals[rank])
-        findings = [self._blame(rank) for rank in ranks[:MOST_NAMED]]
-        if len(ranks) > MOST_NAMED:
-            findings[-1].evidence.append(phrase("late_rank.evidence.late_by_less", ranks=sorted(ranks[MOST_NAMED:])))
-        return findings
-
-    def _has_habit(self, rank: int) -> bool:
-        periods = self.periods[self.periods["rank"] == rank]
-        late = periods[periods["is_late"]]
-        if not self.has_steps:
-            total, length = late["delay"].sum(), max(periods["length"].sum(), 1)
-            # One long wait at the start, as ranks enter the capture, is not a habit.
-            rest = total - late["delay"].max()
-            return bool(len(late) >= _HABIT and total / length >= LARGE_SHARE and rest / length >= LARGE_SHARE / 2)
-        rivals = self.periods[(self.periods["rank"] != rank) & self.periods["is_late"]]
-        rivals = rivals[rivals["delay"] >= late["delay"].median() / 2]
-        rival_steps = rivals.groupby("rank").size().to_numpy().max(initial=0)
-        large_steps = int((late["delay"] >= LARGE_SHARE * late["length"]).sum())
-        in_most_steps = large_steps > max(1, len(periods) / 2)
-        far_more_often = large_steps >= _HABIT * max(rival_steps, 1)
-        always_and_alone = len(late) == len(periods) >= _HABIT and not rival_steps
-        nearly_always = len(late) >= max(_MANY_STEPS, _NEARLY_ALL * len(periods))
-        return bool(in_most_steps or far_more_often or always_and_alone or nearly_always)
-
-    def _blame(self, rank: int) -> Finding:
-        job, timing = self.job, self.timing
-        periods = self.periods[self.periods["rank"] == rank]
-        late = periods[periods["is_late"]]
-        rows = np.flatnonzero((job["rank"] == rank) & (self.delay > 0))
-        row = rows[self.delay[rows] >= np.median(self.delay[rows])][0]
-        longest_delays = pd.Series(self.delay[rows]).groupby(job["step"][rows] if self.has_steps else rows).max()
-        delay_ns = float(longest_delays.median())
-        name = "late_rank" if self.has_steps else "late_rank.without_steps"
-        finding = finding_at(job, row, name, [rank], times=len(late), periods=len(periods), delay_ns=delay_ns)
-        finding.cost_ns = float(late["delay"].sum() / (len(periods) if self.has_steps else 1))
-
-        partners = self._partners_of(rows)
-        share = float(timing.wait[partners].sum() / max(timing.duration[partners].sum(), 1))
-        ranks, call = job.ranks_of(partners), describe_call(job, row)
-        finding.consequences.append(phrase("late_rank.consequences.partners_wait", ranks=ranks, call=call, share=share))
-
-        members = self.exchanges.with_row(row)
-        waiter = job.rank_of(members[timing.wait[members].argmax()])
-        reason = why_late(job, rank, waiter, finding.cost_ns) or self._compare_activity(rows)
-        if reason:
-            finding.evidence.append(reason)
-        return finding
-
-    def _partners_of(self, rows: Array) -> Array:
-        """The other ranks' calls in the exchanges of one rank's calls."""
-        of_row, ranks = self.exchanges.of_row, self.job["rank"]
-        return np.flatnonzero(np.isin(of_row, of_row[rows]) & ~np.isin(ranks, ranks[rows[:1]]))
-
-    def _compare_activity(self, rows: Array) -> Phrase | None:
-        """What a rank spent more time on, before these calls that it was late for, than the rank that waited most."""
-        job, of_row = self.job, self.exchanges.of_row
-        has_previous = np.append(False, job["rank"][1:] == job["rank"][:-1])
-        rows = rows[has_previous[rows]]
-        partners = self._partners_of(rows)
-        partners = partners[has_previous[partners]]
-        if not len(partners):
-            return None
-        waiter = int(np.bincount(job["rank"][partners], self.timing.wait[partners]).argmax())
-        partners = partners[job["rank"][partners] == waiter]
-        rows = rows[np.isin(of_row[rows], of_row[partners])]
-        return compare_activity(job, rows, partners, self.delay[rows].sum()) if len(rows) else None
-
-
 class _Chain(NamedTuple):
     first_row: int
     last_row: int
@@ -160,7 +34,7 @@ class _Chain(NamedTuple):
     is_sure: bool
 
 
-class _WaitChains:
+class WaitChains:
     """Follows HCCL's own waits to the rank that waited for nobody. That rank need not have been captured."""
 
     def __init__(self, timing: Timing, timeline: JobTimeline) -> None:
@@ -236,8 +110,8 @@ class _WaitChains:
         calls["share"] = calls["delay"] / self.step_length[rows]
         worst_by_step = calls.groupby(["step", "rank"]).sum().groupby("step").max()
         steps = len(np.unique(job["step"]))
-        late = worst_by_step[worst_by_step["share"] >= (_ONE_OFF_SHARE if steps < _HABIT else LARGE_SHARE)]
-        if len(late) < min(steps, _HABIT) or len(late) <= steps / 2:
+        late = worst_by_step[worst_by_step["share"] >= (_ONE_OFF_SHARE if steps < HABIT else LARGE_SHARE)]
+        if len(late) < min(steps, HABIT) or len(late) <= steps / 2:
             return
         row = max((chain.last_row for chain in chains), key=lambda row: job["awaited_ns"][row])
         if rank == NONE:
@@ -252,7 +126,7 @@ class _WaitChains:
         name = "late_rank.awaited" if rank in job.dumps else "late_rank.not_captured"
         finding = finding_at(job, row, name, ranks, certain=certain, who=who, when=when, delay_ns=delay_ns, share=share)
         evidence = [self._describe_waits(rank, who, row)]
-        if steps < _HABIT:
+        if steps < HABIT:
             evidence.append(phrase("late_rank.evidence.few_steps"))
         if rank not in job.dumps:
             evidence.append(phrase("late_rank.evidence.capture", who=who))
