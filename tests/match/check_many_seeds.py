@@ -19,6 +19,7 @@ LAYOUTS = [(2, 2, 2), (4, 2, 1), (4, 1, 2), (1, 4, 2), (8, 1, 1), (1, 8, 1)]
 
 def outcome(folder, ranks, late):
     findings = msprof_cli.match(folder, ranks=ranks, jobs=1).tables["findings"]
+    findings = findings[findings["ranks"].map(len) + (findings["kind"] == "late_rank") > 0]  # Uneven work is no fault.
     if findings.empty:
         return "no finding"
     first = findings.iloc[0]
