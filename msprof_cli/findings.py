@@ -25,8 +25,12 @@ class Cure:
     work: "pd.DataFrame | None" = None
     """Only that of the work which has one of these rows' values. With a column `cost_ns`, only so much of it."""
     most_ns: float | None = None
-    """Only the growth since a baseline is to be mended, and so no more than this can be won."""
+    """No more than this can be won, as where only the growth since a baseline is to be mended."""
     stops_blocking: bool = False
+    steps: "pd.DataFrame | None" = None
+    """Only in these steps, given by rank and step."""
+    other_steps: "pd.DataFrame | None" = None
+    """Not in these."""
 
 
 @dataclass

@@ -33,6 +33,8 @@ class ShownSide:
 
 def typical_strips(sides: Sequence[ShownSide]) -> list[Block]:
     """A stored baseline has a sentence in place of its strip."""
+    if any(side.profile.is_summary for side in sides):
+        return []
     pairs = typical_pairs([side.profile for side in sides])[:_MOST_KINDS]
     shown_ranks = [_shown_ranks(side.profile, [pair[place] for pair in pairs]) for place, side in enumerate(sides)]
     blocks: list[Block] = []

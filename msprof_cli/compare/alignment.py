@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.arrays import Ints
-from msprof_cli.compare.kinds import shared_mix
 from msprof_cli.compare.matching import BASELINE, Match, Outline, match_modules
 from msprof_cli.compare.settings import ModuleMap, Overrides
+from msprof_cli.compare.sizes import shared_mix
 from msprof_cli.errors import InputError
 from msprof_cli.profile.model import Profile
 from msprof_cli.profile.weights import StepWeights
@@ -120,8 +120,10 @@ def choose_basis(
     sources = {source for profile in profiles for source in profile.ranks["step_source"]}
     is_inferred = profiles[0].structure == INFERRED
     if sources == {"markers"} or ("capture" not in sources and (is_inferred or "period" in sources)):
-        basis, mix = MARKERS if sources == {"markers"} else STEPS, shared_mix(profiles)
-        return basis, [StepWeights.own_steps(profile, mix) for profile in profiles]
+        basis, mixes = MARKERS if sources == {"markers"} else STEPS, shared_mix(profiles)
+        return basis, [
+            StepWeights.own_steps(profile, mixes[n] if mixes else None) for n, profile in enumerate(profiles)
+        ]
     if is_inferred and sources != {"capture"} and all(map(_is_one_step_if_undivided, profiles)):
         return STEPS, [StepWeights.own_steps(profile) for profile in profiles]
     # Matches come parents first, so the first that holds most of the time is the root.

@@ -9,10 +9,11 @@ import pandas as pd
 from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.compare import alignment, counterparts, why
 from msprof_cli.compare.alignment import MARKERS, STEPS, UNMATCHED, WHOLE_CAPTURE, Basis
-from msprof_cli.compare.kinds import kinds_without_start, list_kinds, shared_mix, timed_alike, with_shared_names
+from msprof_cli.compare.kinds import kinds_without_start, list_kinds, timed_alike, with_shared_names
 from msprof_cli.compare.matching import SIDES, outline_of
 from msprof_cli.compare.settings import ModuleMap
 from msprof_cli.compare.sides import MODULE_SUMS, Side, most_different_first, next_to, of_both, ratio, with_difference
+from msprof_cli.compare.sizes import shared_mix, sized_alike
 from msprof_cli.compare.work import side_cut_short, work_differences
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import TIMELINE_PARTS, Profile
@@ -43,7 +44,7 @@ def compare(
 ) -> "Comparison":
     """The baseline comes first, in `profiles` and in `chips`, which stand in for those that the captures name."""
     captured = with_shared_names(timed_alike(profiles)) if only_steady else profiles
-    profiles = list(map(steady_part, captured)) if only_steady else captured
+    profiles = sized_alike(list(map(steady_part, captured)) if only_steady else captured)
     baseline, candidate = profiles
     outlines = [outline_of(baseline), outline_of(candidate)]
     if baseline.structure == INFERRED and not module_map:
@@ -84,8 +85,8 @@ class Comparison:
         self.knows_chips = knows_chips
         """Both chips are known, or they are one device, so hardware can be told from efficiency."""
         self.is_by_step = basis in (MARKERS, STEPS)
-        mix = shared_mix(self.profiles) if self.is_by_step else None
-        self.paired_kinds: list[str] = [] if mix is None else mix.index.tolist()
+        mixes = shared_mix(self.profiles) if self.is_by_step else None
+        self.paired_kinds: list[str] = mixes[0]["kind"].unique().tolist() if mixes else []
         """Empty where the steps are compared as they come."""
         self.knows_launches = all(profile.ranks["launch_share"].any() for profile in self.profiles)
         """A side with no launch records, such as a kernel table, is not known to be free of waits on the host."""
@@ -120,6 +121,8 @@ class Comparison:
     @cached_property
     def other_work(self) -> Phrase | None:
         """How the sides' work differs, if it does."""
+        if self.has_summary:
+            return phrase("other_work.summary")
         facts = work_differences(self.sides, self.shapes)
         before, after = (int(profile.timeline.groupby("rank").size().max()) for profile in self.profiles)
         if self.is_by_step and not self.paired_kinds:
@@ -138,7 +141,11 @@ class Comparison:
     @property
     def speaks_of_speed(self) -> bool:
         """Only the same work can be faster or slower, unless the user says otherwise."""
-        return self._allows_different_work or self.other_work is None
+        return (self._allows_different_work and not self.has_summary) or self.other_work is None
+
+    @property
+    def has_summary(self) -> bool:
+        return any(profile.is_summary for profile in self.profiles)
 
     @cached_property
     def kinds_short_of_wall(self) -> tuple[set[str], set[str]]:

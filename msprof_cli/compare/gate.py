@@ -10,11 +10,12 @@ import pandas as pd
 from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.compare.comparison import Comparison
 from msprof_cli.compare.judgement import ROUNDING, Judgement
-from msprof_cli.compare.kinds import unpaired_shares
+from msprof_cli.compare.kinds import few_names, unpaired_shares
 from msprof_cli.compare.noise import CONFIDENCE, Noise, noise_of, ratio_of
 from msprof_cli.compare.samples import ANY_KIND, Sampler, Time
 from msprof_cli.compare.settings import Budget, Metric
 from msprof_cli.compare.sides import next_to, of_both
+from msprof_cli.compare.sizes import name_batch
 from msprof_cli.errors import InputError
 from msprof_cli.findings import Check, CheckStatus
 from msprof_cli.notices import Notice, notice
@@ -61,6 +62,10 @@ class Gate:
         self.minor_checks: set[str] = set()
         """The names of the checks on one kind of step or one rank."""
 
+        self._is_refused = comparison.has_summary
+        if self._is_refused:
+            self._add("same work", "error", phrase("gate.summary"))
+            return
         self._check_ranks()
         self._check_shares()
         if options.max_ratio is not None:
@@ -120,9 +125,10 @@ class Gate:
         if self._options.kinds_were_chosen or not comparison.paired_kinds:
             return
         for side, other in (comparison.sides, comparison.sides[::-1]):
-            shares = unpaired_shares(side.profile, other.profile)
+            shares = unpaired_shares(side)
             if shares.sum() > _MOST_UNPAIRED:
-                figures = {"side": side.name, "other": other.name, "kinds": list(shares.index), "share": shares.sum()}
+                kinds = few_names(list(shares.index))
+                figures = {"side": side.name, "other": other.name, "kinds": kinds, "share": shares.sum()}
                 yield Check("kinds of step", "error", str(phrase("gate.unpaired_kinds", **figures)))
                 return
 
@@ -158,6 +164,7 @@ class Gate:
                 continue
             self._judgements.append(step)
             minor += self._judge_kinds(step, time, kinds)
+            minor += self._judge_sizes(step, time, kinds)
             if per_rank:
                 minor += self._judge_ranks(step, time, kinds)
         # With many kinds and ranks, each check must be surer, or one of them would always fail by chance.
@@ -180,6 +187,22 @@ class Gate:
             if before.kinds and after.kinds:
                 name = f"{step.name} of {kind} steps"
                 yield replace(step, name=name, baseline=before, candidate=after, usual_noise=step.noise)
+
+    def _judge_sizes(self, step: Judgement, time: Time, kinds: list[str]) -> Iterator[Judgement]:
+        """A size that a side ran once shows no noise of its own, and counts only in its kind."""
+        mix, timeline = self._comparison.baseline.weights.mix, self._comparison.baseline.profile.timeline
+        if mix is None:
+            return
+        for kind in kinds:
+            sizes = mix["size"][mix["kind"] == kind].unique().tolist()
+            if len(sizes) < 2:
+                continue
+            in_tokens = bool(timeline["tokens"][timeline["kind"] == kind].any())
+            before, after = self._before.sizes(time, kind), self._after.sizes(time, kind)
+            for size in sizes:
+                if size in before and size in after:
+                    name = f"{step.name} of {name_batch(kind, size, in_tokens=in_tokens)} steps"
+                    yield replace(step, name=name, baseline=before[size], candidate=after[size], usual_noise=step.noise)
 
     def _judge_ranks(self, step: Judgement, time: Time, kinds: list[str]) -> list[Judgement]:
         if len(self._comparison.ranks) < 2:

@@ -9,7 +9,8 @@ from string import ascii_lowercase
 import numpy as np
 import pandas as pd
 
-from msprof_cli.compare.sides import next_to, of_both, ratio
+from msprof_cli.compare.sides import Side, next_to, of_both, ratio
+from msprof_cli.compare.sizes import batch_names
 from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import KIND_TIMES, Profile
 from msprof_cli.profile.steady import steady_part, with_steady_steps, without_idle_causes, without_marks
@@ -24,6 +25,7 @@ _NOTABLE_IDLE_CHANGE = 0.01
 _NEARLY_AS_ALIKE = 0.85
 # How often and how long kinds run decides only between pairs whose kernels are about as alike.
 _TIE_BREAK = 0.02
+_MOST_LISTED = 4
 
 
 def timed_alike(profiles: Sequence[Profile]) -> list[Profile]:
@@ -126,18 +128,15 @@ def _steps_by_kind(profile: Profile) -> "pd.Series[float]":
     return profile.timeline.groupby("kind").size() / len(profile.ranks)
 
 
-def shared_mix(profiles: Sequence[Profile]) -> "pd.Series[float] | None":
-    """The baseline's count of steps for each kind that both sides have. None if there is no such kind."""
-    before, after = map(_steps_by_kind, profiles)
-    shared = before[before.index.isin(after.index)]
-    return None if shared.empty else shared
+def unpaired_shares(side: Side) -> "pd.Series[float]":
+    """For each kind and size that the other side lacks, its share of the time in which this side's device was busy."""
+    timeline = side.profile.timeline
+    busy_ns, is_unpaired = timeline["wall_ns"] - timeline["idle_ns"], _is_unpaired(side)
+    return busy_ns[is_unpaired].groupby(batch_names(side.profile)[is_unpaired]).sum() / (busy_ns.sum() or 1)
 
 
-def unpaired_shares(profile: Profile, other: Profile) -> "pd.Series[float]":
-    """For each kind that the other side lacks, its share of the time in which this side's device was busy."""
-    timeline = profile.timeline
-    busy_ns = (timeline["wall_ns"] - timeline["idle_ns"]).groupby(timeline["kind"]).sum()
-    return busy_ns[~busy_ns.index.isin(other.timeline["kind"])] / (busy_ns.sum() or 1)
+def _is_unpaired(side: Side) -> "pd.Series[bool]":
+    return side.weights.steps["factor"] == 0
 
 
 def kinds_without_start(profile: Profile) -> set[str]:
@@ -147,37 +146,47 @@ def kinds_without_start(profile: Profile) -> set[str]:
     return set(has_start.index[~has_start])
 
 
-def kind_rows(captured: Sequence[Profile], steady: Sequence[Profile]) -> pd.DataFrame:
-    """A warm-up counts among the steps of its kind, but not in their time."""
-    tables = list(map(_times_by_kind, steady))
-    for table, profile in zip(tables, captured, strict=True):
-        table["steps"] = table["kind"].map(_steps_by_kind(profile))
+def kind_rows(sides: Sequence[Side]) -> pd.DataFrame:
+    """A warm-up counts among the steps of its kind, but not in their time. Sizes count as they do in the whole."""
+    tables = [_times_by_kind(side.profile, side.weights.steps["factor"]) for side in sides]
+    for table, side in zip(tables, sides, strict=True):
+        table["steps"] = table["kind"].map(_steps_by_kind(side.captured))
     rows = next_to(tables, ["kind"])
     rows[of_both("steps")] = rows[of_both("steps")].fillna(0)
-    return rows.assign(ratio=ratio(rows, "ns"), wall_ratio=ratio(rows, "wall_ns"))
+    is_paired = rows["kind"].isin(sides[0].profile.timeline["kind"][~_is_unpaired(sides[0])])
+    return rows.assign(ratio=ratio(rows, "ns").where(is_paired), wall_ratio=ratio(rows, "wall_ns").where(is_paired))
 
 
-def _times_by_kind(profile: Profile) -> pd.DataFrame:
+def _times_by_kind(profile: Profile, factor: "pd.Series[float] | None" = None) -> pd.DataFrame:
     timeline = profile.timeline
-    cells = profile.module_steps.merge(timeline[["rank", "step", "kind"]], on=["rank", "step"])
-    columns = {
-        "steps": _steps_by_kind(profile),
-        "ns": cells[KIND_TIMES].sum(axis=1).groupby(cells["kind"]).sum() / timeline.groupby("kind").size(),
-        "wall_ns": timeline.groupby("kind")["wall_ns"].mean(),
-    }
-    return pd.DataFrame(columns).rename_axis("kind").reset_index()
+    device_ns = profile.module_steps.groupby(["rank", "step"])[KIND_TIMES].sum().sum(axis=1).rename("ns")
+    steps, kind = timeline.join(device_ns, on=["rank", "step"]), timeline["kind"]
+    weight = pd.Series(1.0, timeline.index) if factor is None else factor
+    weight = weight.where(weight.groupby(kind).transform("sum") > 0, 1)
+    means = steps[["ns", "wall_ns"]].mul(weight, axis=0).groupby(kind).sum().div(weight.groupby(kind).sum(), axis=0)
+    return means.assign(steps=_steps_by_kind(profile)).rename_axis("kind").reset_index()
 
 
 def list_kinds(profile: Profile) -> list[str]:
-    return [f"{count:g} {kind}" for kind, count in _steps_by_kind(profile).items()]
+    steps = batch_names(profile).value_counts().sort_index() / len(profile.ranks)
+    if len(steps) > _MOST_LISTED:
+        steps = _steps_by_kind(profile)
+    return [f"{count:g} {kind}" for kind, count in steps.items()]
 
 
-def kind_notices(profiles: Sequence[Profile]) -> Iterator[Notice]:
-    before, after = map(_steps_by_kind, profiles)
+def kind_notices(sides: Sequence[Side], *, any_pair: bool) -> Iterator[Notice]:
+    profiles = [side.profile for side in sides]
+    before, after = (batch_names(profile).value_counts(normalize=True) for profile in profiles)
     old_kinds, new_kinds = map(list_kinds, profiles)
-    if shared_mix(profiles) is None:
+    unpaired = sorted({name for side in sides for name in unpaired_shares(side).index})
+    if not any_pair:
         yield notice("kinds_differ", before=old_kinds, after=new_kinds)
-    elif unpaired := {*before.index} ^ {*after.index}:
-        yield notice("kinds_left_out", kinds=sorted(unpaired))
-    elif (before / before.sum() - after / after.sum()).abs().max() > _NOTABLE_MIX_CHANGE:
+    elif unpaired:
+        yield notice("kinds_left_out", kinds=few_names(unpaired))
+    elif before.sub(after, fill_value=0).abs().max() > _NOTABLE_MIX_CHANGE:
         yield notice("mix_changed", before=old_kinds, after=new_kinds)
+
+
+def few_names(names: Sequence[str]) -> list[str]:
+    """Prefills can have as many sizes as steps."""
+    return [*names[:_MOST_LISTED], f"{len(names) - _MOST_LISTED} more"] if len(names) > _MOST_LISTED else list(names)

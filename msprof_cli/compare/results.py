@@ -10,14 +10,16 @@ from msprof_cli.catalogue import phrase
 from msprof_cli.compare.alignment import WHOLE_CAPTURE
 from msprof_cli.compare.comparison import Comparison
 from msprof_cli.compare.kinds import kind_notices, kind_rows
-from msprof_cli.compare.sides import most_different_first, next_to, of_both, with_difference
+from msprof_cli.compare.sides import difference, most_different_first, next_to, of_both, ratio, with_difference
 from msprof_cli.compare.work import other_type
 from msprof_cli.notices import Notice, notice
+from msprof_cli.profile.batches import BATCH_KEYS, batch_rows
 from msprof_cli.profile.coverage import notices_about
 from msprof_cli.profile.model import Selection
 from msprof_cli.profile.tables import WAITING, purpose_rows, timeline_table
 from msprof_cli.readers.registry import format_named
 from msprof_cli.schema import SIDE_NAMES
+from msprof_cli.trace.marks import DECODE
 from msprof_cli.trace.modules import MARKS
 from msprof_cli.trace.tree import ROOT
 
@@ -25,6 +27,8 @@ from msprof_cli.trace.tree import ROOT
 _WELL_MATCHED = 0.8
 # More pairs of ranks would not fit on a line or two.
 _MOST_PAIRS = 8
+_EXPERTS = "(?i)moe|expert"
+_EXPERT_EXCHANGE = "(?i)MoeDistribute|dispatch_?ffn_?combine|deep_ep::"
 _COMMUNICATION = ("gradient communication", "other communication", WAITING)
 
 
@@ -55,7 +59,7 @@ def summarise(comparison: Comparison) -> dict[str, Any]:
 
 def tabulate(comparison: Comparison) -> dict[str, pd.DataFrame]:
     """The tables that `calibrate` declares, each with at least the declared columns."""
-    kinds = kind_rows([side.captured for side in comparison.sides], comparison.profiles)
+    kinds = kind_rows(comparison.sides)
     timelines = [timeline_table(side.captured).assign(side=side.name) for side in comparison.sides]
     tables = {
         name: _with_places(getattr(comparison, name), comparison)
@@ -65,9 +69,32 @@ def tabulate(comparison: Comparison) -> dict[str, pd.DataFrame]:
         "causes": comparison.causes,
         "idle": comparison.idle,
         "kinds": kinds if comparison.is_by_step else kinds.head(0),
+        "batches": _batch_rows(comparison),
+        "shares": _share_rows(comparison),
         "timeline": pd.concat(timelines, ignore_index=True),
         "no_module": no_module_rows(comparison),
     }
+
+
+def _batch_rows(comparison: Comparison) -> pd.DataFrame:
+    tables = [batch_rows(side.captured).rename(columns={"device_ns": "ns"}) for side in comparison.sides]
+    rows = next_to([table.astype({"kind": object}) for table in tables], BATCH_KEYS)
+    rows[of_both("steps")] = rows[of_both("steps")].fillna(0)
+    size = rows["tokens"].where(rows["kind"] != DECODE, rows["requests"].fillna(rows["tokens"])).astype(float)
+    for prefix in ("", "wall_"):
+        times = rows[of_both(f"{prefix}ns")].astype(float)
+        for _, alike in times[size.notna()].groupby(rows["kind"]):
+            at_sizes = alike.groupby(size).mean().interpolate("index", limit_area="inside")
+            times.loc[alike.index] = alike.fillna(at_sizes.reindex(size[alike.index].tolist()).set_axis(alike.index))
+        rows[f"{prefix}ratio"] = ratio(times, f"{prefix}ns")
+    return rows
+
+
+def _share_rows(comparison: Comparison) -> pd.DataFrame:
+    times = comparison.categories.groupby("category")[of_both("ns")].sum()
+    shares = (times / times.sum().replace(0, 1)).set_axis(of_both("share"), axis=1).reset_index()
+    shares["diff_share"] = difference(shares, "share")
+    return shares.sort_values("diff_share", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
 def _with_places(rows: pd.DataFrame, comparison: Comparison) -> pd.DataFrame:
@@ -105,14 +132,17 @@ def caveats(comparison: Comparison, selections: Sequence[Selection]) -> Iterator
         yield notice("same_capture")
     if {*comparison.baseline.profile.ranks["rank"]} != {*comparison.candidate.ranks}:
         yield notice("different_ranks", pairs=describe_pairs(comparison))
+    if comparison.has_summary:
+        return
     yield from _one_sided_records(comparison)
+    yield from _other_expert_layout(comparison)
     for name, kinds in zip(SIDE_NAMES, comparison.kinds_short_of_wall, strict=True):
         if kinds:
             yield notice(f"short_{name}_wall", kinds=sorted(kinds))
     if comparison.basis == WHOLE_CAPTURE:
         yield notice("whole_capture")
     if comparison.is_by_step and selections[0].kind == selections[1].kind:
-        yield from kind_notices(comparison.profiles)
+        yield from kind_notices(comparison.sides, any_pair=bool(comparison.paired_kinds))
     if types := other_type(comparison.sides):
         yield notice("other_type", before=types[0], after=types[1])
     if comparison.less_work and comparison.speaks_of_speed:
@@ -128,6 +158,21 @@ def _one_sided_records(comparison: Comparison) -> Iterator[Notice]:
             yield notice("no_copies", lacking=side.name, other=other.name, ns=copies_ns, unit=comparison.basis.unit)
         if other is comparison.side_hiding_waits:
             yield notice("waits_on_one_side", knowing=side.name, other=other.name)
+
+
+def _other_expert_layout(comparison: Comparison) -> Iterator[Notice]:
+    """Both sides have experts, and only one sends tokens to those of other ranks."""
+    exchanges = []
+    for side in comparison.sides:
+        rows = side.details
+        paths = comparison.nodes["path"].to_numpy()[rows["node"]]
+        in_experts = pd.Series(paths, rows.index).astype(str).str.contains(_EXPERTS)
+        if not in_experts.any() and not (rows["category"] == "moe routing").any():
+            return
+        is_all_to_all = (rows["collective"] == "all_to_all") & in_experts
+        exchanges.append(bool((is_all_to_all | rows["kernel"].str.contains(_EXPERT_EXCHANGE)).any()))
+    if exchanges[0] != exchanges[1]:
+        yield notice("other_expert_layout", side=SIDE_NAMES[exchanges[1]])
 
 
 def _module_caveats(comparison: Comparison) -> Iterator[Notice]:

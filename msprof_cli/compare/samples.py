@@ -31,13 +31,13 @@ class Sampler:
         self._comparison, self._side = comparison, side
         steps = side.weights.steps[side.weights.steps["factor"] > 0]
         if not comparison.paired_kinds:
-            steps = steps.assign(kind=ANY_KIND)
+            steps = steps.assign(kind=ANY_KIND, batch=0)
         captured_steps = side.profile.timeline.groupby("rank").size()
         steps = steps.assign(scale=steps["rank"].map(captured_steps / side.weights.counts))
         # A baseline rank counts once for each candidate rank that it stands for.
         steps = steps.assign(uses=steps["rank"].map(side.ranks.value_counts())).dropna(subset="uses")
         # The ranks' first steps of a kind make one sample, and so on.
-        self._steps = steps.assign(turn=steps.groupby(["rank", "kind"]).cumcount())
+        self._steps = steps.assign(turn=steps.groupby(["rank", "kind", "batch"]).cumcount())
 
     @cached_property
     def _times(self) -> pd.DataFrame:
@@ -66,13 +66,24 @@ class Sampler:
         is_notable = overlap_ns > _NOTABLE_OVERLAP * weighted_measure(samples).mean
         return StepSample(samples, self._mean(rows, "lost"), overlap_ns if is_notable else 0, self._missing_ns)
 
+    def sizes(self, time: Time, kind: str) -> dict[int, StepSample]:
+        """For each size at which the sides compare, if several steps stand for it."""
+        rows = self._of_kinds([kind])
+        lost_ns, overlap_ns = self.step(time, [kind])[1:3]
+        by_size = self._by_size(rows, rows[time], rows, by_module=False)
+        return {
+            size: StepSample([KindTimes(1, times)], lost_ns, overlap_ns)
+            for (_, size), (_, times) in by_size.items()
+            if len(times) > 1
+        }
+
     def ranks(self, time: Time, kinds: Collection[str]) -> dict[int, StepSample]:
         """For each rank of the candidate, the rank that stands for it here, without its waiting for peers."""
         rows = self._of_kinds(kinds)
         times, lost, overlap = (
             (rows[name] * rows["scale"]).to_numpy() for name in (f"{time} alone", "lost", "overlap")
         )
-        factor, kind = rows["factor"].to_numpy(), rows["kind"].to_numpy()
+        factor, kind = rows["factor"].to_numpy(), rows.groupby(["kind", "batch"]).ngroup().to_numpy()
         samples = {}
         for rank, places in rows.groupby("rank").indices.items():
             weight = factor[places] / factor[places].sum()
@@ -126,15 +137,37 @@ class Sampler:
         by_module: bool = False,
     ) -> list[KindTimes]:
         """Sum the values for each sample. `rows` have the columns of `_steps`, and by default are the `steps`."""
-        steps = rows if steps is None else steps
+        return list(self._by_size(rows, values, rows if steps is None else steps, by_module=by_module).values())
+
+    def _by_size(
+        self, rows: pd.DataFrame, values: "pd.Series[Any]", steps: pd.DataFrame, *, by_module: bool
+    ) -> dict[tuple[str, int], KindTimes]:
         weighted = (values * rows["scale"] * rows["uses"]).to_numpy(float)
         module = rows["module"].to_numpy() if by_module else np.zeros(len(rows), np.int64)
-        kinds = []
-        for kind, alike in steps.groupby("kind"):
-            is_of_kind = (rows["kind"] == kind).to_numpy()
+        places, turn = rows.groupby(["kind", "batch"]).indices, rows["turn"].to_numpy()
+        measured: dict[Any, KindTimes] = {}
+        for key, alike in steps.groupby(["kind", "batch"]):
+            own = places.get(key, np.zeros(0, np.int64))
             sums = np.zeros((len(self._side.profile.tree) if by_module else 1, alike["turn"].max() + 1))
-            np.add.at(sums, (module[is_of_kind], rows["turn"].to_numpy()[is_of_kind]), weighted[is_of_kind])
+            np.add.at(sums, (module[own], turn[own]), weighted[own])
             times = self._as_samples(sums / np.bincount(alike["turn"], alike["uses"]))
             share = float(alike["factor"].sum() / steps["factor"].sum())
-            kinds.append(KindTimes(share, times if by_module else times[0]))
-        return kinds
+            measured[key] = KindTimes(share, times if by_module else times[0])
+        mix = self._side.weights.mix
+        return measured if mix is None or not mix["size"].any() else _at_shared_sizes(measured, mix)
+
+
+def _at_shared_sizes(measured: dict[Any, KindTimes], mix: pd.DataFrame) -> dict[tuple[str, int], KindTimes]:
+    """A size between two that were measured has the steps of the nearer, moved to the line between the two means."""
+    parts: dict[tuple[str, int], list[tuple[float, float, KindTimes]]] = {}
+    for kind, size, steps, batch, part in mix.itertuples(index=False):
+        if (kind, batch) in measured:
+            parts.setdefault((kind, size), []).append((part, steps, measured[kind, batch]))
+    all_steps = sum(own[0][1] for own in parts.values())
+    shared = {}
+    for key, own in parts.items():
+        _, steps, nearer = max(own, key=lambda item: item[0])
+        mean = sum(part * sample.times.mean(axis=-1, keepdims=True) for part, _, sample in own)
+        shift = mean / sum(part for part, _, _ in own) - nearer.times.mean(axis=-1, keepdims=True)
+        shared[key] = KindTimes(steps / all_steps, nearer.times + shift)
+    return shared

@@ -19,6 +19,7 @@ _MOSTLY_PLACED = 0.8
 # Backward work with no link can be charged to the wrong module, so less of it is worth a warning.
 _NOTABLE_UNLINKED = 0.01
 _MOST_DOMAINS = 5
+_WHOLE_CAPTURE = "For those, pass the capture: kernel_details.csv or its whole folder, or the .sqlite export of nsys."
 
 
 class Hole(NamedTuple):
@@ -35,6 +36,9 @@ def mean_share(profile: Profile, column: str) -> float:
 
 
 def holes(profile: Profile) -> Iterator[Hole]:
+    if profile.is_summary:
+        yield Hole("summary", notice("only_a_summary", remedy=_WHOLE_CAPTURE))
+        return
     ranks = profile.ranks
     known = format_named(ranks["format"].iloc[0])
     remedies = known.remedies if known else {}

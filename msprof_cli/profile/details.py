@@ -10,6 +10,7 @@ from msprof_cli.arrays import (
     Mask,
     Texts,
     aggregated,
+    code_type,
     counts,
     factorize,
     group,
@@ -25,11 +26,13 @@ from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.kernels.formulas import STREAMING, OpWork
 from msprof_cli.trace.kernels.lookup import Trait, look_up
 from msprof_cli.trace.kernels.work import recorded_work
+from msprof_cli.trace.marks import LABELLED_KINDS
 from msprof_cli.trace.model import NEVER, Kind
 from msprof_cli.trace.module_calls import op_calls
 from msprof_cli.trace.modules import Modules
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.rank import Rank
+from msprof_cli.trace.serving import SERVING_ATTENTION, Batches, with_tokens_from_shapes
 from msprof_cli.trace.tree import NO_MODULE_ID
 
 THE_REST = "the rest"
@@ -52,6 +55,8 @@ class Launches:
     saving_ns: Ints
     counted_with: dict[str, Mask]
     """For each count of calls, the pieces of work that it counts."""
+    batches: Batches
+    """For each step."""
 
 
 def describe_launches(rank: Rank, flaws: Flaws) -> Launches:
@@ -96,7 +101,21 @@ def describe_launches(rank: Rank, flaws: Flaws) -> Launches:
         "inner_op_calls": _opens_call(inner_call),
         "work_calls": is_main & _opens_call(np.where(is_main & ~has_its_shapes, inner_call, -1)),
     }
-    return Launches(launch_group, described, flaws.saving_ns, counted_with)
+    return Launches(launch_group, described, flaws.saving_ns, counted_with, _batches(rank, described, launch_group))
+
+
+def _batches(rank: Rank, described: Arrays, launch_group: Ints) -> Batches:
+    """Where no label gives a server's tokens, its matmuls do."""
+    batches, category = rank.attribution.batches, described["category"]
+    serves = any(map(SERVING_ATTENTION.search, described["kernel"][category == "attention"]))
+    # An attention's shape is batch, heads, queries, keys and width. One query a request is decoding.
+    serves |= any(shape.split(",")[2:3] == ["1"] for shape in described["shape"][category == "attention"] if shape)
+    serves &= "attention backward" not in category
+    if not serves and not np.isin(rank.kinds, LABELLED_KINDS).any():
+        return batches
+    shapes = (shape.split(",") if shape else () for shape in np.where(category == "matmul", described["shape"], ""))
+    rows = np.array([int(sides[1]) if sides and sides[0] == "1" else 0 for sides in shapes], np.int64)
+    return with_tokens_from_shapes(batches, rank.kinds, rank.launch_step, rows[launch_group], serves)
 
 
 def _is_main(work: OpWork | None, category: str) -> bool:
@@ -118,7 +137,9 @@ def detail_rows(rank: Rank, modules: Modules, launches: Launches, step: Ints) ->
     kind_of_step, kind_names = factorize(rank.kinds)
     step_kind = take(kind_of_step.astype(np.int8), step)
     is_steady = take(rank.is_steady, step, True)
-    detail, first = group(modules.module, modules.backward, step_kind, is_steady, launches.group)
+    size_of_step, sizes = factorize(launches.batches.sizes(rank.kinds))
+    size = take(size_of_step.astype(code_type(len(sizes))), step)
+    detail, first = group(modules.module, modules.backward, step_kind, size, is_steady, launches.group)
     count = len(first)
     rows = {name: column[launches.group[first]] for name, column in launches.described.items()}
     rows |= {name: sums(detail, is_counted, count) for name, is_counted in launches.counted_with.items()}
@@ -126,6 +147,7 @@ def detail_rows(rank: Rank, modules: Modules, launches: Launches, step: Ints) ->
         "module": modules.module[first],
         "phase": phase_names(modules.backward[first]),
         "step_kind": take(kind_names, step_kind[first], None),
+        "batch": take(sizes, size[first], 0),
         "steady": is_steady[first],
         "calls": counts(detail, count),
         "total_ns": sums(detail, duration, count),

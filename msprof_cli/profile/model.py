@@ -14,6 +14,7 @@ from msprof_cli.replay.rank_graph import RankGraph
 from msprof_cli.schema import declared
 from msprof_cli.trace.calls import StagePattern
 from msprof_cli.trace.marks import OWN_RANGES, MarkOptions
+from msprof_cli.trace.model import SUMMARY_FORMATS
 from msprof_cli.trace.modules import INFERRED, MARKS, Structure
 from msprof_cli.trace.opening import is_layer_name
 from msprof_cli.trace.rank import RankOptions
@@ -30,7 +31,10 @@ WORK_FIGURES = ["work_calls", "flops", "traffic_bytes", "saving_ns", "peer_wait_
 
 _DETAILS = declared("modules", "details")
 _DETAIL_NUMBERS = [*_DETAILS.names(of_type="count"), *_DETAILS.names(of_type="float")]
-DETAIL_FIGURES = {name: "sum" for name in _DETAIL_NUMBERS if name != "rank"} | {"min_ns": "min", "max_ns": "max"}
+DETAIL_FIGURES = {name: "sum" for name in _DETAIL_NUMBERS if name not in ("rank", "batch")} | {
+    "min_ns": "min",
+    "max_ns": "max",
+}
 """How each figure is taken over several rows."""
 DETAIL_KEYS = ["module" if name == "path" else name for name in _DETAILS.names() if name not in DETAIL_FIGURES]
 
@@ -156,6 +160,11 @@ class Profile:
     @property
     def is_simulated(self) -> bool:
         return bool(self.ranks["simulated"].any())
+
+    @property
+    def is_summary(self) -> bool:
+        """It knows only each kernel's calls and total time."""
+        return bool(self.ranks["format"].isin(SUMMARY_FORMATS).any())
 
     @property
     def stages(self) -> dict[int, int]:

@@ -46,7 +46,7 @@ def with_steady_steps(profile: Profile, timeline: pd.DataFrame) -> Profile:
     return replace(
         profile,
         timeline=timeline.assign(steady=is_steady),
-        details=split_anew(profile.details, ["rank", "step_kind"]),
+        details=split_anew(profile.details, ["rank", "step_kind", "batch"]),
         syncs=split_anew(profile.syncs, ["rank"]),
         gap_places=split_anew(profile.gap_places, ["rank"]),
     )
@@ -112,7 +112,7 @@ def only_steps(profile: Profile, is_kept: "pd.Series[bool]") -> Profile:
         profile,
         **by_step,
         ranks=profile.ranks.assign(steps_used=steps_used.to_numpy()),
-        details=_with_times_of(by_step["module_steps"], scale(profile.details, ["rank", "step_kind"])),
+        details=_with_times_of(by_step["module_steps"], scale(profile.details, ["rank", "step_kind", "batch"])),
         syncs=scale(profile.syncs, ["rank"]),
         gap_places=scale(profile.gap_places, ["rank"]),
     )
@@ -150,9 +150,9 @@ def unsteady_notices(timeline: pd.DataFrame) -> Iterator[Notice]:
         steps = sorted(set(warm_up["step"].tolist()))
         yield notice("warm_up", steps=steps, ns=float(warm_up["wall_ns"].mean()), usual_ns=float(usual_ns))
     # A prefill is as long as its prompt.
-    wall_ns = steady[~steady["kind"].isin([PREFILL, MIXED])].groupby(["kind", "step"])["wall_ns"].mean()
-    for kind, times in wall_ns.groupby("kind"):
-        stalls = times[times > MUCH_SLOWER * times.median()].droplevel("kind")
+    wall_ns = steady[~steady["kind"].isin([PREFILL, MIXED])].groupby(["kind", "batch", "step"])["wall_ns"].mean()
+    for (kind, _), times in wall_ns.groupby(["kind", "batch"]):
+        stalls = times[times > MUCH_SLOWER * times.median()].droplevel(["kind", "batch"])
         if len(stalls) > 1:
             every = round(float(np.median(np.diff(stalls.index))))
             yield notice(

@@ -74,10 +74,11 @@ _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
 }
 # The same for version 3. `_with_warm_up` works out those of the timeline.
 _ADDED_IN_VERSION_3: dict[str, dict[str, Any]] = {
-    "timeline": {"is_marked": False, "span_ns": 0, "warm_up": False, "steady": True},
+    "timeline": {"is_marked": False, "span_ns": 0, "warm_up": False, "steady": True}
+    | dict.fromkeys(("requests", "tokens", "batch", "graph_ns"), 0),
     "ranks": {"opened": []},
     "module_steps": {"recomputed_ns": []},
-    "details": {"steady": True, "collective": None},
+    "details": {"steady": True, "collective": None, "batch": 0},
     **{name: {"steady": True} for name in ("syncs", "gap_places")},
 }
 _TABLES_ADDED_IN_VERSION_2 = ("gaps", "gap_places")

@@ -12,7 +12,7 @@ from msprof_cli.profile.details import describe_launches, detail_rows
 from msprof_cli.profile.gaps import awaited_modules, gap_places, gap_steps
 from msprof_cli.profile.model import KIND_TIMES, MODULE_FIGURES, NO_STEP, TIMELINE_PARTS, RankSums, phase_names
 from msprof_cli.trace.calls import P2P_OPS, StagePattern
-from msprof_cli.trace.kernels.flaws import find_flaws, throttled_ns
+from msprof_cli.trace.kernels.flaws import Flaws, find_flaws, throttled_ns
 from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.model import Kind
 from msprof_cli.trace.module_calls import program_sites
@@ -32,7 +32,8 @@ class RankSummer:
     def __init__(self, rank: Rank) -> None:
         self.rank, self.work, self.step = rank, rank.work, rank.step
         self.numbers = rank.steps.numbers
-        self.launches = describe_launches(rank, find_flaws(rank.trace, self.work.duration))
+        flaws = Flaws.none(len(self.work)) if rank.trace.is_summary else find_flaws(rank.trace, self.work.duration)
+        self.launches = describe_launches(rank, flaws)
         self._in_steps = self.step >= 0
         self._step_ns = int(self.work.duration.sum(where=self._in_steps)) or 1
 
@@ -212,6 +213,9 @@ class RankSummer:
         return {
             "step": self.numbers[place],
             "kind": rank.kinds[place],
+            **self.launches.batches[place].columns("requests", "tokens"),
+            "batch": self.launches.batches.sizes(rank.kinds)[place],
+            "graph_ns": self._by_step(self.step, work.duration, work.graph)[place],
             "wall_ns": steps.wall_ns,
             **steps.columns(*TIMELINE_PARTS),
             "has_lead": steps.has_lead & follows_whole,

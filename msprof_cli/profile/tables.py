@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.notices import Notice
+from msprof_cli.profile.batches import batch_rows
 from msprof_cli.profile.coverage import mean_share, notices_about
 from msprof_cli.profile.model import (
     DETAIL_FIGURES,
@@ -204,6 +205,7 @@ def baseline_content(
     roofline = roofline_of(profile.ranks, chip)
     tables = report_tables(profile, other, whole_capture=not selection.chooses_steps)
     tables |= {"efficiency": efficiency_rows(profile, roofline), "stages": profile_stages(profile)}
+    tables["batches"] = batch_rows(profile)
     steady_efficiency = tables["efficiency"] if steady is profile else efficiency_rows(steady, roofline)
     summary |= matrix_shares(steady_efficiency, roofline, steady.ranks, summary["wall_ns"])
     return {

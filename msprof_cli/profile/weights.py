@@ -26,30 +26,32 @@ class StepWeights:
     counts: "pd.Series[int]"
     """For each rank: how many such units its chosen steps hold."""
     steps: pd.DataFrame
-    """Each step's rank, number, kind, and the `factor` that gives its kind its share of the mix."""
+    """Each step's rank, number, kind, batch, and the `factor` that gives those their share of the mix."""
+    mix: pd.DataFrame | None = None
+    """The kinds and sizes at which it is compared, as `shared_mix` gives them."""
 
     @classmethod
-    def own_steps(cls, profile: Profile, mix: "pd.Series[float] | None" = None) -> "StepWeights":
-        """A `mix` says how many steps each kind stands for. Without one, each counts as often as it was captured."""
+    def own_steps(cls, profile: Profile, mix: pd.DataFrame | None = None) -> "StepWeights":
+        """Without a `mix`, each kind and size of step counts as often as it was captured."""
         weights = cls.counted(profile, profile.timeline.groupby("rank").size())
         if mix is None:
             return weights
-        steps = weights.steps
-        factor = steps["kind"].map(mix).astype(float).fillna(0) / steps.groupby(["rank", "kind"])["step"].transform(
-            "size"
-        )
+        steps, keys = weights.steps, ["kind", "batch"]
+        stands_for = mix.assign(wanted=mix["steps"] * mix["part"]).groupby(keys)["wanted"].sum()
+        captured = steps.groupby(["rank", *keys])["step"].transform("size")
+        factor = steps.join(stands_for, on=keys)["wanted"].fillna(0) / captured
         factor = (factor / factor.groupby(steps["rank"]).transform("mean")).fillna(1)
-        return cls(weights.counts, steps.assign(factor=factor))
+        return cls(weights.counts, steps.assign(factor=factor), mix)
 
     @classmethod
     def counted(cls, profile: Profile, counts: "pd.Series[int]") -> "StepWeights":
-        return cls(counts, profile.timeline[["rank", "step", "kind"]].assign(factor=1.0))
+        return cls(counts, profile.timeline[["rank", "step", "kind", "batch"]].assign(factor=1.0))
 
     def mixed(self, rows: pd.DataFrame, figures: list[str]) -> pd.DataFrame:
         """With each figure times the factor of its row's step, or kind of step."""
         if np.allclose(self.steps["factor"], 1, rtol=1e-12, atol=0):
             return rows
-        keys = ["rank", "step" if "step" in rows else "step_kind"]
+        keys = ["rank", "step"] if "step" in rows else ["rank", "step_kind", "batch"]
         factors = self.steps.rename(columns={"kind": "step_kind"}).groupby(keys)["factor"].first()
         factor = factors.reindex(pd.MultiIndex.from_frame(rows[keys]), fill_value=0).to_numpy()
         return rows.assign(**{name: rows[name] * factor for name in figures})

@@ -38,7 +38,8 @@ _KINETO_REMEDIES = {
     "steps": "Give the profiler a schedule and call prof.step() after each step, or use --step-pattern.",
     "memory": "Pass profile_memory=True to torch.profiler.profile.",
     "graph": "For their ops and shapes, record the graphs' capture too, and pass the folder (vLLM: "
-    "--profiler-config.capture_torch_profiler; SGLang: --enable-profile-cuda-graph).",
+    "--profiler-config.capture_torch_profiler; SGLang: --enable-profile-cuda-graph, "
+    "with SGLANG_ENABLE_CUDA_GRAPH_CAPTURE_TRACE=1).",
 }
 
 

@@ -9,12 +9,15 @@ from pathlib import Path
 
 from msprof_cli.errors import InputError
 from msprof_cli.readers.archives import is_archive, unpack_archive
+from msprof_cli.readers.ascend.folders import ASCEND
 from msprof_cli.readers.chrome_formats import is_own_output
 from msprof_cli.readers.files import reading, walk
 from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source, natural_order, two_runs, within
 from msprof_cli.readers.registry import FORMATS, WHAT_WE_READ, identify, recognise
+from msprof_cli.readers.summaries import SUMMARIES
 
 _RANK_IN_NAME = re.compile(r"rank[_=-]?(\d{1,9})(?!\d)", re.IGNORECASE)
+_START_UP_FOLDER = "graph_capture_profile"
 # The ranks of one job write their traces within minutes of each other.
 _ONE_RUN_WITHIN_S = 600
 # msprobe can dump millions of these, and none is a profile.
@@ -35,19 +38,32 @@ def find_runs(path: Path, *, work_only: bool = False) -> dict[Family, Run]:
 
 def _runs_at(path: Path, *, work_only: bool) -> dict[Family, Run]:
     listing = Listing(path, sorted(walk(path), key=natural_order))
-    sources = _sources_in(listing.files) if path.is_dir() else [identify(path)]
+    found = _sources_in(listing.files) if path.is_dir() else [identify(path)]
+    by_products = {source.path for source in found if _is_by_product(source, path)}
+    if not any(source.format.has_work and source.path not in by_products for source in found):
+        by_products = set()
+    sources = [source for source in found if source.path not in by_products]
+    if by_products:
+        start_ups = {file.parent.parent for file in by_products if _START_UP_FOLDER in file.relative_to(path).parts}
+        listing = replace(listing, files=[file for file in listing.files if start_ups.isdisjoint(file.parents)])
     runs = {}
     for family in dict.fromkeys(known.family for known in FORMATS):
         of_family = [source for source in sources if source.format.family == family]
         usable = [source for source in of_family if source.format.has_work or not work_only]
         if usable:
             run = family.arrange(usable, listing)
-            beside = run.beside + [source.path for source in of_family]
+            beside = run.beside + [source.path for source in of_family] + sorted(by_products)
             runs[family] = replace(run, sources=_with_ranks_from_names(run.sources, path), beside=beside)
     if sources and not runs:
         cause = f"it holds {sources[0].format.family.label} with communication calls, but no kernel data"
         raise InputError(path, cause, "`msprof-cli match` reads those. For this command, pass a profile with kernels.")
     return runs
+
+
+def _is_by_product(source: Source, root: Path) -> bool:
+    """A summary, the CPU's trace of vLLM's API server, or the capture that SGLang makes on Ascend as it starts."""
+    is_start_up = source.format.family == ASCEND and _START_UP_FOLDER in source.path.relative_to(root).parts
+    return source.format.family == SUMMARIES or ".async_llm." in source.path.name or is_start_up
 
 
 def find_profile(path: Path) -> Run:

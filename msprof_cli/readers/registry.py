@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from msprof_cli.errors import EmptyCaptureError, InputError
-from msprof_cli.readers import chrome_formats
+from msprof_cli.readers import chrome_formats, summaries
 from msprof_cli.readers.ascend import calls, database, folders, kernel_table
 from msprof_cli.readers.flight import dump as flight_recorder
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
@@ -25,12 +25,15 @@ FORMATS = (
     database.MSPROF_DATABASE,
     chrome_formats.KINETO_TRACE,
     chrome_formats.ASCEND_TRACE,
+    summaries.OP_STATISTIC,
+    summaries.KERNEL_SUMMARY,
     kernel_table.KERNEL_TABLE,
 )
 WHAT_WE_READ = (
     "Pass an Nsight Systems .sqlite export, a PyTorch trace (.json or .json.gz), or an Ascend profile: its folder, "
-    "database, trace_view.json or kernel_details.csv. `match` also reads msprobe and Flight Recorder dumps. A .zip or "
-    ".tar of any of these is read if you pass it by name. Text must be UTF-8."
+    "database, trace_view.json or kernel_details.csv; or a summary: op_statistic.csv, or cuda_gpu_kern_sum as CSV. "
+    "`match` also reads msprobe and Flight Recorder dumps. A .zip or .tar "
+    "of any of these is read if you pass it by name. Text must be UTF-8."
 )
 
 

@@ -23,14 +23,13 @@ _JUNIT_START_BYTES = 256  # The declaration and the first tag fit in so many.
 
 
 def show(report: "Report", output_format: str, *, table: str | None = None, top: int | None = None) -> None:
-    """Write the report to stdout. Without `top`, a terminal gets its brief form."""
+    """Write the report to stdout. Without `top`, the terminal and Markdown get their brief forms."""
     if sys.stdout is None:  # The shell closed it.
         return
-    briefly, top = top is None, DEFAULT_TOP if top is None else top
     if output_format == "table":
         from msprof_cli.report.terminal import print_report
 
-        print_report(_narrow_to(report, table), top, briefly=briefly)
+        print_report(_narrow_to(report, table), DEFAULT_TOP if top is None else top, briefly=top is None)
     else:
         sys.stdout.writelines(_text(report, FORMATS[output_format], table, top))
     sys.stdout.flush()
@@ -106,7 +105,7 @@ def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
         raise UsageError(f"{path} is also an input, and inputs are never changed. Choose another output path.")
 
 
-def _text(report: "Report", ending: str, table: str | None, top: int) -> Iterable[str]:
+def _text(report: "Report", ending: str, table: str | None, top: int | None) -> Iterable[str]:
     from msprof_cli.report import writers
 
     match ending:
@@ -115,7 +114,7 @@ def _text(report: "Report", ending: str, table: str | None, top: int) -> Iterabl
         case ".csv":
             return writers.render_csv(_chosen_table(report, table))
         case ".md":
-            return writers.render_markdown(_narrow_to(report, table), top)
+            return writers.render_markdown(_narrow_to(report, table), DEFAULT_TOP if table and top is None else top)
         case ".xml":
             return writers.render_junit(report)
         case ".html":

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from math import inf
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -16,13 +17,16 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_numeric_dtype
 
-from msprof_cli.report.blocks import Facts, Items, Table, Text, Verdict, top_rows
+from msprof_cli.report.blocks import Block, Facts, Items, Table, Text, Verdict, top_rows
 from msprof_cli.report.formatting import format_value, is_missing, records, to_json
 from msprof_cli.report.model import SCHEMA, Report
 from msprof_cli.words import counted, printable, shortened
 
 _ROWS_AT_ONCE = 10_000  # This bounds the memory for a large table's text.
 _LONGEST_CELL = 160  # A kernel's name can be pages long, and a pull request's comment has a limit.
+_SCREEN_LINES, _FEW_ITEMS, _FEW_ROWS, _FEW_WARNINGS = 42, 3, 6, 4
+_FOLDERS = re.compile(r"(?<![^\s(\[\'\"=])~?/(?:[\w.@+-]{1,255}/)+")
+_CAPTURE_NAME = re.compile(r"(?<![\w.@-])[\w.@-]{1,255}(?:_ascend_pt\b|\.pt\.trace\.json(?:\.gz)?)")
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?= )")
 _JUNIT_TAGS = {"fail": "failure", "error": "error"}
 
@@ -79,6 +83,8 @@ def _arrow_column(values: "pd.Series[Any]") -> Any:
 
 
 def _escape(text: str) -> str:
+    """Markdown is for pasting in public, so it loses folders, and the names of captures, which hold their hosts'."""
+    text = _CAPTURE_NAME.sub("(a capture)", _FOLDERS.sub("", text))
     escaped = printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return _MARKUP.sub(r"\\\g<0>", escaped)
 
@@ -98,27 +104,44 @@ def _markdown_table(table: Table, top: int) -> Iterator[str]:
         yield f"\nand {counted(hidden, 'more row')}"
 
 
-def render_markdown(report: Report, top: int) -> Iterator[str]:
+def render_markdown(report: Report, top: int | None) -> Iterator[str]:
+    """Without `top` it is a summary for a bug report: what fits a screen, from the top."""
+    warnings = report.warnings if top is not None else report.warnings[:_FEW_WARNINGS]
+    room = _SCREEN_LINES - len(warnings) if top is None else inf
     for block in report.blocks():
-        match block:
-            case Verdict(text):
-                lines = [f"## {_escape(text)}"]
-            case Text(text):
-                lines = [_escape(text)]
-            case Facts(items):
-                lines = [f"- **{_escape(label)}**: {_escape(value)}" for label, value in items]
-            case Items(title, items) if items:
-                lines = [f"### {_escape(title)}\n"]
-                for number, item in enumerate(items, 1):
-                    lines.append(f"{number}. {_escape(item.headline)}")
-                    lines += [f"    - {_escape(detail)}" for detail in item.details]
-            case Table() if len(block.rows):
-                lines = list(_markdown_table(block, top))
-            case _:
-                continue
-        yield "\n".join(lines) + "\n\n"
-    if report.warnings:
-        yield "### Warnings\n\n" + "".join(f"- {_escape(warning)}\n" for warning in report.warnings)
+        text = "\n".join(_markdown_block(block, top)) + "\n\n"
+        if text.strip() and (text.count("\n") <= room or not isinstance(block, Table | Text)):
+            room -= text.count("\n")
+            yield text
+    if warnings:
+        yield "### Warnings\n\n" + "".join(f"- {_escape(warning)}\n" for warning in warnings)
+    if more := len(report.warnings) - len(warnings):
+        yield f"- and {more:,} more\n"
+
+
+def _markdown_block(block: Block, top: int | None) -> list[str]:
+    brief = block.brief if top is None and isinstance(block, Facts | Items | Table) else None
+    match block:
+        case _ if brief == 0:
+            return []
+        case Verdict(text):
+            return [f"## {_escape(text)}"]
+        case Text(text):
+            return [_escape(text)]
+        case Facts(items):
+            return [f"- **{_escape(label)}**: {_escape(value)}" for label, value in items[:brief]]
+        case Items(title, items) if items:
+            shown = items if top is not None else items[:_FEW_ITEMS]
+            lines = [f"### {_escape(title)}\n"]
+            for number, item in enumerate(shown, 1):
+                lines.append(f"{number}. {_escape(item.headline)}")
+                lines += [f"    - {_escape(detail)}" for detail in item.details]
+            if len(items) > len(shown):
+                lines.append(f"\nand {len(items) - len(shown):,} more")
+            return lines
+        case Table() if len(block.rows):
+            return list(_markdown_table(block, _FEW_ROWS if top is None else top))
+    return []
 
 
 def render_junit(report: Report) -> Iterator[str]:

@@ -16,6 +16,7 @@ from msprof_cli.replay.stragglers import Stragglers
 from msprof_cli.rules.explanations import cure_of_places, explain_largest_differences, find_slow_shapes
 from msprof_cli.rules.gains import Gains, by_gain
 from msprof_cli.rules.host import cure_of_idle, find_long_pauses, has_stacks, in_one_step
+from msprof_cli.rules.serving import decode_steps, find_graph_misses
 from msprof_cli.rules.symptoms import MOST_PLACES, compared_symptoms
 from msprof_cli.rules.wording import LAUNCHING, advice_for
 from msprof_cli.schema import SIDE_NAMES
@@ -46,6 +47,9 @@ def find_differences(comparison: Comparison) -> list[Finding]:
     if not comparison.speaks_of_speed:
         return []
     findings = [*_rule.apply(comparison), *find_slow_shapes(comparison)]
+    costs = {finding.kind: finding.cost_ns or 0 for finding in findings}
+    if costs.get("graph_missed", 0) > costs.get("host_bound", 0) / 2:  # It is the same wait, with its cause.
+        findings = [finding for finding in findings if finding.kind != "host_bound"]
     findings += list(explain_largest_differences(comparison, findings))
     least_ns = SMALLEST_SHARE * comparison.means["candidate_wall_ns"]
     notable = [finding for finding in findings if (finding.cost_ns or 0) >= least_ns > 0]
@@ -133,6 +137,14 @@ def _host_bound(comparison: Comparison) -> Iterator[Finding]:
     else:
         places = _grown_idle_places(comparison, cause)
     yield from _place_finding(comparison, finding, places)
+
+
+@_rule
+def _graph_missed(comparison: Comparison) -> Iterator[Finding]:
+    graphed = decode_steps(comparison.baseline.mean_step)
+    before_ns, after_ns = comparison.mean_of_both("host_bound_ns")
+    for finding in find_graph_misses(comparison.candidate.mean_step, graphed):
+        yield replace(finding, cost_ns=min(finding.cost_ns or 0, after_ns - before_ns))
 
 
 @_rule

@@ -7,7 +7,7 @@ from operator import or_
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Floats
+from msprof_cli.arrays import Floats, Mask
 from msprof_cli.catalogue import phrase
 from msprof_cli.findings import SMALLEST_SHARE, Cure, Finding
 from msprof_cli.profile.graphs import ProfileReplay
@@ -92,10 +92,18 @@ class Gains:
         saving_ns = self._replay.without_time(*map(CAUSE_NAMES.index, cure.causes)).saving_ns
         if cure.work is not None:
             saving_ns *= self._shares(cure.work)[self._replayed.description]
+        if cure.steps is not None:
+            saving_ns *= self._in_steps(cure.steps)
+        if cure.other_steps is not None:
+            saving_ns *= ~self._in_steps(cure.other_steps)
         without = [Link.BLOCKING] if cure.stops_blocking else []
         if "peer_wait" in cure.causes and self._replay.is_joined:
             without.append(Link.PEER)
         return Change(saving_ns, tuple(without))
+
+    def _in_steps(self, steps: pd.DataFrame) -> Mask:
+        pieces = self._replay.pieces
+        return pd.MultiIndex.from_arrays([pieces["rank"], pieces["step"]]).isin(pd.MultiIndex.from_frame(steps))
 
     def _shares(self, work: pd.DataFrame) -> Floats:
         """For each description of work, the share of its time that goes."""

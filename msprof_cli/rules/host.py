@@ -84,7 +84,9 @@ def in_one_step(step: MeanStep, cause: str) -> Iterator[Phrase]:
     gaps = step.profile.gaps
     by_step = gaps[gaps["cause"] == cause].groupby("step")["idle_ns"].sum()
     if step.profile.timeline["step"].nunique() > _FEW_STEPS and by_step.max() > _NEARLY_ALL * by_step.sum():
-        yield phrase("idle_time.in_one_step", step=by_step.idxmax())
+        number = by_step.idxmax()
+        is_mid_run = cause == Cause.COMPILATION.label and number != step.profile.timeline["step"].min()
+        yield phrase("idle_time.compiles_in_mid_run" if is_mid_run else "idle_time.in_one_step", step=number)
 
 
 def _idle_evidence(step: MeanStep, cause: Cause, places: pd.DataFrame) -> Iterator[Phrase]:

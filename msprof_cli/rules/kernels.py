@@ -1,5 +1,6 @@
 """Rules on kernels and copies. Each kernel is claimed by the first kind that fits it, so no time counts twice."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -30,6 +31,8 @@ _LONG_KERNEL_NS = 30_000
 # A fused optimizer launches fewer elementwise kernels than these, and its own take over this share of their time.
 _MANY_UPDATES = 20
 _FUSED_SHARE = 0.25
+_SAMPLER = re.compile(r"Sampler(#\d+)?(/|$)")
+_SAMPLING_KERNEL = r"(?i)top_?k_?top_?p|top_?[kp]_?(?:sampl|renorm|mask)|SamplingFrom|multinomial"
 
 
 def brief_name(kernel: str) -> str:
@@ -71,6 +74,7 @@ def find_costly_kernels(step: MeanStep) -> Iterator[Finding]:
     odd_shapes = list(filter(odd_sides, rows["shape"][is_matmul].dropna().unique()))
     unfused = {f"unfused_{run.lower()}": flaw == run for run in flaw.dropna().unique() if run != FEW_BLOCKS}
     claims = {
+        "sampling": _is_sampling(step, rows),
         "ai_cpu": rows["core"].isin(["AI_CPU", "AICPU"]),
         **unfused,
         "unfused_optimizer": _is_unfused_update(step, rows),
@@ -112,6 +116,19 @@ def _peak_share(step: MeanStep, rows: pd.DataFrame) -> "pd.Series[float]":
     times = rows.assign(ideal=step.roofline.ideal_ns(rows))
     sums = times.groupby(["category", "shape", "dtype"], dropna=False)[["ideal", "total_ns"]].transform("sum")
     return (sums["ideal"] / sums["total_ns"]).where(sums["ideal"] > 0)
+
+
+def _is_sampling(step: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
+    """Kernels made for it, and those that sort and draw after the head. Greedy sampling is an argmax, which is left."""
+    tree = step.profile.tree
+    is_sampler = np.array([_SAMPLER.search(path) is not None for path in tree.paths])[rows["module"]]
+    is_after_layers = is_sampler | (rows["module"] == tree.ids.get(Part.HEAD.label, -1))
+    is_named = rows["kernel"].astype(object).str.contains(_SAMPLING_KERNEL).astype(bool)
+    sorts = is_after_layers & (rows["category"] == "sort")
+    if (rows["phase"] == "backward").any() or not (is_named | sorts).any():
+        return pd.Series(False, rows.index)
+    draws = is_after_layers & rows["category"].isin(["sort", "softmax", "random"])
+    return pd.Series(is_named | draws, dtype=bool)
 
 
 def _is_unfused_update(step: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":

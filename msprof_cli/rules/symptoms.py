@@ -9,7 +9,7 @@ from msprof_cli.catalogue import Phrase, look_up, phrase
 from msprof_cli.findings import SMALLEST_SHARE, Finding
 from msprof_cli.profile.tables import unique_labels
 from msprof_cli.profile.weights import MeanStep
-from msprof_cli.rules import communication, host, kernels
+from msprof_cli.rules import communication, host, kernels, serving
 from msprof_cli.rules.wording import advice_for
 from msprof_cli.trace.tree import FIRST_MODULE_ID, Tree
 
@@ -20,10 +20,13 @@ _WALL_TIME_RULES = (
     communication.find_waiting,
     communication.find_exposed_transfer,
     host.find_idle_causes,
+    serving.find_graph_misses,
 )
 # A finding names its few costliest places, leaving out those that the first outweighs this many times.
 MOST_PLACES = 3
 _MINOR_PLACE_FACTOR = 10
+# The others need the order of the kernels, their shapes or their steps.
+_SEEN_IN_A_SUMMARY = ("ai_cpu", "layout", "cast", "sampling")
 
 
 def compared_symptoms(step: MeanStep) -> dict[str, Finding]:
@@ -34,8 +37,10 @@ def compared_symptoms(step: MeanStep) -> dict[str, Finding]:
 
 def find_symptoms(step: MeanStep) -> list[Finding]:
     """The findings that are large enough to tell, the costliest first."""
-    findings = [finding for rule in _WALL_TIME_RULES for finding in rule(step)]
+    findings = serving.without_missed_launches([finding for rule in _WALL_TIME_RULES for finding in rule(step)])
     findings += [_within_compute(finding, step) for rule in _COMPARED_RULES for finding in rule(step)]
+    if step.profile.is_summary:
+        findings = [finding for finding in findings if finding.kind in _SEEN_IN_A_SUMMARY]
     wall_ns = step.wall["wall_ns"]
     # A pause that may not be real must not make everything else look small.
     doubtful_ns = sum(finding.cost_ns or 0 for finding in findings if not finding.certain)

@@ -26,6 +26,7 @@ from msprof_cli.trace.ops import Ops, find_ops, op_names
 from msprof_cli.trace.own_ranges import tiles_the_work, with_own_ranges
 from msprof_cli.trace.recorded import Recorded, read_recorded
 from msprof_cli.trace.scopes import SCOPE_NAMES, Scopes, find_scopes
+from msprof_cli.trace.serving import Batches, in_drafts, labelled_batches, with_draft_apart
 from msprof_cli.trace.step_kinds import labelled_kinds
 from msprof_cli.trace.steps import Steps, marked_steps, steps_between, steps_from_calls, steps_to_updates
 from msprof_cli.trace.tree import FIRST_MODULE_ID, ROOT, Tree, rolled_up
@@ -54,6 +55,9 @@ class Attribution:
     """Where the kernels' names give the modules, and no range does."""
     recorded: Recorded
     inference: Inference
+    batches: Batches
+    """As a server's labels give them."""
+    is_draft: Mask
 
     def markers(self) -> list[str]:
         return sorted([*self.marks.markers(), SCOPE_NAMES]) if self.scopes else self.marks.markers()
@@ -79,7 +83,8 @@ def attribute(trace: Trace, options: MarkOptions) -> Attribution:
     marked = marked_steps(trace, marks)
     steps = marked if len(marked) else _unmarked_steps(trace, marks, calls, at_launch, inference)
     kinds, replayed = labelled_kinds(trace, marks, steps), replayed_calls(work, calls, at_launch.call, owners.call)
-    return Attribution(marks, calls, marked, steps, kinds, ops, owners, replayed, scopes, recorded, inference)
+    served = labelled_batches(trace, marks, steps), in_drafts(trace, marks, work.launch)
+    return Attribution(marks, calls, marked, steps, kinds, ops, owners, replayed, scopes, recorded, inference, *served)
 
 
 def _by_marks(trace: Trace, marks: RangeRoles) -> _Marked:
@@ -109,8 +114,10 @@ def marked_modules(trace: Trace, attribution: Attribution, step: Ints, *, instan
     return Modules(MARKS, calls.tree, owners.module, owners.backward, recorded.recomputed, called, call_step, calls)
 
 
-def inferred_modules(inference: Inference, step: Ints, *, instances: bool) -> Modules:
-    return _inferred_with_calls(inference, step, instances=instances)[0]
+def inferred_modules(attribution: Attribution, step: Ints, *, instances: bool) -> Modules:
+    return with_draft_apart(
+        *_inferred_with_calls(attribution.inference, step, instances=instances), attribution.is_draft
+    )
 
 
 def with_opaque_modules_opened(marked: Modules, inference: Inference, step: Ints, *, instances: bool) -> Modules:
@@ -154,7 +161,7 @@ def _unmarked_steps(
     is_root_call = (calls.module == root) & _is_forward_call(trace, calls)
     replayed_ns = work.duration.sum(where=work.graph & (at_launch.module < FIRST_MODULE_ID))
     misses_steps = is_root_call.sum() < 2 or replayed_ns > _NOTABLE_REPLAYS * work.duration.sum()
-    if misses_steps and len(work):
+    if misses_steps and len(work) and not trace.is_summary:
         edges = period_edges(inference)
         if edges is not None:
             return steps_between(edges, "period")

@@ -18,6 +18,10 @@ _VLLM = re.compile(r"execute_(?:(\d{1,9})_)?context_(\d+)\((\d{1,9})?.*?\)_gener
 _OLD_VLLM = re.compile(r"execute_new_(\d+)_cached_(\d+)")
 _SGLANG = re.compile(r"step\[([A-Z_0-9]+)\b(.*)\]|(prefill|decode)\[(.*)\]")
 _SGLANG_KINDS = {"extend": PREFILL, "prefill": PREFILL, "split_prefill": PREFILL, "mixed": MIXED, "idle": ""}
+_VERIFICATION = "step[TARGET_VERIFY"
+_DRAFT = re.compile(r"draft(_extend\w*)?|step\[DRAFT_(?:(EXTEND)|DECODE)\w*\b.*\]")
+BEFORE_VERIFYING, AFTER_VERIFYING = "draft", "draft_extend"
+_MOST_DIGITS = 9
 
 OWN_RANGES = "the program's own ranges"
 _MODULE_EVENTS = "nn.Module events"
@@ -58,6 +62,8 @@ class Role(IntEnum):
     STEP = 6
     STEP_LABEL = 7
     """A server's own range around a step."""
+    DRAFT = 8
+    """A server's range around a pass of its draft model, in speculative decoding."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,9 @@ class StepLabel(NamedTuple):
     kind: str
     """It is empty for a step with no requests."""
     tokens: int | None = None
+    requests: int | None = None
+    prompts: int | None = None
+    """How many of the requests are new."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,7 @@ def read_marks(ranges: Ranges, options: MarkOptions) -> RangeRoles:
     labels = [_Label(texts[text].strip(), Origin(origin), domains[domain]) for text, origin, domain in distinct]
     options, notices = _drop_unused_options(options, labels)
     meanings = _drop_echoes([_meaning_of(label, options) for label in labels], labels)
+    meanings = _with_drafts(meanings, labels)
     meanings, hiding = _prefer_marks_to_events(meanings)
     role = np.array([meaning.role for meaning in meanings], np.int8)[place]
     role[ranges.backward & ((role == Role.OP) | (role == Role.FRAMEWORK_OP))] = Role.NODE
@@ -156,6 +166,17 @@ def _prefer_marks_to_events(meanings: list[Meaning]) -> tuple[list[Meaning], lis
     if len(events) > _HIDDEN_EVENTS_FACTOR * len(marked):
         return kept, [notice("marks_hide_events", marks=len(marked), events=len(events))]
     return kept, []
+
+
+def _with_drafts(meanings: list[Meaning], labels: list[_Label]) -> list[Meaning]:
+    """Only where something verifies is a range called `draft` sure to be a server's."""
+    if not any(label.text.startswith(_VERIFICATION) for label in labels):
+        return meanings
+    drafts = (_DRAFT.fullmatch(label.text) for label in labels)
+    return [
+        Meaning(Role.DRAFT, AFTER_VERIFYING if any(draft.groups()) else BEFORE_VERIFYING) if draft else meaning
+        for meaning, draft in zip(meanings, drafts, strict=True)
+    ]
 
 
 def _drop_echoes(meanings: list[Meaning], labels: list[_Label]) -> list[Meaning]:
@@ -231,15 +252,25 @@ def step_label(label: str) -> StepLabel | None:
     if match := _VLLM.fullmatch(label):
         total, prompts, prompt_tokens, generations, generated_tokens = match.groups("0")
         tokens = int(total) or int(prompt_tokens) + int(generated_tokens)
-        return StepLabel(_kind_of_batch(prompts, generations), tokens or None)
+        requests = _count(prompts) + _count(generations)
+        return StepLabel(_kind_of_batch(prompts, generations), tokens or None, requests, _count(prompts))
     if match := _OLD_VLLM.fullmatch(label):
-        return StepLabel(_kind_of_batch(*match.groups()))
+        new, cached = map(_count, match.groups())
+        return StepLabel(_kind_of_batch(*match.groups()), None if new else cached, new + cached, new)
     if match := _SGLANG.fullmatch(label):
         mode, figures = (match[1] or match[3]).lower(), match[2] or match[4] or ""
-        size = re.search(r"\btoks?=(\d{1,9})", figures) or re.search(r"\bbs=(\d{1,9})", figures)
-        # The other modes are those of speculative decoding.
-        return StepLabel(_SGLANG_KINDS.get(mode, DECODE), int(size[1]) if size else None)
+        stated = (re.search(rf"\b{name}=(\d{{1,9}})", figures) for name in ("toks?", "bs"))
+        tokens, requests = (int(figure[1]) if figure else 0 for figure in stated)
+        # The other modes are those of speculative decoding, which keeps an unknown number of its tokens.
+        kind = _SGLANG_KINDS.get(mode, DECODE)
+        if kind == DECODE:
+            return StepLabel(kind, (tokens or requests or None) if mode == DECODE else None, requests)
+        return StepLabel(kind, tokens or None, requests, requests)
     return None
+
+
+def _count(digits: str) -> int:
+    return int(digits) if len(digits) <= _MOST_DIGITS else 0
 
 
 def _kind_of_batch(prompts: str, generations: str) -> str:

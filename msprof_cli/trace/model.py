@@ -20,6 +20,8 @@ UNNAMED_DOMAIN = "#"
 """It stands before the number of an NVTX domain whose name is not in the file."""
 UNKNOWN_SHAPES = ""
 """The shapes of work whose op has shapes that may belong to other work."""
+SUMMARY_FORMATS = ("ascend-statistics", "nsys-stats")
+"""These give only each kernel's calls and total time. The order of their work is made up."""
 
 
 class Kind(IntEnum):
@@ -230,6 +232,10 @@ class Trace:
     notices: list[Notice] = field(default_factory=list)
     unclosed_end: int = NO_TIME
     """The end given to ranges that were never closed."""
+
+    @property
+    def is_summary(self) -> bool:
+        return self.format in SUMMARY_FORMATS
 
     def narrowed(self, needs: Need) -> "Trace":
         """Without its counters, frames and calls, unless those are needed."""

@@ -22,6 +22,7 @@ from msprof_cli.trace.idle import Idle, idle_causes
 from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.model import NO_TIME, Intervals, Ranges, Trace
 from msprof_cli.trace.modules import MARKS, Modules, Structure
+from msprof_cli.trace.serving import Batches
 from msprof_cli.trace.step_kinds import step_kinds
 from msprof_cli.trace.steps import Completeness, Steps, check_steps, steps_from_calls
 from msprof_cli.trace.timeline import Timeline, split_steps, work_extents
@@ -132,9 +133,11 @@ class Rank:
     def all_modules(self, structure: Structure, *, instances: bool) -> Modules:
         """Those of all the work, in steps or not."""
         inference, step = self.attribution.inference, self.launch_step
-        if structure != MARKS:
-            return inferred_modules(inference, step, instances=instances)
+        if structure != MARKS and not self.trace.is_summary:
+            return inferred_modules(self.attribution, step, instances=instances)
         marked = marked_modules(self.trace, self.attribution, step, instances=instances)
+        if self.trace.is_summary:
+            return replace(marked, structure=structure)
         if not self.options.opens_modules:
             return marked
         return with_opaque_modules_opened(marked, inference, step, instances=instances)
@@ -231,6 +234,7 @@ class Rank:
         other = Rank(self.trace, replace(self.options, steps=None, kind=None))
         whole = steps_from_calls(np.zeros(0, np.int64))
         other.attribution = replace(self.attribution, steps=whole, labelled_kinds=np.array([""], object))
+        other.attribution = replace(other.attribution, batches=Batches(requests=np.zeros(1, np.int64)))
         other.host = self.host
         return other
 

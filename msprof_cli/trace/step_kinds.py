@@ -13,6 +13,7 @@ from msprof_cli.columns import Columns, Names, name_column, number_column
 from msprof_cli.trace.kernels.lookup import look_up
 from msprof_cli.trace.marks import DECODE, MIXED, PREFILL, RangeRoles, Role
 from msprof_cli.trace.model import Kind, Trace, Work
+from msprof_cli.trace.serving import in_drafts
 from msprof_cli.trace.steps import Completeness, Steps
 
 ONLY_KIND = "a"
@@ -56,6 +57,7 @@ def step_kinds(work: Work, step: Ints, labelled: Texts, completeness: Completene
 def labelled_kinds(trace: Trace, marks: RangeRoles, steps: Steps) -> Texts:
     """Empty for a step with no label."""
     rows = rows_where(marks.role == Role.STEP_LABEL)
+    rows = rows[~in_drafts(trace, marks, trace.ranges.start[rows])]
     stated = np.array([meaning.text for meaning in marks.meanings], object)[marks.meaning[rows]]
     step = steps.at(trace.ranges.start[rows])
     is_mixed = stated == MIXED

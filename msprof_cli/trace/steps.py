@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from msprof_cli.arrays import Ints, Mask, blocks, counts, find, group, maxima, minima, rows_where, sums, take
-from msprof_cli.trace.marks import RangeRoles, Role
+from msprof_cli.trace.marks import BEFORE_VERIFYING, RangeRoles, Role
 from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, Trace, Work
 
 StepSource = Literal["markers", "root calls", "period", "capture"]
@@ -70,7 +70,7 @@ def marked_steps(trace: Trace, marks: RangeRoles) -> Steps:
     """
     steps = _outermost(trace, marks, Role.STEP)
     if len(steps) <= 1:  # A profiler that is never told of the steps puts one marker around them all.
-        steps = max(steps, _outermost(trace, marks, Role.STEP_LABEL), key=len)
+        steps = max(steps, _as_rounds(_outermost(trace, marks, Role.STEP_LABEL), trace, marks), key=len)
     if not len(steps):
         return _from_step_numbers(trace.work)
     own_marks = Intervals(start=steps.start, end=np.where(steps.end == trace.unclosed_end, NO_TIME, steps.end))
@@ -100,6 +100,27 @@ def _outermost(trace: Trace, marks: RangeRoles, role: Role) -> Steps:
     if numbers.min() < 0 or len(set(numbers.tolist())) < len(numbers):
         numbers = np.arange(len(numbers))
     return Steps("markers", numbers, start[is_outer], end[is_outer])
+
+
+def _as_rounds(steps: Steps, trace: Trace, marks: RangeRoles) -> Steps:
+    """In speculative decoding a step runs from its draft, through its labelled verification, to its extension."""
+    rows = rows_where(marks.role == Role.DRAFT)
+    if not len(rows) or not len(steps):
+        return steps
+    start, end = trace.ranges.start[rows], trace.ranges.end[rows]
+    # A draft model's own passes can be labelled as steps too.
+    order = np.argsort(start, kind="stable")
+    draft_end = take(
+        np.maximum.accumulate(end[order]), np.searchsorted(start[order], steps.start, "right") - 1, NO_TIME
+    )
+    opening, closing = steps.start[draft_end <= steps.start], steps.end[draft_end <= steps.start]
+    leads = np.array([meaning.text == BEFORE_VERIFYING for meaning in marks.meanings])[marks.meaning[rows]]
+    following = np.searchsorted(opening, start)
+    is_between = start >= take(closing, following - 1, NO_TIME)
+    leading, trailing = leads & is_between & (following < len(opening)), ~leads & (following > 0)
+    np.minimum.at(opening, following[leading], start[leading])
+    np.maximum.at(closing, following[trailing] - 1, end[trailing])
+    return Steps("markers", np.arange(len(opening)), opening, closing)
 
 
 def _from_step_numbers(work: Work) -> Steps:

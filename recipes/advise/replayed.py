@@ -46,10 +46,12 @@ def replay_step(
     source: Path, step: MeanStep, symptoms: list[Finding], what_if: Sequence[WhatIf], options: tuple[Selection, Workers]
 ) -> Replayed:
     profile = step.profile
-    replayed = replay_of(profile)
+    replayed = None if profile.is_summary else replay_of(profile)
     if replayed is None:
         if what_if:
-            raise InputError(source, "a stored baseline keeps no single kernels to replay", "Pass the capture itself.")
+            raise InputError(
+                source, "a stored baseline or a summary has no kernels to replay", "Pass the capture itself."
+            )
         return Replayed(symptoms)
     replay, gains = replayed.replay, Gains(replayed, step)
     what_if_ns = None

@@ -7,6 +7,7 @@ import pandas as pd
 
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Verdict
 from msprof_cli.report.model import Report
+from msprof_cli.trace.model import SUMMARY_FORMATS
 from msprof_cli.words import duration, in_a_sentence, numbered, percent
 
 from ..describe import describe_gain, describe_profile, describe_steps, gain_together
@@ -23,7 +24,9 @@ def view(
     subject = "The capture" if ranks["step_source"].iloc[0] == "capture" else "A step"
     wall = duration(report.summary["wall_ns"])
     text = f"{subject} takes {wall}, and the device is idle for {percent(idle_share)} of it."
-    if findings:
+    if ranks["format"].iloc[0] in SUMMARY_FORMATS:
+        verdict = Verdict(f"The kernels take {wall} in all. A summary shows neither steps nor idle time.")
+    elif findings:
         verdict = Verdict(text)
     elif is_opaque:
         verdict = Verdict(f"{text} The kernels inside its graph replays were not recorded, so they were not judged.")

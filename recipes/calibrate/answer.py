@@ -1,18 +1,28 @@
 """The head of the `calibrate` report: how much slower, where, and why."""
 
+import pandas as pd
+
 from msprof_cli.compare.breakdown import Breakdown
 from msprof_cli.compare.comparison import Comparison
+from msprof_cli.compare.noise import noise_of
+from msprof_cli.compare.samples import Sampler
 from msprof_cli.compare.sides import of_both
 from msprof_cli.compare.why import word_parts
 from msprof_cli.findings import SMALLEST_SHARE
 from msprof_cli.notices import problem_text
 from msprof_cli.report.blocks import Block, Facts, Text, Tone, Verdict
 from msprof_cli.report.model import Report
+from msprof_cli.trace.marks import DECODE, PREFILL
 from msprof_cli.trace.modules import INFERRED
 from msprof_cli.words import duration, percent
 
+from ..serving import in_users_terms
+
 # Where modules hold less of the device time, a high matched share would mislead by itself.
 _MOSTLY_COVERED = 0.8
+# A larger change is told as it is, however the steps scatter.
+_MOST_CHANCE = 0.03
+_COUNTING_WEIGHT = 1e-6
 _NO_SPEED = (
     "So the times below say nothing about speed. Capture whole steps of the same work on both sides, "
     "or pass --allow-different-work to compare them anyway."
@@ -25,11 +35,27 @@ def answer(breakdown: Breakdown, report: Report) -> list[Block]:
     facts = {"Match": _matched(breakdown, report)}
     if comparison.speaks_of_speed:
         blocks.append(_verdict(comparison, report))
-        facts = {"Where": _where(breakdown), "Why": _why(breakdown)} | facts
+        facts = dict(_serving(comparison, report)) | {"Where": _where(breakdown), "Why": _why(breakdown)} | facts
     else:
         blocks.append(Text(_NO_SPEED))
     blocks.append(Facts([(label, text) for label, text in facts.items() if text], leads=True))
     return blocks
+
+
+def _serving(comparison: Comparison, report: Report) -> list[tuple[str, str]]:
+    """At the sizes that pair, in the baseline's mix."""
+    mix, kinds = comparison.baseline.weights.mix, report.tables["kinds"].dropna(subset="wall_ratio")
+    if mix is None or not comparison.has_like_wall:
+        return []
+    steps = comparison.baseline.profile.timeline.assign(weight=comparison.baseline.weights.steps["factor"])
+    steps = steps[steps["weight"] > steps["weight"].max() * _COUNTING_WEIGHT][
+        ["kind", "requests", "tokens", "weight"]
+    ].merge(kinds, on="kind")
+    steps[["requests", "tokens"]] = steps[["requests", "tokens"]].astype("Int64").replace(0, pd.NA)
+    facts = in_users_terms(steps, of_both("wall_ns"))
+    on_both = report.tables["kinds"].dropna(subset=of_both("ns"))
+    unpaired = on_both["kind"][on_both["wall_ratio"].isna() & on_both["kind"].isin([DECODE, PREFILL])]
+    return facts + [(kind.title(), "not compared: the sides have no size in common") for kind in unpaired]
 
 
 def _verdict(comparison: Comparison, report: Report) -> Verdict:
@@ -43,7 +69,7 @@ def _verdict(comparison: Comparison, report: Report) -> Verdict:
     text = f"Wall time {comparison.basis.unit} goes from {change('wall_')}, and device time from {change('')}."
     tone: Tone = "plain"
     if report.summary["wall_ratio"]:
-        how_long, tone = _how_long(report.summary["wall_ratio"] - 1)
+        how_long, tone = _how_long(report.summary["wall_ratio"] - 1, _least_change(comparison, report))
         text = f"The candidate takes {how_long}. {text}"
     if comparison.less_work:
         text += f" {problem_text(comparison.less_work)}"
@@ -53,8 +79,17 @@ def _verdict(comparison: Comparison, report: Report) -> Verdict:
     return Verdict(text, tone)
 
 
-def _how_long(growth: float) -> tuple[str, Tone]:
-    if abs(growth) < SMALLEST_SHARE:
+def _least_change(comparison: Comparison, report: Report) -> float:
+    """A small change within the scatter of like steps could be that of any two runs. A gate knows better."""
+    if report.checks or not comparison.paired_kinds:
+        return SMALLEST_SHARE
+    samples = [Sampler(comparison, side).step("wall", comparison.paired_kinds) for side in comparison.sides]
+    deviation = noise_of(times for sample in samples for _, times in sample.kinds).variance ** 0.5
+    return float(min(max(2 * deviation, SMALLEST_SHARE), _MOST_CHANCE))
+
+
+def _how_long(growth: float, least: float) -> tuple[str, Tone]:
+    if abs(growth) < least:
         return "about as long", "plain"
     if growth < 0:
         return f"{percent(-growth)} less time", "good"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import pandas as pd
 from rapidfuzz.distance import Prefix
 
 from msprof_cli.compare.breakdown import Breakdown, Inside
@@ -23,8 +24,10 @@ from ..describe import (
     gain_together,
     gate_blocks,
 )
+from ..serving import ENGINE_TIMES, batch_plot, batch_table
 from . import charts
 from .answer import answer
+from .shares import share_blocks
 
 _TIMES = [Column("baseline_ns", "baseline"), Column("candidate_ns", "candidate")]
 _DIFF = Column("diff_ns", "diff", signed=True)
@@ -39,6 +42,8 @@ _KEPT_LETTERS = 4
 
 
 def view(breakdown: Breakdown, minor_checks: set[str], report: Report) -> list[Block]:
+    if breakdown.comparison.has_summary:
+        return [*gate_blocks(report, minor_checks), *share_blocks(report)]
     unit = breakdown.comparison.basis.unit
     columns = [Column("category", "category"), *_TIMES_AND_BAR]
     by_category = [Table(f"Device time by kernel category, {unit}", breakdown.categories, columns, brief=_FEW_ROWS)]
@@ -58,6 +63,7 @@ def view(breakdown: Breakdown, minor_checks: set[str], report: Report) -> list[B
         OnPage(lambda: [charts.waterfall(breakdown)]),
         OnPage(lambda: charts.step_strips(breakdown.comparison)),
         *_kinds(report),
+        *_batches(report),
         Table(f"Wall time by cause, {unit}", breakdown.causes(), columns, whole=True, depth="depth"),
         *_stages(breakdown),
         *leading,
@@ -81,7 +87,18 @@ def _kinds(report: Report) -> Iterator[Block]:
     steps = [Column(f"{side}_steps", f"{side} steps") for side in SIDE_NAMES]
     columns = [Column("kind", "kind"), *steps, *_TIMES, Column("ratio", "ratio")]
     if len(report.tables["kinds"]) > 1:
-        yield Table("Device time by kind of step", report.tables["kinds"], columns, whole=True)
+        table = Table("Device time by kind of step", report.tables["kinds"], columns, whole=True)
+        yield replace(table, brief=0) if report.tables["batches"]["requests"].notna().any() else table
+
+
+def _batches(report: Report) -> Iterator[Block]:
+    rows = report.tables["batches"]
+    if rows[["requests", "tokens"]].notna().to_numpy().any():
+        times = {side: f"{side}_wall_ns" for side in SIDE_NAMES}
+        weight = sum(rows[f"{side}_steps"] * rows[column].fillna(0) for side, column in times.items())
+        columns = [*(Column(column, side) for side, column in times.items()), Column("wall_ratio", "ratio")]
+        columns.append(Column("candidate_tokens_per_second", "tokens/s"))
+        yield from (batch_table(rows, columns, pd.Series(weight)), ENGINE_TIMES, batch_plot(rows, times))
 
 
 def _stages(breakdown: Breakdown) -> Iterator[Block]:

@@ -23,6 +23,7 @@ from msprof_cli.report.blocks import (
 )
 from msprof_cli.report.model import Report
 from msprof_cli.trace.kernels.names import short_name
+from msprof_cli.trace.model import SUMMARY_FORMATS
 from msprof_cli.trace.tree import OUTSIDE_STEPS
 from msprof_cli.words import duration, percent
 
@@ -36,6 +37,7 @@ from ..describe import (
     in_preorder,
     stage_table,
 )
+from ..serving import ENGINE_TIMES, batch_plot, batch_table, in_users_terms
 from .efficiency import efficiency_blocks
 
 _TREE_COLUMNS = [
@@ -70,7 +72,16 @@ def view(step_strips: Block, steady_tables: Callable[[], dict[str, pd.DataFrame]
     nodes = per_step(tables["modules"], ["phase", "path", "name", "parent", "depth"], ["calls", "self_ns", "total_ns"])
     kernels = partial(per_step, tables["details"], ["phase", "path", "op", "kernel"], ["calls", "total_ns"])
     verdict = f"Device time is {duration(summary['device_ns'])} {unit}, and wall time {duration(summary['wall_ns'])}."
-    blocks: list[Block] = [Verdict(verdict), _facts(report, tables), step_strips]
+    if ranks["format"].iloc[0] in SUMMARY_FORMATS:
+        verdict = f"Device time is {duration(summary['device_ns'])} in the capture. A summary has no wall time."
+        facts = Facts([("Profile", describe_profile(ranks))])
+        return [
+            Verdict(verdict),
+            facts,
+            heaviest("Categories", "category", "calls"),
+            heaviest("Kernels", "kernel", "calls"),
+        ]
+    blocks: list[Block] = [Verdict(verdict), *_serving(tables["batches"]), _facts(report, tables), step_strips]
     if len(tables["stages"]):
         blocks += [stage_table(tables["stages"]), *([Text(summary["imbalance"])] if summary["imbalance"] else [])]
     for phase, rows in nodes.groupby("phase", sort=False):
@@ -88,6 +99,15 @@ def view(step_strips: Block, steady_tables: Callable[[], dict[str, pd.DataFrame]
                 title = f"{part.capitalize()} time by rank and step"
                 blocks.append(HeatMap(title, steps, *axes, Column(key, part)))
     return blocks
+
+
+def _serving(batches: pd.DataFrame) -> list[Block]:
+    if batches.empty:
+        return []
+    facts = in_users_terms(batches.assign(weight=batches["steps"]), ["wall_ns"])
+    shown = "steps", "wall_ns", "device_ns", "tokens_per_second", "graph_share"
+    table = batch_table(batches, declared_columns("modules", "batches", *shown), batches["steps"] * batches["wall_ns"])
+    return [Facts(facts, leads=True), table, ENGINE_TIMES, batch_plot(batches, {"": "wall_ns"})]
 
 
 def _facts(report: Report, steady: dict[str, pd.DataFrame]) -> Facts:

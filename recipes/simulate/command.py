@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from msprof_cli.arguments import Assignment
+from msprof_cli.arguments import NUMBERS, PATH, Assignment
 from msprof_cli.cli.options import INPUT, Callback, Decorator, profile_options, report_options
 from msprof_cli.errors import UsageError
 from msprof_cli.schema import SIDE_NAMES
@@ -213,3 +213,23 @@ def project(profile: Path, **options: Any) -> "Report":
     from .projection.recipe import simulate_project
 
     return simulate_project(profile, **options)
+
+
+@command.command()
+@click.argument("trace", type=PATH)
+@_chip_option
+@click.option("--model", help=f"A Hugging Face config.json, or a preset: {_PRESETS} (default: qwen3-0.6b).")
+@_count("--layers", most=8192, text="Layers (default: the model's).")
+@click.option("--batches", type=NUMBERS, help="The numbers of requests that it decodes (default: 1,8,32).")
+@_count("--steps", most=10_000, text="Decodes at each batch, after one prefill (default: 6).")
+@_count("--prompt", most=1 << 21, text="Tokens in a prompt (default: 1024).")
+@_count("--graph-up-to", least=0, most=1 << 14, text="Larger batches miss the graphs (default: none does).")
+@_count("--draft-layers", most=8192, text="Decode speculatively, with a draft model of so many layers.")
+@_count("--seed", least=0, most=2**64 - 1, text="The same seed gives the same content (default: 0).")
+@click.option("--overwrite", is_flag=True, help="Replace TRACE.")
+@report_options()
+def serve(trace: Path, **options: Any) -> "Report":
+    """Simulate a server on one GPU, and write its Kineto trace to TRACE."""
+    from .serve import simulate_serve
+
+    return simulate_serve(trace, **{name: value for name, value in options.items() if value is not None})

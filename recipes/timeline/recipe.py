@@ -11,7 +11,7 @@ import msgspec
 
 from msprof_cli.atomic import replacing
 from msprof_cli.compare.kinds import with_shared_names
-from msprof_cli.errors import UsageError
+from msprof_cli.errors import InputError, UsageError
 from msprof_cli.notices import notice
 from msprof_cli.profile.coverage import notices_about
 from msprof_cli.profile.graphs import path_spans, replay_of
@@ -65,6 +65,9 @@ def timeline(
     most_ranks = _MOST_RANKS if options.get("ranks") is None else None
     digests = Digests(steps="all" if chose_steps else "typical", first_ranks=most_ranks, replays="kept")
     profiles = load_profiles(wanted, loading, digests)
+    for side in profiles:
+        if side.is_summary:
+            raise InputError(side.inputs[0], "it is a summary, with no single kernels", "Pass the capture itself.")
     inputs = [path for side in profiles for path in side.inputs]
     check_not_input(output, inputs)
     if len(profiles) > 1 and all(side.timeline["kind"].nunique() > 1 for side in profiles):

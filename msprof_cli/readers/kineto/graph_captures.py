@@ -115,7 +115,9 @@ def _captured_size(label: str) -> int:
 
 def _step_tokens(label: str) -> int:
     step = step_label(label)
-    return step.tokens if step and step.tokens else 0
+    if step is None or (step.prompts and not step.tokens):
+        return 0
+    return step.tokens or step.requests or 0
 
 
 def _sizes_at(ranges: Ranges, time: Ints, size_of: Callable[[str], int]) -> Ints:
