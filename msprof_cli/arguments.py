@@ -120,7 +120,7 @@ TYPES: dict[str, Any] = {
     **dict.fromkeys(
         ("instances", "skip_bad_ranks", "fail_on_findings", "per_rank", "allow_different_work"), click.BOOL
     ),
-    **dict.fromkeys(("scheduler_file", "cache"), PATH),
+    **dict.fromkeys(("scheduler_file", "cache", "repro"), PATH),
     "domains": click.types.FuncParamType(lambda names: (names,) if isinstance(names, str) else tuple(map(str, names))),
     **dict.fromkeys(("kind", "baseline_kind"), click.types.FuncParamType(lambda kind: kind.strip().lower())),
     "structure": click.Choice(["auto", "marks", "inferred"], case_sensitive=False),

@@ -149,7 +149,7 @@ def gain_together(report: Report, wall_ns: float) -> list[Block]:
     if count < 2 or is_no_gain(gain_ns, wall_ns):
         return []
     gain = f"{duration(gain_ns)} ({percent(gain_ns / wall_ns)})"
-    return [Text(f"Gains overlap. Replayed together, the first {count} that have one would win {gain}.")]
+    return [Text(f"Gains overlap. Replayed together, the first {count} would win {gain}.")]
 
 
 def path_names(spans: pd.DataFrame) -> list[str]:

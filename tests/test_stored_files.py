@@ -72,3 +72,8 @@ def test_a_baseline_opens_though_a_module_in_it_only_waited(tmp_path):
         content["tables"][table] = [row for row in content["tables"][table] if row["path"] != "Logger"]
     stored.write_text(json.dumps(content))
     assert "Logger" in {row["path"] for row in report("modules", stored)["tables"]["syncs"]}
+
+
+def test_a_baseline_of_version_3_passes_its_own_capture():
+    result = report("calibrate", "--baseline", STORED / "pair_v3.json", SAMPLES / "pair/npu", "--max-ratio", 1.001)
+    assert (result["summary"]["ratio"], result["summary"]["wall_ratio"]) == (1, 1)

@@ -173,6 +173,9 @@ limit_option = click.option(
 chip_option = click.option(
     "--chip", metavar="CHIP", help="A chip or a chip file whose peaks to use, in place of the capture's own."
 )
+repro_option = click.option(
+    "--repro", type=PATH, metavar="FILE.py", help="Write a script that times the slow shapes alone, with only torch."
+)
 ranks_option = click.option("--ranks", type=NUMBERS, help="Only these ranks, such as 0,2-5.")
 steps_option = click.option("--steps", type=NUMBERS, help="Only these steps, by the capture's own numbers.")
 

@@ -25,7 +25,7 @@ from msprof_cli.trace.collectives import collective_names
 from msprof_cli.trace.kernels.flaws import Flaws
 from msprof_cli.trace.kernels.formulas import STREAMING, OpWork
 from msprof_cli.trace.kernels.lookup import Trait, look_up
-from msprof_cli.trace.kernels.work import recorded_work
+from msprof_cli.trace.kernels.work import GROUPED_MATMUL, recorded_work
 from msprof_cli.trace.marks import LABELLED_KINDS
 from msprof_cli.trace.model import NEVER, Kind
 from msprof_cli.trace.module_calls import op_calls
@@ -81,6 +81,9 @@ def describe_launches(rank: Rank, flaws: Flaws) -> Launches:
         row["category"] = meaning.category_under(row["inner_op"])
         row["dtype"] = meaning.dtype_given(row["input_dtypes"] or row["op_dtypes"])
         row["work"] = recorded_work(row, row["category"], row["dtype"]) if kind == Kind.COMPUTE else None
+    if any(look_up(row["op_type"] or "").has(Trait.EXPERT_EXCHANGE) for row in rows):
+        # The experts' rows are then those of a buffer, which the tokens that arrive seldom fill.
+        rows = [row | {"work": None} if row["op_type"] == GROUPED_MATMUL else row for row in rows]
     works: list[OpWork | None] = [row["work"] for row in rows]
     described = texts | {
         "kind": _KIND_NAMES[work.kind[first]],

@@ -29,6 +29,7 @@ _EFFICIENCY_KEYS = ["rank", "module", "phase", "category", "op", "shape", "dtype
 _SAME_RATE = 0.01
 # With less of the matrix kernels' time known, an MFU would be too low by more than it could be trusted.
 _NEARLY_ALL = 0.95
+_WIDE_910B4, _WITH_CACHE_HITS = "910B4-1", 1.2
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Roofline:
         """FLOPs in a nanosecond."""
         return 1000 * self.matrix_scale * self._figure(f"matrix_tflops_{dtype}")
 
+    def peaks(self, rows: pd.DataFrame) -> Floats:
+        """For rows with a category and a type. Ascend runs an fp32 convolution as HF32, at half the rate of fp16."""
+        peaks = np.array([self.matrix_peak(str(dtype)) for dtype in rows["dtype"]])
+        is_hf32 = ((rows["category"] == "convolution") & (rows["dtype"] == "fp32")).to_numpy(bool, na_value=False)
+        return np.where(is_hf32 & self.chip.is_ascend, self.matrix_peak("fp16") / 2, peaks)
+
     @property
     def bandwidth(self) -> float:
         """Bytes in a nanosecond."""
@@ -53,7 +60,7 @@ class Roofline:
 
     def times(self, rows: pd.DataFrame) -> tuple[Floats, Floats]:
         """For rows of details: the time for their arithmetic, and for their bytes. NaN if a peak is not published."""
-        peaks = np.array([self.matrix_peak(str(dtype)) for dtype in rows["dtype"]])
+        peaks = self.peaks(rows)
         on_matrix_units = rows["category"].isin(MATRIX_CATEGORIES).to_numpy()
         arithmetic = np.where(on_matrix_units, rows["flops"].to_numpy(float) / peaks, 0)
         return arithmetic, rows["traffic_bytes"].to_numpy(float) / self.bandwidth
@@ -81,6 +88,8 @@ def roofline_of(ranks: pd.DataFrame, given: str | PathLike[str] | None) -> Roofl
     names, cubes = ranks["device"].dropna().unique(), ranks[["cube_cores", "cube_mhz"]].dropna().drop_duplicates()
     named = {_chip_named(name) for name in names}
     if len(named) == 1 and (name := named.pop()):
+        is_small_die = name == "A3" and (cubes["cube_cores"] == load_chip(_WIDE_910B4)["hardware.matrix_cores"]).any()
+        name = _WIDE_910B4 if is_small_die else name
         return Roofline(load_chip(name), name)
     if len(names) > 1 or len(cubes) != 1 or not all(re.search(_devices()["measured"]["name"], name) for name in names):
         return None
@@ -92,6 +101,10 @@ def roofline_of(ranks: pd.DataFrame, given: str | PathLike[str] | None) -> Roofl
         return None
     # A part can run faster than its file says, but hardly slower.
     chip = next((one for one in parts if one["hardware.matrix_tflops_fp16"] <= tflops * (1 + _SAME_RATE)), parts[-1])
+    # Two parts compute alike, and only a kernel that outruns the narrower one's memory tells them apart.
+    rate = ranks["memory_gb_per_s"].astype(float).max()
+    if chip.name == "910B4" and rate > _WITH_CACHE_HITS * chip["hardware.memory_gb_per_s"]:
+        chip = load_chip(_WIDE_910B4)
     scale = tflops / chip["hardware.matrix_tflops_fp16"]
     return (
         Roofline(chip, chip.name) if abs(scale - 1) < _SAME_RATE else Roofline(chip, f"{chip.name} at {mhz} MHz", scale)
@@ -126,7 +139,7 @@ def with_rates(rows: pd.DataFrame) -> pd.DataFrame:
     share = rows["ideal_ns"] / rows["total_ns"]
     tests = [share > 1, share.notna() & (2 * rows["arithmetic_ns"] > rows["ideal_ns"]), share.notna()]
     return rows.assign(
-        tflops=rows["flops"] / rows["total_ns"] / 1000,
+        tflops=(rows["flops"] / rows["total_ns"] / 1000).mask(rows["arithmetic_ns"] > rows["total_ns"]),
         gb_per_s=rows["traffic_bytes"] / rows["total_ns"],
         peak_share=share.where(share <= 1),
         bound=np.select(tests, np.array(["over peak", "compute", "memory"], object), np.array(None)),
@@ -143,7 +156,7 @@ def matrix_shares(
     is_known = flops > 0 and matrix["total_ns"][matrix["shape"].notna()].sum() >= _NEARLY_ALL * matrix["total_ns"].sum()
     mfu = None
     if roofline and is_known and wall_ns:
-        peaks = np.array([roofline.matrix_peak(str(dtype)) for dtype in matrix["dtype"]])
+        peaks = roofline.peaks(matrix)
         share = float(np.sum((matrix["flops"] / steps / peaks)[matrix["flops"].notna()].to_numpy())) / wall_ns
         mfu = share if share <= 1 else None
     return {"chip": roofline and roofline.name, "flops": flops if is_known else None, "mfu_share": mfu}

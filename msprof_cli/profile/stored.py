@@ -76,7 +76,7 @@ _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
 _ADDED_IN_VERSION_3: dict[str, dict[str, Any]] = {
     "timeline": {"is_marked": False, "span_ns": 0, "warm_up": False, "steady": True}
     | dict.fromkeys(("requests", "tokens", "batch", "graph_ns"), 0),
-    "ranks": {"opened": []},
+    "ranks": {"opened": [], "memory_gb_per_s": None},
     "module_steps": {"recomputed_ns": []},
     "details": {"steady": True, "collective": None, "batch": 0},
     **{name: {"steady": True} for name in ("syncs", "gap_places")},
@@ -203,6 +203,8 @@ def read_baseline(path: Path, *, instances: bool) -> dict[Structure, Profile]:
         for profile in profiles:
             profile.inputs, profile.missing_ranks, profile.notices = [path], facts.missing_ranks, _kept_notices(report)
             profile.marks, profile.depth, profile.baseline_version = facts.marks(), facts.depth, version
+            if profile.predates_marks:
+                profile.details = _with_todays_types(profile.details)
     return {profile.structure: _with_warm_up(profile) if profile.predates_marks else profile for profile in profiles}
 
 
@@ -218,6 +220,13 @@ def _with_warm_up(profile: Profile) -> Profile:
         )
         is_warm_up[rows] = find_warm_up(wall_ns, wall_ns - idle_ns, kinds, compile_ns)
     return with_steady_steps(profile, timeline.assign(span_ns=timeline["wall_ns"], warm_up=is_warm_up))
+
+
+def _with_todays_types(details: pd.DataFrame) -> pd.DataFrame:
+    """Before version 3, a GPU kernel with no op on record had a type that was guessed from any word of its name."""
+    is_guessed = details["op_type"].isna() & details["inner_op"].isna() & details["shape"].isna()
+    named = pd.Series([look_up(kernel).dtype for kernel in details["kernel"]], details.index, object)
+    return details.assign(dtype=details["dtype"].astype(object).mask(is_guessed & details["dtype"].notna(), named))
 
 
 def _kept_notices(report: StoredReport) -> list[Notice]:

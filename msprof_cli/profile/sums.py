@@ -24,6 +24,7 @@ from msprof_cli.trace.tree import FIRST_MODULE_ID
 
 # Lost or overlapping kernels are worth a warning from this share of the time on.
 _NOTABLE_SHARE = 0.02
+_BEYOND_CACHES = 2**29  # Five times a 910B4's L2, so at least four fifths of it come from memory.
 
 
 class RankSummer:
@@ -97,6 +98,7 @@ class RankSummer:
             "devices": sorted(factorize(work.device)[1].tolist()),
             "cube_cores": cube_cores,
             "cube_mhz": cube_mhz,
+            "memory_gb_per_s": self._memory_rate,
             "throttled_ns": lost_to_throttling_ns,
             "lowest_mhz": lowest_mhz,
             "waited_ns": int(work.waited.sum()),
@@ -106,6 +108,17 @@ class RankSummer:
             "simulated": trace.simulated,
             "world_size": trace.world_size or 0,
         }
+
+    @property
+    def _memory_rate(self) -> float | None:
+        """The most that any kind of kernel reached on more bytes than a cache holds."""
+        described, launches = self.launches.described, self.launches.group
+        is_large = (described["traffic_bytes"] >= _BEYOND_CACHES) & (described["category"] == "elementwise")
+        if not is_large.any():
+            return None
+        count = len(is_large)
+        mean_ns = sums(launches, self.work.duration, count) / counts(launches, count).clip(1)
+        return round(float((described["traffic_bytes"] / mean_ns.clip(1))[is_large].max()), 1)
 
     @cached_property
     def _stage_pattern(self) -> StagePattern | None:

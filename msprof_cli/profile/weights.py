@@ -123,6 +123,10 @@ class MeanStep:
         return {name: value for name, _, value in stated}
 
     @property
+    def device(self) -> str:
+        return " ".join(self.profile.ranks["device"].dropna().unique())
+
+    @property
     def vendor(self) -> str:
         ranks = self.profile.ranks
         if ranks["format"].iloc[0].startswith("ascend"):

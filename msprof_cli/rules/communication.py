@@ -90,4 +90,7 @@ def _is_between_stages(step: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
 def _follows_backward(step: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
     """Calls that backward itself starts, as DDP's are, have been overlapped as far as they can be."""
     is_outside = (rows["phase"] == "forward") & rows["module"].isin([NO_MODULE_ID, optimizer_module(step)])
+    # Where gradients are scattered, an all-reduce is of something else: tied embeddings, a norm or the loss.
+    is_scattered = bool((is_outside & (rows["name"] == "reduce_scatter")).any())
+    is_outside &= (rows["name"] != "all_reduce") | (not is_scattered)
     return rows["name"].isin(_OF_GRADIENTS) & is_outside & bool((step.details["phase"] == "backward").any())

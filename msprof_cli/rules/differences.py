@@ -166,6 +166,7 @@ def _grown_symptoms(comparison: Comparison) -> Iterator[Finding]:
     for kind, symptom in after.items():
         places = _grown_places(comparison, before[kind].places if kind in before else None, symptom.places)
         finding = Finding(kind, figures=symptom.figures, cost_ns=float(places["diff_ns"].sum()))
+        finding.advice = symptom.advice
         finding.cure = _only_the_growth(symptom, finding.cost_ns or 0)
         yield from _place_finding(comparison, finding, places)
 
@@ -183,6 +184,9 @@ def _split_ops(comparison: Comparison) -> Iterator[Finding]:
     ops = ops[(ops["baseline_op"] == ops["candidate_op"]) & (ops["category"] != "communication")]
     ops = _split_places(ops, "kernel_calls", "split_op.op")
     modules = modules[(modules["node"] != NO_MODULE_ID) & ~modules["node"].isin(ops["node"])]
+    # A module that also works out a loss on one side has more to do there, and no op of it was split.
+    before, after = (set(side.details["node"][side.details["category"] == "loss"]) for side in comparison.sides)
+    modules = modules[~modules["node"].isin(after - before)]
     places = pd.concat([ops, _split_places(modules, "kernels", "split_op.module")], ignore_index=True)
     return _place_finding(comparison, Finding("split_op", cure=cure_of_places(comparison, places, *LAUNCHING)), places)
 

@@ -53,7 +53,9 @@ def _idle_finding(step: MeanStep, cause: Cause) -> Finding:
         return pauses
     places = step.idle_places(cause.label)
     evidence = *_idle_evidence(step, cause, places), *_telling_settings(step, cause)
-    finding = finding_at(cause.label, places, cure_of_idle(cause.label), *evidence)
+    # Idle time of no known cause has no cure to replay.
+    cure = None if cause == Cause.UNKNOWN else cure_of_idle(cause.label)
+    finding = finding_at(cause.label, places, cure, *evidence)
     if cause == Cause.LAUNCH_BOUND and has_stacks(step):
         finding.case = "with_stacks"
         finding.advice = f"{phrase('launch_bound.without_stacks')} {advice_for(cause.label, step)}"

@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from msprof_cli.catalogue import phrase
+from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.findings import Cure, Finding
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES, odd_sides
 from msprof_cli.profile.weights import MeanStep
-from msprof_cli.rules.wording import cure_of_work, finding_at
+from msprof_cli.rules.kernel_names import give_aways, in_words, padding, short
+from msprof_cli.rules.wording import advice_for, cure_of_work, finding_at
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.kernels.flaws import FEW_BLOCKS
 from msprof_cli.trace.kernels.names import gist
@@ -31,6 +32,9 @@ _LONG_KERNEL_NS = 30_000
 # A fused optimizer launches fewer elementwise kernels than these, and its own take over this share of their time.
 _MANY_UPDATES = 20
 _FUSED_SHARE = 0.25
+_LEAST_VOCABULARY = 8000  # Few vocabularies are smaller.
+# An embedding's lookup or a sum is a few percent of a healthy step.
+_ONLY_MOVING, _HEAVY_SHARE = ["indexing", "sort", "embedding", "fill", "reduction", "random"], 0.1
 _SAMPLER = re.compile(r"Sampler(#\d+)?(/|$)")
 _SAMPLING_KERNEL = r"(?i)top_?k_?top_?p|top_?[kp]_?(?:sampl|renorm|mask)|SamplingFrom|multinomial"
 
@@ -75,6 +79,7 @@ def find_costly_kernels(step: MeanStep) -> Iterator[Finding]:
     unfused = {f"unfused_{run.lower()}": flaw == run for run in flaw.dropna().unique() if run != FEW_BLOCKS}
     claims = {
         "sampling": _is_sampling(step, rows),
+        "unfused_loss": _is_unfused_loss(step, rows),
         "ai_cpu": rows["core"].isin(["AI_CPU", "AICPU"]),
         **unfused,
         "unfused_optimizer": _is_unfused_update(step, rows),
@@ -84,6 +89,7 @@ def find_costly_kernels(step: MeanStep) -> Iterator[Finding]:
         "misaligned": is_poor & is_matmul & rows["shape"].isin(odd_shapes),
         "inefficient_shape": is_poor,
         "few_blocks": (flaw == FEW_BLOCKS) & ~(rows["share"] > _GOOD_SHARE),
+        "heavy_kernel": _is_heavy(step, rows),
     }
     for kind, claimed in share_out(rows, claims):
         if kind in unfused or kind == "few_blocks":
@@ -96,13 +102,61 @@ def find_costly_kernels(step: MeanStep) -> Iterator[Finding]:
             cost_ns = claimed["total_ns"]
         places = claimed.assign(cost_ns=cost_ns, what=_describe_places(kind, claimed))
         cure = cure_of_work(kind, places)
-        yield finding_at(kind, places, cure, names=heaviest_names(claimed), calls=float(claimed["calls"].sum()))
+        finding = finding_at(kind, places, cure, names=heaviest_names(claimed), calls=float(claimed["calls"].sum()))
+        finding.advice = _advice_that_fits(kind, step, claimed)
+        finding.evidence += _telling_names(kind, step, claimed)
+        yield finding
+
+
+def _advice_that_fits(kind: str, step: MeanStep, rows: pd.DataFrame) -> str | None:
+    """Where the usual advice would not hold for these kernels."""
+    names = " ".join(rows["name"].unique()).lower()
+    if kind == "unfused_swiglu" and "gelu" in f"{names} {' '.join(rows['kernel'].unique()).lower()}":
+        return advice_for("gated_gelu", step)
+    if kind == "unfused_optimizer" and step.vendor == "ascend" and rows["dtype"].isin(["fp32", "fp16"]).all():
+        return str(phrase("unfused_optimizer.npu_fused"))
+    has_tf32 = step.vendor == "nvidia" and step.roofline and re.match("[AHB]|RTX", step.roofline.name)
+    on_plain_cores = rows["total_ns"][rows["kernel"].astype(object).str.contains("sgemm|simt|ffma")].sum()
+    if kind == "fp32" and has_tf32 and on_plain_cores > rows["total_ns"].sum() / 2:
+        return str(phrase("fp32.without_tf32"))
+    return None
+
+
+def _telling_names(kind: str, step: MeanStep, rows: pd.DataFrame) -> Iterator[Phrase]:
+    if kind not in ("misaligned", "inefficient_shape"):
+        return
+    worst = rows.loc[rows["total_ns"] == rows["total_ns"].max()].iloc[0]
+    yield phrase("kernel_name.slowest", kernel=short(worst["kernel"]))
+    yield from give_aways(worst["kernel"], step.device)
+    if kind == "misaligned":
+        yield from padding(worst["shape"])
+
+
+def _is_unfused_loss(step: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
+    """Simple passes over the logits, which are as wide as the widest matmul's result, one of them an exponential."""
+    widths = [int(shape.split(",")[2]) for shape in rows["shape"][rows["category"] == "matmul"].dropna().unique()]
+    shapes = rows["shape"].astype(object).fillna("")
+    is_simple = rows["category"].isin(["elementwise", "reduction", "cast"])
+    on_logits = is_simple & shapes.str.endswith(f",{max(widths, default=0)}")
+    has_exponential = rows["kernel"][on_logits].astype(object).str.contains(r"(?i)(?:^|_|\b)exp(?:_|\b)").any()
+    is_training = (rows["phase"] == "backward").any()
+    return on_logits & bool(has_exponential and is_training and max(widths, default=0) >= _LEAST_VOCABULARY)
+
+
+def _is_heavy(step: MeanStep, rows: pd.DataFrame) -> "pd.Series[bool]":
+    """One kernel that only moves or picks data, and is a large part of the step, unless known to be at its best."""
+    is_candidate = rows["category"].isin(_ONLY_MOVING) & ~(rows["share"] > _POOR_MATRIX_SHARE)
+    kernel_ns = rows["total_ns"].where(is_candidate, 0).groupby(rows["kernel"]).transform("sum")
+    has_matrix_work = bool(rows["category"].isin(MATRIX_CATEGORIES).any())
+    is_heavy = (kernel_ns >= _HEAVY_SHARE * step.wall["wall_ns"]).to_numpy()
+    return pd.Series(is_candidate.to_numpy() & is_heavy & has_matrix_work, rows.index, bool)
 
 
 def _describe_places(kind: str, rows: pd.DataFrame) -> "pd.Series[str] | str":
     if kind in ("misaligned", "inefficient_shape"):
         shapes = rows[["category", "shape", "share"]].itertuples(index=False)
-        return pd.Series([str(phrase("symptom.poor_shape", row=row)) for row in shapes], rows.index)
+        described = (phrase("symptom.poor_shape", row=row, shape=in_words(*map(str, row[:2]))) for row in shapes)
+        return pd.Series(list(map(str, described)), rows.index)
     if kind.startswith("unfused") or kind == "fp32":
         return ""
     heaviest = rows.sort_values("total_ns", ascending=False).groupby(["module", "phase"])["name"].transform("first")
@@ -144,7 +198,11 @@ def find_exposed_copies(step: MeanStep) -> Iterator[Finding]:
     rows, exposed_ns = _named_work(step, "copy"), step.wall["exposed_copy_ns"]
     if exposed_ns and rows["total_ns"].any():
         rows = rows.assign(what="", cost_ns=rows["total_ns"] * exposed_ns / rows["total_ns"].sum())
-        yield finding_at("exposed_copies", rows, Cure(["copy"]), names=heaviest_names(rows))
+        finding = finding_at("exposed_copies", rows, Cure(["copy"]), names=heaviest_names(rows))
+        names = rows["kernel"].astype(object)
+        if rows["total_ns"][names.str.contains("Pinned|DtoD|Memset")].sum() > rows["total_ns"].sum() / 2:
+            finding.advice = str(phrase("exposed_copies.not_pageable"))
+        yield finding
 
 
 def find_throttling(step: MeanStep) -> Iterator[Finding]:

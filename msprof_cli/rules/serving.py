@@ -37,9 +37,12 @@ def find_graph_misses(step: MeanStep, elsewhere: pd.DataFrame | None = None) -> 
         eager = eager[eager["batch"] <= graphed["batch"].max()]
     if eager.empty or graphed.empty:
         return
-    gaps = step.profile.gaps.merge(eager[["rank", "step"]])
-    gaps = step.weights.mixed(gaps[gaps["cause"].isin(_LAUNCHING)], ["idle_ns"])
-    cost_ns = float(step.per_step(gaps, ["idle_ns"])["idle_ns"].sum())
+    gaps = step.profile.gaps[step.profile.gaps["cause"].isin(_LAUNCHING)]
+    launching_ns = gaps.groupby(["rank", "step"])["idle_ns"].sum().rename("launching_ns")
+    lost = eager.join(launching_ns, on=["rank", "step"]).fillna({"launching_ns": 0})
+    # A step that replays a graph has some idle time too.
+    lost["lost_ns"] = (lost["idle_ns"] - graphed["idle_ns"].median()).clip(0, lost["launching_ns"])
+    cost_ns = float(step.per_step(step.weights.mixed(lost, ["lost_ns"]), ["lost_ns"])["lost_ns"].sum())
     sizes, captured = (sorted(set(rows["requests"][rows["requests"] > 0].tolist())) for rows in (eager, graphed))
     place = pd.DataFrame({"module": [NO_MODULE_ID], "phase": "forward", "what": "", "cost_ns": cost_ns})
     figures = {"missed": eager["step"].nunique(), "steps": steps["step"].nunique(), "sizes": sizes}

@@ -11,6 +11,7 @@ from msprof_cli.trace.model import NO_TIME, HostCalls, Trace, Work
 from msprof_cli.trace.timeline import Busy, Timeline
 
 _SLOW_QUEUE_NS = 200_000  # A task usually passes Ascend's queue in a tenth of this.
+_MOST_STALLS_IN_A_GAP = 16  # An allocator that retries frees a dozen blocks before it allocates one.
 
 
 class Piece(NamedTuple):
@@ -76,6 +77,14 @@ def _stalls_of_calls(calls: HostCalls) -> _Stalls:
     # A collection holds the interpreter's lock, whichever thread runs it.
     thread = np.where(cause == Cause.GARBAGE_COLLECTION, ANY_THREAD, calls.thread)
     return _Stalls(calls.start, calls.end, thread, cause, calls.name.values())
+
+
+def _longest_within(stalls: _Stalls, start: Ints, end: Ints) -> Ints:
+    """For each span, which has a stall in it, the one of its last few that holds most of it."""
+    last = np.searchsorted(stalls.start, end) - 1
+    recent = (last[:, None] - np.arange(_MOST_STALLS_IN_A_GAP)).clip(0)
+    inside_ns = np.minimum(stalls.end[recent], end[:, None]) - np.maximum(stalls.start[recent], start[:, None])
+    return np.asarray(recent[np.arange(len(last)), inside_ns.argmax(axis=1)])
 
 
 class _LateGaps:
@@ -145,7 +154,7 @@ class _LateGaps:
             ns = Busy(stalls.start, stalls.end, rows_where(stalls.cause <= cause)).between(start, end) - explained_ns
             explained_ns += ns
             of_cause, has_part = rows_where(stalls.cause == cause), ns > 0
-            latest = stalls.at(of_cause[np.searchsorted(stalls.start[of_cause], end[has_part]) - 1])
-            thread = np.where(latest.thread == ANY_THREAD, self.thread[rows[has_part]], latest.thread)
-            yield Piece(Cause(cause), self.gap[rows[has_part]], ns[has_part], thread, latest.start, latest.name)
+            longest = stalls.at(of_cause[_longest_within(stalls.at(of_cause), start[has_part], end[has_part])])
+            thread = np.where(longest.thread == ANY_THREAD, self.thread[rows[has_part]], longest.thread)
+            yield Piece(Cause(cause), self.gap[rows[has_part]], ns[has_part], thread, longest.start, longest.name)
         unexplained_ns[rows] -= explained_ns

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from msprof_cli.arguments import TYPES
-from msprof_cli.cli.options import INPUT, chip_option, profile_options, report_options
+from msprof_cli.cli.options import INPUT, chip_option, profile_options, report_options, repro_option
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 )
 @chip_option
 @profile_options
+@repro_option
 @report_options()
 def command(profile: Path, **options: Any) -> "Report":
     """Say what to try first to speed up PROFILE, the largest gain first.

@@ -18,6 +18,8 @@ from msprof_cli.profile.roofline import roofline_of
 from msprof_cli.profile.tables import category_table, gap_table, timeline_table
 from msprof_cli.profile.weights import MeanStep
 from msprof_cli.report.model import Report
+from msprof_cli.report.output import check_not_input
+from msprof_cli.rules.repro import check_script_name, write_script
 from msprof_cli.rules.symptoms import find_symptoms
 from msprof_cli.rules.wording import finding_row
 from msprof_cli.schema import declared
@@ -38,6 +40,7 @@ def advise(
     *,
     chip: AnyPath | None = None,
     what_if: Iterable[str] | Mapping[str, float] | str = (),
+    repro: AnyPath | None = None,
     **options: Unpack[ProfileOptions],
 ) -> Report:
     """The findings of one profile, each with what to try. The one whose cure would win most comes first.
@@ -45,12 +48,17 @@ def advise(
     `what_if` has texts such as `category:attention=0.5`, or factors by selector.
     """
     selection, loading = request_from(options)
+    script = checked("repro", repro)
+    check_script_name(script)
     suppositions = _suppositions(what_if)
     needs = Need.WORK | Need.COUNTERS | Need.FRAMES
     (loaded,) = load_profiles([(Path(profile), selection)], loading, Digests(needs, replays="steady"))
     step = MeanStep.of(loaded, roofline_of(loaded.ranks, chip))
     replayed = replay_step(Path(profile), step, find_symptoms(step), suppositions, (selection, loading.workers))
     findings, wall_ns = replayed.findings, step.wall["wall_ns"]
+    if script:
+        check_not_input(script, loaded.inputs)
+        write_script(script, step, findings)
 
     rows = [finding_row(finding, wall_ns) | {"source": look_up(finding.kind)["source"]} for finding in findings]
     tables = {

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from msprof_cli.arguments import TYPES
-from msprof_cli.cli.options import INPUT, profile_options, report_options
+from msprof_cli.cli.options import INPUT, profile_options, report_options, repro_option
 
 if TYPE_CHECKING:
     from msprof_cli.report.model import Report
@@ -65,6 +65,7 @@ if TYPE_CHECKING:
 @click.option("--chip", metavar="CHIP", help="The candidate's chip or chip file, in place of the capture's own.")
 @click.option("--baseline-chip", metavar="CHIP", help="The same for the baseline.")
 @profile_options
+@repro_option
 @report_options(page=True)
 def command(baseline: Path, candidate: Path, **options: Any) -> "Report":
     """Show which modules and causes account for the difference between a baseline and CANDIDATE.

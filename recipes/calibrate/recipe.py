@@ -16,7 +16,9 @@ from msprof_cli.profile.load import Digests, LoadedSides
 from msprof_cli.profile.model import Profile
 from msprof_cli.profile.request import AnyPath, ProfileOptions, baseline_selection, request_from
 from msprof_cli.report.model import Report
+from msprof_cli.report.output import check_not_input
 from msprof_cli.rules.differences import find_differences, with_gains
+from msprof_cli.rules.repro import check_script_name, write_script
 from msprof_cli.rules.wording import finding_row
 from msprof_cli.schema import declared, table_names
 
@@ -42,6 +44,7 @@ def calibrate(
     min_matched: float | None = None,
     min_covered: float | None = None,
     page: bool = True,
+    repro: AnyPath | None = None,
     **options: Unpack[ProfileOptions],
 ) -> Report:
     """Which modules and causes account for the difference. With a gate's options, `exit_status` is its verdict.
@@ -49,6 +52,8 @@ def calibrate(
     Without `page`, nothing is kept for the typical step that only an HTML page draws.
     """
     selection, loading = request_from(options)
+    script = checked("repro", repro)
+    check_script_name(script)
     of_baseline = baseline_selection(selection, ranks=baseline_ranks, steps=baseline_steps, kind=baseline_kind)
     threshold = checked("fuzzy_threshold", fuzzy_threshold)
     limits = GateOptions(
@@ -91,6 +96,9 @@ def calibrate(
     tables = {name: declared("calibrate", name).select(tables[name]) for name in names}
     inputs = [path for profile in comparison.profiles for path in profile.inputs]
     inputs += [Path(path) for path in (map_file, budget, chip, baseline_chip) if path is not None]
+    if script:
+        check_not_input(script, inputs)
+        write_script(script, comparison.candidate.mean_step, findings)
     layout = partial(view, Breakdown(comparison), minor_checks)
     return Report("calibrate", summary, tables, [], checks, inputs, layout, notices=notices, findings=findings)
 

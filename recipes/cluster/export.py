@@ -15,6 +15,8 @@ from msprof_cli.errors import OutputError
 FOLDER = "cluster_analysis_output"
 DATABASE = "cluster_analysis.db"
 
+# MindStudio Insight rebuilds this table once, and notes that it has. The note must go with the table.
+_REBUILT_BY_INSIGHT, _INSIGHTS_NOTES = "ClusterBaseInfo", "status_info"
 _LOCK_WAIT_S = 120  # Another mode may be writing a large job to the same database.
 _MOST_PARAMETERS = 999  # Every version of SQLite allows this many in one statement.
 
@@ -28,6 +30,8 @@ def write_rows(path: Path, tables: Mapping[str, SqlTable | None]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path.absolute(), timeout=_LOCK_WAIT_S)) as database, database:
             database.execute("BEGIN IMMEDIATE")
+            if _REBUILT_BY_INSIGHT in tables:
+                database.execute(f"DROP TABLE IF EXISTS {_INSIGHTS_NOTES}")
             for name, table in tables.items():
                 database.execute(f'DROP TABLE IF EXISTS "{name}"')
                 if table:

@@ -137,5 +137,7 @@ def _step_rows(side: _TimelineSide) -> Iterator[dict[str, object]]:
 
 def _view(report: Report) -> list[Block]:
     columns = declared_columns("timeline", "steps", "side", "rank", "step", "kind", "wall_ns", "kernels")
-    written = f"Wrote {report.summary['written']}. Open it in Perfetto or MindStudio Insight."
+    is_packed = report.summary["written"].lower().endswith(".gz")
+    viewers = "Perfetto. MindStudio Insight opens only a plain .json" if is_packed else "Perfetto or MindStudio Insight"
+    written = f"Wrote {report.summary['written']}. Open it in {viewers}."
     return [Table("Steps in the timeline", report.tables["steps"], columns), Text(written)]

@@ -89,7 +89,9 @@ def test_shapes_and_blocks(tmp_path, is_slow):
     found = costs(kineto(tmp_path / "gpu", repeated(forward), deviceProperties=A100))
     at_60_percent = 4400 - 440 / 0.6
     assert found == (
-        near(inefficient_shape=at_60_percent, misaligned=at_60_percent, few_blocks=1500) if is_slow else {}
+        near(inefficient_shape=at_60_percent, misaligned=at_60_percent, few_blocks=1500)
+        if is_slow
+        else near(heavy_kernel=2000)
     )
 
 

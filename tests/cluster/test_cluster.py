@@ -11,6 +11,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from msprof_cli.recipes.cluster.export import write_rows
 from support import SAMPLES, public, report, run
 
 PAIR = SAMPLES / "pair"
@@ -172,3 +173,13 @@ def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     path.write_text("my notes")
     assert "not a database" in run(*STATISTIC, "-o", tmp_path, status=3).stderr
     assert path.read_text() == "my notes"
+
+
+def test_insights_note_goes_with_the_table_that_it_rebuilt(tmp_path):
+    path = tmp_path / "cluster_analysis.db"
+    note = {"status_info": ({"key": "TEXT", "value": "TEXT"}, [("Cluster files parsing status", "FINISH")])}
+    for replaced, keeps_note in (("ModuleStatistic", True), ("ClusterBaseInfo", False)):
+        write_rows(path, note)
+        write_rows(path, {replaced: ({"key": "TEXT"}, [("x",)])})
+        with closing(sqlite3.connect(path)) as database:
+            assert (("status_info",) in database.execute("SELECT name FROM sqlite_master")) == keeps_note

@@ -1,8 +1,10 @@
 """Memory in an Ascend database, and in the three CSV tables of a text export."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from msprof_cli.arrays import Ints, rows_where
+from msprof_cli.arrays import Ints, rows_where, take
 from msprof_cli.errors import InputError
 from msprof_cli.readers.formats import Source
 from msprof_cli.readers.sqlite import Database, Strings, integer, key, time
@@ -14,6 +16,8 @@ _KIB, _MIB = 2**10, 2**20
 _MOST_BYTES = 2**60  # A damaged size is cut to this, so that it fits its column.
 # The other series are CANN's own allocator (GE), the sum of the two, and the process.
 _PYTORCH = "PTA"
+# Under TASK_QUEUE_ENABLE=2 workspaces have an allocator and a series of their own. Otherwise they are among PyTorch's.
+_WORKSPACE = "WORKSPACE"
 # Among the components this is PyTorch's pool, but among the records it is the whole process.
 _APP = "APP"
 _RECORDS = TableLayout(
@@ -39,11 +43,33 @@ _COMPONENTS = TableLayout(
 MEMORY_FILES = [layout.usual_name for layout in (_RECORDS, _BLOCKS, _COMPONENTS)]
 
 
-def _memory(curve: MemoryCurve, blocks: Allocations, process: int | None, components: dict[str, int]) -> Memory | None:
+def _in_order(curve: MemoryCurve) -> MemoryCurve:
     curve = curve[(curve.time != NO_TIME) & (curve.allocated >= 0)]
+    return curve[np.argsort(curve.time, kind="stable")]
+
+
+def _with_workspaces(own: MemoryCurve, workspaces: MemoryCurve) -> MemoryCurve:
+    """The sum of the two at each record of either. Before its first record, PyTorch's is as at that one."""
+    both = MemoryCurve.concat([own, workspaces])
+    order = np.argsort(both.time, kind="stable")
+    is_own = order < len(own)
+    last_own, last_workspace = (np.cumsum(is_own) - 1).clip(0), np.cumsum(~is_own) - 1
+    allocated = own.allocated[last_own] + take(workspaces.allocated, last_workspace, 0)
+    reserved = own.reserved[last_own] + take(workspaces.reserved.clip(0), last_workspace, 0)
+    return MemoryCurve(
+        time=both.time[order], allocated=allocated, reserved=np.where(own.reserved[last_own] < 0, -1, reserved)
+    )
+
+
+def _memory(
+    series: Sequence[MemoryCurve], blocks: Allocations, process: int | None, components: dict[str, int]
+) -> Memory | None:
+    """`series` are PyTorch's and the workspaces'."""
+    curve, workspaces = map(_in_order, series)
     if not len(curve):
         return None
-    curve = curve[np.argsort(curve.time, kind="stable")]
+    if len(workspaces):
+        curve = _with_workspaces(curve, workspaces)
     blocks = blocks[(blocks.start != NO_TIME) & (blocks.size > 0)]
     blocks = blocks.replace(end=np.where(blocks.end == NO_TIME, NEVER, blocks.end))
     outside = {name: size for name, size in components.items() if name not in (_APP, "", "TOTAL") and size > 0}
@@ -53,7 +79,10 @@ def _memory(curve: MemoryCurve, blocks: Allocations, process: int | None, compon
 def database_memory(database: Database, strings: Strings) -> Memory | None:
     database.require("MEMORY_RECORD", "component", "timestamp", "totalAllocated", "totalReserved")
     totals = {"time": time("timestamp"), "allocated": key("totalAllocated"), "reserved": key("totalReserved")}
-    curve = MemoryCurve(**database.scan("MEMORY_RECORD", f"component IN {strings.ids_like(_PYTORCH)}", **totals))
+    curves = [
+        MemoryCurve(**database.scan("MEMORY_RECORD", f"component IN {strings.ids_like(name)}", **totals))
+        for name in (_PYTORCH, _WORKSPACE)
+    ]
     database.require("OP_MEMORY", "name", "size", "allocationTime", "releaseTime", "streamPtr")
     columns = {"start": time("allocationTime"), "end": time("releaseTime"), "size": key("size"), "name": key("name")}
     blocks = Allocations(**strings.with_names(database.scan("OP_MEMORY", "streamPtr IS NOT NULL", **columns), "name"))
@@ -64,7 +93,7 @@ def database_memory(database: Database, strings: Strings) -> Memory | None:
     if database.has("NPU_MODULE_MEM", "moduleId", "totalReserved") and "ENUM_MODULE" in database.tables:
         query = f"SELECT CAST(name AS TEXT), max({integer('totalReserved', 0)}) FROM NPU_MODULE_MEM"
         components = dict(database.rows(f"{query} JOIN ENUM_MODULE ON id = moduleId WHERE name NOTNULL GROUP BY 1"))
-    return _memory(curve, blocks, process, components)
+    return _memory(curves, blocks, process, components)
 
 
 def text_memory(source: Source) -> Memory | None:
@@ -80,7 +109,8 @@ def text_memory(source: Source) -> Memory | None:
     process = int(curve.reserved[where_like(series, f"(?i)^{_APP}$")].max(initial=0))
     most_reserved = _most_reserved(components) if components else {}
     allocations = _text_blocks(blocks) if blocks else Allocations()
-    return _memory(curve[where_like(series, f"(?i)^{_PYTORCH}$")], allocations, process, most_reserved)
+    curves = [curve[where_like(series, f"(?i)^{name}$")] for name in (_PYTORCH, _WORKSPACE)]
+    return _memory(curves, allocations, process, most_reserved)
 
 
 def _read(source: Source, layout: TableLayout) -> Cells | None:

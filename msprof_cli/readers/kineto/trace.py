@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from msprof_cli.arrays import Mask, counts, factorize, find
+from msprof_cli.arrays import Mask, factorize, find
 from msprof_cli.errors import InputError
 from msprof_cli.readers.chrome import ChromeTrace
 from msprof_cli.readers.events import Events, EventSpans, MemoryEvents, autograd_links, op_ranges
@@ -47,7 +47,7 @@ def kineto_recording(file: ChromeTrace, events: Events, needs: Need) -> Recordin
         autograd_links(events.flows),
         syncs,
         _stalls(spans),
-        memory=_memory(events.memory, work),
+        memory=_memory(events.memory),
         lost=lost,
         world_size=_stated(job.get("world_size"), MOST_RANKS) or None,
         epoch_ns=_stated(header.base_time_nanoseconds, NEVER) or 0,
@@ -90,15 +90,16 @@ def _device(properties: Any, work: Work) -> dict[str, Any]:
     return used[0] if used else {}
 
 
-def _memory(events: MemoryEvents, work: Work) -> Memory | None:
-    """The memory of the device that has the most work."""
+def _memory(events: MemoryEvents) -> Memory | None:
+    """The memory of the device with the highest peak, which is the one that runs out first."""
     events = events[(events.device_type != _HOST_MEMORY) & (events.size != 0)]
     if not len(events):
         return None
-    device_of_work, devices = factorize(work.device)
-    busiest_first = devices[np.argsort(-counts(device_of_work, len(devices)), kind="stable")]
-    device = next((device for device in busiest_first if device in events.device), events.device[0])
-    events = events[events.device == device]
+    devices = (events[events.device == device] for device in np.unique(events.device))
+    return max(map(_memory_of_device, devices), key=lambda memory: memory.curve.allocated.max())
+
+
+def _memory_of_device(events: MemoryEvents) -> Memory:
     events = events[np.argsort(events.start, kind="stable")]
     is_relative = bool((events.allocated < 0).all())
     allocated = events.size.cumsum() if is_relative else events.allocated

@@ -33,6 +33,7 @@ class _UnfusedRun(NamedTuple):
 
 
 _SCALE = any_of(SCALING)
+_SUBTRACT = any_of(Letter.SUBTRACT, Letter.ADD)
 _BEFORE_MATMUL = f"(?={Letter.MATMUL})"
 # By the name of the fused op that replaces the run.
 _UNFUSED_RUNS = {
@@ -48,6 +49,16 @@ _UNFUSED_RUNS = {
         (Letter.POWER, Letter.MEAN),
         f"{Letter.CAST}?{Letter.POWER}{Letter.MEAN}{Letter.ADD}{Letter.ROOT}{_SCALE}"
         f"{Letter.CAST}?{_SCALE}?{Letter.CAST}?",
+    ),
+    # Its middle is an RMSNorm's, so it comes after that and takes those kernels over.
+    "LayerNorm": _UnfusedRun(
+        (Letter.POWER, Letter.MEAN),
+        f"{Letter.CAST}?{Letter.MEAN}{_SUBTRACT}{Letter.POWER}{Letter.MEAN}{_SUBTRACT}?{Letter.ADD}{Letter.ROOT}{_SCALE}"
+        f"{Letter.CAST}?(?:{_SCALE}{Letter.ADD}?)?{Letter.CAST}?",
+    ),
+    "softmax": _UnfusedRun(
+        (Letter.EXP, Letter.REDUCTION),
+        f"{Letter.MAXIMUM}{_SUBTRACT}{Letter.EXP}{Letter.REDUCTION}{Letter.DIVIDE}",
     ),
     "rotary": _UnfusedRun(
         (Letter.NEGATE, Letter.CONCAT),

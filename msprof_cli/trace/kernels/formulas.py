@@ -56,13 +56,23 @@ def attention_flops(products: int, query_elements: float, keys: int, *, causal: 
     return 2.0 * products * query_elements * keys * (0.5 if causal else 1)
 
 
-def attention(sizes: tuple[int, ...], traffic_bytes: float, *, causal: bool, backward: bool) -> OpWork | None:
-    """`sizes` are the batch, heads, queries, keys and head size. Where causal lengths differ, the mask is not known."""
+def attention(
+    sizes: tuple[int, ...], traffic_bytes: float, *, causal: bool, backward: bool, value_size: int = 0, window: int = 0
+) -> OpWork | None:
+    """`sizes` are the batch, heads, queries, keys and head size. Where causal lengths differ, the mask is not known.
+
+    With a causal `window`, each query sees at most that many keys.
+    """
     batch, heads, queries, keys, head_size = sizes
-    if causal and queries != keys:
+    if (causal and queries != keys) or (window and not causal):
         return None
     products = BACKWARD_PRODUCTS if backward else FORWARD_PRODUCTS
-    flops = attention_flops(products, batch * heads * queries * head_size, keys, causal=causal)
+    # One product of forward, and two of backward, are as wide as the values.
+    with_values = products // 2
+    width = head_size + with_values * ((value_size or head_size) - head_size) / products
+    flops = attention_flops(products, batch * heads * queries * width, keys, causal=causal)
+    if 0 < window < keys:
+        flops *= 1 - (1 - window / keys) ** 2
     return OpWork(ATTENTION, spelled(sizes), flops, traffic_bytes)
 
 

@@ -58,6 +58,8 @@ class Letter(StrEnum):
     UNKNOWN = "_"
     # Only unfused runs need these told apart from the broader letters above.
     MEAN = "E"
+    MAXIMUM = "H"
+    SUBTRACT = "U"  # On GPUs this is an addition.
     TANH = "h"
     CONCAT = "j"
     MASK = "f"

@@ -50,6 +50,8 @@ class KernelMeaning:
             category = _category_of_word(self.op_type)
         else:
             category = _category_of_word(self._function) or _first_fit("categories", self._signature)
+            if category == "layout" and _fits("triton_fusion", self._function):
+                category = _category_of_fusion(self._function)
             if category == "elementwise":
                 category = _first_fit("inside_elementwise", self._signature) or category
         if category == "optimizer" and _fits("foreach_copy", self.op_type or self._signature):
@@ -152,6 +154,13 @@ def recorded_dtype(dtypes: str) -> str | None:
 def _category_of_word(word: str) -> str | None:
     """Many kernels share one function, op type or op."""
     return _first_fit("categories", word[:MAX_NAME_CHARS])
+
+
+def _category_of_fusion(name: str) -> str:
+    if _fits("triton_layout", name):
+        return "layout"
+    fitting = (key for key, pattern in _patterns("categories").items() if pattern.search(name.lower()))
+    return next(key for key in fitting if key not in ("layout", "cast"))
 
 
 @cache

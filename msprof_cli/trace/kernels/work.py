@@ -16,6 +16,8 @@ from msprof_cli.trace.kernels.lookup import CACHED_NAMES, look_up, recorded_dtyp
 from msprof_cli.trace.model import UNKNOWN_SHAPES
 
 _STREAMING = {"norm", "softmax", "reduction", "elementwise", "activation", "layout", "cast", "fill", "rotary"}
+_MOST_DIGITS = 12
+GROUPED_MATMUL = "GroupedMatmul"
 _MASK_SLOTS = slice(3, 8)  # Where FlashAttentionScore and its gradient can list their mask.
 _STATISTICS_WIDTH = 8  # The last side of their softmax statistics.
 
@@ -24,6 +26,8 @@ class _AttentionOp(NamedTuple):
     heads_first: bool
     """Whether tensors are (batch, heads, length, size) rather than (batch, length, heads, size)."""
     causal_slot: int
+    window_slot: int | None = None
+    """Where it has the number of earlier keys that a query sees."""
 
 
 _ATTENTION_OPS = {
@@ -32,8 +36,13 @@ _ATTENTION_OPS = {
     "_scaled_dot_product_flash_attention_backward": _AttentionOp(True, 11),
     "_scaled_dot_product_efficient_attention": _AttentionOp(True, 6),
     "_scaled_dot_product_cudnn_attention": _AttentionOp(True, 6),
-    "_flash_attention_forward": _AttentionOp(False, 8),
-    "_flash_attention_backward": _AttentionOp(False, 11),
+    "_flash_attention_forward": _AttentionOp(False, 8, 11),
+    "_flash_attention_backward": _AttentionOp(False, 11, 15),
+    "_cudnn_attention_forward": _AttentionOp(True, 10),
+    "_cudnn_attention_backward": _AttentionOp(True, 14),
+    "_scaled_dot_product_cudnn_attention_backward": _AttentionOp(True, 14),
+    "_scaled_dot_product_efficient_attention_backward": _AttentionOp(True, 11),
+    "_efficient_attention_backward": _AttentionOp(False, 14),
     "_efficient_attention_forward": _AttentionOp(False, 9),
 }
 # The slot of the first of the two matrices.
@@ -60,7 +69,7 @@ def recorded_work(row: Mapping[str, str | None], category: str, dtype: str | Non
 
 @lru_cache(maxsize=CACHED_NAMES)
 def kernel_work(op_type: str, category: str, inputs: str, outputs: str, in_types: str, out_types: str) -> OpWork | None:
-    """None where shapes cannot tell: a grouped matmul's rows can be a buffer's, and paged keys are the whole cache."""
+    """None where shapes cannot tell, as where paged keys are the whole cache."""
     operands, results = sides_of(inputs), sides_of(outputs)
     read, written = _bytes(operands, in_types), _bytes(results, out_types)
     if read is None or written is None or not any(results):
@@ -69,8 +78,17 @@ def kernel_work(op_type: str, category: str, inputs: str, outputs: str, in_types
     if is_plain_matmul and len(operands) > 1:
         sizes = formulas.stored_matmul_sizes([*operands[:2], results[0]], is_batched="Batch" in op_type)
         return formulas.matmul(sizes, read + written) if sizes else None
+    if op_type == GROUPED_MATMUL:
+        return _grouped_matmul(operands, results, read + written)
+    if op_type in ("IncreFlashAttention", "FusedInferAttentionScore"):
+        return _decode_attention(operands, read + written)
     if op_type.startswith("FlashAttentionScore"):
         return _attention_kernel(operands, results, read + written, backward=op_type.endswith("Grad"))
+    if category == CONVOLUTION and op_type.startswith("Conv2D"):
+        tensors = [shape for shape in (*operands, results[0]) if len(shape) > 3]
+        # An image of one tile has any number of channels up to the tile's, such as three.
+        is_padded = any(len(shape) == 5 and shape[1] == 1 for shape in tensors)
+        return None if is_padded else formulas.stored_convolution(op_type, tensors, read + written)
     if category == "layout":  # A slice lists the whole tensor that it is cut from, but reads only what it writes.
         return formulas.streaming(results, 2 * written)
     if category == "fill":
@@ -89,6 +107,27 @@ def _bytes(shapes: list[Sides], dtypes: str) -> float | None:
     return float(sum(elements(shape) * width for shape, width in tensors))
 
 
+def _grouped_matmul(operands: list[Sides], results: list[Sides], traffic: float) -> OpWork | None:
+    """Each row meets one expert's matrix. Where rows are fewer than experts, no shape says how many are read."""
+    rows, stack, result = operands[0], operands[1] if len(operands) > 1 else (), results[0]
+    if len(rows) != 2 or len(result) != 2 or len(stack) < 3 or rows[0] != result[0] or rows[0] < stack[0]:
+        return None
+    (tokens, k), n = rows, result[1]
+    return formulas.matmul((1, tokens, n, k), traffic) if elements(stack) == stack[0] * k * n else None
+
+
+def _decode_attention(operands: list[Sides], traffic: float) -> OpWork | None:
+    """The keys' shape gives their length only if no further tensor lists lengths or pages."""
+    tensors = [shape for shape in operands if shape]
+    if len(tensors) != 3 or any(len(shape) != 4 for shape in tensors) or tensors[0][0] != tensors[1][0]:
+        return None
+    (batch, first, second, size), key, value = tensors
+    if (first == 1) == (second == 1):
+        return None
+    heads, keys = (first, key[2]) if second == 1 else (second, key[1])
+    return formulas.attention((batch, heads, 1, keys, size), traffic, causal=False, backward=False, value_size=value[3])
+
+
 def _attention_kernel(operands: list[Sides], results: list[Sides], traffic: float, *, backward: bool) -> OpWork | None:
     """The layout is not stored, but the softmax statistics are always (batch, heads, queries, 8)."""
     extras = operands[3:] if backward else results
@@ -104,13 +143,19 @@ def _attention_kernel(operands: list[Sides], results: list[Sides], traffic: floa
     # A square mask with no batch is taken to be causal, as the cube's counters bear out.
     causal = any(len(shape) == 2 and shape[0] == shape[1] > 1 for shape in operands[_MASK_SLOTS])
     head_size = int(elements(query)) // (batch * heads * queries)
-    return formulas.attention((batch, heads, queries, keys, head_size), traffic, causal=causal, backward=backward)
+    value_size = round(head_size * elements(operands[2]) / (elements(key) or 1))
+    sizes = batch, heads, queries, keys, head_size
+    return formulas.attention(sizes, traffic, causal=causal, backward=backward, value_size=value_size)
 
 
 @lru_cache(maxsize=CACHED_NAMES)
 def op_work(op: str, category: str, inputs: str, scalars: str, dtype: str) -> OpWork | None:
     """`category` is that of the kernel. Every operand is taken to be as wide as the first."""
     operands, width, name = sides_of(inputs), WIDTHS.get(dtype), op.removeprefix("aten::")
+    if name.endswith("::rotary_embedding") and len(operands) > 4 and len(operands[4]) == 2:
+        # The first operand is the positions, whose type says nothing. Each token reads one row of the table.
+        turned, table_row = operands[1:3], elements(operands[0]) * operands[4][1]
+        return formulas.streaming(turned, WIDTHS["bf16"] * (2 * elements(*turned) + table_row))
     if width is None:
         return None
     if name in _MATMUL_OPS:
@@ -157,11 +202,14 @@ def _attention_op(name: str, operands: list[Sides], scalars: list[str], width: f
         return None  # Packed sequences have three sides, and their lengths are values.
     if not layout.heads_first:
         tensors = [(batch, heads, length, size) for batch, length, heads, size in tensors]
-    query, key, _ = tensors
+    query, key, value = tensors
     # The result is as large as the query, and backward also has a gradient for each tensor.
     traffic = width * elements(query, *tensors) * (2 if backward else 1)
     causal = scalars[layout.causal_slot] not in ("False", "0")
-    return formulas.attention((*query[:3], key[2], query[3]), traffic, causal=causal, backward=backward)
+    earlier = scalars[layout.window_slot :][:1] if layout.window_slot else []
+    window = int(earlier[0]) + 1 if earlier and earlier[0].isdecimal() and len(earlier[0]) < _MOST_DIGITS else 0
+    sizes = *query[:3], key[2], query[3]
+    return formulas.attention(sizes, traffic, causal=causal, backward=backward, value_size=value[3], window=window)
 
 
 def _convolution_op(name: str, operands: list[Sides], scalars: list[str], width: float) -> OpWork | None:
