@@ -78,3 +78,16 @@ def checks(limits: Sequence[MemoryLimit], baseline: MemorySide | None, candidate
         if limit.max_ratio and before:
             message = phrase("memory_gate.ratio", ratio=peak / before, limit=limit.max_ratio, before=before, peak=peak)
             yield Check("peak memory ratio", "pass" if peak <= limit.max_ratio * before else "fail", str(message))
+
+
+def purpose_rows(baseline: MemorySide, candidate: MemorySide) -> pd.DataFrame:
+    """Empty unless both sides have purposes."""
+    sizes = {}
+    for name, side in zip(SIDE_NAMES, (baseline, candidate), strict=True):
+        rows = side.tables["purposes"]
+        sizes[f"{name}_bytes"] = rows[rows["rank"] == side.highest["rank"]].set_index("purpose")["size_bytes"]
+    if any(own.empty for own in sizes.values()):
+        return declared("memory", "purpose_pairs").frame()
+    rows = pd.DataFrame(sizes).fillna(0).astype("int64").rename_axis("purpose").reset_index()
+    rows["diff_bytes"] = rows["candidate_bytes"] - rows["baseline_bytes"]
+    return rows.sort_values("diff_bytes", key=abs, ascending=False, kind="stable", ignore_index=True)

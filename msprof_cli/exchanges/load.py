@@ -24,6 +24,7 @@ from msprof_cli.readers.flight.plain_pickle import UnsafePickleError
 from msprof_cli.readers.formats import Family, ReadOptions, Run, Source
 from msprof_cli.readers.msprobe.folders import MSPROBE
 from msprof_cli.readers.ranks import Process, RankPlan, ReadRanks
+from msprof_cli.readers.snapshot import ONLY_FOR_MEMORY, SNAPSHOTS
 from msprof_cli.trace.calls import P2P_OPS, ROOTED_OPS, State
 from msprof_cli.trace.model import Need
 from msprof_cli.trace.modules import STRUCTURES
@@ -35,6 +36,8 @@ _MOST_TELLING = (MSPROBE, FLIGHT_RECORDER, KINETO, ASCEND)
 
 def find_dumps(path: Path) -> dict[Family, Run]:
     runs = find_runs(path)
+    if runs.pop(SNAPSHOTS, None) and not runs:
+        raise InputError(path, "it holds memory snapshots, with no communication", ONLY_FOR_MEMORY)
     if not runs:
         kinds = "msprobe dumps, Flight Recorder dumps, Kineto traces, Ascend profiles or nsys exports"
         raise InputError(path, "no record of communication was found there", f"Pass a folder of {kinds}.")

@@ -1,6 +1,7 @@
 """A capture's device memory: each rank's peak, who holds it, and a short curve."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,18 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Arrays, Ints, aggregated, maxima, rows_where, take
+from msprof_cli.arrays import Arrays, Ints, Mask, Texts, aggregated, maxima, rows_where, take
 from msprof_cli.errors import InputError
 from msprof_cli.notices import Notice, folded, forbids_verdict, notice
 from msprof_cli.profile.load import Loading, read_ranks
 from msprof_cli.profile.model import Selection, phase_names, stack_ranks
+from msprof_cli.profile.snapshots import UNKNOWN, failure_of, holders_of
 from msprof_cli.profile.stored import MEMORY_REPORT, is_stored, open_report, require_any_rank
+from msprof_cli.readers.discover import find_runs
+from msprof_cli.readers.files import COPY_AGAIN
+from msprof_cli.readers.formats import ReadOptions, Source
+from msprof_cli.readers.ranks import Process, RankPlan
+from msprof_cli.readers.snapshot import DAMAGE, FAILURE, ONLY_FOR_MEMORY, SNAPSHOTS, DeviceSnapshot, read_snapshot
 from msprof_cli.schema import declared
 from msprof_cli.trace.marks import Role
 from msprof_cli.trace.model import NEVER, Allocations, MemoryCurve, Need
@@ -22,9 +29,9 @@ from msprof_cli.trace.modules import STRUCTURES, Structure
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.ops import find_ops, op_names
 from msprof_cli.trace.rank import Rank
-from msprof_cli.trace.tree import NO_MODULE, NO_MODULE_ID, Tree, paths_of
+from msprof_cli.trace.tree import FIRST_MODULE_ID, NO_MODULE, NO_MODULE_ID, Tree, paths_of
 
-_MORE_TABLES = ("components", "steps", "curve")
+_MORE_TABLES = ("purposes", "peaks", "failures", "components", "steps", "curve")
 BEFORE_CAPTURE = "(before the capture)"
 # A page is about this many points wide for the highs, and as many for the lows.
 _CURVE_STRETCHES = 200
@@ -38,7 +45,7 @@ class RankMemory:
     """Its row of `ranks`."""
     at_peak: dict[Structure, Arrays]
     tables: dict[str, Arrays]
-    """Its components, steps and curve. A number that is not known is -1."""
+    """The rest of its tables. A number that is not known is -1."""
     notices: list[Notice]
 
 
@@ -74,11 +81,12 @@ def digest_memory(rank: Rank, depth: int | None) -> RankMemory | None:
     # Where freeing is all that happens, the peak is the start.
     instant = int(curve.time[top]) if curve.allocated[top] >= start else int(curve.time[0]) - 1
     held = _held_at(memory.blocks, instant, peak)
-    at_peak = _holders(rank, held, peak, depth)
+    at_peak, tables = _holders(rank, held, peak, depth)
 
     notices = []
     if memory.is_relative:
         notices.append(notice("relative_memory"))
+        tables["purposes"] = _by_purpose([], [], 0)
         at_peak = {
             structure: {name: column[:0] for name, column in rows.items()} for structure, rows in at_peak.items()
         }
@@ -89,7 +97,67 @@ def digest_memory(rank: Rank, depth: int | None) -> RankMemory | None:
             notices.append(notice("allocations_missing"))
     largest = dict(sorted(memory.components.items(), key=lambda item: -item[1]))
     components = {"component": np.array([*largest], object), "size_bytes": np.array([*largest.values()], np.int64)}
-    return RankMemory(facts, at_peak, {"components": components, "steps": steps, "curve": _thin(curve)}, notices)
+    tables |= {"components": components, "steps": steps, "curve": _thin(curve)}
+    return RankMemory(facts, at_peak, tables, notices)
+
+
+def digest_snapshot(path: Path, depth: int | None) -> RankMemory:
+    """Of the device that ran out of memory, or else of the one with the highest peak."""
+    try:
+        devices = read_snapshot(path)
+        if not devices:
+            raise InputError(path, "the snapshot is empty", "Take it while the model is on the device.")
+        return _of_device(max(devices, key=lambda one: ((one.action == FAILURE).any(), one.allocated.max())), depth)
+    except DAMAGE as error:
+        raise InputError(path, f"the snapshot is damaged ({error!r})", COPY_AGAIN) from error
+
+
+def _of_device(snapshot: DeviceSnapshot, depth: int | None) -> RankMemory:
+    allocated, top = snapshot.allocated, int(snapshot.allocated.argmax())
+    start, peak = int(allocated[0]), int(allocated[top])
+    facts: dict[str, int | None] = dict.fromkeys(("process_bytes", "outside_bytes", "growth_bytes", "peak_step"))
+    facts |= {"start_bytes": start, "peak_allocated_bytes": peak, "rise_bytes": peak - start}
+    facts["peak_reserved_bytes"] = int(snapshot.reserved.max())
+
+    blocks = [block for block in snapshot.live_after(top).values() if block.frames is not None]
+    holders = holders_of(snapshot, top, blocks)
+    sizes = np.array([block.size for block in blocks], np.int64)
+    paths = ["/".join(holder.path.split("/")[:depth]) for holder in holders]
+    places = {"path": paths, "phase": [holder.phase for holder in holders], "op": [holder.op for holder in holders]}
+    held: Arrays = {name: np.array(column, object) for name, column in places.items()}
+    at_peak = _with_older(held | {"blocks": np.ones(len(blocks), np.int64), "size_bytes": sizes}, peak)
+
+    times = [event.get("time_us") for event in snapshot.events]
+    is_timed = bool(times) and None not in times
+    time = (
+        1000 * np.maximum.accumulate(np.array([times[0], *times], np.int64)) if is_timed else np.arange(len(allocated))
+    )
+    tables = {
+        "purposes": _by_purpose([holder.purpose for holder in holders], sizes.tolist(), peak),
+        "peaks": {name: column[: int(top > 0)] for name, column in held.items()},
+        "failures": failure_of(snapshot),
+        "curve": _thin(MemoryCurve(time=time, allocated=allocated, reserved=snapshot.reserved)),
+    }
+    notices = [] if is_timed else [notice("untimed_snapshot" if times else "snapshot_without_history")]
+    return RankMemory(facts, dict.fromkeys(STRUCTURES, at_peak), tables, notices)
+
+
+def _by_purpose(purposes: Sequence[str], sizes: Sequence[int], peak: int) -> Arrays:
+    totals = Counter({UNKNOWN: peak - sum(sizes)})
+    for purpose, size in zip(purposes, sizes, strict=True):
+        totals[purpose] += size
+    rows = dict((+totals).most_common())
+    return {"purpose": np.array([*rows], object), "size_bytes": np.array([*rows.values()], np.int64)}
+
+
+def _with_older(blocks: Arrays, peak: int) -> Arrays:
+    """By holder, the largest first. What no recorded block explains was allocated before the capture."""
+    older_bytes = max(peak - blocks["size_bytes"].sum(), 0)
+    older = {"path": BEFORE_CAPTURE, "phase": None, "op": None, "blocks": -1, "size_bytes": older_bytes}
+    rows, _ = aggregated(blocks, ["path", "phase", "op"], {"blocks": "sum", "size_bytes": "sum"})
+    rows = {name: np.append(column, np.array([older[name]], column.dtype)) for name, column in rows.items()}
+    order = np.argsort(-rows["size_bytes"], kind="stable")
+    return {name: column[order] for name, column in rows.items()}
 
 
 def _by_step(curve: MemoryCurve, step: Ints, numbers: Ints) -> Arrays:
@@ -110,8 +178,10 @@ def _held_at(blocks: Allocations, instant: int, peak: int) -> Allocations:
     return held[held.size.cumsum() <= peak]
 
 
-def _holders(rank: Rank, held: Allocations, peak: int, depth: int | None) -> dict[Structure, Arrays]:
-    """The largest first. What no recorded block explains was allocated before the capture."""
+def _holders(
+    rank: Rank, held: Allocations, peak: int, depth: int | None
+) -> tuple[dict[Structure, Arrays], dict[str, Arrays]]:
+    """By structure; and the tables of purposes and of the peak's place."""
     marks, calls = rank.attribution.marks, rank.attribution.calls
     thread = _allocating_threads(rank, held)
     owners = calls.owners(thread, held.start)
@@ -122,18 +192,29 @@ def _holders(rank: Rank, held: Allocations, peak: int, depth: int | None) -> dic
         "blocks": np.ones(len(held), np.int64),
         "size_bytes": held.size,
     }
-    older = {"path": BEFORE_CAPTURE, "phase": None, "op": None, "blocks": -1, "size_bytes": peak - held.size.sum()}
-    holders = {}
+    holders, last_paths = {}, []
     for structure in STRUCTURES:
         modules = rank.all_modules(structure, instances=rank.options.instances)
         module = rank.module_at(modules, thread, held.start, ahead=True).clip(NO_MODULE_ID)
         folded_tree = Tree()
         path = paths_of(folded_tree, folded_tree.absorb(modules.tree, modules.tree.is_below(depth))[module])
-        rows, _ = aggregated(blocks | {"path": path}, ["path", "phase", "op"], {"blocks": "sum", "size_bytes": "sum"})
-        rows = {name: np.append(column, np.array([older[name]], column.dtype)) for name, column in rows.items()}
-        order = np.argsort(-rows["size_bytes"], kind="stable")
-        holders[structure] = {name: column[order] for name, column in rows.items()}
-    return holders
+        holders[structure] = _with_older(blocks | {"path": path}, peak)
+        last_paths += [name for name in path[-1:] if name != NO_MODULE]
+    in_module = owners.module >= FIRST_MODULE_ID
+    purposes = _purposes(rank, held, owners.backward, ops.in_optimizer, in_module | (ops.outer >= 0))
+    place = {"path": np.array([*last_paths, NO_MODULE][: min(len(held), 1)], object)}
+    place |= {name: blocks[name][-1:] for name in ("phase", "op")}
+    return holders, {"purposes": _by_purpose(purposes.tolist(), held.size.tolist(), peak), "peaks": place}
+
+
+def _purposes(rank: Rank, held: Allocations, backward: Mask, in_optimizer: Mask, in_op: Mask) -> Texts:
+    """By phase and lifetime. A block of forward that is never freed may be a weight, a cache or a leak."""
+    launches = np.sort(rank.work.launch[~rank.attribution.recorded.backward])
+    next_other = take(np.append(launches, NEVER), np.searchsorted(launches, held.start))
+    is_lasting = held.end == NEVER
+    is_gradient = backward & (is_lasting | (held.end > next_other))
+    chosen = [in_optimizer & is_lasting, in_optimizer, is_gradient, backward | (in_op & ~is_lasting)]
+    return np.select(chosen, ["optimizer", "workspace", "gradients", "activations"], UNKNOWN).astype(object)
 
 
 def _allocating_threads(rank: Rank, blocks: Allocations) -> Ints:
@@ -172,7 +253,7 @@ class MemorySide:
     at_peak: dict[Structure, pd.DataFrame]
     """A stored report has only the structure that it showed."""
     tables: dict[str, pd.DataFrame]
-    """Its components, steps and curve."""
+    """The rest of its tables."""
     inputs: list[Path]
     notices: list[Notice]
     missing_ranks: list[int]
@@ -197,7 +278,12 @@ class MemorySide:
 def read_memory(path: Path, selection: Selection, loading: Loading) -> MemorySide:
     if is_stored(path):
         return _stored_side(path, selection)
-    read = read_ranks(path, selection, loading, Need.MEMORY, partial(digest_memory, depth=selection.depth))
+    try:
+        read = read_ranks(path, selection, loading, Need.MEMORY, partial(digest_memory, depth=selection.depth))
+    except InputError as error:
+        if error.remedy != ONLY_FOR_MEMORY:
+            raise
+        return _snapshots_side(path, selection, loading)
     ranks = {rank: memory for rank, memory in read.results.items() if memory}
     if not ranks:
         remedy = next(iter(read.sources.values())).format.remedies.get("memory", "Capture with profile_memory=True.")
@@ -207,14 +293,30 @@ def read_memory(path: Path, selection: Selection, loading: Loading) -> MemorySid
     without_memory = sorted(read.results.keys() - ranks.keys())
     if without_memory:
         notices.append(notice("ranks_without_memory", ranks=without_memory))
-    return MemorySide(
-        declared("memory", "ranks").frame({"rank": rank} | memory.facts for rank, memory in ranks.items()),
-        {name: _stack("at_peak", {rank: ranks[rank].at_peak[name] for rank in ranks}) for name in STRUCTURES},
-        {name: _stack(name, {rank: ranks[rank].tables[name] for rank in ranks}) for name in _MORE_TABLES},
-        read.plan.run.files(),
-        notices,
-        sorted({*without_memory, *read.missing()}),
-    )
+    return _side(ranks, read.plan.run.files(), notices, sorted({*without_memory, *read.missing()}))
+
+
+def _snapshots_side(path: Path, selection: Selection, loading: Loading) -> MemorySide:
+    if selection.chooses_steps:
+        raise InputError(path, "a memory snapshot has no steps", "Leave out --steps and --kind.")
+    plan = RankPlan(path, find_runs(path)[SNAPSHOTS], selection.ranks)
+    read = plan.readable(loading.run(loading.tasks(plan, Need.MEMORY, partial(_read_snapshot, depth=selection.depth))))
+    notices = folded({rank: memory.notices for rank, memory in read.results.items()}) + read.notices()
+    return _side(read.results, plan.run.files(), notices, read.missing())
+
+
+def _read_snapshot(source: Source, _options: ReadOptions, depth: int | None) -> list[Process[RankMemory]]:
+    return [Process(source.rank, 0, digest_snapshot(source.path, depth), None)]
+
+
+def _side(ranks: Mapping[int, RankMemory], inputs: list[Path], notices: list[Notice], missing: list[int]) -> MemorySide:
+    def table(name: str) -> pd.DataFrame:
+        parts = {rank: memory.tables[name] for rank, memory in ranks.items() if name in memory.tables}
+        return _stack(name, parts) if parts else declared("memory", name).frame()
+
+    facts = declared("memory", "ranks").frame({"rank": rank} | memory.facts for rank, memory in ranks.items())
+    at_peak = {name: _stack("at_peak", {rank: ranks[rank].at_peak[name] for rank in ranks}) for name in STRUCTURES}
+    return MemorySide(facts, at_peak, {name: table(name) for name in _MORE_TABLES}, inputs, notices, missing)
 
 
 def _stack(table: str, by_rank: Mapping[int, Arrays]) -> pd.DataFrame:
@@ -232,6 +334,8 @@ class _MemoryFacts(msgspec.Struct):
 def _stored_side(path: Path, selection: Selection) -> MemorySide:
     with open_report(path, MEMORY_REPORT) as report:
         facts = msgspec.json.decode(report.summary, type=_MemoryFacts)
+        # Reports of 0.1.0 have none of these.
+        report.tables = dict.fromkeys(("purposes", "peaks", "failures"), msgspec.Raw(b"[]")) | report.tables
         tables = {
             name: declared("memory", name).frame(report.rows(name)) for name in ("ranks", "at_peak", *_MORE_TABLES)
         }

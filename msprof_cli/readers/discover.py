@@ -14,6 +14,7 @@ from msprof_cli.readers.chrome_formats import is_own_output
 from msprof_cli.readers.files import reading, walk
 from msprof_cli.readers.formats import Family, Listing, Probe, Run, Source, natural_order, two_runs, within
 from msprof_cli.readers.registry import FORMATS, WHAT_WE_READ, identify, recognise
+from msprof_cli.readers.snapshot import ONLY_FOR_MEMORY, SNAPSHOTS
 from msprof_cli.readers.summaries import SUMMARIES
 
 _RANK_IN_NAME = re.compile(r"rank[_=-]?(\d{1,9})(?!\d)", re.IGNORECASE)
@@ -54,6 +55,8 @@ def _runs_at(path: Path, *, work_only: bool) -> dict[Family, Run]:
             run = family.arrange(usable, listing)
             beside = run.beside + [source.path for source in of_family] + sorted(by_products)
             runs[family] = replace(run, sources=_with_ranks_from_names(run.sources, path), beside=beside)
+    if sources and not runs and sources[0].format.family == SNAPSHOTS:
+        raise InputError(path, "it holds memory snapshots, with no kernels", ONLY_FOR_MEMORY)
     if sources and not runs:
         cause = f"it holds {sources[0].format.family.label} with communication calls, but no kernel data"
         raise InputError(path, cause, "`msprof-cli match` reads those. For this command, pass a profile with kernels.")

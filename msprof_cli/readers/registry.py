@@ -1,10 +1,11 @@
 """The formats that we read: telling a file's format, and reading it with the right reader."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from msprof_cli.errors import EmptyCaptureError, InputError
-from msprof_cli.readers import chrome_formats, summaries
+from msprof_cli.readers import chrome_formats, snapshot, summaries
 from msprof_cli.readers.ascend import calls, database, folders, kernel_table
 from msprof_cli.readers.flight import dump as flight_recorder
 from msprof_cli.readers.formats import Format, Probe, ReadOptions, Source
@@ -19,6 +20,7 @@ FORMATS = (
     msprobe.DUMP,
     calls.COMMUNICATION_JSON,
     nsys.REPORT,
+    snapshot.SNAPSHOT,
     flight_recorder.DUMP,
     nsys.EXPORT,
     database.PYTORCH_DATABASE,
@@ -35,6 +37,11 @@ WHAT_WE_READ = (
     "`match` also reads msprobe and Flight Recorder dumps. A .zip or .tar "
     "of any of these is read if you pass it by name. Text must be UTF-8."
 )
+# By a file's name, or the text at its start.
+_NOT_READ = {
+    "JAX's or TensorFlow's profiler (xplane)": r"\.xplane\.pb\n|/device:(TPU|GPU):\d",
+    "rocprof": r"rocprofiler|\.pftrace\n|\.rocpd\n|Dispatch_Id|BeginNs.{1,3}EndNs",
+}
 
 
 def format_named(name: str) -> Format | None:
@@ -59,6 +66,10 @@ def identify(path: Path) -> Source:
         return source
     if chrome_formats.is_own_output(probe):
         raise InputError(path, "it is a timeline or a report that msprof-cli wrote", "Pass the capture itself.")
+    for producer, signs in _NOT_READ.items():
+        if re.search(signs, f"{path.name}\n{probe.text}"):
+            remedy = "Capture with torch.profiler instead, and pass its trace."
+            raise InputError(path, f"it seems to come from {producer}, whose files we do not read", remedy)
     cause = "it is not a profile in a format that we read" if probe.head.strip() else "the file is empty"
     raise InputError(path, cause, WHAT_WE_READ)
 

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from msgspec import structs
 
 from msprof_cli.arguments import checked
-from msprof_cli.compare.memory import checks, holder_rows, measure_rows
+from msprof_cli.compare.memory import checks, holder_rows, measure_rows, purpose_rows
 from msprof_cli.compare.settings import MemoryLimit, read_budget
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.notices import input_checks, notice
@@ -45,6 +45,7 @@ def memory(
     summary: dict[str, Any] = {"memory_version": MEMORY_REPORT.version} | candidate.highest
     summary |= {"structure": structure, "missing_ranks": candidate.missing_ranks}
     del summary["peak_step"]
+    summary["failed_bytes"] = next(iter(candidate.tables["failures"]["failed_bytes"].tolist()), None)
     tables = {"ranks": candidate.ranks, "at_peak": candidate.at_peak[structure], **candidate.tables}
     notices = list(candidate.notices)
     if before:
@@ -53,6 +54,7 @@ def memory(
         peak, earlier = summary["peak_allocated_bytes"], before.highest["peak_allocated_bytes"]
         summary |= {"baseline_peak_bytes": earlier, "peak_ratio": peak / earlier if peak and earlier else None}
         tables |= {"measures": measure_rows(before, candidate), "holders": declared("memory", "holders").frame()}
+        tables["purpose_pairs"] = purpose_rows(before, candidate)
         if structure not in before.at_peak:
             notices.append(notice("holders_of_other_structure"))
         elif all(len(side.holders(structure)) for side in sides):

@@ -5,6 +5,7 @@ import pandas as pd
 from msprof_cli.report.blocks import Block, Column, Curve, Facts, Table, Text, Verdict, declared_columns
 from msprof_cli.report.model import Report
 from msprof_cli.trace.modules import INFERRED
+from msprof_cli.trace.tree import NO_MODULE
 from msprof_cli.words import percent, size
 
 from ..describe import gate_blocks
@@ -12,22 +13,70 @@ from ..describe import gate_blocks
 _SIDES = [Column("baseline_bytes", "baseline"), Column("candidate_bytes", "candidate")]
 _SIDES += [Column("diff_bytes", "diff", signed=True)]
 _MOST_COMPONENTS = 3
+_TIME = Column("time_ns", "time")
+_FAILURES = {
+    "fragmentation": (
+        "enough was free, but not in one piece",
+        "That is fragmentation. Set PYTORCH_CUDA_ALLOC_CONF or PYTORCH_NPU_ALLOC_CONF to expandable_segments:True, "
+        "and keep shapes to a few sizes.",
+    ),
+    "live memory": (
+        "too much was live",
+        "PyTorch had {room} of the device. If the device has far more, the rest is held outside PyTorch, by another "
+        "process or by communication buffers. Otherwise lower the batch, recompute, or shard the largest purpose.",
+    ),
+}
 
 
 def view(report: Report) -> list[Block]:
     summary = report.summary
     of_rank = {name: rows[rows["rank"] == summary["rank"]] for name, rows in report.tables.items() if "rank" in rows}
-    blocks: list[Block] = [*gate_blocks(report), Verdict(_verdict(report)), *_growth(of_rank["steps"])]
+    blocks: list[Block] = [*gate_blocks(report), *_failure(report), Verdict(_verdict(report))]
+    blocks += [*_when(of_rank), *_growth(of_rank["steps"])]
     if "measures" in report.tables:
         blocks += _side_by_side(report)
     else:
-        blocks += [_facts(report, of_rank["components"]), *_holders(of_rank["at_peak"], summary["structure"])]
+        blocks += [_facts(report, of_rank["components"]), _purposes(of_rank["purposes"])]
+        blocks += _holders(of_rank["at_peak"], summary["structure"])
     if len(report.tables["ranks"]) > 1:
         ranks = report.tables["ranks"].sort_values("peak_allocated_bytes", ascending=False)
         shown = _known(ranks, "peak_allocated_bytes", "rise_bytes", "peak_reserved_bytes", "process_bytes")
         blocks.append(Table("By rank", ranks, declared_columns("memory", "ranks", "rank", *shown)))
     lines = declared_columns("memory", "curve", *_known(of_rank["curve"], "allocated_bytes", "reserved_bytes"))
-    return [*blocks, Curve("Memory over time", of_rank["curve"], Column("time_ns", "time"), lines)]
+    curve = of_rank["curve"].assign(event=of_rank["curve"]["time_ns"])
+    is_untimed = any(found.code == "untimed_snapshot" for found in report.notices)
+    curve["peak_bytes"] = curve["allocated_bytes"].max()
+    lines.append(Column("peak_bytes", "the peak"))
+    return [*blocks, Curve("Memory over time", curve, Column("event", "event") if is_untimed else _TIME, lines)]
+
+
+def _failure(report: Report) -> list[Block]:
+    rows = report.tables["failures"]
+    if rows.empty:
+        return []
+    row = rows.iloc[0]
+    who = f"Rank {row['rank']}" if len(report.tables["ranks"]) > 1 else "It"
+    columns = declared_columns("memory", "failures", *(name for name in rows.columns if name.endswith("_bytes")))
+    room = size(row["live_bytes"] + row["free_bytes"] + row["device_free_bytes"])
+    why, remedy = _FAILURES[row["cause"]]
+    return [
+        Verdict(f"{who} ran out of memory asking for {size(row['failed_bytes'])}: {why}.", "bad"),
+        Facts([(column.label.capitalize(), size(row[column.key])) for column in columns[1:]]),
+        Text(remedy.format(room=room)),
+    ]
+
+
+def _when(of_rank: dict[str, pd.DataFrame]) -> list[Block]:
+    step = of_rank["ranks"]["peak_step"].iloc[0]
+    places = [] if pd.isna(step) else [f"step {step}"]
+    for path, phase, op in of_rank["peaks"][["path", "phase", "op"]].itertuples(index=False):
+        places += [text for text in (phase, path, op) if pd.notna(text) and text != NO_MODULE]
+    return [Text(f"The peak comes in {', '.join(places)}.")] if places else []
+
+
+def _purposes(rows: pd.DataFrame) -> Table:
+    columns = [*declared_columns("memory", "purposes", "purpose", "size_bytes"), Column("share", "share")]
+    return Table("What it is for", rows.assign(share=rows["size_bytes"] / (rows["size_bytes"].sum() or 1)), columns)
 
 
 def _known(rows: pd.DataFrame, *columns: str) -> list[str]:
@@ -88,6 +137,7 @@ def _side_by_side(report: Report) -> list[Block]:
     columns = [Column("measure", "measure"), *_SIDES, Column("ratio", "ratio")]
     holders = [Column("path", "module", keep_end=True), *_SIDES, Column("diff_bytes", "", signed=True, bar=True)]
     return [
+        Table("What it is for", report.tables["purpose_pairs"], [Column("purpose", "purpose"), *_SIDES]),
         Table("Like with like", measures.assign(measure=labels), columns, whole=True),
         Table("Held at the peak", report.tables["holders"], holders),
     ]

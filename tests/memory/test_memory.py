@@ -62,7 +62,9 @@ def test_steps_and_depth_narrow_it(trace):
 
 def test_a_stored_report_keeps_opening(trace):
     fresh, stored = report("memory", trace), report("memory", STORED)
-    assert (stored["summary"], stored["tables"]) == (fresh["summary"], fresh["tables"])
+    assert stored["summary"] == fresh["summary"]
+    for name, rows in json.loads(STORED.read_text())["tables"].items():
+        assert [{field: row[field] for field in rows[0]} for row in stored["tables"][name]] == rows
     narrowed = report("memory", STORED, "--depth", 1, "--steps", 1)
     assert held(narrowed) == {(BEFORE, None): 90, ("Model", "aten::matmul"): 30, ("Model", "aten::cat"): 12}
     assert "--steps" in narrowed["warnings"][0]

@@ -83,6 +83,8 @@ def _refusal(path: Path, data: bytes, position: int) -> InputError:
             return UnsafePickleError(
                 path,
                 "the pickle is not plain data: loading it would run code",
-                "Flight Recorder writes only plain data. Remove this file, and do not open it with other tools.",
+                "PyTorch writes only plain data. Remove this file, and do not open it with other tools.",
             )
-    return InputError(path, f"it is damaged, or is no Flight Recorder dump (byte {position})", COPY_AGAIN)
+    return InputError(
+        path, f"it is damaged, or is no Flight Recorder dump or memory snapshot (byte {position})", COPY_AGAIN
+    )

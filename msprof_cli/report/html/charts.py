@@ -183,7 +183,10 @@ def trend(block: Trend, most: int) -> Widget:
 
 
 def curve(block: Curve, most: int) -> Widget:
-    rows = block.rows.iloc[:: math.ceil(len(block.rows) / most) or 1]
+    rows = block.rows.reset_index(drop=True)
+    # Of each run of rows the highest is kept, so that thinning loses no peak.
+    run = rows.index // (math.ceil(len(rows) / most) or 1)
+    rows = rows.loc[rows[block.lines[0].key].astype(float).fillna(0).groupby(run).idxmax()]
     dots = [
         {"x": x, "y": y, "series": line.label, "tip": f"{format_value(line.key, y)}\n{format_value(block.x.key, x)}"}
         for line in block.lines
