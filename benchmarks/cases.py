@@ -157,6 +157,15 @@ def large_json(settings: Settings) -> Iterator[Target]:
         yield Target(f"1 GB {kind}: peak over the file's size", ours.peak / trace.stat().st_size, most=2)
 
 
+def snapshot(settings: Settings) -> Iterator[Target]:
+    path = inputs.snapshot(1_000_000)
+    load = [sys.executable, "-c", "import os, pickle, sys; pickle.load(open(sys.argv[1], 'rb')); os._exit(0)", path]
+    ours, plain = in_turn({"memory": [*OURS, "memory", path, "-o", _REPORT], "pickle.load": load}, settings.rounds)
+    peak = json.loads(_REPORT.read_text())["summary"]["peak_allocated_bytes"]
+    yield Target("A snapshot of 1M events: the right peak", peak == inputs.SNAPSHOT_BLOCKS << 20, least=1)
+    yield Target("A snapshot of 1M events: time over pickle.load's", ours.seconds / plain.seconds, most=3)
+
+
 def pool(settings: Settings) -> Iterator[Target]:
     folder = inputs.ranks(64, "--layers", 33, "--steps", 50)
     commands = {f"--jobs {jobs}": [*OURS, "modules", folder, "--jobs", jobs, "-o", _REPORT] for jobs in (1, 2)}
@@ -207,5 +216,19 @@ def cluster(settings: Settings) -> Iterator[Target]:
                 yield Target(f"64 ranks, {form}: times faster than msprof-analyze", own.seconds / ours.seconds, least=5)
 
 
-_CASES = small, million, cache, advise, replay, small_ranks, ten_million, large_json, pool, dask, match, cluster
+_CASES = (
+    small,
+    million,
+    cache,
+    advise,
+    replay,
+    small_ranks,
+    ten_million,
+    large_json,
+    snapshot,
+    pool,
+    dask,
+    match,
+    cluster,
+)
 CASES = {case.__name__: case for case in _CASES}

@@ -1,10 +1,12 @@
 """Simulated inputs, kept in .bench/ between runs, and checks of results against their truth files."""
 
 import json
+import pickle
 import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 from .measure import OURS, run
@@ -13,6 +15,8 @@ from .summaries import add_summaries
 FOLDER = Path(".bench")
 CHIPS = {"gpu": "A100", "npu": "910B2"}
 LATE_RANK = 77
+SNAPSHOT_BLOCKS = 5000
+_SNAPSHOT_FRAMES = 20
 _MODEL = ("--tp", 1, "--layers", 33)
 _KERNELS_A_STEP = 400
 _STRINGS_A_MILLION = 146_000
@@ -81,3 +85,23 @@ def check(report: Path, profile: Path, side: str | None = None) -> None:
     }
     if found != expected:
         sys.exit(f"Wrong result for {profile}: {sorted(found.items() ^ expected.items())[:4]}")
+
+
+def snapshot(events: int) -> Path:
+    """A training loop's history. As in PyTorch's files, each event has its own list of frames that are shared."""
+    path = FOLDER / f"snapshot-{events}.pickle"
+    if path.exists():
+        return path
+    calls = [{"filename": f"/app/part{n}.py", "line": n, "name": "forward"} for n in range(_SNAPSHOT_FRAMES)]
+    update = [{"filename": "/lib/torch/optim/adam.py", "line": 1, "name": "step"}, *calls[-4:]]
+    history: list[dict[str, object]] = []
+    while len(history) < events:
+        for actions in (["alloc"], ["free_requested", "free_completed"]):
+            for block, action in product(range(SNAPSHOT_BLOCKS), actions):
+                frames = update if block > 0.9 * SNAPSHOT_BLOCKS else calls
+                place = {"addr": block << 20, "size": 1 << 20, "stream": 0, "time_us": len(history)}
+                history.append({"action": action, **place, "frames": list(frames)})
+    segment = {"device": 0, "address": 0, "total_size": SNAPSHOT_BLOCKS << 20, "blocks": []}
+    FOLDER.mkdir(exist_ok=True)
+    path.write_bytes(pickle.dumps({"segments": [segment], "device_traces": [history]}))
+    return path

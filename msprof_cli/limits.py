@@ -15,6 +15,7 @@ class Limit(NamedTuple):
 
 LIMITS = {
     "text-bytes": Limit(16 << 30, "bytes of text in one trace, table or dump"),
+    "pickle-bytes": Limit(2 << 30, "bytes in one pickle, which takes about five times that to load"),
     "settings-bytes": Limit(16 << 20, "bytes in a settings file"),
     "archive-bytes": Limit(256 << 30, "bytes in one archive, once unpacked"),
     "gzip-ratio": Limit(200, "bytes of text for each compressed byte"),

@@ -12,7 +12,7 @@ from msprof_cli.compare.matching import Outline, match_modules
 from msprof_cli.compare.names import parse
 from msprof_cli.compare.settings import MemoryLimit, Overrides
 from msprof_cli.findings import Check
-from msprof_cli.profile.memory import MemorySide
+from msprof_cli.profile.memory.side import MemorySide
 from msprof_cli.schema import SIDE_NAMES, declared
 from msprof_cli.trace.tree import ROOT, Tree, rolled_up
 

@@ -91,7 +91,7 @@ class DeviceSnapshot:
         for place in np.flatnonzero(self.action[:count] == ALLOC)[::-1].tolist():
             event = self.events[place]
             if block := live.pop(event["addr"], None):
-                recorded[event["addr"]] = block._replace(frames=event.get("frames") or [])
+                recorded[event["addr"]] = block._replace(frames=event.get("frames") or block.frames or [])
                 if not live:
                     break
         return recorded | live

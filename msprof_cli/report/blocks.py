@@ -211,6 +211,10 @@ class Curve:
     rows: pd.DataFrame
     x: Column
     lines: Sequence[Column]
+    marks: Sequence[tuple[float, str]] = ()
+    """Labelled places along `x`."""
+    peak: tuple[float, float, str] | None = None
+    """A labelled point."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from msprof_cli.compare.memory import checks, holder_rows, measure_rows, purpose
 from msprof_cli.compare.settings import MemoryLimit, read_budget
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.notices import input_checks, notice
-from msprof_cli.profile.memory import read_memory
+from msprof_cli.profile.memory.side import read_memory
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
 from msprof_cli.profile.stored import MEMORY_REPORT
 from msprof_cli.profile.structures import choose_for_memory

@@ -14,7 +14,12 @@ _SIDES = [Column("baseline_bytes", "baseline"), Column("candidate_bytes", "candi
 _SIDES += [Column("diff_bytes", "diff", signed=True)]
 _MOST_COMPONENTS = 3
 _TIME = Column("time_ns", "time")
+_PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer's update"}
 _FAILURES = {
+    "limit": (
+        "the device had room, but PyTorch was not allowed to use it",
+        "Look for set_per_process_memory_fraction, or for a limit of the container.",
+    ),
     "fragmentation": (
         "enough was free, but not in one piece",
         "That is fragmentation. Set PYTORCH_CUDA_ALLOC_CONF or PYTORCH_NPU_ALLOC_CONF to expandable_segments:True, "
@@ -36,7 +41,7 @@ def view(report: Report) -> list[Block]:
     if "measures" in report.tables:
         blocks += _side_by_side(report)
     else:
-        blocks += [_facts(report, of_rank["components"]), _purposes(of_rank["purposes"])]
+        blocks += [_facts(report, of_rank["components"]), *_purposes(of_rank["purposes"])]
         blocks += _holders(of_rank["at_peak"], summary["structure"])
     if len(report.tables["ranks"]) > 1:
         ranks = report.tables["ranks"].sort_values("peak_allocated_bytes", ascending=False)
@@ -45,9 +50,12 @@ def view(report: Report) -> list[Block]:
     lines = declared_columns("memory", "curve", *_known(of_rank["curve"], "allocated_bytes", "reserved_bytes"))
     curve = of_rank["curve"].assign(event=of_rank["curve"]["time_ns"])
     is_untimed = any(found.code == "untimed_snapshot" for found in report.notices)
-    curve["peak_bytes"] = curve["allocated_bytes"].max()
-    lines.append(Column("peak_bytes", "the peak"))
-    return [*blocks, Curve("Memory over time", curve, Column("event", "event") if is_untimed else _TIME, lines)]
+    top = curve.loc[curve["allocated_bytes"].idxmax()]
+    steps = of_rank["steps"].dropna(subset="start_ns")
+    marks = [(start, f"step {step}") for step, start in zip(steps["step"], steps["start_ns"], strict=True)]
+    peak = (top["time_ns"], top["allocated_bytes"], f"peak, {size(top['allocated_bytes'])}")
+    x = Column("event", "event") if is_untimed else _TIME
+    return [*blocks, Curve("Memory over time", curve, x, lines, marks, peak)]
 
 
 def _failure(report: Report) -> list[Block]:
@@ -70,13 +78,21 @@ def _when(of_rank: dict[str, pd.DataFrame]) -> list[Block]:
     step = of_rank["ranks"]["peak_step"].iloc[0]
     places = [] if pd.isna(step) else [f"step {step}"]
     for path, phase, op in of_rank["peaks"][["path", "phase", "op"]].itertuples(index=False):
-        places += [text for text in (phase, path, op) if pd.notna(text) and text != NO_MODULE]
-    return [Text(f"The peak comes in {', '.join(places)}.")] if places else []
+        if pd.notna(phase):
+            places.append(_PHASES[phase])
+        if path not in (NO_MODULE, "Optimizer"):
+            places.append(path)
+        if pd.notna(op):
+            places.append(op)
+    return [Text(f"The peak comes in {', in '.join(places)}.")] if places else []
 
 
-def _purposes(rows: pd.DataFrame) -> Table:
+def _purposes(rows: pd.DataFrame) -> list[Block]:
+    if (rows["purpose"] == "unknown").all():
+        return []
     columns = [*declared_columns("memory", "purposes", "purpose", "size_bytes"), Column("share", "share")]
-    return Table("What it is for", rows.assign(share=rows["size_bytes"] / (rows["size_bytes"].sum() or 1)), columns)
+    shares = rows["size_bytes"] / rows["size_bytes"].sum()
+    return [Table("What it is for", rows.assign(share=shares), columns, whole=True)]
 
 
 def _known(rows: pd.DataFrame, *columns: str) -> list[str]:
@@ -113,10 +129,8 @@ def _facts(report: Report, components: pd.DataFrame) -> Facts:
     if len(components):
         largest = components.head(_MOST_COMPONENTS)[["component", "size_bytes"]].itertuples(index=False)
         items.append(("Outside it", ", ".join(f"{name} {size(count)}" for name, count in largest)))
-    growth = summary["growth_bytes"]
-    items.append(
-        ("Growth", "unknown, with under two steps" if growth is None else f"{size(growth, signed=True)} a step")
-    )
+    if summary["growth_bytes"] is not None:
+        items.append(("Growth", f"{size(summary['growth_bytes'], signed=True)} a step"))
     return Facts(items)
 
 
@@ -125,7 +139,8 @@ def _holders(rows: pd.DataFrame, structure: str) -> list[Block]:
     rows = rows.assign(path=rows["path"].where(rows["phase"] != "backward", rows["path"] + " (bwd)"))
     columns = [
         Column("path", "module", keep_end=True),
-        *declared_columns("memory", "at_peak", "op", "blocks", "size_bytes"),
+        Column("op", "allocated by"),
+        *declared_columns("memory", "at_peak", "blocks", "size_bytes"),
     ]
     title = "Held at the peak, by inferred module" if structure == INFERRED else "Held at the peak"
     return [Table(title, rows, [*columns, Column("share", "share")])]
@@ -137,7 +152,7 @@ def _side_by_side(report: Report) -> list[Block]:
     columns = [Column("measure", "measure"), *_SIDES, Column("ratio", "ratio")]
     holders = [Column("path", "module", keep_end=True), *_SIDES, Column("diff_bytes", "", signed=True, bar=True)]
     return [
-        Table("What it is for", report.tables["purpose_pairs"], [Column("purpose", "purpose"), *_SIDES]),
+        Table("What it is for", report.tables["purpose_pairs"], [Column("purpose", "purpose"), *_SIDES], whole=True),
         Table("Like with like", measures.assign(measure=labels), columns, whole=True),
         Table("Held at the peak", report.tables["holders"], holders),
     ]

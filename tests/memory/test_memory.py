@@ -211,3 +211,16 @@ def test_inferred_layers_hold_memory_too():
     checked(result)
     # The value cache: 24 layers of 16 x 559 x 1024 in bf16.
     assert held(result)["Layer/Attention/QKV", "aten::linear"] == 24 * 16 * 559 * 1024 * 2 / MIB
+
+
+def test_of_two_ascend_devices_the_fuller_is_shown_with_its_own_blocks(tmp_path):
+    folder = memory_tables(tmp_path / "npu", leaking())
+    records = ["Component,Timestamp(us),Total Allocated(MB),Total Reserved(MB),Device Type"]
+    records += ["PTA,1,5,90,NPU:0", "PTA,2,10,80,NPU:1", "PTA,3,20,90,NPU:0", "PTA,4,70,80,NPU:1"]
+    blocks = ["Name,Size(KB),Allocation Time(us),Release Time(us),Device Type"]
+    blocks += ["aten::add,15360,3,,NPU:0", "aten::cat,61440,4,,NPU:1"]
+    (folder / "memory_record.csv").write_text("\n".join(records))
+    (folder / "operator_memory.csv").write_text("\n".join(blocks))
+    result = report("memory", folder)
+    assert held(result) == {("(no module)", "aten::cat"): 60, (BEFORE, None): 10}
+    assert result["summary"]["peak_reserved_bytes"] == 80 * MIB

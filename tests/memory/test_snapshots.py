@@ -73,8 +73,33 @@ def test_files_are_refused_for_their_true_reasons(tmp_path):
     good = snapshot(tmp_path / "good.pickle", [block(0, 20)])
     for command in ("modules", "match"):
         assert "memory snapshots" in run(command, good, status=3).stderr
+    assert "limit of 50 bytes" in run("memory", good, "--limit", "pickle-bytes=50", status=3).stderr
     assert "damaged" in run("memory", snapshot(tmp_path / "odd.pickle", [{"size": "big"}]), status=3).stderr
     (tmp_path / "code.pickle").write_bytes(pickle.dumps({"segments": os.getcwd}))
     assert "would run code" in run("memory", tmp_path / "code.pickle", status=3).stderr
     (tmp_path / "host.xplane.pb").write_bytes(b"\x0a\x05plane")
     assert "xplane" in run("modules", tmp_path / "host.xplane.pb", status=3).stderr.partition(".pb")[2]
+
+
+def test_a_failure_with_room_on_the_device_is_a_limit(tmp_path):
+    events = [event("oom", 0, 200, device_free=4000 * MIB)]
+    result = report("memory", snapshot(tmp_path / "capped.pickle", [block(0, 10)], events))
+    assert result["tables"]["failures"][0]["cause"] == "limit"
+
+
+@pytest.mark.parametrize(("updates_allocate", "steps", "growth"), [(range(4), 4, 2 * MIB), ([0], 0, None)])
+def test_steps_end_with_the_optimizer_if_it_shows_in_each(tmp_path, updates_allocate, steps, growth):
+    adam = [{"filename": "/lib/torch/optim/adam.py", "line": 1, "name": "step"}]
+    events = []
+    for step in range(4):
+        events.append(event("alloc", 2 * step, 2))
+        if step in updates_allocate:
+            events += [event("alloc", 50, 5, frames=adam), event("free_requested", 50, 5)]
+    result = report("memory", snapshot(tmp_path / "leak.pickle", [block(2 * n, 2) for n in range(4)], events))
+    assert (len(result["tables"]["steps"]), result["summary"]["growth_bytes"]) == (steps, growth)
+
+
+def test_a_trace_of_mtia_is_named(tmp_path):
+    path = tmp_path / "trace.json"
+    path.write_text('{"traceEvents": [{"ph": "X", "cat": "mtia_ccp_events", "name": "pe", "ts": 1, "dur": 1}]}')
+    assert "MTIA" in run("modules", path, status=3).stderr

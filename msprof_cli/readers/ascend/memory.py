@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from msprof_cli.arrays import Ints, rows_where, take
+from msprof_cli.arrays import Ints, Mask, rows_where, take
+from msprof_cli.columns import Names
 from msprof_cli.errors import InputError
 from msprof_cli.readers.formats import Source
 from msprof_cli.readers.sqlite import Database, Strings, integer, key, time
@@ -26,12 +27,19 @@ _RECORDS = TableLayout(
         "time": ("timestampus",),
         "allocated": ("totalallocatedmb",),
         "reserved": ("totalreservedmb",),
+        "device": ("devicetype",),
     },
     {"component": "Component", "time": "Timestamp(us)", "allocated": "Total Allocated(MB)"},
     "memory_record.csv",
 )
 _BLOCKS = TableLayout(
-    {"name": ("name",), "size": ("sizekb",), "start": ("allocationtimeus",), "end": ("releasetimeus",)},
+    {
+        "name": ("name",),
+        "size": ("sizekb",),
+        "start": ("allocationtimeus",),
+        "end": ("releasetimeus",),
+        "device": ("devicetype",),
+    },
     {"name": "Name", "size": "Size(KB)"},
     "operator_memory.csv",
 )
@@ -79,13 +87,17 @@ def _memory(
 def database_memory(database: Database, strings: Strings) -> Memory | None:
     database.require("MEMORY_RECORD", "component", "timestamp", "totalAllocated", "totalReserved")
     totals = {"time": time("timestamp"), "allocated": key("totalAllocated"), "reserved": key("totalReserved")}
+    on_device = _fullest_device(database)
     curves = [
-        MemoryCurve(**database.scan("MEMORY_RECORD", f"component IN {strings.ids_like(name)}", **totals))
+        MemoryCurve(
+            **database.scan("MEMORY_RECORD", f"component IN {strings.ids_like(name)} AND {on_device}", **totals)
+        )
         for name in (_PYTORCH, _WORKSPACE)
     ]
     database.require("OP_MEMORY", "name", "size", "allocationTime", "releaseTime", "streamPtr")
     columns = {"start": time("allocationTime"), "end": time("releaseTime"), "size": key("size"), "name": key("name")}
-    blocks = Allocations(**strings.with_names(database.scan("OP_MEMORY", "streamPtr IS NOT NULL", **columns), "name"))
+    rows = database.scan("OP_MEMORY", f"streamPtr IS NOT NULL AND {on_device}", **columns)
+    blocks = Allocations(**strings.with_names(rows, "name"))
     process, components = None, {}
     if database.has("NPU_MEM", "type", "hbm", "ddr"):
         used = f"{integer('hbm', 0)} + {integer('ddr', 0)}"
@@ -94,6 +106,14 @@ def database_memory(database: Database, strings: Strings) -> Memory | None:
         query = f"SELECT CAST(name AS TEXT), max({integer('totalReserved', 0)}) FROM NPU_MODULE_MEM"
         components = dict(database.rows(f"{query} JOIN ENUM_MODULE ON id = moduleId WHERE name NOTNULL GROUP BY 1"))
     return _memory(curves, blocks, process, components)
+
+
+def _fullest_device(database: Database) -> str:
+    """A condition on rows. Of a process's devices, the one with the highest peak runs out first."""
+    if not (database.has("MEMORY_RECORD", "deviceId") and database.has("OP_MEMORY", "deviceId")):
+        return "TRUE"
+    fullest = f"SELECT deviceId FROM MEMORY_RECORD ORDER BY {integer('totalAllocated', 0)} DESC LIMIT 1"
+    return f"deviceId IS ({fullest})"
 
 
 def text_memory(source: Source) -> Memory | None:
@@ -108,8 +128,11 @@ def text_memory(source: Source) -> Memory | None:
     series = records.columns["component"]
     process = int(curve.reserved[where_like(series, f"(?i)^{_APP}$")].max(initial=0))
     most_reserved = _most_reserved(components) if components else {}
-    allocations = _text_blocks(blocks) if blocks else Allocations()
-    curves = [curve[where_like(series, f"(?i)^{name}$")] for name in (_PYTORCH, _WORKSPACE)]
+    devices = records.names("device")
+    fullest = devices.values()[curve.allocated.argmax()] if len(curve) else None
+    allocations = _text_blocks(blocks, fullest) if blocks else Allocations()
+    on_device = _is_on(devices, fullest)
+    curves = [curve[on_device & where_like(series, f"(?i)^{name}$")] for name in (_PYTORCH, _WORKSPACE)]
     return _memory(curves, allocations, process, most_reserved)
 
 
@@ -123,11 +146,17 @@ def _most_reserved(cells: Cells) -> dict[str, int]:
     return dict(sorted(sizes))  # The largest size of each component comes last, and so stands.
 
 
-def _text_blocks(cells: Cells) -> Allocations:
+def _is_on(devices: Names, device: str | None) -> Mask:
+    """A row that names no device is on any."""
+    return ~devices.where(lambda name: bool(name and device) and name.lower() != str(device).lower())
+
+
+def _text_blocks(cells: Cells, device: str | None) -> Allocations:
     start, end = cells.times("start"), cells.times("end")
     cells.are_rounded("start", start)
     blocks = Allocations(start=start, end=end, size=_bytes(cells, "size", _KIB), name=cells.names("name"))
-    return blocks[~blocks.name.where(lambda name: name.lower().startswith("cann::"))]
+    is_of_cann = blocks.name.where(lambda name: name.lower().startswith("cann::"))
+    return blocks[~is_of_cann & _is_on(cells.names("device"), device)]
 
 
 def _bytes(cells: Cells, column: str, unit: int) -> Ints:

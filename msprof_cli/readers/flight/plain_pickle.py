@@ -52,7 +52,7 @@ class _Loader(pickle.Unpickler):
 
 
 def load_plain(path: Path) -> Any:
-    data = read_bytes(path)
+    data = read_bytes(path, "pickle-bytes")
     _check_opcodes(path, data)
     try:
         return _Loader(io.BytesIO(data)).load()

@@ -27,6 +27,9 @@ _PIDS_SHOWN = 4  # So many make the point, and keep the error on one line.
 
 def kineto_recording(file: ChromeTrace, events: Events, needs: Need) -> Recording:
     spans, header = events.spans, file.header
+    if _in_category(spans, "mtia_runtime", "mtia_ccp_events").any():
+        remedy = "Capture on an NVIDIA or AMD GPU, or on an Ascend NPU."
+        raise InputError(file.path, "it is a trace of Meta's MTIA accelerator, whose kernels we do not read", remedy)
     on_device = _as_work(spans[_in_category(spans, "kernel", *_COPIES)])
     calls = spans[_in_category(spans, *_CALLS)]
     ran = find(on_device.link, calls.link) >= 0

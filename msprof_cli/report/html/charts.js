@@ -391,6 +391,25 @@ class Points extends Dotted {
     return this.dots.flatMap((dot) => (this.data.diagonal ? [dot.x, dot.y] : dot[side]));
   }
 
+  /** A rule at each mark that has room for its label, and a ring around the peak. */
+  landmarks() {
+    const { data, frame } = this;
+    const drawn = [];
+    let free = frame.left;
+    for (const [at, text] of data.marks ?? []) {
+      const x = this.x.pixel(at);
+      if (x < free) continue;
+      drawn.push(line([[x, frame.top], [x, frame.bottom]], { class: "link" }));
+      drawn.push(label(x + 4, frame.bottom - 9, text, "event"));
+      free = x + textWidth(text) + 12;
+    }
+    if (!data.peak) return drawn;
+    const [x, y, text] = data.peak;
+    const [cx, cy] = this.at({ x, y });
+    const left = cx + 9 + textWidth(text) < frame.right ? cx + 9 : cx - 9 - textWidth(text);
+    return [...drawn, shape("circle", { cx, cy, r: 5, class: "mark bad" }), label(left, cy - 6, text, "event fault")];
+  }
+
   inside() {
     const { data, dots } = this;
     const marks = [];
@@ -405,6 +424,7 @@ class Points extends Dotted {
       const moves = own.map((dot, n) => (dot.y === null ? "" : pen(n) + this.at(dot)));
       marks.push(shape("path", { class: "series", d: moves.join(""), stroke: this.colour(name) }));
     }
+    marks.push(...this.landmarks());
     for (const dot of data.bare ? [] : dots) {
       const [cx, cy] = this.at(dot);
       marks.push(shape("circle", { cx, cy, r: 3.5, class: "point", fill: this.colour(dot.series) }));

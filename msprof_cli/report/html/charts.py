@@ -195,6 +195,7 @@ def curve(block: Curve, most: int) -> Widget:
     x, y = {"title": block.x.label, "unit": unit_of(block.x.key)}, {"unit": unit_of(block.lines[0].key)}
     data = {"kind": "points", "dots": dots, "series": [line.label for line in block.lines], "height": _CURVE_PX}
     data |= {"x": x, "y": y | {"fromZero": True}, "joined": True, "legend": True, "bare": True}
+    data |= {"marks": [[float(at), text] for at, text in block.marks[:most]], "peak": block.peak}
     return Widget("chart", data, "", _DRAG)
 
 

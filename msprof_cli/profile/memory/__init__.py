@@ -1,0 +1,1 @@
+"""Device memory: each rank's peak, who holds it and what for."""
