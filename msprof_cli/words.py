@@ -72,3 +72,16 @@ def in_a_sentence(items: Iterable[object]) -> str:
     """Such as "a, b and c"."""
     texts = list(map(str, items))
     return f"{', '.join(texts[:-1])} and {texts[-1]}" if len(texts) > 1 else "".join(texts)
+
+
+def steps_of_kind(count: float, kind: str) -> str:
+    """`3 decode steps`. A kind that no label names has only a letter: `3 steps of kind a`."""
+    steps = "step" if count == 1 else "steps"
+    return f"{count:g} {steps} of kind {kind}" if len(kind) == 1 else f"{count:g} {kind} {steps}"
+
+
+def frequency(calls: float) -> str:
+    """Calls in a step. What comes in only some steps reads `1 in 15`."""
+    if 0 < calls <= 1 / 2:
+        return f"1 in {1 / calls:.0f}"
+    return f"{calls:.1f}".removesuffix(".0")

@@ -1,7 +1,6 @@
 """What the views of a profile share: its ranks and steps in a few words, and its modules in order."""
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from msprof_cli.trace.marks import OWN_RANGES
 from msprof_cli.trace.modules import INFERRED
 from msprof_cli.trace.scopes import SCOPE_NAMES
 from msprof_cli.trace.step_kinds import ONLY_KIND
-from msprof_cli.words import counted, duration, numbered, percent, spans
+from msprof_cli.words import counted, duration, numbered, percent, spans, steps_of_kind
 
 _MOST_MAPPED = 8
 # A rank stands out if it is above the median by this share, and by this many times the ranks' usual distance from it.
@@ -71,7 +70,9 @@ def describe_kinds(timeline: pd.DataFrame) -> str | None:
     if kinds.index.tolist() == [ONLY_KIND]:
         return None
     ranks = timeline["rank"].nunique()
-    return ", ".join(f"{count / ranks:g} {kind} of {duration(wall)}" for kind, count, wall in kinds.itertuples())
+    return ", ".join(
+        f"{steps_of_kind(count / ranks, kind)} at {duration(ns)}" for kind, count, ns in kinds.itertuples()
+    )
 
 
 def describe_mapping(ranks: pd.DataFrame) -> str | None:
@@ -86,7 +87,7 @@ def describe_mapping(ranks: pd.DataFrame) -> str | None:
         pairs = [f"{rank} = pid {pid:.0f} on device {spans(devices)}" for rank, pid, devices in rows]
     else:
         return None
-    return "rank " + ", ".join(pairs) + (", ... (see --table ranks)" if len(ranks) > len(shown) else "")
+    return "rank " + ", ".join(pairs) + (", ..." if len(ranks) > len(shown) else "")
 
 
 def describe_spread(by_rank: "pd.Series[float]") -> str | None:
@@ -98,20 +99,6 @@ def describe_spread(by_rank: "pd.Series[float]") -> str | None:
     scatter = (by_rank - median).abs().median()
     high = by_rank[by_rank - median > max(_STANDS_OUT_SHARE * median, _STANDS_OUT_SCATTERS * scatter)]
     return f"{text}; high: rank {spans(high.index)}" if len(high) else text
-
-
-def in_preorder(rows: pd.DataFrame) -> pd.DataFrame:
-    """Rows with a `path` and a `parent`, ordered so that each is followed by its descendants."""
-    children: dict[str | None, list[int]] = defaultdict(list)
-    paths = rows["path"].tolist()
-    known = set(paths)
-    for position, parent in enumerate(rows["parent"].tolist()):
-        children[parent if parent in known else None].append(position)
-    order, pending = [], children[None][::-1]
-    while pending:
-        order.append(position := pending.pop())
-        pending += children.pop(paths[position], [])[::-1]
-    return rows.iloc[order].reset_index(drop=True)
 
 
 def gate_blocks(report: Report, minor_checks: Collection[str] = ()) -> list[Block]:

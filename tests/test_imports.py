@@ -10,7 +10,7 @@ import pytest
 from support import ROOT
 
 _BASE = {"__init__", "arguments", "arrays", "atomic", "build", "catalogue", "columns", "errors", "findings", "limits"}
-_BASE |= {"notices", "schema", "words"}
+_BASE |= {"notices", "schema", "spelling", "words"}
 _READING = _BASE | {"trace", "executor", "readers"}
 _ENGINES = _READING | {"simulator", "replay", "profile", "compare", "rules", "exchanges"}
 MAY_IMPORT = {

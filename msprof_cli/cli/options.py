@@ -61,7 +61,7 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False, page: b
                 arguments["page"] = any(path.suffix.lower() == ".html" for path in outputs)
             with _errors_in_junit(outputs, arguments):
                 if declared_tables := table_names(_recipe_name()):
-                    output.check_table(table, declared_tables)
+                    output.check_table(_recipe_name(), table, declared_tables)
                 for path in outputs:
                     output.check_ending(path, endings)
                     output.check_not_input(path, [value for value in arguments.values() if isinstance(value, Path)])
@@ -72,7 +72,8 @@ def report_options(*, endings: Sequence[str] = (), folder: bool = False, page: b
                 _keep_names_in_python()
                 with limits.overridden(dict(raised_limits)):
                     report = function(**arguments)
-                output.check_table(table, report.tables)  # A plug-in declares none, and some tables depend on options.
+                # A plug-in declares no tables, and some depend on options.
+                output.check_table(report.recipe, table, report.tables)
                 for path in outputs:
                     output.write(report, path, table=table, top=top, labels=dict(labels))
                 if db:

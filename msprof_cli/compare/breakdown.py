@@ -1,11 +1,13 @@
 """The figures that people are shown of a comparison: where the difference lies, from the whole step down to kernels."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from msprof_cli.arrays import Mask
 from msprof_cli.catalogue import Phrase, cause_name
 from msprof_cli.compare.alignment import UNMATCHED
 from msprof_cli.compare.comparison import WALL_PARTS, Comparison
@@ -77,13 +79,17 @@ class Breakdown:
         return differences[differences.abs() >= max(self._notable_wall_ns, 1)].head(_MOST_PLACES)
 
     @cached_property
+    def parts_waits(self) -> bool:
+        """A module is not to blame for the time that its collectives spend waiting for a late rank."""
+        growth_ns = difference(self.comparison.mean_modules, "peer_wait_ns").sum()
+        return bool(abs(growth_ns) >= self._notable_wall_ns and self.comparison.compares_waits)
+
+    @cached_property
     def modules(self) -> pd.DataFrame:
         """Self times, which add up to the difference in device time. Modules that compare only as a sum are pooled."""
         nodes, means = self.comparison.nodes, self.comparison.mean_modules
         times, waits = (means[of_both(figure)].set_axis(_TIMES, axis=1) for figure in ("self_ns", "peer_wait_ns"))
-        # A module is not to blame for the time that its collectives spend waiting for a late rank.
-        shows_waits = abs(difference(waits, "ns").sum()) >= self._notable_wall_ns and self.comparison.compares_waits
-        if shows_waits:
+        if self.parts_waits:
             times = times - waits
         compared_at = nodes["compared_at"].to_numpy()[means["node"]]
         pooled = compared_at[(compared_at != means["node"]) & times.any(axis=1)]
@@ -92,7 +98,7 @@ class Breakdown:
         rows["module"] = self.comparison.label_places(rows)
         rows["match"] = np.where(rows["node"].isin(pooled), "pooled", nodes["match"].to_numpy()[rows["node"]])
         rows.loc[rows["node"] < FIRST_MODULE_ID, "match"] = ""
-        if shows_waits:
+        if self.parts_waits:
             label = "(waiting for peers)"
             rows.loc[len(rows)] = {"phase": "", "node": ROOT, "module": label, "match": "", **waits.sum()}
         return _rank_by_size(with_difference(rows[rows[_TIMES].any(axis=1)]))
@@ -206,15 +212,34 @@ class Breakdown:
         rows = rows[rows["kind"] == "compute"]
         is_in_modules = rows.loc[rows["node"] >= FIRST_MODULE_ID, "total_ns"].sum() > rows["total_ns"].sum() / 2
         if is_in_modules and self.is_by_module:
-            names = np.array(comparison.labels, object)[comparison.nodes["compared_at"].to_numpy()[rows["node"]]]
+            rows["node"] = comparison.nodes["compared_at"].to_numpy()[rows["node"]]
+            sums = rows.groupby(["node", "phase"], as_index=False)[["diff_ns"]].sum()
+            diffs = sums["diff_ns"] / len(comparison.ranks)
+            labels = comparison.label_places(sums)
+            diffs.index = pd.Index(labels) + np.where(self._is_as_listed(labels, diffs), "", ", compute only")
         else:
-            names = rows["category"].to_numpy(object) + " kernels"
-        diffs = rows["diff_ns"].groupby(names).sum() / len(comparison.ranks)
+            diffs = rows.groupby("category")["diff_ns"].sum().add_suffix(" kernels") / len(comparison.ranks)
         largest = diffs[diffs.abs() > _SMALLEST_BAR * comparison.means["candidate_wall_ns"]].abs().nlargest(_MOST_BARS)
         return [(str(name), diff_ns) for name, diff_ns in diffs[largest.index].sort_values(ascending=False).items()]
 
-    def tree(self, phase: str) -> pd.DataFrame:
-        """The nodes that take time in a phase. A node's size is the larger side's self time, with its descendants'."""
+    def tree(self) -> pd.DataFrame:
+        """The nodes that take time in each phase. `includes` is what a total has beyond its row of `modules`."""
+        rows = pd.concat(map(self._tree_of_phase, ("forward", "backward")), ignore_index=True)
+        labels = self.comparison.label_places(rows)
+        is_parent = pd.MultiIndex.from_frame(rows[["node", "phase"]]).isin(
+            pd.MultiIndex.from_frame(rows[["parent", "phase"]])
+        )
+        is_same = self._is_as_listed(labels, rows["total_diff_ns"])
+        includes = np.select([is_same, is_parent], ["", "with children"], "with waiting" if self.parts_waits else "")
+        return rows.assign(path=rows["node"], includes=includes, known_as=pd.Series([[label] for label in labels]))
+
+    def _is_as_listed(self, labels: Iterable[str], diffs: "pd.Series[float]") -> Mask:
+        """Whether each is the figure that `modules` has under that name. Any other figure needs another name."""
+        listed = self.modules.groupby("module")["diff_ns"].sum().reindex(list(labels))
+        return np.isclose(listed, diffs.astype(float).fillna(0), atol=0.5)
+
+    def _tree_of_phase(self, phase: str) -> pd.DataFrame:
+        """A node's size is the larger side's self time, with its descendants'."""
         nodes, means = self.comparison.nodes, self.comparison.mean_modules
         rows = nodes[["name", "parent", "match"]].join(means[means["phase"] == phase].set_index("node"))
         parents = rows["parent"].tolist()
@@ -225,6 +250,7 @@ class Breakdown:
         rows = rows.assign(
             match=rows["match"].where(rows.index >= FIRST_MODULE_ID),
             node=rows.index,
+            phase=phase,
             depth=depths,
             size_ns=size_ns,
             total_diff_ns=difference(rows, "total_ns"),

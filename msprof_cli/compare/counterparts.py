@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.compare.sides import Side, most_different_first, next_to, of_both, with_difference
-from msprof_cli.trace.kernels.names import gist
+from msprof_cli.spelling import gist
 
 _PLACE = ["rank", "phase", "node"]
 _CELL = ["node", "phase", "category"]

@@ -15,6 +15,7 @@ from msprof_cli.notices import Notice, notice
 from msprof_cli.profile.model import KIND_TIMES, Profile
 from msprof_cli.profile.steady import steady_part, with_steady_steps, without_idle_causes, without_marks
 from msprof_cli.trace.marks import LABELLED_KINDS
+from msprof_cli.words import steps_of_kind
 
 _LABELS = frozenset(LABELLED_KINDS)
 # A smaller change in a kind's share of the steps comes from where the captures happen to end.
@@ -171,7 +172,7 @@ def list_kinds(profile: Profile) -> list[str]:
     steps = batch_names(profile).value_counts().sort_index() / len(profile.ranks)
     if len(steps) > _MOST_LISTED:
         steps = _steps_by_kind(profile)
-    return [f"{count:g} {kind}" for kind, count in steps.items()]
+    return [steps_of_kind(count, str(kind)) for kind, count in steps.items()]
 
 
 def kind_notices(sides: Sequence[Side], *, any_pair: bool) -> Iterator[Notice]:

@@ -13,10 +13,10 @@ from msprof_cli.errors import InputError
 from msprof_cli.notices import notice
 from msprof_cli.profile.load import digest_rank
 from msprof_cli.profile.model import KeptGraph, RankSums
+from msprof_cli.spelling import function_name
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, P2P_OPS, Call, Dump, StepTimes, call_table, op_of
 from msprof_cli.trace.host import UserCode, user_frame
 from msprof_cli.trace.kernels.lookup import look_up
-from msprof_cli.trace.kernels.names import function_name
 from msprof_cli.trace.model import NEVER, NO_TIME, Intervals, Kind, PeerWaits, Trace, Work
 from msprof_cli.trace.module_calls import program_sites
 from msprof_cli.trace.modules import STRUCTURES

@@ -163,7 +163,11 @@ class _WindowChooser:
             return "disputed"
         if not self.exchanges.matched[row]:
             return "unmatched"
-        return "flawed" if self.flawed[row] else "ok"
+        if self.flawed[row]:
+            return "flawed"
+        timing = self.analysis.timing
+        has_waited = self.finding.kind == "late_rank" and timing and timing.wait[row] > timing.noise_limit
+        return "waited" if has_waited else "ok"
 
     def _note(self, row: int) -> str | None:
         """What tells the calls apart, for this kind of finding."""

@@ -20,7 +20,7 @@ from msprof_cli.profile.cache import cached, cached_traces, entry_for, trim
 from msprof_cli.profile.graphs import GraphKeeper, replayed_steps
 from msprof_cli.profile.model import AUTO, KeptGraph, KeptSteps, Profile, RankSums, Selection
 from msprof_cli.profile.peers import merge_ranks
-from msprof_cli.profile.spans import keep_steps, likely_typical
+from msprof_cli.profile.spans import host_of_kept_work, keep_steps, likely_typical
 from msprof_cli.profile.stored import is_stored, refuse_stored
 from msprof_cli.profile.structures import choose_structure
 from msprof_cli.profile.sums import RankSummer
@@ -94,6 +94,7 @@ def digest_rank(
     replays_kept: bool = False,
 ) -> RankDigests:
     """`replayed_ranks` is how many ranks keep a graph of their steady steps, if this one does."""
+    host = host_of_kept_work(rank, most_kept_work) if replays_kept and most_kept_work else {}
     rank.release_ranges()
     summer, instances = RankSummer(rank), rank.options.instances
     keeper = None
@@ -111,7 +112,7 @@ def digest_rank(
     if also_undivided:
         whole = rank.undivided()
         sums[_UNDIVIDED] = RankSummer(whole).sums(whole.modules(MARKS, instances=instances))
-    steps = keep_steps(rank, summer.launches, structures, most_kept_work) if most_kept_work else None
+    steps = keep_steps(rank, summer.launches, structures, most_kept_work, host) if most_kept_work else None
     return RankDigests(sums, steps, keeper.finished() if keeper else None)
 
 

@@ -13,11 +13,12 @@ from itertools import zip_longest
 import numpy as np
 import pandas as pd
 
-from msprof_cli.arrays import Arrays, Mask, counts, expand_spans, find, group, maxima, minima, rows_where, take
+from msprof_cli.arrays import Arrays, Ints, Mask, counts, expand_spans, find, group, maxima, minima, rows_where, take
 from msprof_cli.profile.details import Launches
 from msprof_cli.profile.model import KeptModules, KeptSteps, Profile, phase_names
 from msprof_cli.trace.host import CAUSES, Cause
 from msprof_cli.trace.model import NEVER, NO_TIME
+from msprof_cli.trace.module_calls import program_sites
 from msprof_cli.trace.modules import Structure
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.timeline import StepSplit
@@ -28,12 +29,31 @@ _SPACE = 0.05
 _DESCRIPTIONS = ("kernel", "kind", "category", "op", "shape")
 
 
-def keep_steps(rank: Rank, launches: Launches, structures: Sequence[Structure], most_work: float) -> KeptSteps:
+def _kept_work(rank: Rank, is_kept: Mask) -> Ints:
+    rows = rows_where(take(is_kept, rank.step, False))
+    return rows[np.argsort(rank.work.start[rows], kind="stable")]
+
+
+def host_of_kept_work(rank: Rank, most_work: float) -> Arrays:
+    """The op of each piece of work that is kept, or else its launch. The ranges must not be released yet."""
+    rows, ranges = _kept_work(rank, likely_typical(rank, most_work)), rank.trace.ranges
+    thread, launch = (column[rows] for column in program_sites(rank.work))
+    op, is_linked = rank.attribution.ops.outer[rows], launch != NO_TIME
+    start = np.where(op >= 0, take(ranges.start, op), np.where(is_linked, launch, 0))
+    return {
+        "thread": np.where(is_linked, thread, -1),
+        "host_lead_ns": rank.work.start[rows] - start,
+        "host_ns": np.where(op >= 0, take(ranges.end, op) - start, 0).clip(1),
+    }
+
+
+def keep_steps(
+    rank: Rank, launches: Launches, structures: Sequence[Structure], most_work: float, host: Arrays
+) -> KeptSteps:
     """Every counted step if their work is no more than `most_work` pieces, and else those likeliest to be typical."""
     work, steps, numbers, epoch = rank.work, rank.timeline.steps, rank.steps.numbers, rank.trace.epoch_ns
     is_kept = likely_typical(rank, most_work)
-    rows = rows_where(take(is_kept, rank.step, False))
-    rows = rows[np.argsort(work.start[rows], kind="stable")]
+    rows = _kept_work(rank, is_kept)
     description, first = group(launches.group[rows])
     modules: dict[str, KeptModules] = {}
     for structure in structures:
@@ -51,6 +71,7 @@ def keep_steps(rank: Rank, launches: Launches, structures: Sequence[Structure], 
             "device": work.device[rows],
             "stream": work.stream[rows],
             "description": description,
+            **host,
         },
         descriptions={name: launches.described[name][launches.group[rows[first]]] for name in _DESCRIPTIONS},
         gaps=_kept_gaps(rank, steps),
@@ -59,7 +80,7 @@ def keep_steps(rank: Rank, launches: Launches, structures: Sequence[Structure], 
 
 
 def likely_typical(rank: Rank, most_work: float) -> Mask:
-    """Of each kind: this rank's median step, and as many of the middle steps as fit, which every rank keeps alike."""
+    """Of each kind: this rank's median and idlest steps, and the middle steps that fit, which all ranks keep alike."""
     steps = rank.timeline.steps
     sizes = counts(rank.step, len(rank.steps))
     if sizes.sum() <= most_work:
@@ -70,6 +91,7 @@ def likely_typical(rank: Rank, most_work: float) -> Mask:
         alike = steps[(kinds == kind) & rank.is_steady[steps.place]]
         middle = (len(alike) - 1) // 2
         is_kept[alike.place[np.argsort(alike.wall_ns.astype(float))[middle]]] = True
+        is_kept[alike.place[alike.idle_ns.argmax()]] = True
         from_middle = alike.place[np.argsort(np.abs(np.arange(len(alike)) - middle), kind="stable")]
         fitting = np.searchsorted(np.cumsum(sizes[from_middle]), most_work / len(set(kinds)))
         is_kept[from_middle[: max(int(fitting), 1)]] = True
@@ -116,7 +138,7 @@ class Spans:
 
     steps: pd.DataFrame
     work: pd.DataFrame
-    """Also name, kind, category, op, shape, path, phase, device and stream."""
+    """Also name, kind, category, op, shape, path, phase, device and stream; and for a timeline, `host_of_kept_work`."""
     modules: pd.DataFrame
     """Also name, path, phase and depth. Those of one depth do not overlap, and lie inside their parents."""
     gaps: pd.DataFrame

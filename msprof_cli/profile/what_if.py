@@ -14,8 +14,8 @@ from msprof_cli.errors import UsageError
 from msprof_cli.profile.graphs import ProfileReplay
 from msprof_cli.replay.job import Change
 from msprof_cli.replay.rank_graph import Spent
+from msprof_cli.spelling import function_name, short_name
 from msprof_cli.trace.host import Cause
-from msprof_cli.trace.kernels.names import function_name, short_name
 from msprof_cli.trace.tree import FIRST_MODULE_ID, Tree, path_fits
 
 _MOST_SUGGESTED = 5

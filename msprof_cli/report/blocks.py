@@ -52,6 +52,8 @@ class Items:
     items: Sequence[Item]
     brief: int | None = None
     """As for a `Table`."""
+    unfolded: int | None = None
+    """How many a page shows before it folds the rest away."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ class Table:
     """How far a terminal may cut its text columns, before it rather prints the columns in several bands."""
     brief: int | None = None
     """How many rows a terminal shows unless `--top` is given. With 0 it leaves the block out."""
+    hint: str = ""
+    """How to read it, for a page."""
 
 
 # The blocks below appear in HTML only.
@@ -118,6 +122,7 @@ class Icicle:
     """A tree in pre-order, with columns name, depth and size_ns (children included).
 
     A comparison adds diff_ns, for colour, and baseline_ns and candidate_ns, which are printed in place of the size.
+    A column `includes` says what a figure holds beyond the module's own, and `known_as` is as for a `TreeTable`.
     """
 
     title: str
@@ -128,7 +133,8 @@ class Icicle:
 class TreeTable:
     """A sortable, searchable tree in pre-order, with a `depth` column and the name in the first of `columns`.
 
-    A row opens to the `details` whose `row` column holds its position.
+    A row opens to the `details` whose `row` column holds its position. With a column `known_as`, which lists the names
+    by which the rest of the page calls each row, those names become links to it.
     """
 
     title: str
@@ -169,7 +175,8 @@ class Strips:
 
     Each strip has a heading and its own tracks, in the order of the rows, and a track has a line for each level. The
     tone is `module`, `compute`, `comm`, `copy` or `idle`. Modules with one key, from 0 up, stand for each other, and
-    open to the `details` with that key. Other spans have the key -1.
+    open to the `details` with that key. Other spans have the key -1. A column `busy` may give the part of a span in
+    which the device worked.
     """
 
     title: str
@@ -191,6 +198,8 @@ class Plot:
     label: str | None = None
     lines: bool = False
     diagonal: bool = False
+    bounds: Mapping[str, Sequence[tuple[float, float]]] = field(default_factory=dict)
+    """Named lines to draw behind the points."""
 
 
 @dataclass(frozen=True)

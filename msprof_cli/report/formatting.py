@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from msprof_cli.schema import unit_of
-from msprof_cli.words import duration, percent, printable, size
+from msprof_cli.words import duration, frequency, percent, printable, size
 
 _LEAST_WITHOUT_DECIMALS = 1000  # Four digits are shown, and never an exponent for a large number.
 
@@ -37,6 +37,8 @@ def format_value(key: str, value: Any, *, signed: bool = False) -> str:
             return f"{number:.2f}x"
         case "bytes":
             return size(number, signed=signed)
+    if key.endswith("calls"):
+        return frequency(number)
     if number.is_integer():
         return str(int(value))
     return f"{number:.4g}" if abs(number) < _LEAST_WITHOUT_DECIMALS else f"{number:.0f}"

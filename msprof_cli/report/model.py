@@ -10,8 +10,9 @@ import pandas as pd
 from msprof_cli.errors import GATE_FAILED, UNUSABLE_INPUT
 from msprof_cli.findings import Check, Finding
 from msprof_cli.notices import Notice, sentences
-from msprof_cli.report.blocks import Block, Column, Facts, Table
+from msprof_cli.report.blocks import Block, Facts
 from msprof_cli.report.formatting import format_value
+from msprof_cli.report.plain_tables import heading, whole_table
 
 __all__ = ["SCHEMA", "Check", "Report"]
 
@@ -61,9 +62,5 @@ class Report:
     def blocks(self) -> Sequence[Block]:
         if self.view:
             return self.view(self)
-        facts = Facts([(key, format_value(key, value)) for key, value in self.summary.items()])
-        tables = [
-            Table(name, rows, [Column(key, key, keep_end=key.endswith("path")) for key in rows.columns], narrowest=30)
-            for name, rows in self.tables.items()
-        ]
-        return [facts, *tables]
+        facts = Facts([(heading(key), format_value(key, value)) for key, value in self.summary.items()])
+        return [facts, *(whole_table(name, rows) for name, rows in self.tables.items())]

@@ -3,12 +3,14 @@
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msprof_cli.arguments import checked
 from msprof_cli.atomic import replacing
 from msprof_cli.errors import OutputError, UsageError
+from msprof_cli.schema import declared
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +31,7 @@ def show(report: "Report", output_format: str, *, table: str | None = None, top:
     if output_format == "table":
         from msprof_cli.report.terminal import print_report
 
-        print_report(_narrow_to(report, table), DEFAULT_TOP if top is None else top, briefly=top is None)
+        print_report(_for_a_terminal(report, table), DEFAULT_TOP if top is None else top, briefly=top is None)
     else:
         sys.stdout.writelines(_text(report, FORMATS[output_format], table, top))
     sys.stdout.flush()
@@ -95,9 +97,13 @@ def check_ending(path: Path, extra: Iterable[str] = ()) -> None:
         raise UsageError(f"{path}: the ending chooses the format, and must be one of {', '.join(known)}.")
 
 
-def check_table(name: str | None, known: Collection[str]) -> None:
-    if name is not None and name not in known:
-        raise UsageError(f"There is no table {name!r}. This report has: {', '.join(known) or 'none'}.")
+def check_table(recipe: str, name: str | None, known: Collection[str]) -> None:
+    if name is None or name in known:
+        return
+    offered = [table for table in known if not declared(recipe, table).is_internal]
+    nearest = get_close_matches(name.lower(), offered, 1)
+    remedy = f"Did you mean {nearest[0]}?" if nearest else f"This report has: {', '.join(offered) or 'none'}."
+    raise UsageError(f"There is no table {name!r}. {remedy}")
 
 
 def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
@@ -126,9 +132,18 @@ def _text(report: "Report", ending: str, table: str | None, top: int | None) -> 
 
 def _chosen_table(report: "Report", table: str | None) -> "pd.DataFrame":
     name = table or next(iter(report.tables), "")
-    check_table(name, report.tables)
+    check_table(report.recipe, name, report.tables)
     return report.tables[name]
 
 
 def _narrow_to(report: "Report", table: str | None) -> "Report":
     return report if table is None else type(report)(report.recipe, tables={table: _chosen_table(report, table)})
+
+
+def _for_a_terminal(report: "Report", table: str | None) -> "Report":
+    from msprof_cli.report.plain_tables import fitting_table
+
+    if table is None:
+        return report
+    blocks = fitting_table(report.recipe, table, _chosen_table(report, table))
+    return type(report)(report.recipe, view=lambda _: blocks)

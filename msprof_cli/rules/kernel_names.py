@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.profile.roofline import ALIGNMENT
-from msprof_cli.trace.kernels.names import gist
+from msprof_cli.spelling import gist
 from msprof_cli.words import shortened
 
 _LONGEST_NAME = 60

@@ -13,9 +13,9 @@ from msprof_cli.profile.roofline import MATRIX_CATEGORIES, odd_sides
 from msprof_cli.profile.weights import MeanStep
 from msprof_cli.rules.kernel_names import give_aways, in_words, padding, short
 from msprof_cli.rules.wording import advice_for, cure_of_work, finding_at
+from msprof_cli.spelling import gist
 from msprof_cli.trace.inference.parts import Part
 from msprof_cli.trace.kernels.flaws import FEW_BLOCKS
-from msprof_cli.trace.kernels.names import gist
 from msprof_cli.trace.tree import NO_MODULE_ID
 from msprof_cli.words import shortened
 

@@ -12,10 +12,11 @@ Empty frames, stored baselines, SQL types, headings and docs/columns.md all come
 A type is count, int, float, bool, text, object, or some texts to choose among (`forward|backward`). `[]` after it
 makes it a list, and a last `?` allows null. The last word of a field's name gives its unit. `summary` is declared like
 a table. A table that is `like` another has that one's fields after its own, less those in `without`.
+A wide table lists in `shown` the fields that a terminal has room for. One that is `internal` only serves a later run.
 """
 
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -72,6 +73,8 @@ class Field:
 class TableSchema:
     about: str
     fields: Mapping[str, Field]
+    shown: Sequence[str] = ()
+    is_internal: bool = False
 
     def names(self, *, of_type: str | None = None) -> list[str]:
         return [name for name, field in self.fields.items() if of_type in (None, field.type)]
@@ -108,10 +111,12 @@ def declared(recipe: str, table: str) -> TableSchema:
     for pattern, value in declaration.get("fields", {}).items():
         for name in dict.fromkeys(pattern.replace("*", side) for side in SIDE_NAMES):
             fields[name] = _borrow(name, value) if isinstance(value, str) else Field(name, *value)
+    shown = [pattern.replace("*", side) for pattern in declaration.get("shown", ()) for side in SIDE_NAMES]
     if home := declaration.get("like"):
-        inherited = declared(*home.split(".")).fields
-        fields |= {name: field for name, field in inherited.items() if name not in declaration.get("without", ())}
-    return TableSchema(declaration.get("about", ""), fields)
+        model = declared(*home.split("."))
+        fields |= {name: field for name, field in model.fields.items() if name not in declaration.get("without", ())}
+        shown = shown or [name for name in model.shown if name in fields]
+    return TableSchema(declaration.get("about", ""), fields, [*dict.fromkeys(shown)], "internal" in declaration)
 
 
 def _borrow(name: str, home: str) -> Field:

@@ -17,7 +17,7 @@ _MOST_RANKS = 8
 _TONES = {"compute": "compute", "copy": "copy", "transfer": "comm", "peer_wait": "comm"}
 
 
-def path_blocks(report: Report, spans: Callable[[], pd.DataFrame] | None) -> list[Block]:
+def path_blocks(report: Report, spans: Callable[[], tuple[str, pd.DataFrame]] | None) -> list[Block]:
     path = report.tables["critical_path"]
     if spans is None or path.empty:
         return []
@@ -27,10 +27,10 @@ def path_blocks(report: Report, spans: Callable[[], pd.DataFrame] | None) -> lis
     columns = [Column(key, "module" if key == "path" else key, keep_end=key == "path") for key in keys]
     columns += [Column("path_ns", "time"), Column("share", "share")]
     table = Table("The critical path: what the step waits for", rows, columns, brief=_FEW_ROWS)
-    return [table, OnPage(lambda: [_chart(spans())])]
+    return [table, OnPage(lambda: [_chart(*spans())])]
 
 
-def _chart(spans: pd.DataFrame) -> Strips:
+def _chart(step: str, spans: pd.DataFrame) -> Strips:
     times = (spans["end"] - spans["start"]).groupby(spans["rank"]).sum()
     track = ("rank " + spans["rank"].astype(str)).where(spans["rank"].isin(times.nlargest(_MOST_RANKS).index), "others")
     rows = spans.assign(
@@ -43,4 +43,6 @@ def _chart(spans: pd.DataFrame) -> Strips:
     )
     details = pd.DataFrame({"key": []}, dtype=int)
     hint = "At each instant, the one thing that the end of the step was waiting for."
-    return Strips("The critical path of one typical step", rows.sort_values(["rank", "start"]), details, [], hint)
+    return Strips(
+        f"The critical path of {step[0].lower()}{step[1:]}", rows.sort_values(["rank", "start"]), details, [], hint
+    )

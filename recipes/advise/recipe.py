@@ -82,14 +82,12 @@ def advise(
         "chip": step.roofline.name if step.roofline else None,
         "simulated": bool(loaded.ranks["simulated"].any()),
     }
-    idle_share = step.wall["idle_ns"] / (wall_ns or 1)
-    is_opaque = step.details["total_ns"][step.details["category"] == "graph replay"].sum() > wall_ns / 2
     return Report(
         "advise",
         summary,
         {name: declared("advise", name).select(table) for name, table in tables.items()},
         inputs=loaded.inputs + ([step.roofline.chip.path] if step.roofline else []),
-        view=partial(view, spans=replayed.spans, times=_time_rows(step), idle_share=idle_share, is_opaque=is_opaque),
+        view=partial(view, spans=replayed.spans, step=step, times=_time_rows(step)),
         notices=[notice for notice in notices_about(loaded, selection.steps) if notice.code not in _UNSAID],
         findings=findings,
     )

@@ -26,6 +26,8 @@ from msprof_cli.rules.wording import advice_for
 from msprof_cli.schema import declared
 from msprof_cli.trace.tree import paths_of
 
+from ..strips import telling_step
+
 _PATH_KEYS = ["rank", "module", "phase", "category", "cause"]
 
 
@@ -38,8 +40,8 @@ class Replayed:
     what_if_ns: float | None = None
     together_ns: float | None = None
     path: pd.DataFrame = field(default_factory=declared("advise", "critical_path").frame)
-    spans: Callable[[], pd.DataFrame] | None = None
-    """One step's critical path in time, which only the page draws."""
+    spans: Callable[[], tuple[str, pd.DataFrame]] | None = None
+    """A title for one step and its critical path in time, which only the page draws."""
 
 
 def replay_step(
@@ -83,7 +85,7 @@ def replay_step(
         what_if_ns,
         gains.together(findings),
         path,
-        partial(_typical_spans, stretches, profile),
+        partial(_step_of_path, stretches, profile, findings),
     )
 
 
@@ -95,8 +97,10 @@ def _path_table(stretches: pd.DataFrame, profile: Profile, wall_ns: float) -> pd
     return rows.sort_values("path_ns", ascending=False, kind="stable", ignore_index=True)
 
 
-def _typical_spans(stretches: pd.DataFrame, profile: Profile) -> pd.DataFrame:
+def _step_of_path(stretches: pd.DataFrame, profile: Profile, findings: Sequence[Finding]) -> tuple[str, pd.DataFrame]:
     steps = stretches.groupby("step")
     wall_ns = (steps["end"].max() - steps["start"].min()).sort_values()
-    spans = path_spans(stretches[stretches["step"] == wall_ns.index[(len(wall_ns) - 1) // 2]], profile.tree)
-    return spans.assign(start=spans["start"] - spans["start"].min(), end=spans["end"] - spans["start"].min())
+    typical = wall_ns.index[(len(wall_ns) - 1) // 2]
+    step, title = telling_step(profile, findings, typical, wall_ns.index) or (typical, "One typical step")
+    spans = path_spans(stretches[stretches["step"] == step], profile.tree)
+    return title, spans.assign(start=spans["start"] - spans["start"].min(), end=spans["end"] - spans["start"].min())

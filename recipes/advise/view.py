@@ -5,21 +5,25 @@ from typing import Any
 
 import pandas as pd
 
-from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, Table, Text, Verdict
+from msprof_cli.profile.weights import MeanStep
+from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, OnPage, Table, Text, Verdict
 from msprof_cli.report.model import Report
+from msprof_cli.rules.gains import TOGETHER
 from msprof_cli.trace.model import SUMMARY_FORMATS
 from msprof_cli.words import duration, in_a_sentence, numbered, percent
 
 from ..describe import describe_gain, describe_profile, describe_steps, gain_together
+from ..trees import trees_of_mean_step
 from .path import path_blocks
 
 _TIME_COLUMNS = [Column("what", "what"), Column("ns", "time"), Column("share", "share"), Column("ns", "", bar=True)]
 
 
 def view(
-    report: Report, *, spans: Callable[[], pd.DataFrame] | None, times: pd.DataFrame, idle_share: float, is_opaque: bool
+    report: Report, *, spans: Callable[[], tuple[str, pd.DataFrame]] | None, step: MeanStep, times: pd.DataFrame
 ) -> list[Block]:
-    """`is_opaque` says that most of the step is in graph replays whose kernels were not recorded."""
+    idle_share = step.wall["idle_ns"] / (step.wall["wall_ns"] or 1)
+    is_opaque = step.details["total_ns"][step.details["category"] == "graph replay"].sum() > step.wall["wall_ns"] / 2
     findings, ranks = report.tables["findings"].to_dict("records"), report.tables["ranks"]
     subject = "The capture" if ranks["step_source"].iloc[0] == "capture" else "A step"
     wall = duration(report.summary["wall_ns"])
@@ -32,14 +36,16 @@ def view(
         verdict = Verdict(f"{text} The kernels inside its graph replays were not recorded, so they were not judged.")
     else:
         verdict = Verdict(f"Nothing stands out. {text}", "good")
-    roofline = report.summary["chip"] or "unknown, so shapes were not judged; give --chip"
+    items = [_item(row, report.summary["wall_ns"]) for row in findings]
+    roofline = report.summary["chip"] or "unknown, so shapes were not judged; run again with `--chip`"
     return [
         *_what_if(report.summary),
         verdict,
-        Items("What to try, the largest gain first", [_item(row, report.summary["wall_ns"]) for row in findings]),
+        Items("What to try, the largest gain first", items, unfolded=TOGETHER),
         *gain_together(report, report.summary["wall_ns"]),
         Table("Where the time goes", times, _TIME_COLUMNS, whole=True, depth="depth"),
         *path_blocks(report, spans),
+        OnPage(lambda: trees_of_mean_step(step)),
         Facts([("Profile", f"{describe_profile(ranks)}; {describe_steps(ranks)}"), ("Roofline", roofline)]),
         Text("More: `modules` for every module and kernel, and `inspect` for what the capture lacks.", "muted", False),
     ]

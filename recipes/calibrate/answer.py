@@ -14,7 +14,7 @@ from msprof_cli.report.blocks import Block, Facts, Text, Tone, Verdict
 from msprof_cli.report.model import Report
 from msprof_cli.trace.marks import DECODE, PREFILL
 from msprof_cli.trace.modules import INFERRED
-from msprof_cli.words import duration, percent
+from msprof_cli.words import counted, duration, percent
 
 from ..serving import in_users_terms
 
@@ -23,6 +23,7 @@ _MOSTLY_COVERED = 0.8
 # A larger change is told as it is, however the steps scatter.
 _MOST_CHANCE = 0.03
 _COUNTING_WEIGHT = 1e-6
+_FEWEST_FOR_NOISE = 3
 _NO_SPEED = (
     "So the times below say nothing about speed. Capture whole steps of the same work on both sides, "
     "or pass --allow-different-work to compare them anyway."
@@ -36,6 +37,7 @@ def answer(breakdown: Breakdown, report: Report) -> list[Block]:
     if comparison.speaks_of_speed:
         blocks.append(_verdict(comparison, report))
         facts = dict(_serving(comparison, report)) | {"Where": _where(breakdown), "Why": _why(breakdown)} | facts
+        facts["Noise"] = "" if report.checks else _noise(comparison)
     else:
         blocks.append(Text(_NO_SPEED))
     blocks.append(Facts([(label, text) for label, text in facts.items() if text], leads=True))
@@ -83,9 +85,26 @@ def _least_change(comparison: Comparison, report: Report) -> float:
     """A small change within the scatter of like steps could be that of any two runs. A gate knows better."""
     if report.checks or not comparison.paired_kinds:
         return SMALLEST_SHARE
+    return min(max(2 * _scatter(comparison), SMALLEST_SHARE), _MOST_CHANCE)
+
+
+def _scatter(comparison: Comparison) -> float:
+    """The standard deviation of the wall times of like steps, as a share of them."""
     samples = [Sampler(comparison, side).step("wall", comparison.paired_kinds) for side in comparison.sides]
-    deviation = noise_of(times for sample in samples for _, times in sample.kinds).variance ** 0.5
-    return float(min(max(2 * deviation, SMALLEST_SHARE), _MOST_CHANCE))
+    return float(noise_of(times for sample in samples for _, times in sample.kinds).variance ** 0.5)
+
+
+def _noise(comparison: Comparison) -> str:
+    if not comparison.paired_kinds or not comparison.has_like_wall:
+        return ""
+    counts = [side.profile.timeline.query("steady")["step"].nunique() for side in comparison.sides]
+    steps = f"The sides have {counts[0]:,} and {counted(counts[1], 'step')}"
+    if counts[0] == counts[1]:
+        steps = f"Each side has {counted(counts[0], 'step')}"
+    if min(counts) < _FEWEST_FOR_NOISE:
+        return f"{steps}, too few to tell the noise."
+    scatter = _scatter(comparison)
+    return f"{steps}. Like steps scatter by {percent(scatter)}." if scatter else f"{steps}."
 
 
 def _how_long(growth: float, least: float) -> tuple[str, Tone]:
@@ -112,7 +131,7 @@ def _why(breakdown: Breakdown) -> str:
         return ""
     text = f"Of the difference in device time: {word_parts(breakdown.comparison.parts)}."
     if not breakdown.comparison.knows_chips:
-        text += " To tell hardware from efficiency, give --chip and --baseline-chip."
+        text += " To tell hardware from efficiency, run again with `--chip` and `--baseline-chip`."
     elif breakdown.comparison.other_work:
         text += " Efficiency changes with the work, so compare like with like before you count on it."
     elif breakdown.recoverable_ns:

@@ -11,9 +11,10 @@ from msprof_cli.compare.results import describe_pairs
 from msprof_cli.compare.sides import of_both
 from msprof_cli.report.blocks import Block, Column, Facts, Item, Items, OnPage, Table, Text
 from msprof_cli.report.model import Report
+from msprof_cli.rules.gains import TOGETHER
 from msprof_cli.schema import SIDE_NAMES
-from msprof_cli.trace.kernels.names import gist
-from msprof_cli.words import duration, percent
+from msprof_cli.spelling import gist
+from msprof_cli.words import duration, frequency, percent
 
 from ..describe import (
     describe_gain,
@@ -33,12 +34,12 @@ _TIMES = [Column("baseline_ns", "baseline"), Column("candidate_ns", "candidate")
 _DIFF = Column("diff_ns", "diff", signed=True)
 _TIMES_AND_BAR = [*_TIMES, _DIFF, Column("diff_ns", "", signed=True, bar=True)]
 _MODULE = Column("module", "module", keep_end=True)
-# Without --top, the report shows so few rows and findings that it fits a screen.
+# Without --top, the report shows so few rows that it fits a screen.
 _FEW_ROWS = 5
-_FEW_FINDINGS = 3
 # Cutting a shorter prefix from a kernel's name would gain no room. The first letters stay, to show its family.
 _LONG_PREFIX = 12
 _KEPT_LETTERS = 4
+_SELF_TIMES = "Each row has the module's own kernels, without the modules inside it, so the rows add up."
 
 
 def view(breakdown: Breakdown, minor_checks: set[str], report: Report) -> list[Block]:
@@ -50,7 +51,8 @@ def view(breakdown: Breakdown, minor_checks: set[str], report: Report) -> list[B
     by_module = []
     if breakdown.has_matches:
         columns = [_MODULE, Column("match", "match"), *_TIMES_AND_BAR]
-        by_module.append(Table(f"Device time by module (self), {unit}", breakdown.modules, columns, brief=_FEW_ROWS))
+        title = f"Device time by module (self), {unit}"
+        by_module.append(Table(title, breakdown.modules, columns, brief=_FEW_ROWS, hint=_SELF_TIMES))
     leading, secondary = (by_module, by_category) if breakdown.is_by_module else (by_category, by_module)
     insides = [_inside_table(inside) for inside in breakdown.insides()]
     only_with_top = [*insides[1:], *secondary, *_leftovers(breakdown)]
@@ -61,7 +63,7 @@ def view(breakdown: Breakdown, minor_checks: set[str], report: Report) -> list[B
         _findings(report),
         *gain_together(report, report.summary["candidate_wall_ns"]),
         OnPage(lambda: [charts.waterfall(breakdown)]),
-        OnPage(lambda: charts.step_strips(breakdown.comparison)),
+        OnPage(lambda: charts.step_strips(breakdown.comparison, report.findings)),
         *_kinds(report),
         *_batches(report),
         Table(f"Wall time by cause, {unit}", breakdown.causes(), columns, whole=True, depth="depth"),
@@ -80,7 +82,7 @@ def _findings(report: Report) -> Items:
     for row in report.tables["findings"].to_dict("records"):
         headline = f"{describe_gain(row, report.summary['candidate_wall_ns'])}. {row['message']}."
         items.append(Item(headline, [*row["evidence"], f"Try: {row['advice']}"]))
-    return Items("Findings: what mending each would gain the candidate", items, brief=_FEW_FINDINGS)
+    return Items("Findings: what mending each would gain the candidate", items, brief=TOGETHER, unfolded=TOGETHER)
 
 
 def _kinds(report: Report) -> Iterator[Block]:
@@ -93,7 +95,8 @@ def _kinds(report: Report) -> Iterator[Block]:
 
 def _batches(report: Report) -> Iterator[Block]:
     rows = report.tables["batches"]
-    if rows[["requests", "tokens"]].notna().to_numpy().any():
+    is_one_unpaired_size = len(rows) == 1 and rows["wall_ratio"].isna().all()
+    if rows[["requests", "tokens"]].notna().to_numpy().any() and not is_one_unpaired_size:
         times = {side: f"{side}_wall_ns" for side in SIDE_NAMES}
         weight = sum(rows[f"{side}_steps"] * rows[column].fillna(0) for side, column in times.items())
         columns = [*(Column(column, side) for side, column in times.items()), Column("wall_ratio", "ratio")]
@@ -135,9 +138,14 @@ def _inside_table(inside: Inside) -> Table:
     for side in SIDE_NAMES:
         names = _shorten_alike([gist(_text(name)) for name in rows[f"{side}_kernel"]])
         counted_names = zip(rows[f"{side}_calls"], names, strict=True)
-        rows[side] = [f"{round(calls, 1):g}x {name}" if name else "" for calls, name in counted_names]
+        rows[side] = [f"{_times(calls)} {name}" if name else "" for calls, name in counted_names]
         columns += [Column(side, f"{side} kernels"), Column(f"{side}_ns", "time")]
     return Table(title, rows, columns, whole=True, in_html=False)
+
+
+def _times(calls: float) -> str:
+    text = frequency(calls)
+    return f"({text})" if " in " in text else f"{text}x"
 
 
 def _shorten_alike(names: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from msprof_cli.arguments import checked
-from msprof_cli.errors import InputError
+from msprof_cli.errors import GATE_FAILED, UNUSABLE_INPUT, InputError
 from msprof_cli.report.connection import describe, file_url, parse_url, sqlite_path, transaction
 from msprof_cli.report.database import LABELS, RUNS, has_schema
 from msprof_cli.report.model import Report
@@ -25,6 +25,7 @@ from .view import view
 
 Row = dict[Any, Any]
 
+_GATES = {0: "passed", GATE_FAILED: "failed", UNUSABLE_INPUT: "no verdict"}
 _MOST_SUGGESTED = 5  # These fit in one line of an error.
 
 
@@ -91,7 +92,8 @@ def _run_table(listed: Sequence[Row], runs: Sequence[StoredRun]) -> pd.DataFrame
         has_true_ratio = run.summary.get("comparable", True) and not run.holds_warm_up
         ratio = run.summary.get("ratio") if has_true_ratio else None
         times = {"device_ns": run.device.mean, "wall_ns": run.wall_ns, "per_step": run.is_divided}
-        rows.append(row | times | changes | {"ratio": ratio})
+        gate = _GATES.get(row["exit_status"]) if row["exit_status"] or json.loads(row["checks"]) else None
+        rows.append(row | times | changes | {"ratio": ratio, "gate": gate})
     return declared("history", "runs").frame(rows)
 
 
@@ -122,7 +124,9 @@ def _changes(times: Sequence[PerStep | None], runs: Sequence[StoredRun]) -> Iter
 
 def _list_runs(connection: sa.Connection) -> pd.DataFrame:
     """Oldest first. `labels` holds lists of KEY=VALUE."""
-    chosen = sa.select(RUNS.c.run_id, RUNS.c.created_at, RUNS.c.recipe, RUNS.c.exit_status, RUNS.c.summary)
+    chosen = sa.select(
+        RUNS.c.run_id, RUNS.c.created_at, RUNS.c.recipe, RUNS.c.exit_status, RUNS.c.summary, RUNS.c.checks
+    )
     runs = connection.execute(chosen.where(RUNS.c.recipe.in_(RUN_CLASSES)).order_by(RUNS.c.created_at)).all()
     labels = defaultdict(list)
     for run_id, key, value in connection.execute(sa.select(LABELS)):

@@ -2,7 +2,6 @@
 
 import pandas as pd
 
-from msprof_cli.errors import GATE_FAILED, UNUSABLE_INPUT
 from msprof_cli.report.blocks import Block, Column, Table, Text, Trend, Verdict, declared_columns
 from msprof_cli.report.model import Report
 from msprof_cli.words import counted, duration, percent
@@ -10,7 +9,6 @@ from msprof_cli.words import counted, duration, percent
 from .changes import NO_LIKE_STEPS, OTHER_MIX, OTHER_WORK, SAME_MIX
 
 _MOST_MODULES = 8  # Each has a chart and a table, so more would bury the first.
-_GATES = {GATE_FAILED: "failed", UNUSABLE_INPUT: "error"}
 _WHEN = Column("when", "time (UTC)")
 _LABELS = Column("labels", "labels")
 _CHANGE = Column("change_share", "change", signed=True)
@@ -25,7 +23,6 @@ def view(report: Report) -> list[Block]:
     if "modules" in report.tables:
         return _modules(_with_readable_cells(report.tables["modules"]))
     runs = _with_readable_cells(report.tables["runs"])
-    runs = runs.assign(gate=runs["exit_status"].map(_GATES))
     times = declared_columns("history", "runs", "device_ns", "wall_ns")
     optional = [Column("ratio", "ratio"), Column("gate", "gate"), _NOTE, _LABELS]
     columns = [_WHEN, times[0], _CHANGE, times[1], *_non_empty(runs, optional)]
@@ -48,7 +45,9 @@ def _modules(rows: pd.DataFrame) -> list[Block]:
         blocks.append(Trend(f"{path}{suffix}", runs, ["when", "labels"], [total]))
         blocks.append(Table(f"{path}{suffix}", runs.iloc[::-1], columns))
     if hidden := len(groups[_MOST_MODULES:]):
-        blocks.append(Text(f"and {counted(hidden, 'smaller module')} (--table modules shows all)", "muted"))
+        blocks.append(
+            Text(f"and {counted(hidden, 'smaller module')} (the table `modules` of the JSON report has all)", "muted")
+        )
     return blocks
 
 

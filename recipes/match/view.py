@@ -32,9 +32,22 @@ from ..describe import gain_together, stage_table
 _MOST_CONSEQUENCES, _MOST_LINKS, _MOST_REASONS = 8, 6, 5
 # With fewer steps than this, the verdict does not say that a rank is late again and again.
 _FEWEST_REPEATS = 3
-_MARKS = {"blamed": "> ", "unfinished": "? ", "disputed": "! ", "flawed": "* "}
-_LEGEND = {"blamed": "at fault", "unfinished": "never finished", "disputed": "members disagree", "flawed": "NaN or Inf"}
-_TONES = {"blamed": "bad", "unfinished": "waiting", "disputed": "odd", "flawed": "odd", "ok": "plain"}
+_MARKS = {"blamed": "> ", "unfinished": "? ", "disputed": "! ", "flawed": "* ", "waited": "~ "}
+_LEGEND = {
+    "blamed": "at fault",
+    "unfinished": "never finished",
+    "disputed": "members disagree",
+    "flawed": "NaN or Inf",
+    "waited": "waited for a partner",
+}
+_TONES = {
+    "blamed": "bad",
+    "unfinished": "waiting",
+    "disputed": "odd",
+    "flawed": "odd",
+    "waited": "waiting",
+    "ok": "plain",
+}
 
 
 def verdict(report: Report) -> Phrase:
@@ -132,8 +145,10 @@ def _lanes(calls: pd.DataFrame, title: str, legend: Mapping[str, str]) -> Lanes:
         "tone": [_TONES.get(status, "muted") for status in calls["status"]],
         "detail": calls["detail"] + [f": {legend[status]}" if status in legend else "" for status in calls["status"]],
     }
-    words = {_TONES[status]: text for status, text in legend.items()} | {"plain": "went well", "muted": "unmatched"}
-    words["odd"] = ", or ".join(legend[status] for status in ("disputed", "flawed") if status in set(calls["status"]))
+    words = {"plain": "went well", "muted": "unmatched"}
+    for tone in ("bad", "waiting", "odd"):
+        shown = [status for status in legend if _TONES[status] == tone and status in set(calls["status"])]
+        words[tone] = ", or ".join(legend[status] for status in shown)
     return Lanes(title, pd.DataFrame(rows), words)
 
 
@@ -147,14 +162,19 @@ def _times(report: Report) -> Iterator[Block]:
     if ranks["wait_ns"].notna().any():
         columns = declared_columns("match", "ranks", "rank", "calls", "transfer_ns", "wait_ns", "late_ns")
         latest_first = ranks.sort_values("late_ns", ascending=False, kind="stable")
-        yield Table("Time in communication", latest_first, [*columns, Column("late_ns", "", bar=True)])
+        # The longest bar is always full, so among healthy ranks it would accuse one.
+        if any(finding.kind == "late_rank" for finding in report.findings):
+            columns.append(Column("late_ns", "", bar=True))
+        yield Table("Time in communication", latest_first, columns)
     axes = Column("step", "step"), Column("rank", "rank")
     for column in declared_columns("match", "steps", "wait_ns", "compute_ns", "idle_ns"):
         if len(steps) > 1 and steps[column.key].any():
             yield HeatMap(f"{column.label.title()} time by rank and step", steps.fillna({"step": 0}), *axes, column)
-    if len(links):
-        columns = declared_columns("match", "links", "target", "source", "gb_per_s")
-        yield HeatMap("Links", links.sort_values("size_bytes"), *columns)
+    # Small messages are all latency, so a rate in bytes would make their links look slow.
+    judged = links.dropna(subset="slowdown_ratio").sort_values("size_bytes")
+    if len(judged):
+        columns = declared_columns("match", "links", "target", "source", "slowdown_ratio")
+        yield HeatMap("Links: time against like transfers on the others", judged, *columns)
 
 
 def _facts(summary: Mapping[str, Any]) -> Facts:

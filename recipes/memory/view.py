@@ -108,6 +108,8 @@ def _verdict(report: Report) -> str:
     if summary.get("peak_ratio"):
         before = size(summary["baseline_peak_bytes"])
         return f"Peak allocated memory goes from {before} to {peak} ({summary['peak_ratio']:.2f}x)."
+    if not summary["start_bytes"]:
+        return f"Allocated memory peaks at {peak}{rank}."
     return f"Allocated memory peaks at {peak}{rank}, {rise} above its start."
 
 

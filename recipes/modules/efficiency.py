@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from msprof_cli.profile.roofline import EFFICIENCY_SUMS, with_rates
+from msprof_cli.profile.roofline import EFFICIENCY_SUMS, MATRIX_CATEGORIES, Roofline, with_rates
 from msprof_cli.report.blocks import Block, Column, Plot, Table
+
+from ..trees import with_phase
 
 _RATES = [
     Column("tflops", "TFLOP/s"),
@@ -17,7 +19,9 @@ _TOTAL = Column("total_ns", "total")
 _LEAST_KNOWN_SHARE = 0.5
 
 
-def efficiency_blocks(rows: pd.DataFrame, weight: "pd.Series[float]", unit: str) -> list[Block]:
+def efficiency_blocks(
+    rows: pd.DataFrame, weight: "pd.Series[float]", unit: str, roofline: Roofline | None
+) -> list[Block]:
     """`weight` turns a rank's sums into means per step."""
     if rows["traffic_bytes"].isna().all():
         return []
@@ -40,15 +44,27 @@ def efficiency_blocks(rows: pd.DataFrame, weight: "pd.Series[float]", unit: str)
     pipe = [Column("pipe", "pipe")] if rows["pipe"].notna().any() else []
     points = shapes[shapes["flops"] > 0].head(500)
     points = points.assign(intensity=points["flops"] / points["traffic_bytes"])
-    roof = points.assign(tflops=points["flops"] / points["ideal_ns"] / 1000, category="roofline").dropna(
-        subset="tflops"
-    )
+    roofs = _roofs(points, roofline) if roofline and len(points) else {}
     axes = Column("intensity", "FLOPs for each byte"), Column("tflops", "TFLOP/s")
     return [
         Table(f"Efficiency by module, {unit}", modules, [*module_columns, *_RATES]),
         Table(f"Efficiency by shape, {unit}", shapes, [*named, _TOTAL, *_RATES, *pipe], narrowest=20),
-        Plot("Each shape under the roofline", pd.concat([points, roof]), *axes, series="category", label="shape"),
+        Plot("Each shape under the roofline", points, *axes, series="category", label="shape", bounds=roofs),
     ]
+
+
+def _roofs(points: pd.DataFrame, roofline: Roofline) -> dict[str, list[tuple[float, float]]]:
+    """A line for each peak that the matrix kernels have: up the slope of the bandwidth, and then level."""
+    matrix = points[points["category"].isin(MATRIX_CATEGORIES)]
+    roofs = {}
+    peaks = roofline.peaks(matrix)
+    for peak in np.unique(peaks[np.isfinite(peaks)]):
+        dtypes = matrix["dtype"][peaks == peak]
+        ridge = peak / roofline.bandwidth
+        corners = min(points["intensity"].min(), ridge / 2), ridge, max(points["intensity"].max(), 2 * ridge)
+        name = f"{roofline.name}, {' and '.join(dtypes.unique())}"
+        roofs[name] = [(x, min(x, ridge) * roofline.bandwidth / 1000) for x in corners]
+    return roofs if np.isfinite(roofline.bandwidth) else {}
 
 
 def _module_rows(rows: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
@@ -57,5 +73,4 @@ def _module_rows(rows: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
     modules = modules.merge(known, "left").sort_values("compute_ns", ascending=False)
     modules["known_share"] = (modules["total_ns"].fillna(0) / modules["compute_ns"]).round(6)
     modules.loc[modules["known_share"] < _LEAST_KNOWN_SHARE, [column.key for column in _RATES]] = None
-    modules["path"] += np.where(modules["phase"] == "backward", " (bwd)", "")
-    return modules
+    return modules.assign(path=with_phase(modules["path"], modules["phase"]))

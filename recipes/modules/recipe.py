@@ -6,6 +6,7 @@ from typing import Unpack
 
 from msprof_cli.profile.load import Digests, LoadedSides
 from msprof_cli.profile.request import AnyPath, ProfileOptions, request_from
+from msprof_cli.profile.roofline import roofline_of
 from msprof_cli.profile.tables import baseline_content, steady_tables
 from msprof_cli.report.blocks import OnPage
 from msprof_cli.report.model import Report
@@ -32,4 +33,5 @@ def modules(
         (other,) = sides.folded(sides.under(INFERRED if chosen.structure == MARKS else MARKS))
     content = baseline_content(chosen, other, selection, chip)
     step_strips = OnPage(partial(typical_strips, [ShownSide("profile", chosen, chosen.tree.ids)]))
-    return Report("modules", **content, view=partial(view, step_strips, partial(steady_tables, chosen, chip)))
+    tables, roofline = partial(steady_tables, chosen, chip), roofline_of(chosen.ranks, chip)
+    return Report("modules", **content, view=partial(view, step_strips, tables, chosen.tree, roofline))

@@ -1,6 +1,6 @@
 """The `modules` report for people. Figures are per step, as means over the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,23 +8,22 @@ import pandas as pd
 
 from msprof_cli.profile.details import THE_REST
 from msprof_cli.profile.model import TIMELINE_PARTS
+from msprof_cli.profile.roofline import Roofline
 from msprof_cli.report.blocks import (
     Block,
     Column,
     Facts,
     HeatMap,
-    Icicle,
     OnPage,
     Table,
     Text,
-    TreeTable,
     Verdict,
     declared_columns,
 )
 from msprof_cli.report.model import Report
-from msprof_cli.trace.kernels.names import short_name
+from msprof_cli.spelling import short_name
 from msprof_cli.trace.model import SUMMARY_FORMATS
-from msprof_cli.trace.tree import OUTSIDE_STEPS
+from msprof_cli.trace.tree import OUTSIDE_STEPS, Tree
 from msprof_cli.words import duration, percent
 
 from ..describe import (
@@ -34,10 +33,10 @@ from ..describe import (
     describe_spread,
     describe_steps,
     describe_structure,
-    in_preorder,
     stage_table,
 )
 from ..serving import ENGINE_TIMES, batch_plot, batch_table, in_users_terms
+from ..trees import sections, tree_blocks
 from .efficiency import efficiency_blocks
 
 _TREE_COLUMNS = [
@@ -47,7 +46,13 @@ _TREE_COLUMNS = [
 _PARTS_BY_RANK = {"compute_ns": "compute", "exposed_comm_ns": "exposed communication", "idle_ns": "idle"}
 
 
-def view(step_strips: Block, steady_tables: Callable[[], dict[str, pd.DataFrame]], report: Report) -> list[Block]:
+def view(
+    step_strips: Block,
+    steady_tables: Callable[[], dict[str, pd.DataFrame]],
+    tree: Tree,
+    roofline: Roofline | None,
+    report: Report,
+) -> list[Block]:
     summary, tables = report.summary, report.tables | steady_tables()
     ranks = tables["ranks"]
     unit = "in the capture" if ranks["step_source"].iloc[0] == "capture" else "per step"
@@ -84,14 +89,14 @@ def view(step_strips: Block, steady_tables: Callable[[], dict[str, pd.DataFrame]
     blocks: list[Block] = [Verdict(verdict), *_serving(tables["batches"]), _facts(report, tables), step_strips]
     if len(tables["stages"]):
         blocks += [stage_table(tables["stages"]), *([Text(summary["imbalance"])] if summary["imbalance"] else [])]
-    for phase, rows in nodes.groupby("phase", sort=False):
-        rows, which = in_preorder(rows[rows["total_ns"] > 0]), f"{phase}, {unit}"
+    for section, rows in sections(nodes[nodes["total_ns"] > 0]):
+        which = f"{section}, {unit}"
         columns = [*_TREE_COLUMNS, Column("total_ns", "", bar=True)]
         blocks.append(Table(f"Modules, {which}", rows, columns, depth="depth", weight="total_ns", in_html=False))
-        blocks.append(OnPage(partial(_tree_on_page, which, rows, kernels)))
+        blocks.append(OnPage(partial(_tree_on_page, which, rows, kernels, tree)))
     blocks += [heaviest("Categories", "category", "calls"), heaviest("Ops", "op", "op_calls")]
     blocks.append(heaviest("Kernels", "kernel", "calls"))
-    blocks += efficiency_blocks(tables["efficiency"], weight, unit)
+    blocks += efficiency_blocks(tables["efficiency"], weight, unit, roofline)
     if len(ranks) > 1:
         steps, axes = tables["timeline"].fillna({"step": 0}), (Column("rank", "rank"), Column("step", "step"))
         for key, part in _PARTS_BY_RANK.items():
@@ -138,7 +143,7 @@ def _matrix_work(summary: dict[str, Any]) -> str | None:
         return None
     rate = f"{summary['flops'] / summary['wall_ns'] / 1000:.3g} TFLOP/s over the wall time"
     if summary["chip"] is None:
-        return f"{rate}; give --chip for its share of the peak"
+        return f"{rate}; run again with `--chip` for its share of the peak"
     return (
         rate
         if summary["mfu_share"] is None
@@ -165,13 +170,5 @@ def _unplaced(steady: dict[str, pd.DataFrame]) -> str | None:
     )
 
 
-def _tree_on_page(which: str, rows: pd.DataFrame, kernels: Callable[[], pd.DataFrame]) -> list[Block]:
-    details = kernels().merge(rows[["phase", "path"]].reset_index(names="row"), on=["phase", "path"])
-    details = details.assign(whole=details["kernel"], kernel=details["kernel"].map(short_name))
-    details = details.sort_values("total_ns", ascending=False)
-    columns = [Column("op", "op"), Column("kernel", "kernel", whole="whole")]
-    columns += [Column("calls", "calls"), Column("total_ns", "total")]
-    return [
-        Icicle(f"Where the time goes, {which}", rows[["name", "depth"]].assign(size_ns=rows["total_ns"])),
-        TreeTable(f"Modules and their kernels, {which}", rows, _TREE_COLUMNS, details, columns),
-    ]
+def _tree_on_page(which: str, rows: pd.DataFrame, kernels: Callable[[], pd.DataFrame], tree: Tree) -> Sequence[Block]:
+    return tree_blocks(which, rows, kernels(), tree, _TREE_COLUMNS)

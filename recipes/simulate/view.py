@@ -39,7 +39,12 @@ def _closing_notes(report: Report) -> list[Block]:
     for chip, assumed in figures[figures["assumed"].astype(bool)].groupby("chip", sort=False):
         # A hardware figure is named in full, and any other by its section.
         names = dict.fromkeys(name if name.startswith("hardware") else name.split(".")[0] for name in assumed["figure"])
-        notes.append(Text(f"Some figures for {chip} are assumed: {', '.join(names)}. See --table figures.", "muted"))
+        notes.append(
+            Text(
+                f"Some figures for {chip} are assumed: {', '.join(names)}.",
+                "muted",
+            )
+        )
     if written := report.summary.get("written"):
         notes.append(Text(f"Wrote a simulated profile to {' and '.join(written)}."))
     return notes

@@ -116,7 +116,7 @@ def _events(sides: Sequence[_TimelineSide]) -> Iterator[Event]:
         if side.profile.is_simulated:
             device += ", simulated"
         title = f"{side.name.title()} rank {rank} ({device})"
-        yield from rank_events(process, title, side.ranks[rank], side.kinds, side.profile.structure)
+        yield from rank_events(process, rank, title, side.ranks[rank], side.kinds, side.profile.structure)
 
 
 def _write(output: Path, events: Iterable[Event]) -> None:

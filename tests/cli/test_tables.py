@@ -47,3 +47,19 @@ def test_a_column_of_nulls_has_its_declared_type_in_a_database(tmp_path):
         assert database.execute("SELECT DISTINCT process FROM msprof_modules__ranks").fetchall() == [(None,)]
         types = dict(database.execute("SELECT name, type FROM pragma_table_info('msprof_modules__ranks')"))
     assert (types["process"], types["steps_used"], types["simulated"]) == ("BIGINT", "TEXT", "BOOLEAN")
+
+
+@pytest.mark.parametrize("command", [*COMMANDS[:1], *COMMANDS[2:4], ["advise", NPU]], ids=lambda command: command[0])
+def test_every_field_that_a_terminal_shows_is_declared_and_a_row_is_one_line(command):
+    for name in schema.table_names(command[0]):
+        table = schema.declared(command[0], name)
+        assert set(table.shown) <= table.fields.keys()
+    widest = max(schema.table_names(command[0]), key=lambda name: len(schema.declared(command[0], name).shown))
+    text = run(*command, "--table", widest, "--top", 2).stdout
+    assert "_ns" not in text and "\n#" not in text
+
+
+def test_a_wrong_table_gets_the_nearest_or_only_those_for_users():
+    assert "Did you mean kernels?" in run("modules", NPU, "--table", "Kernel", status=2).stderr
+    listed = run("modules", NPU, "--table", "x", status=2).stderr
+    assert "timeline" in listed and "other_ranks" not in listed

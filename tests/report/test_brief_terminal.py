@@ -15,7 +15,7 @@ def brief(tmp_path_factory):
 
 def test_the_answer_comes_first_and_the_lesser_tables_are_left_out(brief):
     places = [brief.index(words) for words in ("% longer", "Where", "注意力 +4.00 ms", "Try: ", "Wall time by cause")]
-    assert places == sorted(places) and len(brief.splitlines()) <= 60
+    assert places == sorted(places) and len(brief.splitlines()) <= 62
     assert "by kernel category" not in brief and "More: --top 15" in brief
 
 

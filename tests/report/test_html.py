@@ -144,11 +144,12 @@ def test_a_waterfall_steps_from_start_to_end(drawn):
     assert tip_at(chart, bars["x"][2], bars["y"][2]) == ["down", "-2.00 ms"]
 
 
-def test_a_waterfall_of_small_parts_says_that_its_axis_is_cut(drawn):
-    chart = drawn(blocks.Waterfall("", ("old", 100e6), [("up", 1e6)], ("new", 101e6)))
-    assert "does not start at zero" in chart.locator(".hint").text_content()
-    bar, at = boxes(chart, ".mark").iloc[1], ticks(chart, "x")
-    assert [bar["left"], bar["right"]] == pytest.approx([at["100 ms"], at["101 ms"]], abs=1) and bar["width"] > 300
+def test_a_waterfall_of_small_parts_draws_only_the_change(drawn):
+    chart = drawn(blocks.Waterfall("", ("old", 100e6), [("up", 2e6), ("down", -1e6)], ("new", 101e6)))
+    assert "from 100 ms to 101 ms" in chart.locator(".hint").text_content()
+    bars, at = boxes(chart, ".mark"), ticks(chart, "x")
+    assert list(bars["left"]) == pytest.approx([at["0"], at["1 ms"], at["0"]], abs=1)
+    assert list(bars["right"]) == pytest.approx([at["2 ms"], at["2 ms"], at["1 ms"]], abs=1)
 
 
 def test_an_icicle_is_to_scale_and_zooms(drawn):

@@ -16,7 +16,7 @@ from openpyxl.utils.escape import unescape
 from msprof_cli.report import xlsx
 from msprof_cli.report.model import Check, Report
 from msprof_cli.report.output import ENDINGS, write
-from support import SAMPLES, report, run
+from support import SAMPLES, run
 from support.outputs import AWKWARD_NAMES, SHOWN_NAMES
 
 
@@ -42,13 +42,11 @@ def test_names_stay_text_in_the_terminal(out):
     assert "\x07" not in shown
 
 
-def test_a_table_too_wide_for_the_terminal_keeps_every_column():
-    healthy = SAMPLES / "gloo/healthy"
-    lines = run("match", healthy, "--table", "calls", "--top", 2).stdout.splitlines()
-    headers = [word for line in lines if line.startswith("#") for word in line.split()[1:]]
-    assert headers == list(report("match", healthy)["tables"]["calls"][0])
+def test_a_table_too_wide_for_the_terminal_shows_its_main_columns_and_says_so():
+    lines = run("match", SAMPLES / "gloo/healthy", "--table", "calls", "--top", 2).stdout.splitlines()
+    assert lines[1].split()[:4] == ["exchange", "step", "rank", "api"] and "all_reduce" in lines[2]
     assert max(map(len, lines)) <= 80
-    assert "Distributed.all_reduce.0.forward" in lines[2]
+    assert "--format csv gives all" in lines[-1]
 
 
 def test_names_stay_text_in_csv(out):

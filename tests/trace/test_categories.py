@@ -2,8 +2,8 @@ import csv
 
 import pytest
 
+from msprof_cli.spelling import ascend_op_type
 from msprof_cli.trace.kernels.lookup import look_up
-from msprof_cli.trace.kernels.names import ascend_op_type
 from support import public
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from msprof_cli.columns import Names
+from msprof_cli.spelling import short_name
 from msprof_cli.trace.kernels.flaws import find_flaws, throttled_ns
 from msprof_cli.trace.kernels.formulas import sides_of, stored_matmul_sizes
 from msprof_cli.trace.kernels.letters import Letter
 from msprof_cli.trace.kernels.lookup import Trait, look_up, recorded_dtype
-from msprof_cli.trace.kernels.names import short_name
 from msprof_cli.trace.kernels.work import kernel_work, op_work
 from msprof_cli.trace.model import ClockChanges
 from support.orders import work_of

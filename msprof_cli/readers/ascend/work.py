@@ -7,8 +7,8 @@ import numpy as np
 from msprof_cli.arrays import Ints, Mask, counts, factorize, find, group, rows_where, take
 from msprof_cli.columns import Names
 from msprof_cli.readers.launches import LinkedCalls, lost_kernels
+from msprof_cli.spelling import ascend_op_type, without_binary_suffix
 from msprof_cli.trace.kernels.lookup import Trait, look_up
-from msprof_cli.trace.kernels.names import ascend_op_type, without_binary_suffix
 from msprof_cli.trace.model import NEVER, NO_TIME, Kind, Need, Origin, Ranges, Work
 from msprof_cli.trace.nesting import Nest
 from msprof_cli.trace.timeline import Busy

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from msprof_cli.errors import InputError
+from msprof_cli.limits import limit
 from msprof_cli.readers.files import COPY_AGAIN, read_bytes
 
 
@@ -52,7 +53,7 @@ class _Loader(pickle.Unpickler):
 
 
 def load_plain(path: Path) -> Any:
-    data = read_bytes(path, "pickle-bytes")
+    data = read_bytes(path, min("text-bytes", "pickle-bytes", key=limit))
     _check_opcodes(path, data)
     try:
         return _Loader(io.BytesIO(data)).load()

@@ -11,9 +11,9 @@ import numpy as np
 from msprof_cli.notices import notice
 from msprof_cli.readers.events import Events
 from msprof_cli.readers.values import as_count, as_dict, as_list, as_rank, as_ranks, as_text, shapes_text
+from msprof_cli.spelling import function_name
 from msprof_cli.trace.calls import DEFAULT_GROUP, NONE, Call, Dump, call_table, op_of
 from msprof_cli.trace.kernels.lookup import look_up
-from msprof_cli.trace.kernels.names import function_name
 from msprof_cli.trace.model import NO_TIME
 
 # Where the peer, or the root, stands among an op's concrete inputs.

@@ -22,14 +22,38 @@ function colour(shade, signed) {
   return `color-mix(in srgb, var(--${hue}) ${100 * Math.abs(shade)}%, var(--pale))`;
 }
 
-/** A picture that follows its width. A subclass has `height`, `marks()`, and `tipAt(x, y)` for the text at a pixel. */
+/** Left and right go through all the stops in turn. Up and down go to the nearest on another line. */
+function nextStop(stops, from, key) {
+  if (!from) return stops[0];
+  const [x, y] = from;
+  const distance = (stop) => Math.hypot(stop[0] - x, stop[1] - y);
+  const nearest = (some) => some.reduce((best, stop) => (distance(stop) < distance(best) ? stop : best), some[0]);
+  if (key === "ArrowUp") return nearest(stops.filter((stop) => stop[1] < y - 1)) ?? from;
+  if (key === "ArrowDown") return nearest(stops.filter((stop) => stop[1] > y + 1)) ?? from;
+  // Marks that lie on one another would hold the keys for ever.
+  const apart = [...new Map(stops.map((stop) => [String(stop), stop])).values()];
+  return apart[apart.indexOf(nearest(apart)) + (key === "ArrowLeft" ? -1 : 1)] ?? from;
+}
+
+const KEYS_HELP = "Chart. The arrow keys move between its marks, Enter opens one, and Escape zooms out.";
+
+/**
+ * A picture that follows its width. A subclass has `height`, `marks()`, `tipAt(x, y)` for the text at a pixel, and
+ * `stops()` for the pixels that the arrow keys visit. It may act on a click or Enter in `activate(x, y)`.
+ */
 class Chart {
   constructor(host, data) {
     this.data = data;
     this.legend = element("div", { className: "legend" });
-    this.svg = shape("svg", { height: this.height });
-    const tip = element("div", { className: "tip", hidden: true });
-    this.stage = element("div", { className: "stage" }, this.svg, tip);
+    this.svg = shape("svg", { height: this.height, tabindex: 0, role: "application", "aria-label": KEYS_HELP });
+    const tip = element("div", { className: "tip", role: "status", hidden: true });
+    const cursor = element("div", { className: "cursor", hidden: true });
+    this.stage = element("div", { className: "stage" }, this.svg, tip, cursor);
+    this.svg.onclick = (event) => {
+      if (!this.wasDragged && event.detail < 2) this.activate?.(...this.pointer(event));
+    };
+    this.svg.onkeydown = (event) => this.press(event, tip, cursor);
+    this.svg.onblur = () => (tip.hidden = cursor.hidden = true);
     host.append(this.legend, this.stage);
     this.svg.onpointermove = this.svg.onpointerup = (event) => this.showTip(tip, ...this.pointer(event));
     // A finger leaves as soon as it has tapped.
@@ -50,6 +74,18 @@ class Chart {
     this.svg.replaceChildren(...this.marks());
   }
 
+  press(event, tip, cursor) {
+    if (event.key.startsWith("Arrow")) this.stop = nextStop(this.stops(), this.stop, event.key);
+    else if (event.key === "Enter" && this.stop) this.activate?.(...this.stop);
+    else if (event.key === "Escape") this.zoomOut();
+    else return;
+    event.preventDefault();
+    cursor.hidden = tip.hidden = !this.stop || !event.key.startsWith("Arrow");
+    if (cursor.hidden) return;
+    [cursor.style.left, cursor.style.top] = this.stop.map((pixel) => `${pixel}px`);
+    this.showTip(tip, ...this.stop);
+  }
+
   pointer(event) {
     const corner = this.svg.getBoundingClientRect();
     return [event.clientX - corner.left, event.clientY - corner.top];
@@ -67,7 +103,7 @@ class Chart {
 class Icicle extends Chart {
   constructor(host, data) {
     super(host, data);
-    this.focus = { name: data.whole, size: 0, children: [] };
+    this.whole = this.focus = { name: data.whole, size: 0, children: [] };
     linkTree(this.focus, data.boxes);
     // A box must hold its children, even where they overlap in time.
     for (const box of [this.focus, ...data.boxes].reverse()) {
@@ -114,14 +150,31 @@ class Icicle extends Chart {
     const texts = [box.name, hidesMore ? `${box.text} ▸` : box.text].slice(0, Math.floor(height / 15));
     const firstLine = top + Math.min(height / 2, 11);
     group.append(...texts.map((text, n) => label(left + 5, firstLine + 14 * n, fitted(text, width - 8))));
-    group.onclick = () => this.zoom(box === this.focus ? box.parent : box);
     return group;
   }
 
-  tipAt(x, y) {
+  boxAt(x, y) {
     const inColumn = this.placed.filter(({ left, width }) => x >= left && x < left + width);
-    const hit = inColumn.find(({ top, height }) => y >= top && y < top + height);
-    return hit && `${hit.box.name}\n${hit.box.tip}`;
+    return inColumn.find(({ top, height }) => y >= top && y < top + height)?.box;
+  }
+
+  activate(x, y) {
+    const box = this.boxAt(x, y);
+    if (box && !box.children.length && modules.has(box.label)) goTo(box.label);
+    else if (box) this.zoom(box === this.focus ? box.parent : box);
+  }
+
+  zoomOut() {
+    this.zoom(this.whole);
+  }
+
+  stops() {
+    return this.placed.map(({ left, top, width, height }) => [left + width / 2, top + height / 2]);
+  }
+
+  tipAt(x, y) {
+    const box = this.boxAt(x, y);
+    return box && `${box.name}\n${box.tip}`;
   }
 }
 
@@ -133,7 +186,7 @@ class Framed extends Chart {
 
   constructor(host, data) {
     super(host, data);
-    this.reset = element("button", { className: "reset", onclick: () => this.zoom({}) }, "Zoom out");
+    this.reset = element("button", { className: "reset", onclick: () => this.zoomOut() }, "Zoom out");
     this.stage.append(this.reset);
     this.svg.classList.add("framed");
     this.svg.ondblclick = this.reset.onclick;
@@ -143,6 +196,10 @@ class Framed extends Chart {
   zoom(ranges) {
     this.zoomed = ranges;
     this.draw();
+  }
+
+  zoomOut() {
+    this.zoom({});
   }
 
   /** A drag along one axis leaves the other as it is. */
@@ -194,7 +251,7 @@ class Framed extends Chart {
     const yTexts = fittedApart(yTicks.map(([, text]) => text), yRoom);
     for (const [n, [value]] of yTicks.entries()) {
       const at = this.y.pixel(value);
-      marks.push(label(left - 8, at, yTexts[n], "y tick"));
+      marks.push(label(left - 8, at, yTexts[n], this.moduleAt?.(value) ? "y tick linked" : "y tick"));
       marks.push(line([[left, at], [right, at]], { class: "y rule" }));
     }
     const xRoom = Math.min(widest(x.names ?? this.x.ticks(50).map(([, text]) => text)), 140);
@@ -229,6 +286,19 @@ class Bars extends Framed {
       const link = line(toNext.map((place) => [x.pixel(to), y.pixel(place)]), { class: "link" });
       return [bar, link, label(right + 5, y.pixel(row), text, "value")];
     });
+  }
+
+  moduleAt(row) {
+    return moduleNamedIn(this.data.y.names[row] ?? "");
+  }
+
+  activate(_, y) {
+    const name = this.moduleAt(Math.round(this.y.place(y)));
+    if (name) goTo(name);
+  }
+
+  stops() {
+    return this.data.bars.map(({ from, to }, row) => [this.x.pixel((from + to) / 2), this.y.pixel(row)]);
   }
 
   tipAt(_, y) {
@@ -274,6 +344,11 @@ class Cells extends Framed {
     return widest(labels.map((text) => text.textContent)) < width ? [...paths, ...labels] : paths;
   }
 
+  stops() {
+    const { x, y } = this;
+    return multiples(1, y.low, y.high).flatMap((row) => multiples(1, x.low, x.high).map((n) => [x.pixel(n), y.pixel(row)]));
+  }
+
   tipAt(x, y) {
     const { data, frame } = this;
     if (x < frame.left || y < frame.top || y >= frame.bottom) return undefined;
@@ -289,6 +364,11 @@ class Dotted extends Framed {
 
   at(dot) {
     return [this.x.pixel(dot.x), this.y.pixel(dot.y)];
+  }
+
+  stops() {
+    const { left, right } = this.frame;
+    return this.dots.map((dot) => this.at(dot)).filter(([x]) => x >= left && x <= right);
   }
 
   tipAt(x, y) {
@@ -388,7 +468,8 @@ class Points extends Dotted {
   }
 
   values(side) {
-    return this.dots.flatMap((dot) => (this.data.diagonal ? [dot.x, dot.y] : dot[side]));
+    const bounds = (this.data.bounds ?? []).flatMap(({ points }) => points.map(([x, y]) => ({ x, y })));
+    return [...this.dots, ...bounds].flatMap((dot) => (this.data.diagonal ? [dot.x, dot.y] : dot[side]));
   }
 
   /** A rule at each mark that has room for its label, and a ring around the peak. */
@@ -416,6 +497,11 @@ class Points extends Dotted {
     if (data.diagonal) {
       const ends = [this.x.low, this.x.high].map((power) => this.at({ x: 10 ** power, y: 10 ** power }));
       marks.push(line(ends, { class: "link diagonal" }));
+    }
+    for (const { name, points } of data.bounds ?? []) {
+      const corners = points.map(([x, y]) => this.at({ x, y }));
+      const [right, top] = corners.at(-1);
+      marks.push(line(corners, { class: "link bound" }), label(right - textWidth(name), top - 8, name, "event"));
     }
     for (const name of data.joined ? data.series.filter((name) => !this.hidden.has(name)) : []) {
       const own = data.dots.filter((dot) => dot.series === name);

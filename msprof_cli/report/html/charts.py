@@ -8,15 +8,15 @@ import pandas as pd
 
 from msprof_cli.report.blocks import Curve, HeatMap, Icicle, Lanes, Plot, Trend, Waterfall
 from msprof_cli.report.formatting import format_value, records
-from msprof_cli.report.html.grids import Widget, heaviest_branches, left_out, shown_name
+from msprof_cli.report.html.grids import Widget, heaviest_branches, known_names, left_out, shown_name
 from msprof_cli.schema import unit_of
 from msprof_cli.words import counted, duration
 
 _SERIES_COLOURS = 10  # The page's palette has no more.
 _FEW_COLUMNS = 16  # These can be read without zooming.
 _MARKS_A_LINE = 32  # Of the marks that a chart may have, each lane or column gets room for at least this many.
-# From zero, changes of less than this share would be slivers. The axis then starts a margin below them.
-_SLIVER_SHARE, _CUT_MARGIN = 0.25, 0.6
+# Beside the whole step, changes of less than this share would be slivers. They are then drawn by themselves.
+_SLIVER_SHARE = 0.25
 _PALEST_BOX, _SHADE_RANGE = 0.1, 0.7  # Text stays legible on every box.
 _PALE_SHARE = 0.8  # On a scale that spans the values alone, noise would look like a slow rank.
 _LANE_MARGIN, _SIDE_STEP = 0.4, 0.08  # In positions. An event that steps aside stays nearest to its own position.
@@ -29,18 +29,26 @@ def waterfall(block: Waterfall, most: int) -> Widget:
     if len(parts) > most:
         rest = parts[most - 1 :]
         parts[most - 1 :] = [(f"{len(rest):,} more", sum(ns for _, ns in rest))]
-    levels = np.cumsum([ns for _, ns in [block.start, *parts]], dtype=float)
-    start, end = ({"from": 0, "to": ns, "text": duration(ns), "tone": "plain"} for _, ns in (block.start, block.end))
-    changes = [
-        {"from": level, "to": level + ns, "text": duration(ns, signed=True), "tone": "bad" if ns > 0 else "good"}
-        for level, (_, ns) in zip(levels[:-1], parts, strict=True)
-    ]
-    low, high = levels.min(initial=block.end[1]), levels.max(initial=block.end[1])
-    is_cut = 0 < high - low < _SLIVER_SHARE * low
-    x = {"unit": "ns", "range": [low - _CUT_MARGIN * (high - low) if is_cut else min(low, 0), high]}
-    y = {"names": [shown_name(name) for name, _ in [block.start, *parts, block.end]]}
-    hint = f"{block.hint} The axis does not start at zero." if is_cut else block.hint
-    return Widget("chart", {"kind": "bars", "bars": [start, *changes, end], "x": x, "y": y}, hint=hint, narrow=True)
+    (first, before), (last, after) = block.start, block.end
+    levels = np.cumsum([before, *(ns for _, ns in parts)], dtype=float)
+    is_slight = 0 < np.ptp([*levels, after]) < _SLIVER_SHARE * min(*levels, after)
+    zero = before if is_slight else 0
+    bars = [_change(level - zero, ns) for level, (_, ns) in zip(levels[:-1], parts, strict=True)]
+    names = [name for name, _ in parts]
+    hint = block.hint
+    if is_slight:
+        bars, names = [*bars, _change(0, after - before) | {"tone": "plain"}], [*names, "in all"]
+        hint = f"The bars show only the change, from {duration(before)} to {duration(after)}. {hint}"
+    else:
+        start, end = ({"from": 0, "to": ns, "text": duration(ns), "tone": "plain"} for ns in (before, after))
+        bars, names = [start, *bars, end], [first, *names, last]
+    edges = [bar[edge] for bar in bars for edge in ("from", "to")]
+    x, y = {"unit": "ns", "range": [min(edges), max(edges)]}, {"names": [shown_name(name) for name in names]}
+    return Widget("chart", {"kind": "bars", "bars": bars, "x": x, "y": y}, hint=hint.strip(), narrow=True)
+
+
+def _change(level: float, ns: float) -> dict[str, Any]:
+    return {"from": level, "to": level + ns, "text": duration(ns, signed=True), "tone": "bad" if ns > 0 else "good"}
 
 
 def icicle(block: Icicle, most: int) -> Widget:
@@ -56,12 +64,16 @@ def icicle(block: Icicle, most: int) -> Widget:
     else:
         texts = tips = sizes.map(duration)
         shades = _PALEST_BOX + _SHADE_RANGE * sizes / (sizes.max() or 1)
+    if "includes" in rows:
+        texts, tips = ((column + " " + rows["includes"]).str.strip() for column in (texts, tips))
     boxes = rows[["depth"]].assign(name=rows["name"].map(shown_name), size=sizes, text=texts, tip=tips, shade=shades)
+    if "known_as" in rows:
+        boxes["label"] = [names[0] for names in known_names(rows)]
     total = block.rows.loc[block.rows["depth"] == 0, "diff_ns" if signed else "size_ns"].sum()
     whole = f"All modules ({duration(total, signed=signed)})"
     note = left_out(len(rows), len(block.rows), "modules, the largest")
     colours = "Plain red is slower, and striped green faster. " if signed else ""
-    hint = f"Height is time, children included. {colours}Click to zoom."
+    hint = f"Height is time, children included. {colours}Click a box to zoom in, or a last box for its kernels."
     return Widget("chart", {"kind": "icicle", "boxes": records(boxes), "whole": whole, "signed": signed}, note, hint)
 
 
@@ -160,6 +172,7 @@ def plot(block: Plot, most: int) -> Widget:
     x, y = ({"title": shown_name(axis.label), "unit": unit_of(axis.key), "log": True} for axis in (block.x, block.y))
     data = {"kind": "points", "dots": records(dots), "series": sorted(set(series)), "x": x, "y": y, "height": _PLOT_PX}
     data |= {"joined": block.lines, "diagonal": block.diagonal, "legend": bool(block.series)}
+    data["bounds"] = [{"name": shown_name(name), "points": points} for name, points in block.bounds.items()]
     note = left_out(len(rows), len(drawable), "points, evenly picked")
     if unplaced := len(block.rows) - len(drawable):
         note += f"Not drawn: {counted(unplaced, 'point')} with no value above zero. "

@@ -11,9 +11,10 @@ function textCell(column, row) {
   const [text, whole] = [column.texts[row], column.wholes?.[row] || column.texts[row]];
   // In a path, the last name matters most.
   const cut = column.keepEnd ? text.lastIndexOf("/") + 1 : 0;
-  if (cut) {
-    const folder = element("span", { className: "folder" }, text.slice(0, cut));
-    return element("td", { className: "text long" }, folder, element("span", { className: "name" }, text.slice(cut)));
+  const module = column.keepEnd && moduleNamedIn(text);
+  if (cut || module) {
+    const name = module ? linkTo(module, text.slice(cut), "name") : element("span", { className: "name" }, text.slice(cut));
+    return element("td", { className: cut ? "text long" : "text" }, element("span", { className: "folder" }, text.slice(0, cut)), name);
   }
   const isAmbiguous = column.wholes?.some((other, n) => column.texts[n] === text && (other || text) !== whole);
   const short = isAmbiguous ? abridged(whole, column.wholes) : abridged(text, column.texts);
@@ -36,7 +37,8 @@ const cells = (data, row) =>
     cell.dataset.label = column.label;
     return cell;
   });
-const heading = (column, content) => element("th", { className: column.bar ? "bar" : column.numbers ? "number" : "" }, content);
+const heading = (column, content) =>
+  element("th", { className: column.bar ? "bar" : column.numbers ? "number" : "", title: column.meaning }, content);
 const rowText = (data, row) => data.columns.map(({ texts, wholes }) => `${texts[row]} ${wholes?.[row] ?? ""}`).join(" ").toLowerCase();
 
 /** Some rows of a table, as a table to show inside another. */
@@ -46,10 +48,19 @@ function nested({ columns }, rows) {
   return { count: rows.length, columns: columns.map((column) => ({ ...column, ...some(column) })), nested: true };
 }
 
+function meanings({ columns, details }) {
+  const explained = new Map([...columns, ...(details?.columns ?? [])].map(({ label, meaning }) => [label, meaning]));
+  const entries = [...explained].filter(([, meaning]) => meaning);
+  const list = entries.map(([label, meaning]) => element("li", {}, element("b", {}, label), `: ${meaning}`));
+  if (!list.length) return [];
+  return [element("details", {}, element("summary", {}, "What the columns mean"), element("ul", {}, ...list))];
+}
+
 /** A table with search and sorting. Its rows may form a tree, and may open to details. */
 class Grid {
-  constructor(host, data) {
-    this.data = data;
+  /** `key` is the name of its search in the page's address. */
+  constructor(host, data, key) {
+    Object.assign(this, { data, key });
     this.query = "";
     this.shown = data.depths || data.whole ? MORE_ROWS : FIRST_ROWS;
     this.buildTree();
@@ -60,6 +71,7 @@ class Grid {
     this.table = element("table", {}, element("thead", {}, element("tr", {}, ...this.headings)), this.body);
     this.frame = element("div", { className: "scroll" }, this.table);
     host.append(this.frame, this.more);
+    if (!data.nested) host.append(element("div", { className: "tools" }, ...exportButtons(this), ...meanings(data)));
     this.draw();
     // Fitting changes the height, which must not happen while the browser reports sizes.
     const refit = () => this.frame.clientWidth !== this.width && requestAnimationFrame(() => this.fit());
@@ -88,17 +100,37 @@ class Grid {
   }
 
   searchBox() {
-    const box = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search this table" });
-    box.oninput = () => {
-      this.query = box.value.trim().toLowerCase();
-      for (const node of this.nodes) this.search(node);
-      this.draw();
+    this.box = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search this table" });
+    this.box.oninput = () => {
+      this.find(this.box.value);
+      remember(this.key, this.box.value);
     };
-    return box;
+    return this.box;
+  }
+
+  find(text) {
+    if (!this.box || text.trim().toLowerCase() === this.query) return;
+    this.box.value = text;
+    this.query = text.trim().toLowerCase();
+    for (const node of this.nodes) this.search(node);
+    this.draw();
+  }
+
+  /** Brings a row into view, open to its details. */
+  reveal(row) {
+    const node = this.nodes[row];
+    if (!node.matches) this.find("");
+    for (let above = node; above; above = above.parent) above.folded = false;
+    node.open = true;
+    this.draw(Math.max(this.shown, this.visible(this.root).indexOf(node) + FIRST_ROWS));
+    node.element.classList.add("target");
+    node.element.tabIndex = 0;
+    node.element.focus({ preventScroll: true });
+    node.element.scrollIntoView({ block: "center" });
   }
 
   sortingHeading(column) {
-    const made = heading(column, element("button", {}, column.label));
+    const made = heading(column, column.label ? element("button", {}, column.label) : "");
     made.onclick = () => {
       const descending = made.ariaSort ? made.ariaSort === "ascending" : Boolean(column.numbers);
       for (const other of this.headings) other.removeAttribute("aria-sort");
@@ -153,6 +185,7 @@ class Grid {
   line(node) {
     const role = !this.query ? "" : node.matches ? "hit" : "context";
     const line = element("tr", { className: `row ${role}` }, ...cells(this.data, node.row));
+    node.element = line;
     if (this.data.depths) {
       line.firstChild.prepend(this.caret(node));
       line.firstChild.classList.add("branch");
@@ -167,10 +200,20 @@ class Grid {
       details.firstChild.replaceChildren();
       if (open) new Grid(details.firstChild, nested(this.data.details, node.found?.length ? node.found : node.details));
     };
+    const toggle = () => {
+      show(!node.open);
+      if (this.data.knownAs) remember(PLACE, node.open ? this.data.knownAs[node.row][0] : "");
+    };
     line.tabIndex = 0;
     // Selecting a name to copy it is not a click on its row.
-    line.onclick = () => (getSelection().isCollapsed || !line.contains(getSelection().anchorNode)) && show(!node.open);
-    line.onkeydown = (event) => event.key === "Enter" && event.target === line && show(!node.open);
+    line.onclick = () => {
+      if (getSelection().isCollapsed || !line.contains(getSelection().anchorNode)) toggle();
+    };
+    line.onkeydown = (event) => {
+      if (event.target !== line || !["Enter", " "].includes(event.key)) return;
+      event.preventDefault();
+      toggle();
+    };
     show(Boolean(node.open));
     const both = document.createDocumentFragment();
     both.append(line, details);
@@ -185,6 +228,7 @@ class Grid {
       if (this.query) node.spread = !node.spread;
       else node.folded = !node.folded;
       this.draw();
+      node.element.querySelector(".caret").focus();
     };
     const ariaLabel = isFolded ? "Unfold" : "Fold";
     return element("button", { className: "caret", ariaLabel, onclick: toggle }, isFolded ? "▸" : "▾");

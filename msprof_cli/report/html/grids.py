@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import pandas as pd
 from rich.cells import cell_len
 
+from msprof_cli.catalogue import read_chapter
 from msprof_cli.report.blocks import Column, Table, TreeTable, top_rows
 from msprof_cli.report.formatting import format_value, is_missing
 from msprof_cli.schema import unit_of
@@ -47,7 +48,7 @@ def table(block: Table, most: int) -> Widget:
     width = sum(
         _NUMBER_WIDTH if c["numbers"] else max(map(cell_len, [c["label"], *c["texts"]])) for c in data["columns"]
     )
-    return Widget("grid", data, left_out(len(rows), len(block.rows), "rows"), narrow=width <= _HALF_PAGE)
+    return Widget("grid", data, left_out(len(rows), len(block.rows), "rows"), block.hint, narrow=width <= _HALF_PAGE)
 
 
 def tree_table(block: TreeTable, most: int) -> Widget:
@@ -60,9 +61,15 @@ def tree_table(block: TreeTable, most: int) -> Widget:
         "details": grid_data(details, block.detail_columns)
         | {"owners": rows.index.get_indexer(pd.Index(details["row"]))},
     }
+    if "known_as" in rows:
+        data["knownAs"] = known_names(rows)
     note = left_out(len(rows), len(block.rows), "rows, the largest")
     note += left_out(len(details), len(block.details), "rows of detail, the largest")
-    return Widget("grid", data, note, "Click an underlined row to open it, or a heading to sort.")
+    return Widget("grid", data, note, "Open an underlined row to see its kernels. A heading sorts.")
+
+
+def known_names(rows: pd.DataFrame) -> list[list[str]]:
+    return [[shown_name(name) for name in names] for names in rows["known_as"]]
 
 
 def heaviest_branches(tree: pd.DataFrame, weights: "pd.Series[float]", most: int) -> pd.DataFrame:
@@ -86,6 +93,8 @@ def _column(rows: pd.DataFrame, column: Column) -> dict[str, Any]:
     numeric = pd.api.types.infer_dtype(values, skipna=True) in _NUMERIC
     data = {
         "label": printable(column.label),
+        "meaning": read_chapter("headings").get(column.label.lower(), ""),
+        "unit": unit_of(column.key),
         "signed": column.signed,
         "bar": column.bar and numeric,
         "keepEnd": column.keep_end,

@@ -35,9 +35,7 @@ function nameParts(short, whole) {
   };
   copy.onclick = (event) => {
     event.stopPropagation();
-    // The clipboard's own interface is closed to a notebook's frame and to pages served without TLS.
-    getSelection().selectAllChildren(name);
-    copy.textContent = document.execCommand("copy") ? "copied" : "selected";
+    copy.textContent = copyText(whole) ? "copied" : "not copied";
   };
   name.title = whole;
   return [name, toggle, copy];

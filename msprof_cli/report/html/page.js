@@ -39,13 +39,20 @@ function pairUp() {
 }
 
 const widgets = (kind) =>
-  [...document.querySelectorAll(`section.${kind}`)].map((section) => [
-    section.querySelector(".widget"),
-    JSON.parse(section.querySelector("script").textContent),
-  ]);
+  [...document.querySelectorAll(`section.${kind}`)].map((section) => ({
+    host: section.querySelector(".widget"),
+    data: JSON.parse(section.querySelector("script").textContent),
+  }));
 
-const grids = widgets("grid").map(([host, data]) => new Grid(host, data));
-const charts = widgets("chart").map(([host, data]) => new CHARTS[data.kind](host, data));
+const tables = widgets("grid");
+for (const tree of tables) {
+  tree.data.knownAs?.forEach((names, row) => names.forEach((name) => modules.set(name, { tree, row })));
+}
+const grids = tables.map((table, n) => (table.grid = new Grid(table.host, table.data, `search${n + 1}`)));
+const charts = widgets("chart").map(({ host, data }) => new CHARTS[data.kind](host, data));
+document.querySelectorAll("h1, h1 small, h2, dd, li > b, li > p:not(.advice), main > p").forEach(linkNames);
 pairUp();
 for (const widget of [...grids, ...charts]) widget.fit();
+followAddress(grids);
+addEventListener("popstate", () => followAddress(grids));
 document.body.dataset.drawn = "true";

@@ -22,6 +22,7 @@ _CHART_SCRIPTS = ("axes.js", "charts.js", "strips.js")
 _NOTEBOOK_PX = 720  # The frame fits a laptop's screen.
 _FEW_WARNINGS = 3  # More than these would push the answer off the screen.
 _MOST_ITEMS, _LONGEST_TEXT = 50, 1000  # These bound the text of a page.
+_CODE = re.compile(r"`([^`]+)`")
 _UNBROKEN = re.compile(r"(?<![\w.])[+-]?\d[\d.]{0,12} (?:[num]?s|[KMG]iB)\b|(?<!\S)--[a-z-]{2,24}")
 
 # How each block is drawn, and with at most how many rows.
@@ -45,7 +46,7 @@ def render_html(recipe: str, content: Sequence[blocks.Block], warnings: Sequence
     room = _DATA_BYTES // max(sum(type(block) in _WIDGETS for block in shown), 1)
     sections = [_section(block, room) for block in shown]
     has_charts = any(section["kind"] == "chart" for section in sections)
-    scripts = ["names.js", "grids.js", *(_CHART_SCRIPTS if has_charts else ()), "page.js"]
+    scripts = ["names.js", "places.js", "export.js", "grids.js", *(_CHART_SCRIPTS if has_charts else ()), "page.js"]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -71,14 +72,15 @@ def notebook_html(page: str) -> str:
     """The page in a frame whose sandbox keeps its style and script away from the notebook. Its corner resizes it."""
     return (
         f'<div style="height: {_NOTEBOOK_PX}px; resize: vertical; overflow: hidden; padding-bottom: 12px">'
-        f'<iframe title="msprof-cli report" sandbox="allow-scripts" srcdoc="{escape(page)}"'
+        f'<iframe title="msprof-cli report" sandbox="allow-scripts allow-downloads" srcdoc="{escape(page)}"'
         ' style="width: 100%; height: 100%; border: 0"></iframe></div>'
     )
 
 
 def _prose(text: str) -> Markup:
-    """A line must not break between a number and its sign or unit, nor inside a flag."""
-    return Markup(_UNBROKEN.sub(r'<span class="unbroken">\g<0></span>', str(escape(text))))
+    """Backticks mark code. A line must not break between a number and its sign or unit, nor inside a flag."""
+    with_code = _CODE.sub(r"<code>\1</code>", str(escape(text)))
+    return Markup(_UNBROKEN.sub(r'<span class="unbroken">\g<0></span>', with_code))
 
 
 def _built(layout: Sequence[blocks.Block]) -> list[blocks.Block]:

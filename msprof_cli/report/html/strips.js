@@ -3,7 +3,7 @@
 const LINE_HEIGHT = 18;
 const THIN = 2;
 
-/** As formatting.py writes it. */
+/** As words.py writes it. */
 function duration(ns) {
   const [size, unit] = UNITS.ns.findLast(([least]) => ns >= least * 0.9995) ?? UNITS.ns[0];
   const scaled = ns / size;
@@ -26,22 +26,31 @@ class Strips extends Framed {
 
   constructor(host, data) {
     super(host, data);
-    const { line, start, length, key, name, tone } = data.spans;
+    const { line, start, length, busy, key, name, tone } = data.spans;
     this.spans = line.map((own, n) => ({
       line: own,
       strip: data.lines[own].strip,
       start: start[n],
       end: start[n] + length[n],
+      busy: Math.min(busy[n], length[n]),
       key: key[n],
       name: data.names[name[n]],
       tone: data.tones[tone[n]],
     }));
     this.kernels = element("div", { className: "kernels" });
     host.append(this.kernels);
-    this.svg.onclick = (event) => {
-      const span = this.spanAt(...this.pointer(event));
-      if (!this.wasDragged && event.detail < 2 && span?.key >= 0) this.choose(span);
-    };
+  }
+
+  activate(x, y) {
+    const span = this.spanAt(x, y);
+    if (span?.key >= 0) this.choose(span);
+  }
+
+  stops() {
+    const { frame, y } = this;
+    const inView = (span) => this.edges(span).map((edge) => clamp(edge, frame.left, frame.right));
+    const visible = this.spans.map((span) => [...inView(span), span.line]).filter(([left, right]) => right - left >= THIN);
+    return visible.map(([left, right, line]) => [(left + right) / 2, y.pixel(line)]);
   }
 
   get height() {
@@ -97,11 +106,15 @@ class Strips extends Framed {
     };
     for (const span of this.spans) {
       const [left, right] = this.edges(span).map((edge) => clamp(edge, frame.left, frame.right));
-      if (right - left >= THIN) add(this.paint(span), left, right - left - (right - left > 4 ? 0.7 : 0), span.line, 1);
-      else if (right > left) {
+      const busyShare = span.busy / (span.end - span.start || 1);
+      if (right - left >= THIN) {
+        const width = right - left - (right - left > 4 ? 0.7 : 0);
+        if (busyShare < 1) add(`${this.paint(span)} pale`, left, width, span.line, 1);
+        add(this.paint(span), left, width, span.line, busyShare);
+      } else if (right > left) {
         const place = Math.floor(left / THIN) * THIN;
         const sliver = slivers.get(`${span.line} ${place}`) ?? { span, place, width: 0 };
-        sliver.width += right - left;
+        sliver.width += (right - left) * busyShare;
         slivers.set(`${span.line} ${place}`, sliver);
       }
       if (right - left > 40) marks.push(label(left + 3, y.pixel(span.line), opening(span.name, right - left - 6), "span"));
@@ -128,7 +141,9 @@ class Strips extends Framed {
   tipAt(x, y) {
     const span = this.spanAt(x, y);
     const total = this.data.lines[Math.round(this.y.place(y))]?.total;
-    return span ? `${span.name}\n${duration(span.end - span.start)}, from ${duration(span.start)}` : total;
+    if (!span) return total;
+    const when = `${duration(span.end - span.start)}, from ${duration(span.start)}`;
+    return `${span.name}\n${when}${span.busy < span.end - span.start ? `\nof which the device works ${duration(span.busy)}` : ""}`;
   }
 }
 

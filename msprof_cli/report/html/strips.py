@@ -11,6 +11,7 @@ _SPANS_A_DETAIL = 16  # A row of detail takes about as many bytes as this many s
 
 def strips(block: Strips, most: int) -> Widget:
     rows = block.rows.assign(length=block.rows["end"] - block.rows["start"])
+    rows["busy"] = rows.get("busy", rows["length"]).fillna(rows["length"])
     rows["line"], lines = _lines(rows)
     spans = _join_short_spans(rows, most).sort_values(["line", "start"], kind="stable")
     name, names = pd.factorize(spans["name"].astype(object).map(shown_name))
@@ -18,7 +19,7 @@ def strips(block: Strips, most: int) -> Widget:
     details = block.details.head(most // _SPANS_A_DETAIL)
     data = {
         "kind": "strips",
-        "spans": {key: spans[key].astype("int64").tolist() for key in ("line", "start", "length", "key")}
+        "spans": {key: spans[key].astype("int64").tolist() for key in ("line", "start", "length", "busy", "key")}
         | {"name": name.tolist(), "tone": tone.tolist()},
         "names": list(names),
         "tones": list(tones),
@@ -29,7 +30,7 @@ def strips(block: Strips, most: int) -> Widget:
     }
     note = left_out(len(spans), len(rows), "spans: the shortest are joined to their neighbours")
     note += left_out(len(details), len(block.details), "rows of kernels, the largest")
-    hint = f"Drag to zoom. Click a module to see it close up, with its kernels. {block.hint}".strip()
+    hint = f"{block.hint} Drag to zoom.".strip()
     return Widget("chart", data, note, hint, more="msprof-cli timeline writes them all.")
 
 
@@ -42,7 +43,7 @@ def _lines(rows: pd.DataFrame) -> tuple["pd.Series[int]", list[dict[str, object]
         for label, track in strip.groupby("track", sort=False):
             for n, (_, level) in enumerate(track.groupby("level")):
                 line[level.index] = len(lines)
-                total = f"{shown_name(label)}: {duration(level['length'].sum())} in all"
+                total = f"{shown_name(label)}: {duration(level['busy'].sum())} in all"
                 lines.append({"strip": number, "label": "" if n else shown_name(label), "total": total})
     return line, lines
 
@@ -56,6 +57,7 @@ def _join_short_spans(rows: pd.DataFrame, most: int) -> pd.DataFrame:
         joined = short.groupby(["line", "tone", (short["start"] // width).rename("slot")]).agg(
             start=("start", "min"),
             length=("length", "sum"),
+            busy=("busy", "sum"),
             name=("name", "first"),
             key=("key", "first"),
             count=("key", "size"),

@@ -11,8 +11,8 @@ from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from typing import Any
 
+from msprof_cli.spelling import MAX_NAME_CHARS, MAX_SIGNATURE_CHARS, function_name, gist
 from msprof_cli.trace.kernels.letters import Letter
-from msprof_cli.trace.kernels.names import MAX_NAME_CHARS, MAX_SIGNATURE_CHARS, function_name, gist
 from msprof_cli.trace.model import Kind
 
 COMMUNICATION = "communication"
