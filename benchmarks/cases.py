@@ -1,6 +1,7 @@
 """Each case measures some commands side by side, checks their results, and yields its targets."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,11 @@ from .cluster_outputs import compare_outputs
 from .measure import GIB, OURS, Command, in_turn, released, run
 
 _REPORT = inputs.FOLDER / "report.json"
+_PUBLIC = Path("../shared/data")
+_REAL_TRACES = {
+    "kineto.json": "kineto/qwen_h100.json.gz",
+    "trace_view.json": "ascend/alexnet_text_level1/rank0_ascend_pt/ASCEND_PROFILER_OUTPUT/trace_view.json",
+}
 
 
 class Target(NamedTuple):
@@ -60,7 +66,7 @@ def small(settings: Settings) -> Iterator[Target]:
         ours, _, *peer = in_turn(commands, settings.rounds)
         if peer and not any(Path(scratch).rglob("*.db")):
             sys.exit("msprof-analyze wrote no result.")
-    yield from (Target("0.1M: times faster than msprof-analyze", own.seconds / ours.seconds, least=22) for own in peer)
+    yield from (Target("0.1M: times faster than msprof-analyze", own.seconds / ours.seconds, least=25) for own in peer)
 
 
 def million(settings: Settings) -> Iterator[Target]:
@@ -134,27 +140,47 @@ def small_ranks(settings: Settings) -> Iterator[Target]:
         ours, *before = in_turn(commands, 1)
         in_turn({"workbook": [*OURS, "modules", reports["ours"], "-o", Path(scratch) / "ours.xlsx"]}, 1)
         inputs.check(reports["ours"], folder)
-    yield from (Target("1,024 ranks: over the last release", ours.seconds / cost.seconds, most=0.6) for cost in before)
+    yield from (Target("1,024 ranks: over the last release", ours.seconds / cost.seconds, most=0.5) for cost in before)
 
 
 def ten_million(settings: Settings) -> Iterator[Target]:
     _check_pair(pair := inputs.pair(10_000_000))
     commands = {"10M": _calibrate(pair), "1M": _calibrate(inputs.pair(1_000_000))}
     large, tenth = in_turn(commands, 1)
-    yield Target("10M: time over ours for 1M", large.seconds / tenth.seconds, most=12)
+    yield Target("10M: time over ours for 1M", large.seconds / tenth.seconds, most=11)
     yield Target("10M: peak GiB", large.peak / GIB, most=2)
 
 
 def large_json(settings: Settings) -> Iterator[Target]:
-    for side, kind in (("gpu", "Kineto"), ("npu", "trace_view.json")):
-        folder = inputs.large_json(side)
-        trace = max(folder.rglob("*.json"), key=lambda path: path.stat().st_size)
-        load = [sys.executable, "-c", "import json, os, sys; json.load(open(sys.argv[1])); os._exit(0)", trace]
-        commands = {f"{kind}, modules": [*OURS, "modules", folder, "-o", _REPORT], f"{kind}, json.load": load}
-        ours, plain = in_turn(commands, min(settings.rounds, 2))
-        inputs.check(_REPORT, folder)
-        yield Target(f"1 GB {kind}: time over json.load's", ours.seconds / plain.seconds, most=1)
-        yield Target(f"1 GB {kind}: peak over the file's size", ours.peak / trace.stat().st_size, most=2)
+    if not _PUBLIC.is_dir():
+        print(f"  skipped: there is no {_PUBLIC}")
+        return
+    for name, real in _REAL_TRACES.items():
+        trace, copies = inputs.repeated_trace(_PUBLIC / real, name)
+        expected_ns = copies * _kernel_ns([*OURS, "modules", _alone(_PUBLIC / real), "-o", _REPORT])
+        for path, opener in ((trace, "open"), (inputs.packed(trace), "gzip.open")):
+            script = f"import gzip, json, os, sys; json.load({opener}(sys.argv[1], 'rb')); os._exit(0)"
+            commands = {
+                f"{path.name}, modules": [*OURS, "modules", path],
+                "json.load": [sys.executable, "-c", script, path],
+            }
+            ours, plain = in_turn(commands, settings.rounds)
+            yield Target(f"{path.name}: time over json.load's", ours.seconds / plain.seconds, most=0.5)
+            yield Target(f"{path.name}: peak over the text's size", ours.peak / trace.stat().st_size, most=3)
+        is_right = _kernel_ns([*OURS, "modules", trace, "-o", _REPORT]) == expected_ns
+        yield Target(f"{name}: {copies} times the kernel time of the real trace", is_right, least=1)
+
+
+def _alone(path: Path) -> Path:
+    """A copy, without the tables beside it that its reader would use."""
+    (folder := inputs.FOLDER / "alone").mkdir(exist_ok=True)
+    return Path(shutil.copyfile(path, folder / path.name))
+
+
+def _kernel_ns(command: Command) -> int:
+    run(command)
+    rows = json.loads(_REPORT.read_text())["tables"]["categories"]
+    return sum(row["total_ns"] for row in rows if row["category"] != "communication")
 
 
 def snapshot(settings: Settings) -> Iterator[Target]:

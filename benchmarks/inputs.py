@@ -1,13 +1,16 @@
 """Simulated inputs, kept in .bench/ between runs, and checks of results against their truth files."""
 
+import gzip
 import json
 import pickle
 import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from decimal import Decimal
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from .measure import OURS, run
 from .summaries import add_summaries
@@ -20,13 +23,14 @@ _SNAPSHOT_FRAMES = 20
 _MODEL = ("--tp", 1, "--layers", 33)
 _KERNELS_A_STEP = 400
 _STRINGS_A_MILLION = 146_000
-_STEPS_IN_1_GB = {"gpu": 3450, "npu": 1570}
+_REPEATED_BYTES = 400_000_000
+_IDS = {"id", "correlation", "External id", "connection_id", "Sequence number", "Python id"}
 
 
-def _simulated(folder: Path, side: str, *options: object, output: str = "-o") -> Path:
+def _simulated(folder: Path, side: str, *options: object) -> Path:
     if not (folder / "truth.json").exists():
         print(f"  writing {folder}", flush=True)
-        run([*OURS, "simulate", "model", "--chip", CHIPS[side], *options, output, folder])
+        run([*OURS, "simulate", "model", "--chip", CHIPS[side], *options, "-o", folder])
     return folder
 
 
@@ -45,10 +49,6 @@ def _add_strings(path: Path, wanted: int) -> None:
         numbers = range(last + 1, last + 1 + wanted - count)
         rows = ((n, f"site-packages/torch/nn/modules/module.py({n}): _call_impl") for n in numbers)
         database.executemany("INSERT INTO STRING_IDS VALUES (?, ?)", rows)
-
-
-def large_json(side: str) -> Path:
-    return _simulated(FOLDER / f"json-{side}", side, *_MODEL, "--steps", _STEPS_IN_1_GB[side], output="--chrome")
 
 
 def ranks(count: int, *options: object) -> Path:
@@ -105,3 +105,45 @@ def snapshot(events: int) -> Path:
     FOLDER.mkdir(exist_ok=True)
     path.write_bytes(pickle.dumps({"segments": [segment], "device_traces": [history]}))
     return path
+
+
+def repeated_trace(real: Path, name: str) -> tuple[Path, int]:
+    """A real Chrome trace, repeated with later times and new ids until it has 0.4 GB. Also how often it is there."""
+    trace = json.loads(gzip.decompress(real.read_bytes()) if real.suffix == ".gz" else real.read_bytes())
+    events = trace if isinstance(trace, list) else trace.pop("traceEvents")
+    copies = round(_REPEATED_BYTES / len(json.dumps(events)))
+    path = FOLDER / f"repeated-{name}" / name
+    if path.exists():
+        return path, copies
+    timed = [event for event in events if event["ph"] != "M"]
+    times = [Decimal(str(event["ts"])) for event in timed]
+    period = int(max(times) - min(times)) + 1000
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".part").open("w") as file:
+        file.write("[" if isinstance(trace, list) else json.dumps(trace).removesuffix("}") + ', "traceEvents": [')
+        file.write(",\n".join(json.dumps(event) for event in events if event["ph"] == "M"))
+        for copy in range(copies):
+            file.writelines(f",\n{json.dumps(_later(event, copy, period))}" for event in timed)
+        file.write("]" if isinstance(trace, list) else "]}")
+    return path.with_suffix(".part").rename(path), copies
+
+
+def _later(event: dict[str, Any], copy: int, period: int) -> dict[str, Any]:
+    def renumbered(record: dict[str, Any]) -> dict[str, Any]:
+        ids = {key: record[key] for key in _IDS & record.keys() if str(record[key]).isdigit()}
+        return record | {key: type(old)(int(old) + copy * 10**6) for key, old in ids.items()}
+
+    moved = renumbered(event) | {"ts": type(event["ts"])(Decimal(str(event["ts"])) + copy * period)}
+    if "args" in event:
+        moved["args"] = renumbered(event["args"])
+    if event["name"].startswith("ProfilerStep#"):
+        moved["name"] = f"ProfilerStep#{copy}"
+    return moved
+
+
+def packed(path: Path) -> Path:
+    target = FOLDER / f"packed-{path.name}" / f"{path.name}.gz"
+    if not target.exists():
+        target.parent.mkdir(exist_ok=True)
+        target.write_bytes(gzip.compress(path.read_bytes(), 6))
+    return target

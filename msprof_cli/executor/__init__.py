@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msprof_cli.errors import InputError, UsageError
 from msprof_cli.executor.batch import Batch, ResultT, Task
-from msprof_cli.executor.machine import default_jobs
+from msprof_cli.executor.helpers import cores_for_each_file
+from msprof_cli.executor.machine import can_fork, default_jobs, usable_cores
 
 __all__ = ["Task", "Workers", "run_tasks"]
 
@@ -37,12 +38,19 @@ def run_tasks(
         from msprof_cli.executor.cluster import run_on_cluster
 
         run_on_cluster(batch, workers.scheduler_file or str(workers.scheduler))
-    elif jobs > 1:
+    else:
+        cores = (workers.jobs or usable_cores()) if can_fork() else 1
+        with cores_for_each_file(max(cores // max(min(jobs, len(tasks)), 1), 1)):
+            _run_here(batch, jobs)
+    return [batch.results[position] for position in range(len(tasks))]
+
+
+def _run_here(batch: Batch[ResultT], jobs: int) -> None:
+    if jobs > 1:
         from msprof_cli.executor.pool import run_in_processes
 
         run_in_processes(batch, jobs)
-    else:
-        with batch.progress():
-            for position, task in enumerate(tasks):
-                batch.results[position] = task.attempt(keep_going)
-    return [batch.results[position] for position in range(len(tasks))]
+        return
+    with batch.progress():
+        for position, task in enumerate(batch.tasks):
+            batch.results[position] = task.attempt(batch.keep_going)

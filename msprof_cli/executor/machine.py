@@ -3,6 +3,8 @@
 import math
 import multiprocessing
 import os
+import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +25,7 @@ def default_jobs(paths: Sequence[Path], root: Path = Path("/")) -> int:
     sized = sorted(((path, _unzipped_size(path)) for path in paths), key=lambda pair: -pair[1])
     if sum(size + _BYTES_A_FILE for _, size in sized) < _TINY_BYTES or multiprocessing.current_process().daemon:
         return 1
-    room, cores, jobs = _free_memory(root), _cores(root), 0
+    room, cores, jobs = _free_memory(root), usable_cores(root), 0
     for path, size in sized[:cores]:
         room -= _WORKER_BYTES + 2 * size
         cores -= 2 if size >= _HUGE_BYTES and path.suffix in _DATABASES else 1
@@ -39,7 +41,12 @@ def _unzipped_size(path: Path) -> int:
         return 0  # Its reader says what is wrong.
 
 
-def _cores(root: Path) -> int:
+def can_fork() -> bool:
+    """A fork saves importing pandas again, but would copy any lock that another thread holds."""
+    return sys.platform == "linux" and threading.active_count() == 1
+
+
+def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups(root, "cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")

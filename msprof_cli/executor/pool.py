@@ -6,7 +6,6 @@ The pools of the standard library and of loky share one pipe, and wait for ever 
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -20,6 +19,7 @@ from typing import Any, cast
 from msprof_cli import limits
 from msprof_cli.errors import Terminated, unwind_on_sigterm
 from msprof_cli.executor.batch import Batch
+from msprof_cli.executor.machine import can_fork
 
 # Enough for workers to remove their temporary files, and well within the time that CI systems allow before they kill.
 _GRACE_S = 2
@@ -62,9 +62,7 @@ def _run_until_a_death(batch: Batch[Any], waiting: deque[int], jobs: int) -> lis
 @contextmanager
 def _workers(count: int, keep_going: bool) -> Iterator[list[Connection]]:
     """A pipe to each new worker. Leaving the block stops them, busy or not."""
-    # A fork saves importing pandas again, but would copy any lock that another thread holds.
-    can_fork = sys.platform == "linux" and threading.active_count() == 1
-    context = multiprocessing.get_context("fork") if can_fork else multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("fork") if can_fork() else multiprocessing.get_context("spawn")
     pipes = []
     processes: list[BaseProcess] = []
     with ExitStack() as cleanup:

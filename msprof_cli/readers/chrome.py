@@ -2,9 +2,12 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -12,6 +15,7 @@ import pyarrow.compute as pc
 
 from msprof_cli.arrays import Ints
 from msprof_cli.errors import InputError
+from msprof_cli.executor.helpers import attempt_each
 from msprof_cli.readers.files import decode, read_chunks, reading
 from msprof_cli.readers.values import parse_microseconds
 
@@ -23,6 +27,7 @@ _NOT_A_NUMBER = re.compile(rb"(?<=[:,\[\s])(NaN|-?Infinity)(?=\s*[,\]}])")
 _MEND = "Export it again, or mend the text at that offset. Stack capture can leave bare quotes in names."
 
 EventT = TypeVar("EventT")
+BatchT = TypeVar("BatchT")
 
 
 class _Document(msgspec.Struct, Generic[EventT], rename="camel"):
@@ -33,6 +38,22 @@ class _Document(msgspec.Struct, Generic[EventT], rename="camel"):
     simulated: Any = None
 
 
+@dataclass
+class _Piece:
+    """The text between two commas that seem to lie between events. With its brackets, it parses only if they do."""
+
+    opening: bytes
+    text: bytearray
+    closing: bytes
+    offset: int
+
+
+class _Decoded(NamedTuple):
+    header: _Document[Any]
+    unreadable_events: int
+    batch: Any
+
+
 class ChromeTrace:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -40,69 +61,95 @@ class ChromeTrace:
         self.header: _Document[Any] = _Document()
         """The few top-level values that readers use. They are known once the batches have been read."""
 
-    def batches(self, event_type: type[EventT]) -> Iterator[list[EventT]]:
-        """The events as a msgspec struct. Those that do not fit it are counted and left out.
+    def batches(self, event_type: type[EventT], convert: Callable[[list[EventT]], BatchT]) -> Iterator[BatchT]:
+        """What `convert` makes of the events, which it gets as msgspec structs, maybe in another process.
 
-        The text is cut at a comma between two objects, and closed with brackets. That parses only if the comma lay
-        between events; if not, the piece grows and is tried again.
+        Events that do not fit the struct are counted and left out. A piece that was cut inside an event is joined to
+        the next, and tried again.
         """
-        pending, opening, offset, tried = bytearray(), b"", 0, 0
+        decode_piece = partial(self._decode, event_type, convert)
+        unparsed, tried = None, 0
+        for piece, by_helper in attempt_each(partial(_unless_invalid, decode_piece), self._pieces()):
+            if unparsed:
+                unparsed.text += b"," + piece.text
+                unparsed.closing = piece.closing
+                # A piece must double between tries, to keep their cost linear.
+                if unparsed.closing and len(unparsed.text) <= 2 * tried:
+                    continue
+            whole = unparsed or piece
+            decoded = by_helper if by_helper and not unparsed else decode_piece(whole)
+            unparsed, tried = (None, 0) if decoded else (whole, len(whole.text))
+            if decoded:
+                self._note(decoded)
+                yield decoded.batch
+        if unparsed:
+            remedy = "Pass the trace that the profiler exported."
+            raise InputError(self.path, "it is JSON, but has no traceEvents", remedy)
+
+    def _note(self, decoded: _Decoded) -> None:
+        self.unreadable_events += decoded.unreadable_events
+        for name in _Document.__struct_fields__:
+            setattr(self.header, name, getattr(self.header, name) or getattr(decoded.header, name))
+
+    def _pieces(self) -> Iterator[_Piece]:
+        pending, opening, offset = bytearray(), b"", 0
         for chunk in read_chunks(self.path):
             if not pending and not offset and chunk.startswith(codecs.BOM_UTF8):
                 chunk = chunk.replace(codecs.BOM_UTF8, b"   ", 1)  # Blanks keep the offsets in errors true.
             pending += chunk
             cut = _BETWEEN_OBJECTS.search(pending, max(len(pending) - _CUT_WITHIN_BYTES, 0))
-            if not cut or len(pending) <= 2 * tried:  # A piece must double between tries, to keep their cost linear.
+            if not cut:
                 continue
             comma, is_array = cut.start(1), _ARRAY.match(opening or pending)
-            closing = b"]" if is_array else b"]}"
-            events = self._events(opening + pending[:comma], closing, offset - len(opening), event_type)
-            if events is None:
-                tried = len(pending)
-                continue
+            text, pending = pending, pending[comma + 1 :]
+            del text[comma:]
+            yield _Piece(opening, text, b"]" if is_array else b"]}", offset)
             opening = b"[" if is_array else b'{"traceEvents":['
-            pending, offset, tried = pending[comma + 1 :], offset + comma + 1, 0
-            yield events
-        events = self._events(opening + pending, b"", offset - len(opening), event_type)
-        if events is None:
-            remedy = "Pass the trace that the profiler exported."
-            raise InputError(self.path, "it is JSON, but has no traceEvents", remedy)
-        yield events
+            offset += comma + 1
+        yield _Piece(opening, pending, b"", offset)
 
-    def _events(self, text: bytes, closing: bytes, offset: int, event_type: type[EventT]) -> list[EventT] | None:
+    def _decode(self, event_type: Any, convert: Callable[[list[Any]], Any], piece: _Piece) -> _Decoded | None:
         """None if the text holds no events, or if only the added `closing` is at fault."""
+        length = len(piece.opening) + len(piece.text)
         try:
-            return self._parse(text + closing, event_type)
+            with reading(self.path):
+                document, unreadable = _parse(b"".join([piece.opening, piece.text, piece.closing]), event_type)
         except msgspec.DecodeError as error:
             reason, _, place = str(error).removesuffix(")").partition(" (byte ")
-            at = int(place) if place.isdecimal() else len(text)
-            if closing and at >= len(text):
+            at = int(place) if place.isdecimal() else length
+            if piece.closing and at >= length:
                 return None
-            raise InputError(self.path, f"it is not valid JSON: {reason} (byte {offset + at})", _MEND) from error
+            offset = piece.offset - len(piece.opening) + at
+            raise InputError(self.path, f"it is not valid JSON: {reason} (byte {offset})", _MEND) from error
+        events, document.trace_events = document.trace_events, None
+        return None if events is None else _Decoded(document, unreadable, convert(events))
 
-    def _parse(self, piece: bytes, event_type: Any) -> list[Any] | None:
-        with reading(self.path):
-            try:
-                parsed = msgspec.json.decode(decode(piece), type=_Document[event_type] | list[event_type])
-            except msgspec.DecodeError:
-                mended = decode(_NOT_A_NUMBER.sub(lambda word: b'""'.ljust(len(word[0])), piece))
-                parsed = msgspec.json.decode(mended, type=_Document[msgspec.Raw] | list[msgspec.Raw])
-                raws = parsed if isinstance(parsed, list) else parsed.trace_events
-                if raws:
-                    raws[:] = self._that_fit(raws, msgspec.json.Decoder(event_type))
-        file: _Document[Any] = _Document(parsed) if isinstance(parsed, list) else parsed
-        for name in file.__struct_fields__[1:]:
-            setattr(self.header, name, getattr(self.header, name) or getattr(file, name))
-        return file.trace_events
 
-    def _that_fit(self, raws: list[msgspec.Raw], decoder: "msgspec.json.Decoder[Any]") -> list[Any]:
-        events = []
-        for raw in raws:
-            try:
-                events.append(decoder.decode(raw))
-            except msgspec.DecodeError:
-                self.unreadable_events += 1
-        return events
+def _unless_invalid(decode_piece: Callable[[_Piece], _Decoded | None], piece: _Piece) -> _Decoded | None:
+    """A helper cannot tell a damaged piece from one that begins inside an event."""
+    with suppress(InputError):
+        return decode_piece(piece)
+    return None
+
+
+def _parse(text: bytes, event_type: Any) -> tuple[_Document[Any], int]:
+    """The document, and how many events do not fit their type."""
+    with suppress(msgspec.DecodeError):
+        return _as_document(msgspec.json.decode(decode(text), type=_Document[event_type] | list[event_type])), 0
+    mended = decode(_NOT_A_NUMBER.sub(lambda word: b'""'.ljust(len(word[0])), text))
+    document = _as_document(msgspec.json.decode(mended, type=_Document[msgspec.Raw] | list[msgspec.Raw]))
+    raws, fitting = document.trace_events or [], []
+    decoder = msgspec.json.Decoder(event_type)
+    for raw in raws:
+        with suppress(msgspec.DecodeError):
+            fitting.append(decoder.decode(raw))
+    if raws:
+        document.trace_events = fitting
+    return document, len(raws) - len(fitting)
+
+
+def _as_document(parsed: Any) -> _Document[Any]:
+    return _Document(parsed) if isinstance(parsed, list) else parsed
 
 
 def timestamps(raws: Sequence[msgspec.Raw]) -> Ints:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count
 from math import prod
 from operator import attrgetter
@@ -170,58 +171,94 @@ class Events:
     memory: MemoryEvents
 
 
+class _Batch(NamedTuple):
+    """The events of one piece of a file. Its `thread` columns and its rows count from its own start."""
+
+    spans: EventSpans
+    frames: Ranges
+    flow_ends: _FlowEnds
+    memory: MemoryEvents
+    clock: ClockChanges
+    call_arguments: dict[int, dict[str, Any]]
+    threads: list[tuple[object, object]]
+    names: dict[tuple[str, str | None], str]
+    """By pid and tid. A process has no tid."""
+
+
 def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
     threads: _Numbering = defaultdict(count().__next__)
-    spans: list[EventSpans] = []
-    frames, ends, memory, clock_events = [], [], [], []
-    call_arguments, process_names, thread_names = {}, {}, {}
-    wants_frames, wants_memory = Need.FRAMES in needs, Need.MEMORY in needs
-    for batch in chain.from_iterable(file.batches(_WholeEvent if needs else _Event) for file in files):
-        complete, flow_ends, python_calls, memory_events = [], [], [], []
-        for event in batch:
-            if event.ph == "X":
-                if event.cat not in _UNUSED or (event.name or "").startswith((_MODULE_PREFIX, GARBAGE_COLLECTION)):
-                    complete.append(event)
-                elif wants_frames and event.cat == "python_function":
-                    python_calls.append(event)
-            elif event.cat in _FLOWS and event.ph in ("s", "f"):
-                flow_ends.append(event)
-            elif event.ph == "C" and event.args and event.args.mhz:
-                clock_events.append(event)
-            elif wants_memory and event.name == "[memory]" and event.args:
-                memory_events.append(event)
-            elif event.ph == "M" and event.args and event.name == "process_name":
-                process_names[str(event.pid)] = str(event.args.name)
-            elif event.ph == "M" and event.args and event.name == "thread_name":
-                thread_names[str(event.pid), str(event.tid)] = str(event.args.name)
-        if Need.CALLS in needs:
-            for row, event in enumerate(complete, sum(map(len, spans))):
-                if _is_about_a_call(event):
-                    call_arguments[row] = msgspec.to_builtins(event.args or _NO_ARGUMENTS)
-        spans.append(_spans(complete, threads, needs))
-        if python_calls:
-            frames.append(Ranges(**_times(python_calls, threads), label=_texts([call.name for call in python_calls])))
-        if flow_ends:
-            opens = [event.ph == "s" for event in flow_ends]
-            ends.append(_FlowEnds.of(_instants(flow_ends, threads), id=_integers(flow_ends, "id"), opens=opens))
-        if memory_events:
-            memory.append(_memory_events(memory_events, threads))
+    spans, frames, ends, memory, clocks = [], [], [], [], []
+    call_arguments: dict[int, dict[str, Any]] = {}
+    names: dict[tuple[str, str | None], str] = {}
+    span_count = 0
+    event_type, convert = _WholeEvent if needs else _Event, partial(_as_batch, needs)
+    for batch in chain.from_iterable(file.batches(event_type, convert) for file in files):
+        numbers = np.array([threads[thread] for thread in batch.threads], np.int32)
+        spans.append(batch.spans.replace(thread=numbers[batch.spans.thread]))
+        frames.append(batch.frames.replace(thread=numbers[batch.frames.thread]))
+        ends.append(batch.flow_ends.replace(thread=numbers[batch.flow_ends.thread]))
+        memory.append(batch.memory.replace(thread=numbers[batch.memory.thread]))
+        clocks.append(batch.clock)
+        call_arguments |= {span_count + row: arguments for row, arguments in batch.call_arguments.items()}
+        span_count += len(batch.spans)
+        names |= batch.names
     described = [
-        Thread(str(tid), thread_names.get((str(pid), str(tid)), ""), process_names.get(str(pid), ""), str(pid))
+        Thread(str(tid), names.get((str(pid), str(tid)), ""), names.get((str(pid), None), ""), str(pid))
         for pid, tid in threads
     ]
-    clock = ClockChanges(
-        start=timestamps([event.ts for event in clock_events]), mhz=_integers(clock_events, "args.mhz")
-    )
+    flows, clock = _pair_flows(_FlowEnds.concat(ends)), ClockChanges.concat(clocks)
     return Events(
         EventSpans.concat(spans),
-        _pair_flows(_FlowEnds.concat(ends)),
+        flows,
         described,
         Ranges.concat(frames),
         call_arguments,
         clock[clock.mhz > 0],
         MemoryEvents.concat(memory),
     )
+
+
+def _as_batch(needs: Need, events: list[Any]) -> _Batch:
+    complete, flow_ends, python_calls, memory_events, clock_events = [], [], [], [], []
+    names: dict[tuple[str, str | None], str] = {}
+    wants_frames, wants_memory = Need.FRAMES in needs, Need.MEMORY in needs
+    for event in events:
+        if event.ph == "X":
+            if event.cat not in _UNUSED or (event.name or "").startswith((_MODULE_PREFIX, GARBAGE_COLLECTION)):
+                complete.append(event)
+            elif wants_frames and event.cat == "python_function":
+                python_calls.append(event)
+        elif event.cat in _FLOWS and event.ph in ("s", "f"):
+            flow_ends.append(event)
+        elif not event.args:
+            continue
+        elif event.ph == "C" and event.args.mhz:
+            clock_events.append(event)
+        elif wants_memory and event.name == "[memory]":
+            memory_events.append(event)
+        elif event.ph == "M" and event.name in ("process_name", "thread_name"):
+            names[str(event.pid), str(event.tid) if event.name == "thread_name" else None] = str(event.args.name)
+
+    call_arguments = {}
+    if Need.CALLS in needs:
+        for row, event in enumerate(complete):
+            if _is_about_a_call(event):
+                call_arguments[row] = msgspec.to_builtins(event.args or _NO_ARGUMENTS)
+    threads: _Numbering = defaultdict(count().__next__)
+    spans = _spans(complete, threads, needs)
+    frames, ends, memory, clock = Ranges(), _FlowEnds(), MemoryEvents(), ClockChanges()
+    if python_calls:
+        frames = Ranges(**_times(python_calls, threads), label=_texts([call.name for call in python_calls]))
+    if flow_ends:
+        opens = [event.ph == "s" for event in flow_ends]
+        ends = _FlowEnds.of(_instants(flow_ends, threads), id=_integers(flow_ends, "id"), opens=opens)
+    if memory_events:
+        memory = _memory_events(memory_events, threads)
+    if clock_events:
+        clock = ClockChanges(
+            start=timestamps([event.ts for event in clock_events]), mhz=_integers(clock_events, "args.mhz")
+        )
+    return _Batch(spans, frames, ends, memory, clock, call_arguments, list(threads), names)
 
 
 def _is_about_a_call(event: _Event) -> bool:
