@@ -26,7 +26,9 @@ COMMANDS = [
     ("modules demo/npu -o baseline.json -o modules.html", 0),
     ("calibrate --baseline baseline.json demo/npu --max-ratio 1.02 --min-matched 0.9 -o gate.xml -o gate.md", 0),
     ("calibrate --baseline decode/gpu decode/npu -o decode.html", 0),
-    ("advise demo/npu", 0),
+    ("advise demo/npu -o advice.html", 0),
+    ("simulate serve serve.json --chip H100 --layers 2 --prompt 128", 0),
+    ("modules serve.json", 0),
     ("timeline --baseline demo/gpu demo/npu -o both.json.gz", 0),
     ("simulate project demo/gpu --chip A3", 0),
     ("simulate model --chip A3 --layers 2 --late-rank 1 -o late", 0),  # In no sample does a rank wait long for another.

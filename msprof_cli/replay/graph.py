@@ -57,8 +57,10 @@ class Graph:
         # One more node leads to all those that wait for nothing.
         weights = np.concatenate([weight, saving[self._roots] + level[self._roots]])
         first_edges = np.searchsorted(self.source, np.arange(self.node_count + 1, dtype=self.source.dtype))
-        layout = np.concatenate([self.target, self._roots]).astype(np.int32), np.append(first_edges, len(weights))
-        matrix = csr_array((weights, *layout), shape=(self.node_count + 1, self.node_count + 1))
+        # SciPy 1.13 takes only 32-bit indexes here.
+        first_edges = np.append(first_edges, len(weights)).astype(np.int32)
+        targets = np.concatenate([self.target, self._roots]).astype(np.int32)
+        matrix = csr_array((weights, targets, first_edges), shape=(self.node_count + 1, self.node_count + 1))
         advance: Floats = dijkstra(matrix, indices=[self.node_count])[0, :-1] - level
         return advance
 
