@@ -5,6 +5,7 @@ A column whose rows are all equal is one value with a stride of 0, and takes no 
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,8 @@ import numpy as np
 from msprof_cli.arrays import Array, Ints, Mask, Texts, code_type, rows_where, take
 
 Rows = Ints | Mask | slice
+# Working out what one text means takes as long as a pass over about this many rows, and a few texts take no time.
+_ROWS_FOR_A_TEXT, _FEW_TEXTS = 500, 100
 
 
 def constant(value: Any, dtype: Any, length: int) -> Array:
@@ -73,17 +76,29 @@ class Names:
 
     def where(self, test: Callable[[str], object]) -> Mask:
         """The rows whose text passes. Each distinct text is tested once, and null fails."""
-        passes = [bool(test(text)) for text in self.texts]
-        return np.array([*passes, False])[self.codes]
+        names = self._pruned()
+        passes = [bool(test(text)) for text in names.texts]
+        return np.array([*passes, False])[names.codes]
 
     def renamed(self, rename: Callable[[str], str | None]) -> "Names":
-        return Names.of(map(rename, self.texts), self.codes)
+        names = self._pruned()
+        return Names.of(map(rename, names.texts), names.codes)
 
     def filled(self, fallback: "Names") -> "Names":
         """With the fallback's text in each row that is null."""
         spare = fallback.codes.astype(np.int32)
         codes = np.where((self.codes < 0) & (spare >= 0), spare + len(self.texts), self.codes)
-        return Names.of([*self.texts, *fallback.texts], codes)
+        filled = Names(codes, self.texts + fallback.texts)._pruned()
+        return Names.of(filled.texts, filled.codes)
+
+    def _pruned(self) -> "Names":
+        """Without the texts that no row holds, where they may be many. A few rows keep all their table's texts."""
+        if len(self.texts) * _ROWS_FOR_A_TEXT < len(self.codes) or len(self.texts) < _FEW_TEXTS:
+            return self
+        is_held = np.zeros(len(self.texts) + 1, np.bool_)
+        is_held[self.codes] = True
+        new_codes = np.append(np.cumsum(is_held[:-1]) - 1, -1).astype(self.codes.dtype)
+        return Names(new_codes[self.codes], tuple(compress(self.texts, is_held.tolist())))
 
 
 class _Declared(NamedTuple):

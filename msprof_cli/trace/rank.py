@@ -111,7 +111,7 @@ class Rank:
     def is_counted(self) -> Mask:
         """The chosen steps, without the incomplete ones where whole ones of their kind can stand for them."""
         is_whole = self.is_chosen & ~self.completeness.is_incomplete
-        has_whole_like = np.isin(self.kinds, self.kinds[is_whole])
+        has_whole_like = np.isin(self.kinds, list(set(self.kinds[is_whole])))
         return is_whole | (self.is_chosen & ~has_whole_like)
 
     def if_counted(self, step: Ints) -> Ints:

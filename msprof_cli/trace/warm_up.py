@@ -69,4 +69,4 @@ def with_tuning_steps_alike(work: Work, step: Ints, kinds: Texts, places: Ints) 
 def find_steady(like: Array, is_warm_up: Mask, has_start: Mask) -> Mask:
     """The steps that make the means. One with an unknown start serves only where no other of its `like` does."""
     is_timed = has_start & ~is_warm_up
-    return is_timed | (~is_warm_up & ~np.isin(like, like[is_timed]))
+    return is_timed | (~is_warm_up & ~np.isin(like, list(set(like[is_timed]))))
