@@ -16,8 +16,8 @@ demo: $(VENV)/.core
 	$(BIN)/msprof-cli calibrate --baseline samples/demo/gpu samples/demo/npu
 	@mkdir -p $(dir $(PAGE))
 	@printf '\n\nNext, a server whose largest batch has no graph.\n'
-	$(BIN)/msprof-cli simulate serve $(PAGE).json --chip H100 --layers 8 --prompt 128 --graph-up-to 8 --overwrite
-	$(BIN)/msprof-cli advise $(PAGE).json
+	$(BIN)/msprof-cli simulate serve $(dir $(PAGE))serving.json --chip H100 --layers 8 --prompt 128 --graph-up-to 8 --overwrite
+	$(BIN)/msprof-cli advise $(dir $(PAGE))serving.json
 	@printf '\n\nLast, decoding. The GPU replays a graph and has no marks; the NPU launches each op.\n'
 	$(BIN)/msprof-cli calibrate --baseline samples/decode/gpu samples/decode/npu --top 5 -o $(PAGE)
 	@printf '\nOpen that comparison in a browser: %s\n' '$(abspath $(PAGE))'

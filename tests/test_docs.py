@@ -33,11 +33,10 @@ from support.columns import columns
 from support.reference import reference
 
 DOCS = ROOT / "docs"
-CHINESE = [ROOT / "README.zh.md", DOCS / "quickstart.zh.md"]
+CHINESE = [ROOT / "README.zh.md", DOCS / "quickstart.zh.md", DOCS / "slowdown.zh.md"]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md")), *sorted(SAMPLES.rglob("README.md"))]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELL_SYNTAX = re.compile(r"[|&;<>$`*?]|^(?!msprof-cli )")
-PUBLIC_FILES = {"diagnosis.md": ["kineto/qwen_h100.json.gz", "kineto/qwen_mi300.json.gz"]}
 
 LANGUAGES_NOT_RUN = {
     "bash": "it needs the user's hardware, files or servers, or installs something; `sh` is for commands that run here",
@@ -53,6 +52,7 @@ FENCES_NOT_RUN = {
         "with annotate(model) as marks:": IN_A_JOB,
     },
     "match.md": {"PrecisionDebugger": IN_A_JOB},
+    "memory.md": {"_record_memory_history": IN_A_JOB},
     "simulate.md": {'base = "910B2"': "no command on the page reads it; tests/simulator/test_inputs.py loads it"},
 }
 
@@ -130,8 +130,6 @@ def fence_holding(page, text):
 @each_page
 def test_the_examples_work(page, tmp_path, monkeypatch):
     shutil.copytree(SAMPLES, tmp_path / "samples")
-    for name in PUBLIC_FILES.get(page.name, ()):
-        shutil.copy(public(name), tmp_path)
     monkeypatch.chdir(tmp_path)
     left_out = [fence_holding(page, text) for text in FENCES_NOT_RUN.get(page.name, ())]
     if page in CHINESE:
@@ -185,7 +183,7 @@ def sections(text, level):
 
 
 def test_the_limits_are_listed_with_their_defaults():
-    section = sections(text_of(DOCS / "compatibility.md"), 2)[1]["Limits on input"]
+    section = sections(text_of(DOCS / "api.md"), 2)[1]["Limits on input"]
     rows = re.findall(r"^\| `(.*?)` \| ([\d,]+) ?(\w*) \|", section, re.MULTILINE)
     listed = {name: int(n.replace(",", "")) << {"": 0, "MiB": 20, "GiB": 30}[unit] for name, n, unit in rows}
     assert listed == {name: limit.default for name, limit in LIMITS.items()}

@@ -1,4 +1,4 @@
-"""Steps as a graph of what waits for what, so that a change can be replayed rather than supposed. See docs/replay.md.
+"""Steps as a graph of what waits for what, so that a change can be replayed rather than supposed. See docs/findings.md.
 
 1. rank_graph.py turns some steps of one rank into nodes and edges, in a worker. lanes.py says what waits for what.
 2. job.py joins the ranks' graphs at their collectives and messages, which partners.py pairs.

@@ -35,9 +35,11 @@ def answer(breakdown: Breakdown, report: Report) -> list[Block]:
     blocks: list[Block] = [Verdict(str(comparison.other_work), "bad")] if comparison.other_work else []
     facts = {"Match": _matched(breakdown, report)}
     if comparison.speaks_of_speed:
-        blocks.append(_verdict(comparison, report))
+        # A gate knows the noise better, and tells it itself.
+        scatter = None if report.checks else _scatter(comparison)
+        blocks.append(_verdict(comparison, report, scatter))
         facts = dict(_serving(comparison, report)) | {"Where": _where(breakdown), "Why": _why(breakdown)} | facts
-        facts["Noise"] = "" if report.checks else _noise(comparison)
+        facts["Noise"] = "" if scatter is None else _noise(comparison, scatter)
     else:
         blocks.append(Text(_NO_SPEED))
     blocks.append(Facts([(label, text) for label, text in facts.items() if text], leads=True))
@@ -60,7 +62,7 @@ def _serving(comparison: Comparison, report: Report) -> list[tuple[str, str]]:
     return facts + [(kind.title(), "not compared: the sides have no size in common") for kind in unpaired]
 
 
-def _verdict(comparison: Comparison, report: Report) -> Verdict:
+def _verdict(comparison: Comparison, report: Report, scatter: float | None) -> Verdict:
     def change(prefix: str) -> str:
         times = " to ".join(duration(report.summary[name]) for name in of_both(f"{prefix}ns"))
         ratio = report.summary[f"{prefix}ratio"]
@@ -71,7 +73,7 @@ def _verdict(comparison: Comparison, report: Report) -> Verdict:
     text = f"Wall time {comparison.basis.unit} goes from {change('wall_')}, and device time from {change('')}."
     tone: Tone = "plain"
     if report.summary["wall_ratio"]:
-        how_long, tone = _how_long(report.summary["wall_ratio"] - 1, _least_change(comparison, report))
+        how_long, tone = _how_long(report.summary["wall_ratio"] - 1, _least_change(scatter))
         text = f"The candidate takes {how_long}. {text}"
     if comparison.less_work:
         text += f" {problem_text(comparison.less_work)}"
@@ -81,29 +83,26 @@ def _verdict(comparison: Comparison, report: Report) -> Verdict:
     return Verdict(text, tone)
 
 
-def _least_change(comparison: Comparison, report: Report) -> float:
-    """A small change within the scatter of like steps could be that of any two runs. A gate knows better."""
-    if report.checks or not comparison.paired_kinds:
-        return SMALLEST_SHARE
-    return min(max(2 * _scatter(comparison), SMALLEST_SHARE), _MOST_CHANCE)
+def _least_change(scatter: float | None) -> float:
+    """A small change within the scatter of like steps could be that of any two runs."""
+    return min(max(2 * (scatter or 0), SMALLEST_SHARE), _MOST_CHANCE)
 
 
-def _scatter(comparison: Comparison) -> float:
+def _scatter(comparison: Comparison) -> float | None:
     """The standard deviation of the wall times of like steps, as a share of them."""
+    if not comparison.paired_kinds or not comparison.has_like_wall:
+        return None
     samples = [Sampler(comparison, side).step("wall", comparison.paired_kinds) for side in comparison.sides]
     return float(noise_of(times for sample in samples for _, times in sample.kinds).variance ** 0.5)
 
 
-def _noise(comparison: Comparison) -> str:
-    if not comparison.paired_kinds or not comparison.has_like_wall:
-        return ""
+def _noise(comparison: Comparison, scatter: float) -> str:
     counts = [side.profile.timeline.query("steady")["step"].nunique() for side in comparison.sides]
     steps = f"The sides have {counts[0]:,} and {counted(counts[1], 'step')}"
     if counts[0] == counts[1]:
         steps = f"Each side has {counted(counts[0], 'step')}"
     if min(counts) < _FEWEST_FOR_NOISE:
         return f"{steps}, too few to tell the noise."
-    scatter = _scatter(comparison)
     return f"{steps}. Like steps scatter by {percent(scatter)}." if scatter else f"{steps}."
 
 

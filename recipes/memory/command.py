@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 @profile_options
 @report_options()
 def command(profile: Path, **options: Any) -> "Report":
-    """Show the peak of device memory in PROFILE, and which modules and ops hold it.
+    """Show the peak of device memory in PROFILE, what it is for, and who holds it.
 
-    The capture needs profile_memory=True.
+    PROFILE is a memory snapshot, or a capture with profile_memory=True; or a folder of either.
     """
     from .recipe import memory
 

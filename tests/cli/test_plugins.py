@@ -77,7 +77,7 @@ def test_broken_recipes_break_nothing_else(broken_plugins):
 
 
 def test_the_example_in_the_manual(tmp_path):
-    source = (ROOT / "docs/plugins.md").read_text().split("```python\n")[1].split("```")[0]
+    source = (ROOT / "docs/api.md").read_text().split("## Plug-ins")[1].split("```python\n")[1].split("```")[0]
     install(tmp_path, "short_kernels", source, "short-kernels")
     with importable(tmp_path):
         rows = report("short-kernels", SAMPLES / "pair/npu", "--ranks", "1", "--under", "7")["tables"]["kernels"]

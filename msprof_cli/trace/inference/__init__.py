@@ -1,4 +1,4 @@
-"""The layers of a model, read from the order of its kernels. docs/structure.md says how well that works.
+"""The layers of a model, read from the order of its kernels. docs/limits.md says how well that works.
 
     lookup norm matmul ATTENTION matmul norm matmul activation matmul norm matmul ATTENTION ...
            `- lead --'  core     `-------------- tail --------------' `- lead --'  core

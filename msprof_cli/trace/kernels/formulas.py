@@ -1,4 +1,4 @@
-"""How many FLOPs an op of a given shape needs, for captures and the simulator alike. See docs/efficiency.md."""
+"""How many FLOPs an op of a given shape needs, for captures and the simulator alike. See docs/findings.md."""
 
 import math
 from collections.abc import Sequence
