@@ -67,6 +67,8 @@ class DeviceSnapshot:
 
     def _totals(self, at_end: int, rises: int, falls: int) -> Ints:
         """Before the first event, and after each."""
+        if not 0 <= at_end <= _MOST_BYTES:
+            raise ValueError("a block or a segment has an impossible size")
         change = self._size * (self.action == rises) - self._size * (self.action == falls)
         running = np.append(0, np.cumsum(change))
         return np.asarray((running + (at_end - running[-1])).clip(0))

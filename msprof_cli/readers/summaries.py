@@ -20,9 +20,11 @@ from msprof_cli.trace.model import SUMMARY_FORMATS, Kind, Trace, Work
 _ASCEND_FORMAT, _NSYS_FORMAT = SUMMARY_FORMATS
 _NS_PER_UNIT = {"ns": 1, "us": 1000, "ms": 1_000_000, "s": 1_000_000_000}
 _SPELLINGS = {"ns": ("ns", "nsec"), "us": ("us", "usec"), "ms": ("ms", "msec"), "s": ("sec",)}
+# The mean is read only because its decimals show what the marks in the other columns are.
+_FIGURES = {"total": ["totaltime"], "min": ["min", "mintime"], "max": ["max", "maxtime"], "mean": ["avg", "avgtime"]}
 _TIMES = {
     f"{figure} {unit}": tuple(heading + spelling for heading in headings for spelling in spellings)
-    for figure, headings in (("total", ["totaltime"]), ("min", ["min", "mintime"]), ("max", ["max", "maxtime"]))
+    for figure, headings in _FIGURES.items()
     for unit, spellings in _SPELLINGS.items()
 }
 _ASCEND = TableLayout(
@@ -57,10 +59,10 @@ def _is_kernel_summary(probe: Probe) -> bool:
 
 def _read(source: Source, _options: ReadOptions) -> list[Trace]:
     is_ascend = source.format.name == _ASCEND_FORMAT
-    cells = (_ASCEND if is_ascend else _NSYS).read(source.path)
+    cells = (_ASCEND if is_ascend else _NSYS).read(source.path).with_marks_read_together(["calls", *_TIMES])
     names, calls, total_ns = cells.names("name"), cells.numbers("calls"), _times_ns(cells, "total")
     is_kernel = ~names.is_null() & ~names.where(_SUM_ROW.fullmatch)
-    is_sound = (calls >= 0) & (calls == np.floor(calls)) & (total_ns >= 0) & (total_ns <= calls * LONGEST_NS)
+    is_sound = (calls >= 0) & (calls == np.floor(calls)) & (total_ns >= 0) & (total_ns / LONGEST_NS <= calls)
     _refuse_rows(cells, is_kernel & ~is_sound)
     if calls[is_kernel].sum() > limit("rows"):
         raise InputError(source.path, "it counts more calls than the limit on rows", "Raise it with --limit rows=N.")

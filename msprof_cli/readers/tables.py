@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -174,9 +174,18 @@ class Cells:
             raise InputError(self.path, cause, USE_ORIGINAL)
         return bool(where_like(texts, "[eE]").any())
 
+    def with_marks_read_together(self, columns: list[str]) -> "Cells":
+        """For columns of numbers in one style. `1,200` alone is ambiguous, but not beside `3,000.5`."""
+        joined = pa.concat_arrays([self.columns[column] for column in columns])
+        plain, size = self._without_marks(joined, "the number"), len(self.lines)
+        read = {column: plain.slice(place * size, size) for place, column in enumerate(columns)}
+        return replace(self, columns=self.columns | read)
+
     def _plain(self, column: str) -> pa.Array:
+        return self._without_marks(self.columns[column], self.titles.get(column, column))
+
+    def _without_marks(self, texts: pa.Array, title: str) -> pa.Array:
         """The texts with a point as the decimal mark, and no marks between thousands."""
-        texts = self.columns[column]
         if where_like(texts, r"[^0-9.eE+-]").any():
             texts = pc.replace_substring_regex(texts, "^=|[\"' \u00a0\u202f\u2019]", "")
         if not where_like(texts, ",").any():
@@ -187,6 +196,6 @@ class Cells:
             return pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
         if where_like(texts, r"\.|,\d+,").any():
             return pc.replace_substring(texts, ",", "")
-        example = next(text for text in self.texts(column) if "," in text)
-        cause = f"in {self.titles.get(column, column)} {example!r}, the comma may mark decimals or thousands"
+        example = next(text for text in texts.to_pylist() if "," in text)
+        cause = f"in {title} {example!r}, the comma may mark decimals or thousands"
         raise InputError(self.path, cause, USE_ORIGINAL)

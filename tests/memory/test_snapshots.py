@@ -59,6 +59,11 @@ def test_why_it_ran_out(tmp_path, asked, cause):
     assert run("memory", tmp_path / "oom.pickle").stdout.startswith("It ran out of memory")
 
 
+@pytest.mark.parametrize("mib", [-5, 2**42])
+def test_a_block_of_an_impossible_size_is_damage(tmp_path, mib):
+    assert "damaged" in run("memory", snapshot(tmp_path / "odd.pickle", [block(0, mib)]), status=3).stderr
+
+
 def test_a_folder_of_ranks_is_stored_and_gated(tmp_path):
     (tmp_path / "job").mkdir()
     for rank in range(2):

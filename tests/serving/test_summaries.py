@@ -43,7 +43,16 @@ def test_op_statistics_as_people_save_them(tmp_path, save):
     assert [row["kind"] for row in report("advise", tmp_path)["tables"]["findings"]] == ["ai_cpu"]
 
 
-@pytest.mark.parametrize(("count", "said"), [("many", "line 2"), ("1.5", "line 2"), ("1e15", "limit on rows")])
+@pytest.mark.parametrize(("separator", "marks"), [("\t", ",."), (";", ".,")])
+def test_other_columns_show_that_a_mark_groups_thousands(tmp_path, separator, marks):
+    rows = ["Total Time (ns)|Instances|Avg (ns)|Min (ns)|Max (ns)|Name", "9,000|1,000|9.0|8|10|gemm"]
+    text = "\n".join(rows).translate(str.maketrans(",.|", marks + separator))
+    (tmp_path / "sums.csv").write_text(text)
+    assert kernels(tmp_path / "sums.csv") == {"gemm": (1000, 9000, 8, 10)}
+
+
+@pytest.mark.parametrize(("count", "said"), [("many", "line 2"), ("1.5", "line 2"), ("1e300", "limit on rows")])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_bad_count_is_refused(tmp_path, count, said):
     rows = [STATISTICS[0], [*STATISTICS[1][:3], count, *STATISTICS[1][4:]]]
     (tmp_path / "op_statistic.csv").write_text("\n".join(map(",".join, rows)))

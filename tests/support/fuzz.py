@@ -1,6 +1,7 @@
 """Run the command line on damaged copies of our own samples: python -m support.fuzz COUNT [FIRST_SEED]"""
 
 import json
+import pickle
 import random
 import shutil
 import signal
@@ -20,6 +21,14 @@ from support.scene import flat, repeated
 from support.scene_files import ascend, kernel_table, kineto, memory_tables, nsys
 
 _HANG_S = 60
+_STATISTICS = """Device_id,OP Type,Core Type,Count,Total Time(us),Min Time(us),Avg Time(us),Max Time(us),Ratio(%)
+0,MatMulV3,AI_CORE,7,1400.25,100.5,200.036,400.125,69.99
+0,Cumsum,AI_CPU,2,600.5,300.25,300.25,300.25,30.01
+"""
+_KERNEL_SUMS = """Time (%),Total Time (ns),Instances,Avg (ns),Med (ns),Min (ns),Max (ns),StdDev (ns),Name
+75.0,9000,3,3000.0,3000.0,2000,4000,1000.0,ampere_sgemm_128x64_nn
+25.0,3000,2,1500.0,1500.0,1000,2000,707.1,"void softmax_warp_forward<float, 10>(float *)"
+"""
 
 
 class Hang(BaseException):
@@ -34,6 +43,22 @@ def _training(scene):
         scene.launch("Memcpy", 3, kind="copy")
         scene.allocate(scene.now, 2**20)
         scene.pause("Python GC", 40)
+
+
+def _snapshot(path):
+    """Two steps that each keep a block, and then a failed allocation."""
+    events, blocks = [], []
+    for place, file in enumerate(["/app/net.py", "/torch/optim/adam.py"] * 2):
+        frames = [{"filename": file, "line": 7, "name": "forward"}]
+        kept, passing = ({"addr": address << 20, "size": 1 << 20, "frames": frames} for address in (place, 9))
+        actions = [("alloc", kept), ("alloc", passing), ("free_requested", passing), ("free_completed", passing)]
+        events += [{"action": action, "time_us": 10 * place, **block} for action, block in actions]
+        sizes = {"size": 1 << 20, "requested_size": 1 << 20}
+        blocks.append({"address": place << 20, "state": "active_allocated", "frames": frames, **sizes})
+    events.append({"action": "oom", "size": 1 << 30, "device_free": 1 << 20, "time_us": 50, "frames": []})
+    segment = {"device": 0, "address": 0, "total_size": 20 << 20, "blocks": blocks}
+    path.write_bytes(pickle.dumps({"segments": [segment], "device_traces": [events]}))
+    return path
 
 
 def make_cases(folder):
@@ -54,6 +79,10 @@ def make_cases(folder):
     archives = {kind: Path(shutil.make_archive(folder / "packed", kind, folder / "graphs")) for kind in ("zip", "tar")}
     run("modules", sound, "--cache", folder / "cache")
     cached = [[command, sound, "--cache", "INPUT"] for command in ("modules", "advise")]
+    (folder / "op_statistic.csv").write_text(_STATISTICS)
+    (folder / "cuda_gpu_kern_sum.csv").write_text(_KERNEL_SUMS)
+    run("simulate", "serve", folder / "server.json", "--chip", "H100", "--layers", 1, "--prompt", 16)
+    served = [["calibrate", "--baseline", folder / "server.json", "INPUT", "--max-ratio", 1.1]]
     return {
         "graph captures": (folder / "graphs", "**/*.json", alone),
         **{kind: (path, "", alone) for kind, path in archives.items()},
@@ -67,6 +96,10 @@ def make_cases(folder):
         "trace_view": (folder / "910B2-chrome", "**/trace_view.json", with_match),
         "kernel table": (kernel_table(folder / "kernel_details", scene), "", alone),
         "memory tables": (memory_tables(folder / "tables", scene), "*mem*.csv", memory),
+        "snapshot": (_snapshot(folder / "snapshot.pickle"), "", memory),
+        "op statistics": (folder / "op_statistic.csv", "", alone),
+        "kernel sums": (folder / "cuda_gpu_kern_sum.csv", "", alone),
+        "server": (folder / "server.json", "", alone + served * 3),
         "stored memory": (stored / "memory_v1.json", "", [memory[0], ["memory", "--baseline", "INPUT", sound]]),
         "baseline": (stored / "baseline_v1.json", "", [["calibrate", "--baseline", "INPUT", sound, "--max-ratio", 2]]),
         "map": (stored / "map_v1.toml", "", [[*gate, "--map", "INPUT"]]),
