@@ -15,6 +15,7 @@ from msprof_cli.trace.marks import OWN_RANGES
 from msprof_cli.trace.modules import INFERRED
 from msprof_cli.trace.scopes import SCOPE_NAMES
 from msprof_cli.trace.step_kinds import ONLY_KIND
+from msprof_cli.trace.warm_up import MUCH_SLOWER
 from msprof_cli.words import counted, duration, numbered, percent, spans, steps_of_kind
 
 _MOST_MAPPED = 8
@@ -32,6 +33,28 @@ def describe_profile(ranks: pd.DataFrame) -> str:
     kind = ", ".join(ranks["format"].unique()) + (", simulated" if ranks["simulated"].any() else "")
     which = numbered("rank", ranks["rank"])
     return f"{devices} ({kind}), {which}" if devices else f"{kind}, {which}"
+
+
+def describe_wall(wall_ns: float, timeline: pd.DataFrame) -> str:
+    """A mean of unlike steps is the time of none of them, so it comes with their range."""
+    times = timeline[timeline["steady"]].groupby("step")["wall_ns"].mean()
+    if not times.max() > MUCH_SLOWER * times.min():
+        return duration(wall_ns)
+    return f"{duration(wall_ns)} on average ({duration(times.min())} to {duration(times.max())})"
+
+
+def held_at_start_ns(report: Report, figure: str, kind: str | None = None) -> float:
+    """A figure of the notices on work that was queued behind unrecorded work, as a mean over the ranks."""
+    given = [one for one in report.notices if one.code == "held_at_start" and kind in (None, one.figures["kind"])]
+    return float(sum(one.figures[figure] * max(len(one.ranks), 1) for one in given) / len(report.tables["ranks"]))
+
+
+def describe_hold(report: Report) -> str:
+    """A sentence to follow the wall time, or nothing."""
+    held_ns = held_at_start_ns(report, "mean_ns")
+    rest = duration(report.summary["wall_ns"] - held_ns)
+    text = f" But {duration(held_ns)} of that is most likely work from before the recording, which leaves {rest}."
+    return text if held_ns else ""
 
 
 def describe_steps(ranks: pd.DataFrame) -> str:

@@ -123,7 +123,7 @@ class Comparison:
         """How the sides' work differs, if it does."""
         if self.has_summary:
             return phrase("other_work.summary")
-        facts = work_differences(self.sides, self.shapes)
+        facts = work_differences(self.sides, self.shapes, are_whole=self.basis == WHOLE_CAPTURE)
         before, after = (int(profile.timeline.groupby("rank").size().max()) for profile in self.profiles)
         if self.is_by_step and not self.paired_kinds:
             old_kinds, new_kinds = map(list_kinds, self.profiles)

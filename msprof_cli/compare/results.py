@@ -86,7 +86,7 @@ def _batch_rows(comparison: Comparison) -> pd.DataFrame:
         for _, alike in times[size.notna()].groupby(rows["kind"]):
             at_sizes = alike.groupby(size).mean().interpolate("index", limit_area="inside")
             times.loc[alike.index] = alike.fillna(at_sizes.reindex(size[alike.index].tolist()).set_axis(alike.index))
-        rows[f"{prefix}ratio"] = ratio(times, f"{prefix}ns")
+        rows[f"{prefix}ratio"] = ratio(times, f"{prefix}ns").where(rows["kind"].isin(comparison.paired_kinds))
     return rows
 
 

@@ -16,6 +16,8 @@ from msprof_cli.trace.modules import INFERRED
 
 # Padding a vocabulary or a sequence, or a call more or less at a capture's edge, changes the work by less.
 _SAME_WORK = 1.1
+# Whole captures are not divided by anything, so even a slightly longer one would pass for a slower one.
+_SAME_LENGTH = 1.03
 # With less of a category's time known, its FLOPs are only a lower bound.
 _NEARLY_ALL = 0.9
 # Unfused attention works out the half of the scores that a causal mask hides.
@@ -39,7 +41,7 @@ _STAND_INS = {"matmul": ["convolution"], "convolution": [], "attention": ["softm
 """The kinds of matrix work, each with the categories in which it can also be done."""
 
 
-def work_differences(sides: Sequence[Side], shapes: pd.DataFrame) -> list[Phrase]:
+def work_differences(sides: Sequence[Side], shapes: pd.DataFrame, *, are_whole: bool) -> list[Phrase]:
     """What shows that the work differs, or nothing. Known FLOPs decide, and else the calls of kernels."""
     compute = [side.details[side.details["kind"] == "compute"] for side in sides]
     before, after = (_by_category(rows, len(side.ranks)) for rows, side in zip(compute, sides, strict=True))
@@ -49,8 +51,9 @@ def work_differences(sides: Sequence[Side], shapes: pd.DataFrame) -> list[Phrase
     # A job may share the same work out among another number of devices.
     worlds = [max(side.profile.ranks["world_size"].max(), len(side.profile.ranks)) for side in sides]
     in_all = after.assign(**{name: after[name] * worlds[1] / worlds[0] for name in ("calls", "flops")})
-    differences = list(_differences(before, after, compute, shapes))
-    if differences and any(_differences(before, in_all, compute, shapes)):
+    same_calls = _SAME_LENGTH if are_whole else _SAME_WORK
+    differences = list(_differences(before, after, compute, shapes, same_calls))
+    if differences and any(_differences(before, in_all, compute, shapes, same_calls)):
         return differences
     return list(_other_layers(sides, before, after, worlds[1] / worlds[0]))
 
@@ -99,7 +102,7 @@ def _by_category(rows: pd.DataFrame, ranks: int) -> pd.DataFrame:
 
 
 def _differences(
-    before: pd.DataFrame, after: pd.DataFrame, compute: Sequence[pd.DataFrame], shapes: pd.DataFrame
+    before: pd.DataFrame, after: pd.DataFrame, compute: Sequence[pd.DataFrame], shapes: pd.DataFrame, same_calls: float
 ) -> Iterator[Phrase]:
     categories = _flops_categories(before, after)
     (old_low, old_high), (new_low, new_high) = (_flops_range(side, categories) for side in (before, after))
@@ -113,7 +116,7 @@ def _differences(
     elif not (0 < old_high < inf and 0 < new_high < inf):
         yield from _one_sided_backward(before, after)
         yield from _missing_matrix_work(before, after)
-        yield from _other_calls(before, after, compute)
+        yield from _other_calls(before, after, compute, same_calls)
 
 
 def _flops_categories(before: pd.DataFrame, after: pd.DataFrame) -> list[str]:
@@ -163,7 +166,9 @@ def _missing_matrix_work(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[
                 yield phrase("other_work.only", side=name, category=category, share=share)
 
 
-def _other_calls(before: pd.DataFrame, after: pd.DataFrame, compute: Sequence[pd.DataFrame]) -> Iterator[Phrase]:
+def _other_calls(
+    before: pd.DataFrame, after: pd.DataFrame, compute: Sequence[pd.DataFrame], same_calls: float
+) -> Iterator[Phrase]:
     """Fusing changes the calls of one category. Other layers, or another meaning of a step, change those of all."""
     old, new = before.loc[_LAYER_CATEGORIES], after.loc[_LAYER_CATEGORIES]
     is_notable = (np.maximum(old["share"], new["share"]) >= _NOTABLE_SHARE) | (
@@ -174,7 +179,7 @@ def _other_calls(before: pd.DataFrame, after: pd.DataFrame, compute: Sequence[pd
     if old.empty:
         old, new = (side.sum().to_frame("compute").T for side in (before, after))
     growth = new["calls"] / old["calls"]
-    if not ((growth > _SAME_WORK).all() or (growth < 1 / _SAME_WORK).all()):
+    if not ((growth > same_calls).all() or (growth < 1 / same_calls).all()):
         return
     if len(growth) == 1 and not _is_more_of_the_same(
         growth.iloc[0], new["total_ns"].sum() / old["total_ns"].sum(), compute

@@ -47,6 +47,9 @@ def holes(profile: Profile) -> Iterator[Hole]:
     borrowed = mean_share(profile, "borrowed_share")
     domains = sorted({domain for names in ranks["other_domains"] for domain in names})
     has_modules, is_marked = profile.has_modules, profile.structure == MARKS
+    # No option of the profiler gives marks or ops to a replay whose capture was not recorded.
+    bare_graph = graph - mean_share(profile, "captured_share")
+    has_marks = any("nn.Module events" in markers for markers in ranks["markers"])
     if domains and not (has_modules and is_marked):
         remedy = f"Add --domain {shlex.quote(domains[0])} to use those as modules."
         yield Hole(
@@ -60,10 +63,10 @@ def holes(profile: Profile) -> Iterator[Hole]:
         yield Hole("modules", notice("modules_from_own_ranges", share=module), False)
     elif (in_blocks := _share_in_blocks(profile)) > 1 - _MOSTLY_PLACED:
         yield Hole("modules", notice("unnamed_blocks", share=in_blocks, remedy=remedies.get("modules")))
-    elif not is_marked:
+    elif not is_marked and not (has_marks and bare_graph > 1 - _MOSTLY_PLACED and module >= _MOSTLY_PLACED):
         inferred = notice("modules_inferred", share=module, remedy=remedies.get("modules"))
         yield Hole("modules", inferred, _compute_share(profile) < _MOSTLY_PLACED)
-    if graph - mean_share(profile, "captured_share") >= _NOTABLE:
+    if bare_graph >= _NOTABLE:
         replays = notice("graph_replays", share=graph, module_share=module, remedy=remedies.get("graph"))
         yield Hole("graph", replays, is_marked or not has_modules)
     if launch < 1 - _NOTABLE:
@@ -72,7 +75,7 @@ def holes(profile: Profile) -> Iterator[Hole]:
     if borrowed and is_marked:
         unlinked = notice("unlinked_backward", share=borrowed, remedy=remedies.get("ops"))
         yield Hole("backward", unlinked, borrowed >= _NOTABLE_UNLINKED and not profile.has_own_ranges)
-    if launch > 0 and op < launch / 2:
+    if launch > 0 and op < (launch - bare_graph) / 2:
         yield Hole("ops", notice("few_ops", share=op, remedy=remedies.get("ops")), False)
     if (ranks["step_source"] != "markers").any():
         yield Hole("steps", notice("no_step_markers", remedy=remedies.get("steps")), False)

@@ -71,7 +71,9 @@ class GraphKeeper:
 
     def finished(self) -> KeptGraph:
         rank, rows, launches = self._rank, self._rows, self._launches
-        graph = build_graph(rank.work, self._windows, rank.trace.syncs, rank.host.stalls)
+        graph = build_graph(
+            rank.work, self._windows, rank.trace.syncs, rank.host.stalls, has_task_queue=rank.trace.has_task_queue
+        )
         places = [2 * module + backward for _, module, backward in self._places.values()]
         description, first = group(launches.group[rows], *places)
         descriptions = {name: launches.described[name][launches.group[rows[first]]] for name in _DESCRIBED}

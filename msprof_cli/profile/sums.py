@@ -24,6 +24,7 @@ from msprof_cli.trace.tree import FIRST_MODULE_ID
 
 # Lost or overlapping kernels are worth a warning from this share of the time on.
 _NOTABLE_SHARE = 0.02
+_MISLEADING_SHARE = 0.05  # A wall time that is too long by this much could turn a gate with the usual limit.
 _BEYOND_CACHES = 2**29  # Five times a 910B4's L2, so at least four fifths of it come from memory.
 
 
@@ -145,7 +146,19 @@ class RankSummer:
         overlap_share = round(int(self._overlap_ns[rank.is_counted].sum()) / self._step_ns, 3)
         if overlap_share >= _NOTABLE_SHARE:
             notices.append(notice("overlapping_kernels", share=overlap_share))
-        return notices
+        return notices + self._held_at_start()
+
+    def _held_at_start(self) -> list[Notice]:
+        """It is told where it stays in the means, since the first step has no like."""
+        rank, steps = self.rank, self.rank.timeline.steps
+        first, is_steady = steps.place[0], rank.is_steady
+        if (
+            not is_steady[first]
+            or rank.held_at_start_ns <= _MISLEADING_SHARE * steps.wall_ns[is_steady[steps.place]].sum()
+        ):
+            return []
+        mean_ns = rank.held_at_start_ns / int(is_steady.sum())
+        return [notice("held_at_start", ns=rank.held_at_start_ns, mean_ns=mean_ns, kind=rank.kinds[first])]
 
     @cached_property
     def _host_bound_ns(self) -> Ints:

@@ -39,7 +39,7 @@ class _Document(msgspec.Struct, Generic[EventT], rename="camel"):
 
 
 @dataclass
-class _Piece:
+class _TextPiece:
     """The text between two commas that seem to lie between events. With its brackets, it parses only if they do."""
 
     opening: bytes
@@ -91,7 +91,7 @@ class ChromeTrace:
         for name in _Document.__struct_fields__:
             setattr(self.header, name, getattr(self.header, name) or getattr(decoded.header, name))
 
-    def _pieces(self) -> Iterator[_Piece]:
+    def _pieces(self) -> Iterator[_TextPiece]:
         pending, opening, offset = bytearray(), b"", 0
         for chunk in read_chunks(self.path):
             if not pending and not offset and chunk.startswith(codecs.BOM_UTF8):
@@ -103,12 +103,12 @@ class ChromeTrace:
             comma, is_array = cut.start(1), _ARRAY.match(opening or pending)
             text, pending = pending, pending[comma + 1 :]
             del text[comma:]
-            yield _Piece(opening, text, b"]" if is_array else b"]}", offset)
+            yield _TextPiece(opening, text, b"]" if is_array else b"]}", offset)
             opening = b"[" if is_array else b'{"traceEvents":['
             offset += comma + 1
-        yield _Piece(opening, pending, b"", offset)
+        yield _TextPiece(opening, pending, b"", offset)
 
-    def _decode(self, event_type: Any, convert: Callable[[list[Any]], Any], piece: _Piece) -> _Decoded | None:
+    def _decode(self, event_type: Any, convert: Callable[[list[Any]], Any], piece: _TextPiece) -> _Decoded | None:
         """None if the text holds no events, or if only the added `closing` is at fault."""
         length = len(piece.opening) + len(piece.text)
         try:
@@ -125,7 +125,7 @@ class ChromeTrace:
         return None if events is None else _Decoded(document, unreadable, convert(events))
 
 
-def _unless_invalid(decode_piece: Callable[[_Piece], _Decoded | None], piece: _Piece) -> _Decoded | None:
+def _unless_invalid(decode_piece: Callable[[_TextPiece], _Decoded | None], piece: _TextPiece) -> _Decoded | None:
     """A helper cannot tell a damaged piece from one that begins inside an event."""
     with suppress(InputError):
         return decode_piece(piece)

@@ -171,7 +171,7 @@ class Events:
     memory: MemoryEvents
 
 
-class _Batch(NamedTuple):
+class _EventsOfPiece(NamedTuple):
     """The events of one piece of a file. Its `thread` columns and its rows count from its own start."""
 
     spans: EventSpans
@@ -218,7 +218,7 @@ def read_events(files: Sequence[ChromeTrace], needs: Need) -> Events:
     )
 
 
-def _as_batch(needs: Need, events: list[Any]) -> _Batch:
+def _as_batch(needs: Need, events: list[Any]) -> _EventsOfPiece:
     complete, flow_ends, python_calls, memory_events, clock_events = [], [], [], [], []
     names: dict[tuple[str, str | None], str] = {}
     wants_frames, wants_memory = Need.FRAMES in needs, Need.MEMORY in needs
@@ -258,7 +258,7 @@ def _as_batch(needs: Need, events: list[Any]) -> _Batch:
         clock = ClockChanges(
             start=timestamps([event.ts for event in clock_events]), mhz=_integers(clock_events, "args.mhz")
         )
-    return _Batch(spans, frames, ends, memory, clock, call_arguments, list(threads), names)
+    return _EventsOfPiece(spans, frames, ends, memory, clock, call_arguments, list(threads), names)
 
 
 def _is_about_a_call(event: _Event) -> bool:

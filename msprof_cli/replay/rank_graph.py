@@ -69,10 +69,12 @@ class RankGraph:
     """For each piece of work, the nodes of its `end` and of its `issue` to the device, which may be -1."""
 
 
-def build_graph(work: Work, windows: list[Window], syncs: HostCalls, stalls: HostCalls) -> RankGraph:
+def build_graph(
+    work: Work, windows: list[Window], syncs: HostCalls, stalls: HostCalls, *, has_task_queue: bool = False
+) -> RankGraph:
     builder = _Builder()
     for window in windows:
-        _WindowBuilder(builder, work, window).build(syncs, stalls)
+        _WindowBuilder(builder, work, window, has_task_queue).build(syncs, stalls)
     return builder.finished()
 
 
@@ -135,8 +137,8 @@ class _ThreadEvents(NamedTuple):
 
 
 class _WindowBuilder:
-    def __init__(self, builder: _Builder, all_work: Work, window: Window) -> None:
-        self._builder, self._window = builder, window
+    def __init__(self, builder: _Builder, all_work: Work, window: Window, has_task_queue: bool) -> None:
+        self._builder, self._window, self._has_task_queue = builder, window, has_task_queue
         work = all_work[window.rows]
         # Work with no launch on record stays behind the work that ran before it.
         by_start = np.argsort(work.start, kind="stable")
@@ -327,7 +329,10 @@ class _WindowBuilder:
         waits.wait(issued, issue_node[issued], np.where(soonest > waits.ready[issued], latest, soonest), Link.LAUNCH)
         waits.write(self._builder)
 
-        pause = np.where(work.issued != NO_TIME, Cause.BETWEEN_KERNELS, Cause.UNKNOWN)
+        was_queued = work.issued != NO_TIME
+        if self._has_task_queue:  # With no runtime call, a task may still have sat in the host's queue.
+            was_queued &= (work.issuer >= 0) | work.graph
+        pause = np.where(was_queued, Cause.BETWEEN_KERNELS, Cause.UNKNOWN)
         self._add_pieces(begins, start - waits.ready, pause, everything)
         spent = np.where(work.kind == Kind.COPY, Spent.COPY, Spent.COMPUTE)
         self._add_pieces(ends, np.where(is_call, 0, work.end - start), spent, everything)

@@ -34,6 +34,8 @@ _LOST_OVERLAP = 0.1
 # A slow rank lags by this many times the scatter among its like, and by this share of a step.
 _NOISE_FACTOR = 6
 _LEAST_LAG_SHARE = 0.03
+# A rank that itself waits for this many times its lag is not the one that the others wait for.
+_MOST_OWN_WAIT = 4
 # Stages hold different layers, so another chip changes them unevenly, by up to this factor.
 _SLOW_STAGE_FACTOR = 1.15
 # Times are shown to three digits, so a smaller share of one does not show.
@@ -245,7 +247,8 @@ def _slow_ranks(comparison: Comparison) -> Iterator[Finding]:
         above_noise = lag > _NOISE_FACTOR * median_low(beyond_usual.abs())
         matters = lag > _LEAST_LAG_SHARE * busy_ns.median()
         near_worst = lag > lag.max() / 2
-        slow = lag[above_noise & matters & near_worst]
+        holds_up = alike["candidate_peer_wait_ns"] - alike["candidate_stage_wait_ns"] < _MOST_OWN_WAIT * lag
+        slow = lag[above_noise & matters & near_worst & holds_up]
         if len(slow):
             times, usual = alike.loc[slow.index].mean(), alike.drop(slow.index).median()
             evidence = [

@@ -12,6 +12,8 @@ from msprof_cli.trace.timeline import Busy, Timeline
 
 _SLOW_QUEUE_NS = 200_000  # A task usually passes Ascend's queue in a tenth of this.
 _MOST_STALLS_IN_A_GAP = 16  # An allocator that retries frees a dozen blocks before it allocates one.
+# Before the first work of a busy stream, a server runs a few tiny kernels on another stream.
+_BARELY_ANY = 0.01
 
 
 class Piece(NamedTuple):
@@ -48,7 +50,7 @@ def idle_causes(trace: Trace, timeline: Timeline, stalls: HostCalls) -> Idle:
     is_late = timeline.gap_issued > timeline.gap_start
     cause = np.where(is_late, np.int8(Cause.LAUNCH_BOUND), np.int8(Cause.BETWEEN_KERNELS))
     cause[timeline.gap_issued == NO_TIME] = Cause.UNKNOWN
-    if trace.format.startswith("ascend"):
+    if trace.has_task_queue:
         # With no runtime call, a task that was asked for in time may still have sat in the host's queue.
         cause[(work.issuer[awaited] < 0) & ~work.graph[awaited] & ~is_late] = Cause.UNKNOWN
 
@@ -59,6 +61,22 @@ def idle_causes(trace: Trace, timeline: Timeline, stalls: HostCalls) -> Idle:
     for piece in pieces:
         rest_ns[piece.gap] -= piece.ns
     return Idle(pieces, cause, rest_ns)
+
+
+def held_at_start_ns(work: Work, timeline: Timeline) -> int:
+    """For how long the first work stood in its queue, behind work that was launched before recording began.
+
+    If later steps are held up too, the cause is another, and this is 0.
+    """
+    gaps = rows_where(timeline.gap_ns >= LONG_PAUSE_NS)
+    start, issued = timeline.gap_start[gaps], timeline.gap_issued[gaps]
+    end = start + timeline.gap_ns[gaps]
+    held_ns = np.where(issued == NO_TIME, 0, end - np.clip(issued, start, end))
+    held = rows_where(held_ns >= LONG_PAUSE_NS)
+    if not len(held) or timeline.gap_step[gaps[held[-1]]] != timeline.steps.place[0]:
+        return 0
+    earlier_ns = work.duration[work.start < start[held[0]]].sum()
+    return 0 if earlier_ns > _BARELY_ANY * held_ns[held[0]] else int(held_ns[held[0]])
 
 
 class _Stalls(NamedTuple):

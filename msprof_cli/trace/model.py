@@ -234,6 +234,11 @@ class Trace:
     """The end given to ranges that were never closed."""
 
     @property
+    def has_task_queue(self) -> bool:
+        """On Ascend, a launch reaches the runtime through a queue on the host."""
+        return self.format.startswith("ascend")
+
+    @property
     def is_summary(self) -> bool:
         return self.format in SUMMARY_FORMATS
 

@@ -18,7 +18,7 @@ from msprof_cli.trace.attribution import (
     with_opaque_modules_opened,
 )
 from msprof_cli.trace.host import Cause, HostRecord
-from msprof_cli.trace.idle import Idle, idle_causes
+from msprof_cli.trace.idle import Idle, held_at_start_ns, idle_causes
 from msprof_cli.trace.marks import MarkOptions
 from msprof_cli.trace.model import NO_TIME, Intervals, Ranges, Trace
 from msprof_cli.trace.modules import MARKS, Modules, Structure
@@ -207,10 +207,15 @@ class Rank:
         return is_warm_up
 
     @cached_property
+    def held_at_start_ns(self) -> int:
+        return held_at_start_ns(self.work, self.timeline)
+
+    @cached_property
     def is_steady(self) -> Mask:
         """The steps that make the means."""
         steps, is_steady = self.timeline.steps, np.zeros(len(self.steps), np.bool_)
         has_start = (steps.has_lead | (self.step_marks is not None)) & ~self.follows_incomplete[steps.place]
+        has_start[:1] &= not self.held_at_start_ns
         is_steady[steps.place] = find_steady(self.kinds[steps.place], self.is_warm_up[steps.place], has_start)
         return is_steady
 

@@ -12,7 +12,7 @@ from msprof_cli.rules.gains import TOGETHER
 from msprof_cli.trace.model import SUMMARY_FORMATS
 from msprof_cli.words import duration, in_a_sentence, numbered, percent
 
-from ..describe import describe_gain, describe_profile, describe_steps, gain_together
+from ..describe import describe_gain, describe_hold, describe_profile, describe_steps, describe_wall, gain_together
 from ..trees import trees_of_mean_step
 from .path import path_blocks
 
@@ -27,7 +27,9 @@ def view(
     findings, ranks = report.tables["findings"].to_dict("records"), report.tables["ranks"]
     subject = "The capture" if ranks["step_source"].iloc[0] == "capture" else "A step"
     wall = duration(report.summary["wall_ns"])
-    text = f"{subject} takes {wall}, and the device is idle for {percent(idle_share)} of it."
+    text = f"{subject} takes {describe_wall(report.summary['wall_ns'], step.profile.timeline)}"
+    hold = describe_hold(report)
+    text += f".{hold}" if hold else f", and the device is idle for {percent(idle_share)} of it."
     if ranks["format"].iloc[0] in SUMMARY_FORMATS:
         verdict = Verdict(f"The kernels take {wall} in all. A summary shows neither steps nor idle time.")
     elif findings:
@@ -38,6 +40,8 @@ def view(
         verdict = Verdict(f"Nothing stands out. {text}", "good")
     items = [_item(row, report.summary["wall_ns"]) for row in findings]
     roofline = report.summary["chip"] or "unknown, so shapes were not judged; run again with `--chip`"
+    if step.details["shape"].isna().all():
+        roofline = "not judged, since the capture has no shapes"
     return [
         *_what_if(report.summary),
         verdict,

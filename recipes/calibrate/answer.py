@@ -49,7 +49,7 @@ def answer(breakdown: Breakdown, report: Report) -> list[Block]:
 def _serving(comparison: Comparison, report: Report) -> list[tuple[str, str]]:
     """At the sizes that pair, in the baseline's mix."""
     mix, kinds = comparison.baseline.weights.mix, report.tables["kinds"].dropna(subset="wall_ratio")
-    if mix is None or not comparison.has_like_wall:
+    if mix is None or not comparison.has_like_wall or _holds_unrecorded_work(report):
         return []
     steps = comparison.baseline.profile.timeline.assign(weight=comparison.baseline.weights.steps["factor"])
     steps = steps[steps["weight"] > steps["weight"].max() * _COUNTING_WEIGHT][
@@ -60,6 +60,10 @@ def _serving(comparison: Comparison, report: Report) -> list[tuple[str, str]]:
     on_both = report.tables["kinds"].dropna(subset=of_both("ns"))
     unpaired = on_both["kind"][on_both["wall_ratio"].isna() & on_both["kind"].isin([DECODE, PREFILL])]
     return facts + [(kind.title(), "not compared: the sides have no size in common") for kind in unpaired]
+
+
+def _holds_unrecorded_work(report: Report) -> bool:
+    return any(given.code == "held_at_start" for given in report.notices)
 
 
 def _verdict(comparison: Comparison, report: Report, scatter: float | None) -> Verdict:
@@ -77,6 +81,9 @@ def _verdict(comparison: Comparison, report: Report, scatter: float | None) -> V
         text = f"The candidate takes {how_long}. {text}"
     if comparison.less_work:
         text += f" {problem_text(comparison.less_work)}"
+    if _holds_unrecorded_work(report):
+        text = f"Device time {comparison.basis.unit} goes from {change('')}. Wall time goes from {change('wall_')}, "
+        return Verdict(text + "but most likely includes work from before the recording, so it says little.")
     # A gate gives its own verdict, and less work is no gain in speed.
     if report.checks or (comparison.less_work and tone == "good"):
         tone = "plain"

@@ -157,7 +157,7 @@ def _times(report: Report) -> Iterator[Block]:
     ranks, steps, links = report.tables["ranks"], report.tables["steps"], report.tables["links"]
     if len(report.tables["stages"]):
         yield stage_table(report.tables["stages"])
-    if report.summary["imbalance"]:
+    if report.summary["imbalance"] and not any(finding.kind == "uneven_stages" for finding in report.findings):
         yield Text(report.summary["imbalance"])
     if ranks["wait_ns"].notna().any():
         columns = declared_columns("match", "ranks", "rank", "calls", "transfer_ns", "wait_ns", "late_ns")
@@ -165,7 +165,7 @@ def _times(report: Report) -> Iterator[Block]:
         # The longest bar is always full, so among healthy ranks it would accuse one.
         if any(finding.kind == "late_rank" for finding in report.findings):
             columns.append(Column("late_ns", "", bar=True))
-        yield Table("Time in communication", latest_first, columns)
+        yield Table("Time in communication, in all steps", latest_first, columns)
     axes = Column("step", "step"), Column("rank", "rank")
     for column in declared_columns("match", "steps", "wait_ns", "compute_ns", "idle_ns"):
         if len(steps) > 1 and steps[column.key].any():

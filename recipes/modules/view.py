@@ -27,12 +27,15 @@ from msprof_cli.trace.tree import OUTSIDE_STEPS, Tree
 from msprof_cli.words import duration, percent
 
 from ..describe import (
+    describe_hold,
     describe_kinds,
     describe_mapping,
     describe_profile,
     describe_spread,
     describe_steps,
     describe_structure,
+    describe_wall,
+    held_at_start_ns,
     stage_table,
 )
 from ..serving import ENGINE_TIMES, batch_plot, batch_table, in_users_terms
@@ -76,7 +79,8 @@ def view(
 
     nodes = per_step(tables["modules"], ["phase", "path", "name", "parent", "depth"], ["calls", "self_ns", "total_ns"])
     kernels = partial(per_step, tables["details"], ["phase", "path", "op", "kernel"], ["calls", "total_ns"])
-    verdict = f"Device time is {duration(summary['device_ns'])} {unit}, and wall time {duration(summary['wall_ns'])}."
+    wall = describe_wall(summary["wall_ns"], tables["timeline"])
+    verdict = f"Device time is {duration(summary['device_ns'])} {unit}, and wall time {wall}.{describe_hold(report)}"
     if ranks["format"].iloc[0] in SUMMARY_FORMATS:
         verdict = f"Device time is {duration(summary['device_ns'])} in the capture. A summary has no wall time."
         facts = Facts([("Profile", describe_profile(ranks))])
@@ -86,7 +90,7 @@ def view(
             heaviest("Categories", "category", "calls"),
             heaviest("Kernels", "kernel", "calls"),
         ]
-    blocks: list[Block] = [Verdict(verdict), *_serving(tables["batches"]), _facts(report, tables), step_strips]
+    blocks: list[Block] = [Verdict(verdict), *_serving(report), _facts(report, tables), step_strips]
     if len(tables["stages"]):
         blocks += [stage_table(tables["stages"]), *([Text(summary["imbalance"])] if summary["imbalance"] else [])]
     for section, rows in sections(nodes[nodes["total_ns"] > 0]):
@@ -106,9 +110,14 @@ def view(
     return blocks
 
 
-def _serving(batches: pd.DataFrame) -> list[Block]:
+def _serving(report: Report) -> list[Block]:
+    """Without any wait for work from before the recording. A step that has one is the only one of its kind."""
+    batches = report.tables["batches"]
     if batches.empty:
         return []
+    wall_ns = batches["wall_ns"] - [held_at_start_ns(report, "ns", kind) for kind in batches["kind"]]
+    rate = batches["tokens_per_second"] * batches["wall_ns"] / wall_ns
+    batches = batches.assign(wall_ns=wall_ns, tokens_per_second=rate)
     facts = in_users_terms(batches.assign(weight=batches["steps"]), ["wall_ns"])
     shown = "steps", "wall_ns", "device_ns", "tokens_per_second", "graph_share"
     table = batch_table(batches, declared_columns("modules", "batches", *shown), batches["steps"] * batches["wall_ns"])

@@ -245,11 +245,11 @@ def project_view(report: Report) -> list[Block]:
         ("Device time", f"{ranged('')}; measured {duration(summary['measured_ns'])}"),
         ("Wall time", f"{wall}; measured {duration(summary['measured_wall_ns'])}"),
         ("From", summary["from_chip"] or "an unknown chip"),
-        ("Modelled", f"{modelled}; scaled by bandwidth: {scaled}" if scaled else modelled),
+        ("Modelled", f"{modelled}; only scaled: {scaled}" if scaled else modelled),
     ]
     if summary["measured_wait_ns"] > _NOTABLE_WAIT_SHARE * summary["measured_wall_ns"]:
         waiting = f"{duration(summary['measured_wait_ns'])} of the measured step is waiting for a late rank"
-        facts.append(("Waiting", f"{waiting}. That stays as it is."))
+        facts.append(("Waiting", f"{waiting}, and {duration(summary['projected_wait_ns'])} of the projected one."))
     rows = rows.assign(name=rows["name"].where(rows["phase"] == "forward", rows["name"] + " (bwd)"))
     columns = [Column("name", "module", keep_end=True), *_columns(report, "modules")]
     caveat = "This supposes the same ops, fused as they are here. "

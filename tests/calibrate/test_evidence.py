@@ -56,7 +56,7 @@ def test_the_cases_that_passed_or_failed_wrongly(monkeypatch, case, options, sta
         ([100, 300] * 5, [120] * 7 + [360] * 3, 1),  # Fewer long steps hide it.
         ([100, 100, 100, 300] * 3, [101, 100, 99, 303] * 3, 0),
         ([5000, *[100] * 9], [5000, *[108] * 9], 1),  # A warm-up on both sides hides nothing.
-        ([100, 5000, *[100] * 8], [108, 5000, *[108] * 8], 0),  # A long step in mid-run outweighs the others.
+        ([100, 5000, *[100] * 8], [108, 5000, *[108] * 8], 3),  # The mean is within the limit, but not the usual step.
         ([100, 60, 140], [125, 75, 175], 3),
     ],
 )

@@ -76,14 +76,15 @@ def test_a_profile_against_itself_has_no_difference(name):
 @pytest.mark.parametrize(
     ("baseline", "candidate", "caveat"),
     [
-        ("kineto/bert_h100.json.gz", "ascend/alexnet_db_level1", "0.0% of the time inside modules is matched"),
-        ("kineto/resnet50_v100_2021.json.gz", "ascend/qwen3_tables", "no module marks"),
+        ("kineto/bert_h100.json.gz", "ascend/alexnet_db_level1", "Are they the same model"),
+        ("kineto/resnet50_v100_2021.json.gz", "ascend/qwen3_tables", "Are they the same model"),
         ("nsys/2021_a.sqlite", "nsys/torch_tiny_2026.sqlite", "no module marks"),
     ],
 )
 @pytest.mark.slow
 def test_unlike_captures_say_what_could_not_be_matched(baseline, candidate, caveat):
-    assert not calibrate(public(baseline), public(candidate))["summary"]["matched_share"]
+    # Of inferred modules, any two models share an embedding and a head.
+    assert (calibrate(public(baseline), public(candidate))["summary"]["matched_share"] or 0) < 0.5
     shown = run("calibrate", "--baseline", public(baseline), public(candidate))
     assert caveat in shown.stderr and "kernel category" in shown.stdout
     assert max(map(len, shown.stdout.splitlines())) <= 80

@@ -105,8 +105,8 @@ def test_one_model_on_two_gpus_does_the_same_work(model, tmp_path):
         }
         assert {shape: (shapes.loc[shape] / 1e6).round(2).tolist() for shape in expected} == expected
         # Before the step's first copy, the host takes 218 ms on the H100 and 269 ms on the MI300X.
-        assert [finding.kind for finding in result.findings[:2]] == ["host_bound", "slow_shape"]
-        assert result.findings[1].figures["shape"] == ["37632", "8", "8", "64"]
+        assert [finding.kind for finding in result.findings[:2]] == ["host_bound", "misaligned"]
+        assert result.findings[1].figures["shape"] == "batch 37632, M 8, N 8, K 64"
 
 
 def test_other_work_is_said_first():

@@ -91,7 +91,7 @@ def test_a_servers_folder_and_its_replay_alone_have_modules(name, layers):
     folder = report("modules", public(f"serving/{name}"))
     assert folder["summary"]["module_share"] > 0.9
     assert folder["tables"]["ranks"][0]["op_share"] > 0.9
-    assert folder["warnings"] == []
+    assert [notice["code"] for notice in folder["notices"]] == ["held_at_start"]  # Each was cut from a longer trace.
     assert calls(report("modules", public(f"serving/{name}/replay.json.gz")), "Layer") == [layers]
 
 

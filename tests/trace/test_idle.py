@@ -10,6 +10,7 @@ from msprof_cli.trace.host import Cause, HostRecord
 from msprof_cli.trace.idle import idle_causes
 from msprof_cli.trace.marks import MarkOptions, read_marks
 from msprof_cli.trace.model import HostCalls, Ranges, Trace, Work
+from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.timeline import split_steps
 from support.scene import US
 
@@ -48,3 +49,18 @@ def test_only_a_long_op_can_explain_a_pause(us, op):
     ranges = Ranges(start=[0], end=[us * US], thread=MAIN, label=Names.of(["aten::sort"]))
     host = HostRecord(Trace(Path("run"), "kineto", 0, ranges=ranges), read_marks(ranges, MarkOptions()))
     assert host.op_at(np.array([MAIN]), np.array([US])).values().tolist() == [op]
+
+
+@pytest.mark.parametrize(
+    ("earlier_us", "later_held_us", "is_steady"), [(10, 0, False), (200, 0, True), (10, 3000, True)]
+)
+def test_a_first_step_that_is_queued_behind_unrecorded_work_is_in_no_mean(earlier_us, later_held_us, is_steady):
+    """Unless recorded work was running before it, or a later step is held up too."""
+    launch = np.array([10, 300, 50_010, 50_300, 100_010, 100_300]) * US
+    start = launch + np.array([0, 5000, 0, later_held_us, 0, 0]) * US
+    end = start + np.array([earlier_us, 20_000] * 3) * US
+    work = Work(start=start, end=end, launch=launch, issued=launch, thread=MAIN, name=Names.of(["a", "b"] * 3))
+    opening = np.arange(3) * 50_000 * US
+    labels = Names.of(f"ProfilerStep#{step}" for step in range(3))
+    marks = Ranges(start=opening, end=opening + 50_000 * US, thread=MAIN, label=labels)
+    assert Rank(Trace(Path("run"), "kineto", 0, work, ranges=marks)).is_steady.tolist() == [is_steady, True, True]

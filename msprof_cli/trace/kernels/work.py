@@ -170,6 +170,13 @@ def op_work(op: str, category: str, inputs: str, scalars: str, dtype: str) -> Op
     is_one_job = op.startswith(("aten::", "triton_")) or look_up(op).category == category
     if category not in _STREAMING or not is_one_job or re.search("conv|attention|(?<!rotary_)embed", name):
         return None
+    # A fused kernel that starts from indexes reads only some rows of its larger operands.
+    if (
+        op.startswith("triton_")
+        and dtype in ("int32", "int64")
+        and elements(operands[0]) < max(map(elements, operands))
+    ):
+        return None
     if name in ("cat", "stack"):
         result = elements(*operands)
     elif category == "reduction" or _NO_NEW_RESULT.match(op):

@@ -103,6 +103,7 @@ def collective_times(
     likely = np.where(np.isnan(here), there, transfer * there / here)
     modelled = (measured - transfer)[:, None] + likely[:, None] * _ranged(1, spread, source, target)
     scaled = measured[:, None] * _scaled("server.gb_per_s", source, target)
+    scaled[:, HIGH] = np.maximum(scaled[:, HIGH], measured)  # With no model, all of it may be waiting.
     return np.where(is_modelled[:, None], modelled, scaled), is_modelled
 
 

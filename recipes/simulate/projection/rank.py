@@ -13,8 +13,9 @@ from msprof_cli.simulator.chip import Chip
 from msprof_cli.simulator.chip_file import load_chip
 from msprof_cli.trace.calls import Dump
 from msprof_cli.trace.kernels.flaws import Flaws
-from msprof_cli.trace.model import HostCalls, Kind, Trace
+from msprof_cli.trace.model import HostCalls, Kind
 from msprof_cli.trace.modules import MARKS, STRUCTURES
+from msprof_cli.trace.pipeline import is_message
 from msprof_cli.trace.rank import Rank
 from msprof_cli.trace.waits import nearest_calls
 
@@ -43,7 +44,7 @@ def project_rank(rank: Rank, chip: Path, from_chip: Path | None) -> ProjectedRan
 
     modules = rank.all_modules(MARKS, instances=rank.options.instances)
     details, detail = detail_rows(rank, modules, describe_launches(rank, Flaws.none(len(work))), rank.launch_step)
-    times, is_modelled = _durations(trace, details, detail, source, target)
+    times, is_modelled = _durations(rank, details, detail, source, target)
     retiming, host = Retiming(rank), host_factors(source, target)
     on_target = replace(
         trace, syncs=HostCalls(), stalls=HostCalls(), simulated=True, device_name=target.name, cube=None, settings=()
@@ -58,9 +59,9 @@ def project_rank(rank: Rank, chip: Path, from_chip: Path | None) -> ProjectedRan
     return ProjectedRank(digests, unmodelled, roofline.name if roofline else None, target.used)
 
 
-def _durations(trace: Trace, details: Arrays, detail: Ints, source: Chip | None, target: Chip) -> tuple[Floats, Mask]:
+def _durations(rank: Rank, details: Arrays, detail: Ints, source: Chip | None, target: Chip) -> tuple[Floats, Mask]:
     """For each piece of work: its time in each variant, less its known waiting, and whether a model gave that."""
-    work = trace.work
+    trace, work = rank.trace, rank.work
     factors, has_model = kernel_factors(pd.DataFrame(details), source, target)
     times, is_modelled = work.duration[:, None] * factors[detail], has_model[detail]
     rows = rows_where(work.kind == Kind.COMM)
@@ -68,4 +69,8 @@ def _durations(trace: Trace, details: Arrays, detail: Ints, source: Chip | None,
     call = nearest_calls(calls["start"].to_numpy(), calls["end"].to_numpy(), work.start[rows], work.end[rows])
     transfer = (work.duration - work.waited)[rows]
     times[rows], is_modelled[rows] = collective_times(trace.dump, call, transfer, source, target)
+    # A pipeline's message takes as long as the other stage computes, which is taken to change as this one does.
+    is_compute, messages = work.kind == Kind.COMPUTE, is_message(rank)
+    pace = times[is_compute].sum(axis=0) / max(work.duration[is_compute].sum(), 1)
+    times[rows[messages]] = transfer[messages, None] * pace
     return times, is_modelled

@@ -105,6 +105,7 @@ def _step_times(profiles: dict[str, Profile]) -> dict[str, float]:
         if name == "measured":
             times["measured_wait_ns"] = float(wall["peer_wait_ns"])
         if name == "projected":
+            times["projected_wait_ns"] = float(wall["peer_wait_ns"])
             times["projected_idle_ns"] = float(wall["idle_ns"])
     return times | {"ratio": times["projected_ns"] / max(times["measured_ns"], 1)}
 
