@@ -10,6 +10,7 @@ from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.compare import alignment, counterparts, why
 from msprof_cli.compare.alignment import MARKERS, STEPS, UNMATCHED, WHOLE_CAPTURE, Basis
 from msprof_cli.compare.kinds import kinds_without_start, list_kinds, timed_alike, with_shared_names
+from msprof_cli.compare.likeness import DOUBTS
 from msprof_cli.compare.matching import SIDES, outline_of
 from msprof_cli.compare.settings import ModuleMap
 from msprof_cli.compare.sides import MODULE_SUMS, Side, most_different_first, next_to, of_both, ratio, with_difference
@@ -136,7 +137,7 @@ class Comparison:
             return None
         if side := side_cut_short(self.sides):
             return phrase("other_work.cut_short", side=side.name, facts=facts)
-        return phrase("other_work.says", facts=facts)
+        return phrase("other_work.doubted" if facts[0].name in DOUBTS else "other_work.says", facts=facts)
 
     @property
     def speaks_of_speed(self) -> bool:

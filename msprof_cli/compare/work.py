@@ -8,34 +8,44 @@ import pandas as pd
 
 from msprof_cli.catalogue import Phrase, phrase
 from msprof_cli.compare.counterparts import changed_shapes
+from msprof_cli.compare.likeness import (
+    COUNTED_CATEGORIES,
+    LAYER_CATEGORIES,
+    NEARLY_ALL,
+    NOTABLE_CALLS,
+    NOTABLE_SHARE,
+    SAME_WORK,
+    as_one_category,
+    counts_of,
+    inferred_layers,
+    nothing_alike,
+    share_most_time,
+    shared_categories,
+)
 from msprof_cli.compare.sides import Side
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.profile.roofline import MATRIX_CATEGORIES
-from msprof_cli.trace.inference.parts import Part
-from msprof_cli.trace.modules import INFERRED
+from msprof_cli.trace.marks import LABELLED_KINDS
 
-# Padding a vocabulary or a sequence, or a call more or less at a capture's edge, changes the work by less.
-_SAME_WORK = 1.1
 # Whole captures are not divided by anything, so even a slightly longer one would pass for a slower one.
 _SAME_LENGTH = 1.03
-# With less of a category's time known, its FLOPs are only a lower bound.
-_NEARLY_ALL = 0.9
 # Unfused attention works out the half of the scores that a causal mask hides.
 _UNFUSED_ATTENTION = 2
 # A backward pass about triples the matrix calls. With less growth, one side's phases just went unrecorded.
 _CALLS_WITH_BACKWARD = 1.5
-# A category with less of the time and fewer calls, like a CNN's one matmul, does not grow with the model.
-_NOTABLE_SHARE, _NOTABLE_CALLS = 0.02, 8
 # A model that spends this share of its time in one kind of matrix work cannot do without it.
 _MAIN_SHARE = 0.2
 # With more of its time in kernels that we do not know, a side may do any work under another name.
 _MOST_UNKNOWN = 0.1
 # Kernels that only the candidate runs may replace those that it lacks, if they take this share of its time.
 _NEW_KERNELS_SHARE = 0.01
+# No library takes more kernels to choose a layer's experts and move its tokens.
+_KERNELS_OF_A_ROUTER = 12
 # Two decimals would show a smaller ratio as 0.
 _TINY_RATIO = 0.1
-_LAYER_CATEGORIES = ["attention", "convolution", "matmul", "norm", "softmax"]
 _UNKNOWN_CATEGORIES = ["other", "graph replay"]
+_ROUTING = ["moe routing", "softmax", "sort", "other"]
+"""A router runs at least one of these in each layer, fused or not."""
 _ATTENTION = ["attention", "attention backward"]
 _STAND_INS = {"matmul": ["convolution"], "convolution": [], "attention": ["softmax"]}
 """The kinds of matrix work, each with the categories in which it can also be done."""
@@ -50,34 +60,29 @@ def work_differences(sides: Sequence[Side], shapes: pd.DataFrame, *, are_whole: 
         return [phrase("other_work.computes", side=name) for name in computing]
     # A job may share the same work out among another number of devices.
     worlds = [max(side.profile.ranks["world_size"].max(), len(side.profile.ranks)) for side in sides]
-    in_all = after.assign(**{name: after[name] * worlds[1] / worlds[0] for name in ("calls", "flops")})
-    same_calls = _SAME_LENGTH if are_whole else _SAME_WORK
+    more_devices = worlds[1] / worlds[0]
+    in_all = after.assign(**{name: after[name] * more_devices for name in ("calls", "flops")})
+    same_calls = _SAME_LENGTH if are_whole else SAME_WORK
     differences = list(_differences(before, after, compute, shapes, same_calls))
     if differences and any(_differences(before, in_all, compute, shapes, same_calls)):
         return differences
-    return list(_other_layers(sides, before, after, worlds[1] / worlds[0]))
+    differences = [*_other_layers(sides, before, after, more_devices), *_recorded_backward(sides, before, after)]
+    if differences or _knows_flops(before, after):
+        return differences
+    return list(nothing_alike(sides, compute, before, after, more_devices))
 
 
 def _other_layers(
     sides: Sequence[Side], before: pd.DataFrame, after: pd.DataFrame, more_devices: float
 ) -> Iterator[Phrase]:
     """Inferred layers are a guess, so the attention kernels must differ in the same way."""
-    old, new = map(_inferred_layers, sides)
+    old, new = map(inferred_layers, sides)
     old_cores, new_cores = before["calls"]["attention"], after["calls"]["attention"]
     if not (old and new and old_cores and new_cores):
         return
     growths = np.array([new / old, new / old * more_devices, new_cores / old_cores])
-    if (growths > _SAME_WORK).all() or (growths < 1 / _SAME_WORK).all():
+    if (growths > SAME_WORK).all() or (growths < 1 / SAME_WORK).all():
         yield phrase("other_work.layers", before=old, after=new)
-
-
-def _inferred_layers(side: Side) -> float:
-    """How many a step runs forward, or 0 where they are not known."""
-    profile = side.profile
-    if profile.structure != INFERRED or mean_share(profile, "module_share") < _NEARLY_ALL:
-        return 0
-    is_layer = profile.module_steps["module"] == profile.tree.ids.get(Part.LAYER.label, -1)
-    return float(side.weights.per_step(profile.module_steps[is_layer], ["calls"])["calls"].sum() / len(profile.ranks))
 
 
 def side_cut_short(sides: Sequence[Side]) -> Side | None:
@@ -96,7 +101,7 @@ def _by_category(rows: pd.DataFrame, ranks: int) -> pd.DataFrame:
         ),
     )
     sums = rows.groupby("category")[["calls", "total_ns", "known_ns", "backward_ns", "flops"]].sum() / ranks
-    names = {*sums.index, *_LAYER_CATEGORIES, *_UNKNOWN_CATEGORIES, *MATRIX_CATEGORIES}
+    names = {*sums.index, *COUNTED_CATEGORIES, *_UNKNOWN_CATEGORIES, *_ROUTING, *MATRIX_CATEGORIES}
     sums = sums.reindex(sorted(names), fill_value=0)
     return sums.assign(share=sums["total_ns"] / (sums["total_ns"].sum() or 1))
 
@@ -106,17 +111,23 @@ def _differences(
 ) -> Iterator[Phrase]:
     categories = _flops_categories(before, after)
     (old_low, old_high), (new_low, new_high) = (_flops_range(side, categories) for side in (before, after))
-    if new_low > _SAME_WORK * old_high > 0 or old_low > _SAME_WORK * new_high > 0:
+    if new_low > SAME_WORK * old_high > 0 or old_low > SAME_WORK * new_high > 0:
         growth = after.loc[categories, "flops"].sum() / before.loc[categories, "flops"].sum()
         work = "matmuls have" if categories == ["matmul"] else "matrix work has"
         yield phrase("other_work.flops" if growth >= _TINY_RATIO else "other_work.few_flops", work=work, ratio=growth)
         for row in changed_shapes(shapes, ["matmul"]).nlargest(1, "candidate_flops").itertuples():
             yield phrase("other_work.shape", before=row.baseline_shape, after=row.candidate_shape)
         yield from _one_sided_backward(before, after)
-    elif not (0 < old_high < inf and 0 < new_high < inf):
+    elif not _knows_flops(before, after):
         yield from _one_sided_backward(before, after)
         yield from _missing_matrix_work(before, after)
+        yield from _one_sided_experts(before, after)
         yield from _other_calls(before, after, compute, same_calls)
+
+
+def _knows_flops(before: pd.DataFrame, after: pd.DataFrame) -> bool:
+    categories = _flops_categories(before, after)
+    return all(0 < _flops_range(side, categories)[1] < inf for side in (before, after))
 
 
 def _flops_categories(before: pd.DataFrame, after: pd.DataFrame) -> list[str]:
@@ -124,8 +135,8 @@ def _flops_categories(before: pd.DataFrame, after: pd.DataFrame) -> list[str]:
     categories = []
     for name in ("matmul", "convolution"):
         sides = before.loc[name], after.loc[name]
-        is_unknown = any(side["known_ns"] < _NEARLY_ALL * side["total_ns"] for side in sides)
-        is_notable = max(side["share"] for side in sides) >= _NOTABLE_SHARE
+        is_unknown = any(side["known_ns"] < NEARLY_ALL * side["total_ns"] for side in sides)
+        is_notable = max(side["share"] for side in sides) >= NOTABLE_SHARE
         # Convolutions of unknown work on both sides say nothing, but leave the matmuls to be compared.
         if is_notable and not (name == "convolution" and is_unknown and all(side["calls"] for side in sides)):
             categories.append(name)
@@ -139,21 +150,37 @@ def _flops_range(side: pd.DataFrame, categories: list[str]) -> tuple[float, floa
     rows = rows[rows["total_ns"] > 0]
     known = rows["known_ns"] / rows["total_ns"]
     is_attention = rows.index.isin(_ATTENTION)
-    most = (rows["flops"] / known).where(known >= _NEARLY_ALL, inf) * np.where(is_attention, _UNFUSED_ATTENTION, 1)
+    most = (rows["flops"] / known).where(known >= NEARLY_ALL, inf) * np.where(is_attention, _UNFUSED_ATTENTION, 1)
     return float(rows["flops"][~is_attention].sum()), float(most.sum())
 
 
 def _one_sided_backward(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[Phrase]:
     for name, side, other in (("baseline", before, after), ("candidate", after, before)):
         other_calls = other.loc[MATRIX_CATEGORIES, "calls"].sum()
-        matrix = side.loc[MATRIX_CATEGORIES].sum()
-        runs_backward = matrix["backward_ns"] > _MAIN_SHARE * matrix["total_ns"]
-        if (
-            runs_backward
-            and not other["backward_ns"].sum()
-            and matrix["calls"] >= _CALLS_WITH_BACKWARD * other_calls > 0
-        ):
+        has_more_calls = side.loc[MATRIX_CATEGORIES, "calls"].sum() >= _CALLS_WITH_BACKWARD * other_calls > 0
+        if has_more_calls and _alone_runs_backward(side, other):
             yield phrase("other_work.backward", side=name)
+
+
+def _recorded_backward(sides: Sequence[Side], before: pd.DataFrame, after: pd.DataFrame) -> Iterator[Phrase]:
+    """Whatever the calls, where the other side's backward pass could not have gone unrecorded."""
+    baseline, candidate = sides
+    if _alone_runs_backward(before, after) and _would_show_backward(candidate):
+        yield phrase("other_work.backward", side=baseline.name)
+    if _alone_runs_backward(after, before) and _would_show_backward(baseline):
+        yield phrase("other_work.backward", side=candidate.name)
+
+
+def _alone_runs_backward(side: pd.DataFrame, other: pd.DataFrame) -> bool:
+    matrix = side.loc[MATRIX_CATEGORIES].sum()
+    return bool(matrix["backward_ns"] > _MAIN_SHARE * matrix["total_ns"] and not other["backward_ns"].sum())
+
+
+def _would_show_backward(side: Side) -> bool:
+    """A server runs none, and ops that were launched one by one come with their autograd nodes."""
+    profile = side.profile
+    is_eager = mean_share(profile, "op_share") - mean_share(profile, "graph_share") >= NEARLY_ALL
+    return is_eager or bool(profile.timeline["kind"].isin(LABELLED_KINDS).any())
 
 
 def _missing_matrix_work(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[Phrase]:
@@ -166,18 +193,21 @@ def _missing_matrix_work(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[
                 yield phrase("other_work.only", side=name, category=category, share=share)
 
 
+def _one_sided_experts(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[Phrase]:
+    for name, side, other in (("baseline", before, after), ("candidate", after, before)):
+        routers = side["calls"]["moe routing"]
+        is_opaque = other.loc[_UNKNOWN_CATEGORIES, "share"].sum() > _MOST_UNKNOWN
+        may_route = other.loc[_ROUTING, "calls"].sum() * _KERNELS_OF_A_ROUTER >= routers
+        if routers >= NOTABLE_CALLS and not is_opaque and not may_route:
+            yield phrase("other_work.experts", side=name)
+
+
 def _other_calls(
     before: pd.DataFrame, after: pd.DataFrame, compute: Sequence[pd.DataFrame], same_calls: float
 ) -> Iterator[Phrase]:
     """Fusing changes the calls of one category. Other layers, or another meaning of a step, change those of all."""
-    old, new = before.loc[_LAYER_CATEGORIES], after.loc[_LAYER_CATEGORIES]
-    is_notable = (np.maximum(old["share"], new["share"]) >= _NOTABLE_SHARE) | (
-        np.maximum(old["calls"], new["calls"]) >= _NOTABLE_CALLS
-    )
-    is_shared = is_notable & (old["calls"] > 0) & (new["calls"] > 0)
-    old, new = old[is_shared], new[is_shared]
-    if old.empty:
-        old, new = (side.sum().to_frame("compute").T for side in (before, after))
+    categories = shared_categories(before, after, LAYER_CATEGORIES)
+    old, new = (side.loc[categories] if categories else as_one_category(side) for side in (before, after))
     growth = new["calls"] / old["calls"]
     if not ((growth > same_calls).all() or (growth < 1 / same_calls).all()):
         return
@@ -185,19 +215,13 @@ def _other_calls(
         growth.iloc[0], new["total_ns"].sum() / old["total_ns"].sum(), compute
     ):
         return
-    counts = [
-        phrase("other_work.count", before=old.loc[name, "calls"], after=new.loc[name, "calls"], category=name)
-        for name in old.index
-    ]
-    yield phrase("other_work.counts", counts=counts)
+    yield phrase("other_work.counts", counts=counts_of(old, new))
 
 
 def _is_more_of_the_same(more_calls: float, more_time: float, compute: Sequence[pd.DataFrame]) -> bool:
     """The sides run mostly the same kernels, and their time goes with the calls. After fusing it would not."""
-    before, after = (rows.groupby("kernel")["total_ns"].sum() for rows in compute)
-    shared = before.index.intersection(after.index)
-    runs_same_kernels = all(times[shared].sum() > times.sum() / 2 for times in (before, after))
-    return runs_same_kernels and more_time > 0 and abs(log(more_time / more_calls)) < abs(log(more_time))
+    time_follows_calls = more_time > 0 and abs(log(more_time / more_calls)) < abs(log(more_time))
+    return time_follows_calls and share_most_time(compute, "kernel")
 
 
 def missing_ns(baseline: Side, candidate: Side) -> float:

@@ -158,6 +158,45 @@ def test_fewer_layers_are_other_work_but_fusing_is_not(tmp_path):
     gate(deep, nsys(tmp_path / "fused", convolutions(53, fused=True)), status=0)
 
 
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "reason"),
+    [
+        ("models/vllm_3090_a.json.gz", "ascend/mlp_text_2026", "routes tokens to experts"),
+        ("models/recommender.json.gz", "ascend/timeline_only_2024", "9 matmul kernels against 400"),
+        ("kineto/qwen_h100.json.gz", "models/resnet18_ddp.json.gz", "only the candidate runs backward"),
+        ("kineto/ddp_a100.json.gz", "nsys/2021_a.sqlite", "4 compute kernels against 893"),
+        ("nsys/cs336_2p7b_cudagraph.sqlite", "kineto/bert_h100.json.gz", "no module, layer or kernel pairs"),
+    ],
+)
+def test_an_unrelated_model_gets_no_verdict_where_flops_cannot_tell(baseline, candidate, reason):
+    summary = gate(public(baseline), public(candidate), status=3)["summary"]
+    assert reason in summary["other_work"]
+
+
+def unmarked(path, **calls):
+    names = {"matmul": "ampere_sgemm_128x64_nn", "norm": "layer_norm_kernel", "activation": "gelu_kernel"}
+
+    def forward(scene):
+        for category, count in calls.items():
+            for _ in range(count):
+                scene.launch(names[category], 10)
+
+    return nsys(path, repeated(forward))
+
+
+def test_one_count_that_fusing_left_alone_shows_the_same_work(tmp_path):
+    baseline = unmarked(tmp_path / "baseline", matmul=70, norm=20, activation=10)
+    gate(baseline, unmarked(tmp_path / "fused", matmul=40, norm=30, activation=10), status=0)
+    result = gate(baseline, unmarked(tmp_path / "other", matmul=40, norm=30, activation=15), status=3)
+    assert result["summary"]["other_work"].startswith("Nothing shows that the two sides do the same work")
+
+
+def test_one_kind_of_kernel_may_be_any_amount_slower(tmp_path):
+    quick = nsys(tmp_path / "quick", repeated(lambda scene: scene.launch("index_put_kernel", 10)))
+    slow = nsys(tmp_path / "slow", repeated(lambda scene: scene.launch("scatter_fallback", 900)))
+    gate(quick, slow, status=1)
+
+
 def test_a_candidate_with_only_copies_does_not_pass(tmp_path):
     copies = repeated(lambda scene: scene.launch("Memcpy HtoD", 5, kind="copy"))
     gate(kineto(tmp_path / "a", flat(Linear=100)), kineto(tmp_path / "b", copies), status=3)
