@@ -81,3 +81,25 @@ def test_a_projected_pipeline_still_waits_for_its_other_stages():
         times[1] += row["projected_ns"]
     waiting, computing = (after / before for before, after in pieces.values())
     assert waiting == pytest.approx(computing, rel=0.25)
+
+
+def test_a_long_pause_is_laid_on_a_function_that_lasts_through_it():
+    """`preprocess` takes 217 ms. Of the calls within it, those of `normalize` add up to only 106 ms."""
+    first = first_lines("advise", public("kineto/timesformer_h100.json.gz")).partition(" 2. ")[0]
+    assert "218 ms in video_classification.py:129 in preprocess" in first
+
+
+def test_the_data_loader_is_not_in_the_optimizer_that_ran_before_it():
+    first = first_lines("advise", public("kineto/resnet50_v100_2021.json.gz")).partition(" 2. ")[0]
+    assert "DataLoader" in first and "Optimizer" not in first
+
+
+def test_waiting_behind_unrecorded_work_is_no_gain():
+    findings = report("advise", public("serving/sglang_qwen3_decode"))["tables"]["findings"]
+    assert max(finding["cost_ns"] for finding in findings) < 10.6e6
+
+
+def test_a_replay_whose_kernels_were_not_recorded_is_not_one_kernel():
+    sides = public("nsys/cs336_2p7b_nvtx.sqlite"), public("nsys/cs336_2p7b_cudagraph.sqlite")
+    shown = first_lines("calibrate", "--baseline", *sides)
+    assert shown.startswith("The candidate takes 7.2% less time") and "kernels per step" not in shown

@@ -252,7 +252,8 @@ class Comparison:
             devices = {tuple(profile.ranks[["format", "device"]].fillna("").iloc[0]) for profile in self.profiles}
             what = phrase("other_work.kernels")
             before, after = modules["baseline_kernels"].sum(), modules["candidate_kernels"].sum()
-            if len(devices) > 1 or after >= _FEWER_CALLS * before:
+            hides_kernels = (self.candidate.details["category"] == "graph replay").any()
+            if len(devices) > 1 or hides_kernels or after >= _FEWER_CALLS * before:
                 return None
         before, after = round(float(before), 1), round(float(after), 1)
         return notice("less_work", what=str(what), unit=self.basis.unit, before=before, after=after)

@@ -14,6 +14,8 @@ from msprof_cli.compare.noise import KindTimes, StepSample, weighted_measure
 from msprof_cli.compare.sides import Side
 from msprof_cli.compare.work import missing_ns
 from msprof_cli.profile.model import KIND_TIMES
+from msprof_cli.profile.steady import held_at_start
+from msprof_cli.trace.host import Cause
 from msprof_cli.trace.tree import OUTSIDE_ID, rolled_up
 
 Time = Literal["device", "wall"]
@@ -45,15 +47,29 @@ class Sampler:
         cells = self._side.profile.module_steps.groupby(_STEP)[[*KIND_TIMES, "peer_wait_ns"]].sum()
         timeline = self._side.profile.timeline.set_index(_STEP)
         device_ns = cells[KIND_TIMES].sum(axis=1)
+        wall_ns = timeline["wall_ns"] - self._held_ns(timeline)
         times = {
             "device": device_ns,
             "device alone": device_ns - cells["peer_wait_ns"],
-            "wall": timeline["wall_ns"],
-            "wall alone": timeline["wall_ns"] - timeline["peer_wait_ns"],
+            "wall": wall_ns,
+            "wall alone": wall_ns - timeline["peer_wait_ns"],
             "lost": timeline["lost_ns"],
             "overlap": timeline["overlap_ns"],
         }
         return self._steps.join(pd.DataFrame(times), on=_STEP)
+
+    def _held_ns(self, timeline: pd.DataFrame) -> "pd.Series[float] | float":
+        """For each step, its wait behind unrecorded work. If only the candidate waits, that may be the regression."""
+        baseline, candidate = (held_at_start(side.profile) for side in self._comparison.sides)
+        if baseline.empty:
+            return 0
+        first_steps = self._side.captured.timeline.drop_duplicates("rank").set_index(_STEP, drop=False)
+        held_ns = first_steps["rank"].map(held_at_start(self._side.profile)).reindex(timeline.index)
+        # With no marks, a step begins at its first work, and so may hold none of the wait.
+        held_ns = held_ns.where(held_ns <= timeline["idle_ns"], 0)
+        if candidate.empty:  # Where its work waits like that in every step, the baseline's wait was real too.
+            held_ns -= self._comparison.candidate.mean_step.idle.get(Cause.BETWEEN_KERNELS.label, 0)
+        return held_ns.clip(lower=0)
 
     def _of_kinds(self, kinds: Collection[str]) -> pd.DataFrame:
         return self._times[self._times["kind"].isin(kinds)]

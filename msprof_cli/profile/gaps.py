@@ -11,6 +11,7 @@ from msprof_cli.trace.idle import Piece
 from msprof_cli.trace.modules import Modules
 from msprof_cli.trace.ops import op_names
 from msprof_cli.trace.rank import Rank
+from msprof_cli.trace.timeline import work_extents
 from msprof_cli.trace.tree import NO_MODULE_ID, OUTSIDE_ID
 
 _CAUSE_NAMES = np.array(CAUSES, object)
@@ -74,19 +75,34 @@ def _places_of_stalls(rank: Rank, modules: Modules, stalls: list[Piece]) -> Arra
     gap = np.concatenate([piece.gap for piece in stalls])
     thread = np.concatenate([piece.thread for piece in stalls])
     time = np.concatenate([piece.time for piece in stalls])
+    until = np.concatenate([piece.time if piece.until is None else piece.until for piece in stalls])
+    cause = np.concatenate([np.full(len(piece.gap), piece.cause) for piece in stalls])
     lengths = [len(piece.gap) for piece in stalls]
     calls = [np.full(len(piece.gap), None) if piece.call is None else piece.call for piece in stalls]
     # Once a task is in the queue the framework has moved on, so its op is that of the awaited work.
     is_queued = np.repeat([piece.is_queued for piece in stalls], lengths)
     awaited_op = op_names(rank.attribution.marks, rank.attribution.ops.outer[rank.timeline.gap_work[gap]])
+    module = rank.module_at(modules, thread, time)
+    if modules.calls:
+        module = modules.tree.common_ancestors(module, rank.module_at(modules, thread, until))
+    else:  # The module that ran last has nothing to do with loading data, or with what precedes the next step.
+        module[(cause == Cause.DATA_LOADER) | (_precedes_its_step(rank, gap) & ~is_queued)] = NO_MODULE_ID
     frames = rank.trace.frames
+    site = UserCode(frames).innermost(thread, time, until).values() if len(frames) else np.full(len(gap), None)
     return {
-        "module": rank.module_at(modules, thread, time),
-        "cause": _CAUSE_NAMES[np.repeat([piece.cause for piece in stalls], lengths)],
-        "op": np.where(is_queued, awaited_op.values(), rank.host.op_at(thread, time).values()),
+        "module": module,
+        "cause": _CAUSE_NAMES[cause],
+        "op": np.where(is_queued, awaited_op.values(), rank.host.op_at(thread, time, until).values()),
         "call": np.concatenate(calls),
-        "site": UserCode(frames).innermost(thread, time).values() if len(frames) else np.full(len(gap), None),
+        "site": site,
         "steady": rank.is_steady[rank.timeline.gap_step[gap]],
         "gaps": np.ones(len(gap), np.int64),
         "idle_ns": np.concatenate([piece.ns for piece in stalls]),
     }
+
+
+def _precedes_its_step(rank: Rank, gap: Ints) -> Mask:
+    timeline = rank.timeline
+    first_work = work_extents(rank.work, rank.step, len(rank.steps)).start
+    precedes: Mask = timeline.gap_start[gap] < first_work[timeline.gap_step[gap]]
+    return precedes

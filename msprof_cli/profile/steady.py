@@ -164,3 +164,10 @@ def unsteady_notices(timeline: pd.DataFrame) -> Iterator[Notice]:
                 ns=float(stalls.mean()),
                 usual_ns=float(times.median()),
             )
+
+
+def held_at_start(profile: Profile) -> "pd.Series[float]":
+    """By rank: how long its first step, which is in the means, stood behind work from before the recording."""
+    ranks = profile.ranks["rank"].tolist()
+    told = [given for given in profile.notices if given.code == "held_at_start"]
+    return pd.Series({rank: given.figures["ns"] for given in told for rank in given.ranks or ranks}, dtype=float)

@@ -9,7 +9,7 @@ import pandas as pd
 from msprof_cli.profile.coverage import mean_share
 from msprof_cli.profile.model import NO_STEP, TIMELINE_PARTS, WORK_FIGURES, Profile
 from msprof_cli.profile.roofline import Roofline
-from msprof_cli.profile.steady import steady_part
+from msprof_cli.profile.steady import held_at_start, steady_part
 from msprof_cli.trace.tree import OUTSIDE_ID
 
 _WALL_FIGURES = ["wall_ns", *TIMELINE_PARTS, "host_bound_ns", "comm_ns", "peer_wait_ns", "stage_wait_ns"]
@@ -91,6 +91,11 @@ class MeanStep:
     @cached_property
     def wall(self) -> dict[str, float]:
         return {name: float((self.wall_by_rank[name] * self.rank_share).sum()) for name in _WALL_FIGURES}
+
+    @cached_property
+    def held_ns(self) -> float:
+        """The part of the wall time that is a wait behind work from before the recording."""
+        return float((held_at_start(self.profile) * self.rank_share / self.weights.counts).sum())
 
     @cached_property
     def idle_by_rank(self) -> pd.DataFrame:

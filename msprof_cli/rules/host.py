@@ -29,6 +29,8 @@ _NEARLY_ALL = 0.8
 def find_idle_causes(step: MeanStep) -> Iterator[Finding]:
     is_forced = _is_forced(step)
     for cause in Cause:
+        if cause == Cause.BETWEEN_KERNELS and _pauses_for_unrecorded_work(step):
+            continue
         if cause.label in step.idle and not (is_forced and cause.label in _FORCED):
             yield replace(_idle_finding(step, cause), ranks=step.ranks_with(step.idle_by_rank[cause.label]))
     if is_forced:
@@ -45,6 +47,11 @@ def _is_forced(step: MeanStep) -> bool:
     syncs = step.per_step(step.profile.syncs, ["calls"])["calls"].sum()
     is_blocked = mean_share(step.profile, "blocked_share") > _MOSTLY_BLOCKED and not step.is_replayed
     return bool(kernels >= _FEWEST_FORCED and (syncs > kernels / 2 or is_blocked))
+
+
+def _pauses_for_unrecorded_work(step: MeanStep) -> bool:
+    """Most of the time between queued kernels is work from before the recording, which no cure would save."""
+    return bool(step.held_ns > step.idle.get(Cause.BETWEEN_KERNELS.label, 0) / 2)
 
 
 def _idle_finding(step: MeanStep, cause: Cause) -> Finding:
@@ -76,7 +83,7 @@ def find_long_pauses(step: MeanStep) -> Finding | None:
     """The pauses between queued kernels, if they are so long that fusing would not shorten them."""
     places = step.idle_places(Cause.BETWEEN_KERNELS.label)
     idle = places["idle_ns"]
-    if idle[idle > _USUAL_PAUSE_NS * places["gaps"]].sum() <= idle.sum() / 2:
+    if idle[idle > _USUAL_PAUSE_NS * places["gaps"]].sum() <= idle.sum() / 2 or _pauses_for_unrecorded_work(step):
         return None
     finding = finding_at(Cause.BETWEEN_KERNELS.label, places, cure_of_idle(Cause.BETWEEN_KERNELS.label))
     return replace(finding, case="long_pauses", advice=advice_for("long_pauses", step), certain=False)

@@ -84,8 +84,8 @@ class UserCode:
         self._nest = Nest(frames, ~labels.is_null())
         self._labels = labels[self._nest.rows]
 
-    def innermost(self, thread: Ints, time: Ints) -> Names:
-        return self._labels.take(self._nest.innermost(thread, time))
+    def innermost(self, thread: Ints, time: Ints, until: Ints) -> Names:
+        return self._labels.take(self._nest.innermost(thread, time, until))
 
     def stacks(self, thread: Ints, time: Ints) -> list[str | None]:
         return [site_text(self._outwards(frame)) for frame in self._nest.innermost(thread, time).tolist()]
@@ -113,14 +113,15 @@ class HostRecord:
         self._ranges = ranges[is_kept]
         self._role = marks.role[is_kept]
 
-    def op_at(self, thread: Ints, time: Ints) -> Names:
-        """The outermost op, such as aten::item, else the innermost scope."""
+    def op_at(self, thread: Ints, time: Ints, until: Ints) -> Names:
+        """The outermost op, such as aten::item, else the innermost scope. It must be open from `time` to `until`."""
         is_op = self._role == Role.FRAMEWORK_OP
         ops = Nest(self._ranges, is_op)
         is_outermost = is_op.copy()
         is_outermost[ops.rows[ops.parent >= 0]] = False
-        return self._name_at(is_outermost, thread, time).filled(self._name_at(~is_op, thread, time))
+        scope = self._name_at(~is_op, thread, time, until)
+        return self._name_at(is_outermost, thread, time, until).filled(scope)
 
-    def _name_at(self, chosen: Mask, thread: Ints, time: Ints) -> Names:
+    def _name_at(self, chosen: Mask, thread: Ints, time: Ints, until: Ints) -> Names:
         nest = Nest(self._ranges, chosen)
-        return self._ranges.name[nest.rows].take(nest.innermost(thread, time))
+        return self._ranges.name[nest.rows].take(nest.innermost(thread, time, until))

@@ -14,6 +14,8 @@ _SLOW_QUEUE_NS = 200_000  # A task usually passes Ascend's queue in a tenth of t
 _MOST_STALLS_IN_A_GAP = 16  # An allocator that retries frees a dozen blocks before it allocates one.
 # Before the first work of a busy stream, a server runs a few tiny kernels on another stream.
 _BARELY_ANY = 0.01
+# A place is blamed for a whole pause, so it must last through all but this share at each end.
+_EDGE_OF_A_PAUSE = 0.15
 
 
 class Piece(NamedTuple):
@@ -27,6 +29,8 @@ class Piece(NamedTuple):
     call: Texts | None = None
     is_queued: bool = False
     """Whether the framework had moved on. If so, the thread and time are those of the launch."""
+    until: Ints | None = None
+    """If given, only a place that the thread was in from `time` until then can be blamed."""
 
 
 class Idle(NamedTuple):
@@ -147,8 +151,9 @@ class _LateGaps:
         # A pause that the edge of a step cuts in two is still one pause.
         pause = np.cumsum(np.diff(self.issued, prepend=self.issued[0]) != 0)
         rows = rows_where((sums(pause, framework_ns, len(pause))[pause] >= LONG_PAUSE_NS) & (framework_ns > 0))
-        middle = self.start[rows] + (queued_from[rows] - self.start[rows]) // 2
-        yield Piece(Cause.HOST_WORK, self.gap[rows], framework_ns[rows], self.thread[rows], middle)
+        margin = ((queued_from[rows] - self.start[rows]) * _EDGE_OF_A_PAUSE).astype(np.int64)
+        since, until = self.start[rows] + margin, queued_from[rows] - margin
+        yield Piece(Cause.HOST_WORK, self.gap[rows], framework_ns[rows], self.thread[rows], since, until=until)
         # Work that starts long after it was issued was held up by the device, not by its launch.
         yield self._at_launch(Cause.BETWEEN_KERNELS, rows_where(self.held_ns >= LONG_PAUSE_NS), self.held_ns)
 

@@ -38,8 +38,9 @@ class Nest:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def innermost(self, thread: Ints, time: Ints) -> Ints:
-        """The latest-starting range that is open on each thread at each time, or -1."""
+    def innermost(self, thread: Ints, time: Ints, until: Ints | None = None) -> Ints:
+        """The latest-starting range that is open on each thread at each time, and still is at `until`, or -1."""
+        until = time if until is None else until
         innermost = np.full(len(time), -1, np.int32)
         if not len(self):
             return innermost
@@ -48,7 +49,7 @@ class Nest:
                 if span := self._spans.get(number):
                     begun = np.searchsorted(self.start[span], time[block][members], side="right")
                     innermost[block][members] = np.where(begun > 0, begun + (span.start - 1), -1)
-            self._climb(innermost[block], time[block])
+            self._climb(innermost[block], until[block])
         return innermost
 
     def next_to_begin(self, thread: Ints, time: Ints) -> Ints:

@@ -55,6 +55,14 @@ class Tree:
             numbers.append(above if is_merged is not None and is_merged[module] else self.add(above, name))
         return np.array(numbers, np.int32)
 
+    def common_ancestors(self, first: Ints, second: Ints) -> Ints:
+        """For each pair, the deepest module that is or holds both."""
+        parents = np.array([NO_MODULE_ID if parent == ROOT else parent for parent in self.parents])
+        while (first != second).any():  # A parent's number is below its children's.
+            later, earlier = np.maximum(first, second), np.minimum(first, second)
+            first, second = np.where(later > earlier, parents[later], later), earlier
+        return first
+
     def is_below(self, levels: int | None) -> Mask | None:
         return None if levels is None else np.array(self.depths) >= levels
 

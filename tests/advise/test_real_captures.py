@@ -58,12 +58,11 @@ def rmsnorm_leads(result):
     assert first.kind == "unfused_rmsnorm" and first.path.endswith("Qwen2RMSNorm")
 
 
-def only_the_queue_before_the_step_is_notable(result):
+def the_queue_before_the_step_is_told_but_no_finding(result):
     # The trace is cut from a server's run. Its first copy is launched 0.54 ms into the mark, and starts at 8.37 ms.
-    first, *others = result.findings
-    assert (first.kind, first.is_bound) == ("between_kernels", True)
-    assert first.cost_ns == pytest.approx(7.83 * MS, rel=0.01)
-    assert sum(finding.cost_ns for finding in others) < 0.6 * MS
+    (held,) = (notice for notice in result.notices if notice.code == "held_at_start")
+    assert held.figures["ns"] == pytest.approx(7.83 * MS, rel=0.01)
+    assert sum(finding.cost_ns for finding in result.findings) < 0.6 * MS
 
 
 EXPECTED = {
@@ -73,7 +72,7 @@ EXPECTED = {
     "kineto/mlp_graph_rtx5080.json.gz": no_host_is_blamed,
     "ascend/alexnet_db_level1": waiting_leads,
     "kineto/qwen_h100.json.gz": rmsnorm_leads,
-    "serving/vllm_moe_decode": only_the_queue_before_the_step_is_notable,
+    "serving/vllm_moe_decode": the_queue_before_the_step_is_told_but_no_finding,
 }
 
 

@@ -197,6 +197,24 @@ def test_one_kind_of_kernel_may_be_any_amount_slower(tmp_path):
     gate(quick, slow, status=1)
 
 
+def test_unrecorded_work_before_a_step_neither_hides_nor_feigns_a_regression(tmp_path):
+    def capture(name, held_ms, pause_us):
+        def forward(scene):
+            scene.launch("gemm", 100, at=scene.now + held_ms * MS)
+            scene.synchronise()
+            for _ in range(10):
+                scene.wait(pause_us)
+                scene.launch("gemm", 100)
+
+        return kineto(tmp_path / name, repeated(forward, 1))
+
+    baseline = capture("baseline", 400, 200)
+    gate(baseline, capture("slower_host", 400, 400), status=1)
+    gate(baseline, capture("held_longer", 500, 200), status=0)
+    gate(capture("not_held", 0, 200), baseline, status=1)
+    gate(baseline, capture("slower_and_not_held", 0, 400), status=1)
+
+
 def test_a_candidate_with_only_copies_does_not_pass(tmp_path):
     copies = repeated(lambda scene: scene.launch("Memcpy HtoD", 5, kind="copy"))
     gate(kineto(tmp_path / "a", flat(Linear=100)), kineto(tmp_path / "b", copies), status=3)

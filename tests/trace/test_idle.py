@@ -48,7 +48,7 @@ def test_only_work_that_starts_long_after_it_was_issued_is_held_up_by_the_device
 def test_only_a_long_op_can_explain_a_pause(us, op):
     ranges = Ranges(start=[0], end=[us * US], thread=MAIN, label=Names.of(["aten::sort"]))
     host = HostRecord(Trace(Path("run"), "kineto", 0, ranges=ranges), read_marks(ranges, MarkOptions()))
-    assert host.op_at(np.array([MAIN]), np.array([US])).values().tolist() == [op]
+    assert host.op_at(np.array([MAIN]), np.array([US]), np.array([US])).values().tolist() == [op]
 
 
 @pytest.mark.parametrize(
