@@ -89,6 +89,10 @@ def nothing_alike(
     calls = [(before["calls"][name], after["calls"][name]) for name in categories]
     if any(agree(old, new, _SAME_CALLS) for old, new in calls):
         return
+    # Some libraries split each attention, and join its parts in a second kernel.
+    old, new = before["calls"]["attention"], after["calls"]["attention"]
+    if agree(2 * old, new, _SAME_CALLS) or agree(old, 2 * new, _SAME_CALLS):
+        return
     if calls and all(agree(old, new, SAME_WORK) for old, new in calls):
         return
     if len(categories) > 1:

@@ -139,6 +139,11 @@ def test_a_true_port_is_the_same_work(pair):
     assert report("calibrate", "--baseline", *sides, "--jobs", 1)["summary"]["comparable"]
 
 
+def test_attention_in_two_kernels_is_the_same_work_where_no_layer_is_known():
+    sides = public("models/qwen3moe_b300.json.gz"), public("models/qwen3moe_mi300.json.gz")
+    assert report("calibrate", "--baseline", *sides, "--structure", "marks", "--jobs", 1)["summary"]["comparable"]
+
+
 def convolutions(blocks, *, fused=False):
     def forward(scene):
         for _ in range(blocks):
