@@ -98,6 +98,13 @@ class DeviceSnapshot:
                     break
         return recorded | live
 
+    def device_free_at(self, failure: int) -> int:
+        """What the driver still had when that event ran out of memory."""
+        free = int(self.events[failure].get("device_free", 0))
+        if not 0 <= free <= _MOST_BYTES:
+            raise ValueError("a failure has an impossible size")
+        return free
+
     def largest_free_after(self, count: int) -> int:
         """The longest stretch of any segment that no live block is in."""
         segments = {segment["address"]: segment["total_size"] for segment in self.segments}

@@ -64,6 +64,12 @@ def test_a_block_of_an_impossible_size_is_damage(tmp_path, mib):
     assert "damaged" in run("memory", snapshot(tmp_path / "odd.pickle", [block(0, mib)]), status=3).stderr
 
 
+@pytest.mark.parametrize("device_free", [-1, 2**63 - 1])
+def test_impossible_room_on_the_device_is_damage(tmp_path, device_free):
+    events = [event("oom", 0, 200, device_free=device_free)]
+    assert "damaged" in run("memory", snapshot(tmp_path / "odd.pickle", [block(0, 10)], events), status=3).stderr
+
+
 def test_a_folder_of_ranks_is_stored_and_gated(tmp_path):
     (tmp_path / "job").mkdir()
     for rank in range(2):

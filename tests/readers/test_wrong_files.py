@@ -183,3 +183,8 @@ def test_an_ascend_stream_keeps_its_times(tmp_path):
         "\n".join(["Name,Type,Stream ID,Start Time(us),Duration(us)", *rows, ""])
     )
     assert report("modules", table)["tables"]["ranks"][0]["compute_ns"] == 9_030_000
+
+
+def test_a_device_whose_id_is_no_number_still_gives_its_name(tmp_path):
+    trace = kineto(tmp_path / "gpu", flat(Linear=100), deviceProperties=[{"id": [], "name": "A100"}])
+    assert report("modules", trace)["tables"]["ranks"][0]["device"] == "A100"

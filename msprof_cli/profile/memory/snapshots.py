@@ -185,7 +185,7 @@ def _failure(snapshot: DeviceSnapshot) -> Arrays:
     rows = []
     for place in np.flatnonzero(snapshot.action == FAILURE)[-1:].tolist():
         event, live, reserved = snapshot.events[place], snapshot.allocated[place], snapshot.reserved[place]
-        free = max(reserved - live, 0), snapshot.largest_free_after(place), event.get("device_free", 0)
+        free = max(reserved - live, 0), snapshot.largest_free_after(place), snapshot.device_free_at(place)
         rows.append((event["size"], live, *free))
     names = "failed_bytes", "live_bytes", "free_bytes", "largest_free_bytes", "device_free_bytes"
     table: Arrays = dict(zip(names, np.array(rows, np.int64).reshape(-1, len(names)).T, strict=True))

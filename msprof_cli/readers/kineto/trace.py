@@ -89,7 +89,7 @@ def _stalls(spans: EventSpans) -> HostCalls:
 
 def _device(properties: Any, work: Work) -> dict[str, Any]:
     devices = [device for device in as_list(properties) if isinstance(device, dict)]
-    used = [device for device in devices if len(work) and device.get("id") == work.device[0]] or devices
+    used = [device for device in devices if len(work) and device.get("id") == int(work.device[0])] or devices
     return used[0] if used else {}
 
 
