@@ -63,11 +63,12 @@ def work_differences(sides: Sequence[Side], shapes: pd.DataFrame, *, are_whole: 
     more_devices = worlds[1] / worlds[0]
     in_all = after.assign(**{name: after[name] * more_devices for name in ("calls", "flops")})
     same_calls = _SAME_LENGTH if are_whole else SAME_WORK
-    differences = list(_differences(before, after, compute, shapes, same_calls))
-    if differences and any(_differences(before, in_all, compute, shapes, same_calls)):
+    knows_flops = _knows_flops(before, after)
+    differences = list(_differences(before, after, compute, shapes, same_calls, knows_flops=knows_flops))
+    if differences and any(_differences(before, in_all, compute, shapes, same_calls, knows_flops=knows_flops)):
         return differences
     differences = [*_other_layers(sides, before, after, more_devices), *_recorded_backward(sides, before, after)]
-    if differences or _knows_flops(before, after):
+    if differences or knows_flops:
         return differences
     return list(nothing_alike(sides, compute, before, after, more_devices))
 
@@ -107,7 +108,13 @@ def _by_category(rows: pd.DataFrame, ranks: int) -> pd.DataFrame:
 
 
 def _differences(
-    before: pd.DataFrame, after: pd.DataFrame, compute: Sequence[pd.DataFrame], shapes: pd.DataFrame, same_calls: float
+    before: pd.DataFrame,
+    after: pd.DataFrame,
+    compute: Sequence[pd.DataFrame],
+    shapes: pd.DataFrame,
+    same_calls: float,
+    *,
+    knows_flops: bool,
 ) -> Iterator[Phrase]:
     categories = _flops_categories(before, after)
     (old_low, old_high), (new_low, new_high) = (_flops_range(side, categories) for side in (before, after))
@@ -118,7 +125,7 @@ def _differences(
         for row in changed_shapes(shapes, ["matmul"]).nlargest(1, "candidate_flops").itertuples():
             yield phrase("other_work.shape", before=row.baseline_shape, after=row.candidate_shape)
         yield from _one_sided_backward(before, after)
-    elif not _knows_flops(before, after):
+    elif not knows_flops:
         yield from _one_sided_backward(before, after)
         yield from _missing_matrix_work(before, after)
         yield from _one_sided_experts(before, after)
@@ -183,9 +190,13 @@ def _would_show_backward(side: Side) -> bool:
     return is_eager or bool(profile.timeline["kind"].isin(LABELLED_KINDS).any())
 
 
+def _is_opaque(side: pd.DataFrame) -> bool:
+    return bool(side.loc[_UNKNOWN_CATEGORIES, "share"].sum() > _MOST_UNKNOWN)
+
+
 def _missing_matrix_work(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[Phrase]:
     for name, side, other in (("baseline", before, after), ("candidate", after, before)):
-        if other.loc[_UNKNOWN_CATEGORIES, "share"].sum() > _MOST_UNKNOWN:
+        if _is_opaque(other):
             continue
         for category, stand_ins in _STAND_INS.items():
             share = side["share"][category]
@@ -196,9 +207,8 @@ def _missing_matrix_work(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[
 def _one_sided_experts(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[Phrase]:
     for name, side, other in (("baseline", before, after), ("candidate", after, before)):
         routers = side["calls"]["moe routing"]
-        is_opaque = other.loc[_UNKNOWN_CATEGORIES, "share"].sum() > _MOST_UNKNOWN
         may_route = other.loc[_ROUTING, "calls"].sum() * _KERNELS_OF_A_ROUTER >= routers
-        if routers >= NOTABLE_CALLS and not is_opaque and not may_route:
+        if routers >= NOTABLE_CALLS and not _is_opaque(other) and not may_route:
             yield phrase("other_work.experts", side=name)
 
 

@@ -76,8 +76,8 @@ def _places_of_stalls(rank: Rank, modules: Modules, stalls: list[Piece]) -> Arra
     thread = np.concatenate([piece.thread for piece in stalls])
     time = np.concatenate([piece.time for piece in stalls])
     until = np.concatenate([piece.time if piece.until is None else piece.until for piece in stalls])
-    cause = np.concatenate([np.full(len(piece.gap), piece.cause) for piece in stalls])
     lengths = [len(piece.gap) for piece in stalls]
+    cause = np.repeat([piece.cause for piece in stalls], lengths)
     calls = [np.full(len(piece.gap), None) if piece.call is None else piece.call for piece in stalls]
     # Once a task is in the queue the framework has moved on, so its op is that of the awaited work.
     is_queued = np.repeat([piece.is_queued for piece in stalls], lengths)

@@ -97,6 +97,11 @@ class MeanStep:
         """The part of the wall time that is a wait behind work from before the recording."""
         return float((held_at_start(self.profile) * self.rank_share / self.weights.counts).sum())
 
+    @property
+    def recorded_wall_ns(self) -> float:
+        """The wall time without that wait. A finding's size is judged against it."""
+        return self.wall["wall_ns"] - self.held_ns
+
     @cached_property
     def idle_by_rank(self) -> pd.DataFrame:
         """It has a column for each cause."""

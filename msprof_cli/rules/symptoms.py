@@ -41,7 +41,7 @@ def find_symptoms(step: MeanStep) -> list[Finding]:
     findings += [_within_compute(finding, step) for rule in _COMPARED_RULES for finding in rule(step)]
     if step.profile.is_summary:
         findings = [finding for finding in findings if finding.kind in _SEEN_IN_A_SUMMARY]
-    wall_ns = step.wall["wall_ns"] - step.held_ns
+    wall_ns = step.recorded_wall_ns
     # A pause that may not be real must not make everything else look small.
     doubtful_ns = sum(finding.cost_ns or 0 for finding in findings if not finding.certain)
     sure_ns = max(wall_ns - doubtful_ns, SMALLEST_SHARE * wall_ns)

@@ -55,7 +55,7 @@ def advise(
     (loaded,) = load_profiles([(Path(profile), selection)], loading, Digests(needs, replays="steady"))
     step = MeanStep.of(loaded, roofline_of(loaded.ranks, chip))
     replayed = replay_step(Path(profile), step, find_symptoms(step), suppositions, (selection, loading.workers))
-    findings, wall_ns = replayed.findings, step.wall["wall_ns"] - step.held_ns
+    findings, wall_ns = replayed.findings, step.recorded_wall_ns
     if script:
         check_not_input(script, loaded.inputs)
         write_script(script, step, findings)

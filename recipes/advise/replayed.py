@@ -75,7 +75,7 @@ def replay_step(
         gains.fill_in(finding, cure)
     for finding in symptoms:
         gains.fill_in(finding)
-    findings = by_gain([*(finding for finding, _ in slow), *symptoms], step.wall["wall_ns"] - step.held_ns)
+    findings = by_gain([*(finding for finding, _ in slow), *symptoms], step.recorded_wall_ns)
 
     stretches = replayed.critical_path(typical_rank(replay))
     path = _path_table(stretches, profile, step.wall["wall_ns"])

@@ -38,8 +38,7 @@ def view(
         verdict = Verdict(f"{text} The kernels inside its graph replays were not recorded, so they were not judged.")
     else:
         verdict = Verdict(f"Nothing stands out. {text}", "good")
-    recorded_ns = report.summary["wall_ns"] - step.held_ns
-    items = [_item(row, recorded_ns) for row in findings]
+    items = [_item(row, step.recorded_wall_ns) for row in findings]
     roofline = report.summary["chip"] or "unknown, so shapes were not judged; run again with `--chip`"
     if step.details["shape"].isna().all():
         roofline = "not judged, since the capture has no shapes"
@@ -47,7 +46,7 @@ def view(
         *_what_if(report.summary),
         verdict,
         Items("What to try, the largest gain first", items, unfolded=TOGETHER),
-        *gain_together(report, recorded_ns),
+        *gain_together(report, step.recorded_wall_ns),
         Table("Where the time goes", times, _TIME_COLUMNS, whole=True, depth="depth"),
         *path_blocks(report, spans),
         OnPage(lambda: trees_of_mean_step(step)),
